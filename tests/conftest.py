@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile('imoe', derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile('imoe')
+
+if 'PYTEST_XDIST_WORKER' in os.environ:  # The workers already fill the cores.
+    os.environ['OMP_NUM_THREADS'] = '1'
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker('gpu') and not torch.cuda.is_available():
+        pytest.skip('needs a CUDA device')
+
+
+@pytest.fixture(scope='session')
+def shared():
+    """The folder of third-party data and configs beside the checkout."""
+    folder = Path(__file__).parents[2] / 'shared'
+    if not (folder / 'data').is_dir():
+        pytest.skip('third-party data is not part of the project, and is absent here')
+    return folder
+
+
+@pytest.fixture(scope='session')
+def golden_dir():
+    return Path(os.environ.get('IMOE_GOLDEN_DIR') or Path(__file__).parent / 'golden')
