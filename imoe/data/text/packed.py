@@ -1,0 +1,103 @@
+"""Rows of equal length for a causal language model."""
+
+import bisect
+import itertools
+import os
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from imoe.arguments import satisfies, under_key
+from imoe.data.text.cache import TokenCache
+from imoe.data.text.readers import is_json_lines
+from imoe.data.text.sources import Files, find_files
+from imoe.data.text.token_file import join_checksums
+from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
+from imoe.errors import ConfigError
+from imoe.registry import DATASETS
+
+_IGNORED_LABEL = -100
+
+
+@DATASETS.register_module()
+class PackedText(Dataset[dict[str, torch.Tensor]]):
+    """The tokens of all documents, end to end, cut into rows.
+
+    A sample has three int64 tensors: ``input_ids``, ``labels`` (the same, since the model shifts them) and
+    ``lengths``, the number of real tokens. Only the last row is padded, with id 0 and label -100.
+
+    Args:
+        files: A file, a folder, a glob pattern or a list of them: plain text or JSON lines, gzipped or not.
+            ``'stdlib:train'`` and ``'stdlib:val'`` are two parts of the source of Python's standard library.
+        seq_len: Tokens in a row.
+        tokenizer: ``'bytes'``, a ``tokenizer.json``, a folder with one, or a name on the Hugging Face hub.
+        text_key: The field of a JSON line that holds the text.
+        append_eos: Put the tokenizer's end-of-text token after each document.
+
+    Attributes:
+        vocab_size: That of the tokenizer.
+        fingerprint: Changes when the rows do, and only then.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        seq_len: Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')],
+        tokenizer: str | os.PathLike = 'bytes',
+        text_key: str = 'text',
+        append_eos: bool = False,
+    ) -> None:
+        self.seq_len = seq_len
+        self._tokenizer_name = tokenizer
+        with under_key('files'):
+            sources = find_files(files)
+        with under_key('tokenizer'):
+            self.vocab_size = self.tokenizer.vocab_size
+        if append_eos and self.tokenizer.eos_id is None:
+            raise ConfigError(
+                'append_eos', f'found True, but tokenizer {str(tokenizer)!r} has no end-of-text token.'
+            )
+        if text_key != 'text' and not any(map(is_json_lines, sources)):
+            raise ConfigError('text_key', f'found {text_key!r}, but no file is named as JSON lines (.jsonl).')
+
+        with under_key('files'):
+            cache = TokenCache(self.tokenizer, text_key, self.tokenizer.eos_id if append_eos else None)
+            self._shards = [shard for shard in cache.get(sources) if shard.num_tokens]
+        self._starts = list(itertools.accumulate((shard.num_tokens for shard in self._shards), initial=0))
+        self._num_tokens = self._starts[-1]
+        if self._num_tokens < 2:
+            raise ConfigError('files', f'found no text to predict in {files!r}.')
+
+        checksum = 0
+        for shard in self._shards:
+            checksum = join_checksums(checksum, shard.checksum, shard.num_tokens)
+        self.fingerprint = f'{self._num_tokens}/{seq_len}-{checksum:016x}'
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._tokenizer_name)
+
+    def __len__(self) -> int:
+        return -(-self._num_tokens // self.seq_len)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        start = range(0, self._num_tokens, self.seq_len)[index]
+        length = min(self.seq_len, self._num_tokens - start)
+        ids = np.zeros(self.seq_len, np.int64)
+        filled, shard = 0, bisect.bisect_right(self._starts, start) - 1
+        while filled < length:
+            part = self._shards[shard].tokens[start + filled - self._starts[shard] :][: length - filled]
+            ids[filled : filled + len(part)] = part
+            filled, shard = filled + len(part), shard + 1
+        labels = ids.copy()
+        labels[length:] = _IGNORED_LABEL
+        return dict(
+            input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels), lengths=torch.tensor(length)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Loader workers need no tokenizer, which can be megabytes. A copy that does loads it again."""
+        return {name: value for name, value in vars(self).items() if name != 'tokenizer'}

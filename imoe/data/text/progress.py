@@ -1,0 +1,39 @@
+"""Progress through a number of bytes: a bar on a terminal, plain log lines elsewhere."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import rich.console
+import rich.progress
+
+logger = logging.getLogger('imoe')
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+@contextmanager
+def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the number of bytes done so far."""
+    if sys.stderr.isatty():
+        columns = (*rich.progress.Progress.get_default_columns(), rich.progress.DownloadColumn())
+        with rich.progress.Progress(
+            *columns, console=rich.console.Console(stderr=True), transient=True
+        ) as bar:
+            task = bar.add_task(title, total=total)
+            yield lambda done: bar.update(task, completed=done)
+        return
+
+    start = last_line = time.monotonic()
+
+    def report(done: int) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        if done and now - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = now
+            left = (now - start) * (total - done) / done
+            logger.info(f'{title}: {done / 1e6:,.1f} of {total / 1e6:,.1f} MB, {left:,.0f} s left')
+
+    yield report

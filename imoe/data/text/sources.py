@@ -1,0 +1,100 @@
+"""Turn the ``files`` of a config into an ordered list of paths."""
+
+import glob
+import hashlib
+import logging
+import os
+import sysconfig
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from imoe.data.text.readers import JSON_SUFFIXES, suffix_of
+from imoe.errors import UserError, suggest
+
+logger = logging.getLogger('imoe')
+
+Files = str | os.PathLike | Sequence[str | os.PathLike]
+
+_FOLDER_SUFFIXES = ('.txt', *JSON_SUFFIXES)
+# Other people's packages, tests, and tables that a program wrote.
+_NOT_STDLIB = ('site-packages', 'dist-packages', 'test', 'tests', 'idle_test', 'encodings', 'pydoc_data')
+_HELD_OUT_BYTES = 300_000
+
+
+def find_files(files: Files) -> list[Path]:
+    """The files meant. A list keeps its order; a folder or a pattern is sorted by name."""
+    entries = [files] if isinstance(files, str | os.PathLike) else files
+    if not entries or not all(entries):
+        raise UserError(f'found {files!r}, expected a file, a folder, a pattern or a list of them.')
+    return [path for entry in entries for path in _expand(os.path.expanduser(entry))]
+
+
+def _expand(entry: str) -> list[Path]:
+    if entry.startswith('stdlib:'):
+        splits = _stdlib_splits()
+        if entry not in splits:
+            raise UserError(f'there is no {entry!r}. {suggest(entry, splits)}')
+        return splits[entry]
+    # A name that exists is never taken for a pattern, whatever brackets it holds.
+    matches = [entry] if os.path.exists(entry) else glob.glob(entry, recursive=True)
+    if not matches:
+        path = Path(entry).absolute()
+        nearby = [str(Path(entry).with_name(other.name)) for other in path.parent.glob('*')]
+        hint = f' {suggest(entry, nearby)}' if 0 < len(nearby) <= 20 else ''
+        raise UserError(f'no file matches {str(path)!r}.{hint}')
+    paths = sorted(map(Path, matches))
+    # A pattern such as corpus/** matches folders and the files in them, which must not count twice.
+    found = [path for path in paths if path.is_file()]
+    found = found or sorted({file for path in paths for file in _text_files(path)})
+    if not found:
+        raise UserError(
+            f'{entry!r} is neither a regular file nor a folder with {", ".join(_FOLDER_SUFFIXES)} files. '
+            "A pattern such as 'folder/**/*.md' selects other names."
+        )
+    return found
+
+
+def _text_files(folder: Path) -> list[Path]:
+    files = sorted(_walk(folder))
+    others = [path for path in files if suffix_of(path) not in _FOLDER_SUFFIXES]
+    if 0 < len(others) < len(files):
+        logger.warning(
+            f'{folder}: left out {len(others)} of {len(files)} files, such as {others[0].name}, '
+            f'for not being named {", ".join(_FOLDER_SUFFIXES)}. A pattern selects any name.'
+        )
+    return [path for path in files if suffix_of(path) in _FOLDER_SUFFIXES]
+
+
+def _walk(root: Path, without: Collection[str] = ()) -> Iterator[Path]:
+    """The files below ``root`` that are not hidden, nor in a folder named in ``without``."""
+    for folder, folders, names in os.walk(root):
+        folders[:] = [name for name in folders if not name.startswith('.') and name not in without]
+        yield from (Path(folder, name) for name in names if not name.startswith('.'))
+
+
+def _stdlib_splits() -> dict[str, list[Path]]:
+    root = Path(sysconfig.get_path('stdlib'))
+    sources = sorted(
+        path
+        for path in _walk(root, _NOT_STDLIB)
+        # The files about this very installation would make the text differ from machine to machine.
+        if path.suffix == '.py'
+        and not path.name.startswith(('_sysconfigdata', 'sitecustomize'))
+        and not path.parent.name.startswith('config-')
+    )
+    if not sources:
+        raise UserError(f'this Python has no source files in {root}. Name text files of your own.')
+
+    def lot(path: Path) -> bytes:
+        return hashlib.sha256(path.relative_to(root).as_posix().encode()).digest()
+
+    held_out, room = set(), _HELD_OUT_BYTES
+    for path in sorted(sources, key=lot):
+        size = path.stat().st_size
+        if room > 0 and size <= _HELD_OUT_BYTES // 10:  # No single module may dominate the score.
+            held_out.add(path)
+            room -= size
+    return {
+        'stdlib:train': [path for path in sources if path not in held_out],
+        'stdlib:val': sorted(held_out),
+    }
