@@ -1,0 +1,25 @@
+# Every target first sets up .venv, which takes a moment when there is nothing to do.
+# PYTHON chooses the interpreter of a new .venv: make setup PYTHON=python3.12
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test test-slow lint
+.NOTPARALLEL:
+
+setup:
+	@$(PYTHON) tools/setup_venv.py
+
+demo: setup
+	$(BIN)/python tools/train.py configs/moe_lm/quickstart.py --work-dir work_dirs/demo --resume
+	$(BIN)/imoe generate work_dirs/demo --prompt "def "
+
+test: setup
+	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+test-slow: setup
+	$(BIN)/python -m pytest -m slow
+
+lint: setup
+	$(BIN)/python -m ruff check
+	$(BIN)/python -m ruff format --check
+	$(BIN)/python -m mypy
