@@ -111,8 +111,9 @@ class TokenCache:
         return made
 
     def _batches(self, sources: Iterable[Path]) -> Iterator[tuple[Path, list[Piece]]]:
-        """Even shares of work. Each source gives at least one, though it may be empty."""
+        """Even shares of work. Each source opens with an empty one, which tells that the last is complete."""
         for source in sources:
+            yield source, []
             batch, length = [], 0
             for piece in read_pieces(source, self.text_key):
                 batch.append(piece)
@@ -120,7 +121,8 @@ class TokenCache:
                 if length >= PIECE_LENGTH // 2:
                     yield source, batch
                     batch, length = [], 0
-            yield source, batch
+            if batch:
+                yield source, batch
 
     def _encode(self, source: Path, batch: list[Piece]) -> _Run:
         parts = self.tokenizer._encode_many([piece.text for piece in batch])
@@ -177,9 +179,15 @@ def _in_parallel(work: Callable[..., _Run], jobs: Iterable[tuple]) -> Iterator[_
     threads = min(cores, _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[_Run]] = deque()
-        for job in jobs:
-            running.append(pool.submit(work, *job))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
+        mistake = None
+        try:
+            for job in jobs:
+                running.append(pool.submit(work, *job))
+                if len(running) > 2 * threads:
+                    yield running.popleft().result()
+        except UserError as error:  # The files before a bad one are still worth keeping.
+            mistake = error
         while running:
             yield running.popleft().result()
+        if mistake:
+            raise mistake
