@@ -1,0 +1,72 @@
+"""Joins a checkpoint's weights into one ordinary safetensors file."""
+
+import contextlib
+import json
+import math
+import os
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+
+from imoe.checkpoint import folder
+from imoe.checkpoint.manifest import sync
+from imoe.checkpoint.part import Weights
+from imoe.checkpoint.ranks import Ranks
+from imoe.checkpoint.reader import Checkpoint
+from imoe.errors import RunError, UserError
+
+
+def export_weights(checkpoint_path: str | os.PathLike[str], file: str | os.PathLike[str]) -> None:
+    """Writes the model's tensors to ``file``, holding one at a time in memory. Needs no launcher.
+
+    Args:
+        checkpoint_path: A checkpoint of any layout, or a folder whose newest whole one is taken.
+        file: Replaced only once the new file is complete.
+    """
+    checkpoint, target = Checkpoint(checkpoint_path, optimizer=False), Path(file)
+
+    def export() -> None:
+        if target.is_dir():
+            raise UserError(f'Cannot export to {target}: it is a folder. Give the name of a file.')
+        if target.exists() and folder.is_checkpoint(target.parent):
+            raise UserError(f'Cannot export to {target}: that would overwrite a file in a checkpoint.')
+        partial = target.with_name(f'.{target.name}.{os.getpid()}.partial')
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _stream(checkpoint.weights(), partial)
+            sync(partial)
+            partial.replace(target)
+            sync(target.parent)
+        except OSError as error:
+            raise RunError(f'Cannot write {target}: {error}') from error
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    Ranks().first(export)
+
+
+def _stream(weights: Weights, file: Path) -> None:
+    """Writes the header and then each tensor. The library's writer would need them all at once."""
+    names = sorted(weights, key=lambda name: -weights.dtype(name).itemsize)  # Keeps every tensor aligned.
+    header: dict[str, object] = {'__metadata__': {'format': 'pt'}}
+    end = 0
+    for name in names:
+        dtype, shape = weights.dtype(name), weights.shape(name)
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {'dtype': _code(name, dtype), 'shape': shape, 'data_offsets': [start, end]}
+    encoded = json.dumps(header, separators=(',', ':')).encode()
+    encoded += b' ' * (-len(encoded) % 8)
+    with file.open('wb') as stream:
+        stream.write(len(encoded).to_bytes(8, 'little') + encoded)
+        for name in names:
+            stream.write(weights[name].reshape(-1).view(torch.uint8).numpy().data)
+
+
+def _code(name: str, dtype: torch.dtype) -> str:
+    """What safetensors calls a dtype."""
+    try:
+        return json.loads(save({'probe': torch.empty(0, dtype=dtype, device='cpu')})[8:])['probe']['dtype']
+    except (KeyError, ValueError):
+        raise UserError(f'Cannot export {name}: safetensors has no dtype for {dtype}.') from None

@@ -1,0 +1,236 @@
+"""Opens a checkpoint at any world size and layout."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from imoe.checkpoint import folder, tree
+from imoe.checkpoint.contents import model_tree, optimized
+from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
+from imoe.checkpoint.part import Part, Weights
+from imoe.checkpoint.ranks import Ranks
+from imoe.checkpoint.writer import rank_part
+from imoe.errors import UserError
+
+logger = logging.getLogger('imoe')
+
+
+class Checkpoint:
+    """A checkpoint whose files have been verified.
+
+    Args:
+        path: A checkpoint, or a ``checkpoints`` folder or work directory, whose newest whole one is taken.
+        optimizer: False leaves the optimizer's files unread until ``load_optimizer`` is called, so they may
+            even be absent.
+
+    Attributes:
+        path: The checkpoint's own folder.
+        iteration: The number of iterations done when it was saved.
+        world_size: The number of ranks that saved it.
+
+    Raises:
+        UserError: There is no checkpoint, it is damaged, or a later release wrote it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> None:
+        given, ranks = Path(path), Ranks()
+        candidates = ranks.first(lambda: find(given))
+        if not candidates:
+            problem = f'it has no {MANIFEST} and no iter_N folder' if given.exists() else 'it does not exist'
+            raise UserError(f'There is no checkpoint at {given}: {problem}.')
+        problems = []
+        for candidate in candidates:
+            try:
+                manifest = ranks.first(functools.partial(Manifest.read, candidate))
+                unread = [name for name in manifest.files if not optimizer and name.startswith('optimizer')]
+                manifest.verify(candidate, ranks, manifest.files.keys() - unread)
+                break
+            except DamagedError as error:
+                if candidates == [given]:
+                    raise
+                problems.append(str(error))
+        else:
+            raise DamagedError('\n'.join([f'Every checkpoint in {given} is damaged.', *problems]))
+        for problem in problems if ranks.rank == 0 else []:
+            logger.warning('%s Skipping it.', problem)
+        self.path: Path = candidate
+        self.iteration = manifest.iteration
+        self.world_size = manifest.world_size
+        self._manifest = manifest
+        self._unread = unread
+
+    def __repr__(self) -> str:
+        return f'Checkpoint({str(self.path)!r})'
+
+    def weights(self) -> Weights:
+        """A lazy mapping from names to whole tensors, also with ``shape(name)``. Needs no other rank."""
+        return Weights(self.path)
+
+    def load_model(self, model: nn.Module) -> None:
+        """Fills the model in place. Its names, over all ranks, and its shapes must be the checkpoint's."""
+        ranks = Ranks()
+        part, targets = ranks.each(lambda: (Part(self.path, 'model'), model_tree(model)))
+        nodes = tree.entries(part.tree)
+        keys = {name: key for name, node in nodes.items() if (key := tree.tensor_key(node)) is not None}
+        shapes = all_shapes(targets, ranks)
+        reshaped = [
+            f'{name} (saved {part.shape(keys[name]) if name in keys else None}, model {shape})'
+            for name, shape in shapes.items()
+            if name in nodes and shape is not None and (name not in keys or part.shape(keys[name]) != shape)
+        ]
+        differences = {
+            'Not in the checkpoint': [name for name in shapes if name not in nodes],
+            'Not in the model': [name for name in nodes if name not in shapes],
+            'Of another shape': reshaped,
+        }
+        if any(differences.values()):
+            lines = [f'{title}: {listed(names)}' for title, names in differences.items() if names]
+            raise UserError('\n'.join([f'The checkpoint {self.path} does not fit the model.', *lines]))
+
+        def fill() -> None:
+            for name, target in targets.items():
+                if shapes[name] is None:
+                    targets[name] = part.decode(nodes[name])
+                else:
+                    part.read_into(keys[name], target)
+            hand_over(model, targets)
+
+        ranks.each(fill)
+
+    def load_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Replaces the optimizer's state. A parameter that had none when it was saved has none after."""
+        ranks = Ranks()
+        self._manifest.verify(self.path, ranks, self._unread)
+        self._unread = []
+
+        def read() -> dict[torch.Tensor, Any]:
+            part, weights = Part(self.path, 'optimizer'), self.weights()
+            if part.tree is None:
+                raise UserError(f'The checkpoint {self.path} was saved without an optimizer.')
+            nodes, state = tree.entries(part.tree), {}
+            for names, parameter, group in optimized(model_tree(model), optimizer):
+                name = next((name for name in names if name in nodes), None)
+                if name is None:
+                    continue
+                if weights.shape(name) != parameter.shape:
+                    raise UserError(
+                        f'The checkpoint {self.path} has optimizer state for {name} of shape '
+                        f'{weights.shape(name)}, but the model has {tuple(parameter.shape)}.'
+                    )
+                place = functools.partial(_read_moment, part, parameter, weights.dtype(name), group)
+                state[parameter] = tree.decode(nodes[name], place)
+            return state
+
+        state = ranks.each(read)
+        optimizer.state.clear()
+        optimizer.state.update(state)
+
+    def state(self, like: Any = None, *, at: str | Sequence[str | int] = ()) -> Any:
+        """The saved ``Contents.state``, with whole tensors in main memory unless ``like`` says otherwise.
+
+        Args:
+            like: The present tree. Where it has a DTensor, only this rank's shard is read, and comes back
+                sharded in the same way. A dict entry that only other ranks have in their ``like`` belongs to
+                another pipeline stage, and is left out unread.
+            at: A key, or a path of keys, to read only that subtree. ``like`` then describes the subtree.
+        """
+        ranks = Ranks()
+        steps = (at,) if isinstance(at, str) else tuple(at)
+        present = ranks.each(lambda: dict(tree.walk(like)))
+        elsewhere = set().union(*ranks.gather(set(present))) - present.keys()
+
+        def read() -> Any:
+            part = Part(self.path, 'state')
+            node = part.tree
+            for step in steps:
+                if step not in tree.entries(node):
+                    raise UserError(f'The checkpoint {self.path} has no {tree.describe("state", steps)}.')
+                node = tree.entries(node)[step]
+
+            def place(key: str, path: tree.TreePath) -> torch.Tensor:
+                template = present.get(path)
+                if not isinstance(template, DTensor):
+                    return part.read(key)
+                if template.shape != part.shape(key):
+                    raise UserError(
+                        f'{tree.describe("state", (*steps, *path))} has shape {part.shape(key)} in the '
+                        f'checkpoint {self.path}, but {tuple(template.shape)} in this run.'
+                    )
+                return part.read(key, template)
+
+            return tree.decode(node, place, elsewhere)
+
+        return ranks.each(read)
+
+    def rank_state(self) -> Any:
+        """This rank's ``Contents.rank_state``, or None if the world size is not the one that saved it."""
+        ranks = Ranks()
+        if ranks.size != self.world_size:
+            return None
+
+        def read() -> Any:
+            part = Part(self.path, rank_part(ranks.rank))
+            return part.decode(part.tree)
+
+        return ranks.each(read)
+
+
+def find(path: Path) -> list[Path]:
+    """The checkpoints that ``path`` may mean, newest first."""
+    if folder.is_checkpoint(folder.resolve(path)):
+        return [folder.resolve(path)]
+    return [found for _, found in folder.newest_first(path) or folder.newest_first(path / 'checkpoints')]
+
+
+def all_shapes(targets: dict[str, Any], ranks: Ranks) -> dict[str, tuple[int, ...] | None]:
+    """The shape under each name of any rank's model. None marks a module's extra state."""
+    mine = {
+        name: None
+        if name.endswith('_extra_state') or not isinstance(value, torch.Tensor)
+        else tuple(value.shape)
+        for name, value in targets.items()
+    }
+    return {name: shape for shapes in ranks.gather(mine) for name, shape in shapes.items()}
+
+
+def hand_over(model: nn.Module, filled: dict[str, Any]) -> None:
+    """Gives the model those entries of its state dict that were copies, made by a hook or as extra state."""
+    live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    copies = {name: value for name, value in filled.items() if id(value) not in live}
+    if copies:
+        model.load_state_dict(copies, strict=False)
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    return ', '.join(names[:limit]) + (f' and {len(names) - limit} more' if len(names) > limit else '')
+
+
+def _read_moment(
+    part: Part,
+    parameter: torch.Tensor,
+    saved_dtype: torch.dtype,
+    group: dict[str, Any],
+    key: str,
+    path: tree.TreePath,
+) -> torch.Tensor:
+    """One tensor of a parameter's optimizer state, where and as torch's optimizers would allocate it."""
+    if path == ('step',):
+        on_device = group.get('fused') or group.get('capturable')
+        return part.read(key).to(parameter.device, torch.float32) if on_device else part.read(key)
+    # State that had its parameter's dtype follows the parameter; fp32 state of bf16 weights stays fp32.
+    dtype = parameter.dtype if part.dtype(key) == saved_dtype else part.dtype(key)
+    if part.shape(key) == parameter.shape:
+        return part.read(key, parameter, dtype)
+    whole = part.read(key, dtype=dtype).to(parameter.device)
+    if isinstance(parameter, DTensor) and whole.ndim:  # Such as Adafactor's factors.
+        return DTensor.from_local(whole, parameter.device_mesh)
+    return whole

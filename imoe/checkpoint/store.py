@@ -1,0 +1,251 @@
+"""A run's ``checkpoints`` folder: saving, pruning and finding the newest."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from imoe.checkpoint import folder
+from imoe.checkpoint.contents import Contents
+from imoe.checkpoint.manifest import DamagedError, Manifest, NewerFormatError, sync
+from imoe.checkpoint.ranks import Ranks
+from imoe.checkpoint.reader import Checkpoint, listed
+from imoe.checkpoint.writer import Plan, make_plan
+from imoe.errors import ConfigError, RunError, UserError
+
+logger = logging.getLogger('imoe')
+
+
+class CheckpointStore:
+    """Saves checkpoints so that no kill and no failed write loses the last good one.
+
+    Only one run at a time may use a folder; the caller sees to that.
+
+    Args:
+        directory: The folder, which all ranks must share. The first save creates it.
+        keep: How many whole ``iter_N`` to keep, or None for all. ``best`` is kept besides.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], keep: int | None = None) -> None:
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise ConfigError('keep', f'found {keep!r}. Accepted: an integer of at least 1, or None for all.')
+        self.directory = Path(directory)
+        self.keep = keep
+        self._thread: threading.Thread | None = None
+        self._thread_ranks: Ranks | None = None
+        self._failure: BaseException | None = None
+        self._whole: dict[Path, Any] = {}  # Spares pruning from reading the same checkpoints at every save.
+        self._warned: set[str] = set()
+
+    def save(
+        self,
+        iteration: int,
+        contents: Contents,
+        *,
+        periodic: bool = True,
+        best: bool = False,
+        background: bool = False,
+    ) -> None:
+        """Writes a checkpoint, after waiting for any earlier background save.
+
+        Args:
+            iteration: The number of iterations done.
+            contents: What to save.
+            periodic: Write ``iter_N``, and then prune.
+            best: Write ``best``, before ``iter_N``.
+            background: Return as soon as the contents are checked and copied to main memory.
+
+        Raises:
+            RunError: The weights or the optimizer state are not finite, or a write failed.
+            UserError: The contents have a value that cannot be stored.
+        """
+        if type(iteration) is not int or iteration < 0:
+            raise ConfigError('iteration', f'found {iteration!r}. Accepted: an integer of at least 0.')
+        self.wait()
+        names = [folder.BEST] * best + [f'iter_{iteration}'] * periodic
+        if not names:
+            return
+        ranks = Ranks()
+        plan = make_plan(contents, ranks)
+        if ranks.rank == 0 and (conflicts := set(plan.conflicts) - self._warned):
+            self._warned |= conflicts
+            logger.warning(
+                "Saving the lowest rank's value where ranks differ: %s.", listed(sorted(conflicts))
+            )
+        if not background:
+            self._write(names, iteration, plan, ranks)
+            return
+
+        ranks.each(plan.detach)
+        thread_ranks = self._thread_ranks = self._thread_ranks or ranks.for_thread()
+
+        def work() -> None:
+            try:
+                self._write(names, iteration, plan, thread_ranks)
+            except BaseException as error:
+                self._failure = error
+
+        # A lone process finishes its save before it exits. One of several must not wait for dead peers.
+        self._thread = threading.Thread(target=work, name='imoe-checkpoint', daemon=ranks.size > 1)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Waits for a background save, and raises its failure."""
+        if self._thread is not None:
+            self._thread.join()
+            failure, self._failure, self._thread = self._failure, None, None
+            if failure is not None:
+                raise failure
+
+    def poll(self) -> None:
+        """Raises the failure of a background save that has ended, and never waits for the disk.
+
+        While a save is under way this is one small collective, so that all ranks raise in the same call.
+        """
+        if self._thread is not None and not any(Ranks().gather(self._thread.is_alive())):
+            self.wait()
+
+    def exists(self) -> bool:
+        """Whether there is any checkpoint, whole or not."""
+        self.wait()
+        return Ranks().first(lambda: bool(folder.checkpoints(self.directory)))
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whole checkpoint, ``best`` included, or None if there never was one.
+
+        Raises:
+            UserError: All are damaged, or a later release wrote the newest.
+        """
+        self.wait()
+        Ranks().first(self._recover)
+        return Checkpoint(self.directory) if self.exists() else None
+
+    def set_aside_after(self, iteration: int) -> Path | None:
+        """Moves all checkpoints later than ``iteration`` into a subfolder, and returns it if there were any."""
+        self.wait()
+
+        def move() -> Path | None:
+            self._recover()
+            later = [
+                path for at, path in folder.newest_first(self.directory) if at is not None and at > iteration
+            ]
+            if not later:
+                return None
+            stem = f'set_aside_after_iter_{iteration}'
+            choices = (self.directory / (stem if n == 1 else f'{stem}_{n}') for n in itertools.count(1))
+            aside = next(choice for choice in choices if not choice.exists())
+            with _writing(aside):
+                aside.mkdir()
+                for path in reversed(later):  # The newest goes last, so a kill leaves it the newest.
+                    path.rename(aside / path.name)
+                sync(aside)
+                sync(self.directory)
+            logger.warning('Moved %s to %s.', listed(path.name for path in reversed(later)), aside)
+            return aside
+
+        return Ranks().first(move)
+
+    def _recover(self) -> None:
+        with _writing(self.directory):
+            folder.recover(self.directory)
+
+    def _write(self, names: list[str], iteration: int, plan: Plan, ranks: Ranks) -> None:
+        for name in names:
+            try:
+                self._write_one(self.directory / name, iteration, plan, ranks)
+            except (RunError, UserError):  # All ranks have these, and have stopped writing.
+                with contextlib.suppress(RunError):
+                    ranks.first(self._recover)
+                raise
+        if self.keep is not None and names[-1] != folder.BEST:
+            self._prune(iteration, self.keep, ranks)
+
+    def _write_one(self, path: Path, iteration: int, plan: Plan, ranks: Ranks) -> None:
+        partial = folder.partial(path)
+
+        @_writing(path)
+        def begin() -> None:
+            if not self.directory.is_dir():
+                self.directory.mkdir(parents=True)
+                sync(self.directory.parent)
+            folder.recover(self.directory)
+            with contextlib.suppress(DamagedError):
+                Manifest.read(path)  # Refuses to replace the checkpoint of a later release.
+            partial.mkdir()
+
+        @_writing(path)
+        def write() -> dict[str, dict[str, int]]:
+            if not partial.is_dir():
+                raise RunError(f'Rank {ranks.rank} cannot see {partial}: all ranks must share that folder.')
+            return plan.write(partial, ranks.rank)
+
+        @_writing(path)
+        def finish() -> Any:
+            manifest.check(partial, manifest.files, read=False)
+            manifest.write(partial)
+            folder.publish(path)
+            return _stamp(path)
+
+        ranks.first(begin)
+        files = {
+            name: entry for written in ranks.gather(ranks.each(write)) for name, entry in written.items()
+        }
+        manifest = Manifest(iteration, ranks.size, dict(sorted(files.items())))
+        self._whole[path] = ranks.first(finish)
+
+    def _prune(self, iteration: int, keep: int, ranks: Ranks) -> None:
+        """Removes what is older than the newest ``keep`` whole checkpoints up to ``iteration``."""
+        names = ranks.first(
+            lambda: [name for name in folder.checkpoints(self.directory) if name != folder.BEST]
+        )
+        older = sorted((name for name in names if folder.number(name) < iteration), key=folder.number)
+        wanted = keep - 1
+        while 0 < wanted < len(older):
+            wanted -= self._is_whole(self.directory / older.pop(), ranks)
+        for name in older if wanted == 0 else []:
+            self._whole.pop(self.directory / name, None)
+            ranks.first(functools.partial(_discard, self.directory / name))
+
+    def _is_whole(self, path: Path, ranks: Ranks) -> bool:
+        stamp = ranks.first(lambda: _stamp(path))
+        if stamp is None or stamp != self._whole.get(path):
+            try:
+                manifest = ranks.first(lambda: Manifest.read(path))
+                manifest.verify(path, ranks, manifest.files)
+            except (DamagedError, NewerFormatError):
+                return False
+            self._whole[path] = stamp
+        return True
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError, DamagedError) as error:
+        raise RunError(f'Cannot write {path}: {error}. Earlier checkpoints are untouched.') from error
+
+
+def _stamp(path: Path) -> Any:
+    """Changes whenever a file of the checkpoint is written to, replaced or deleted."""
+    try:
+        stats = {file.name: file.stat() for file in path.iterdir()}
+    except OSError:
+        return None
+    return {name: (stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()}
+
+
+def _discard(path: Path) -> None:
+    try:
+        with contextlib.suppress(DamagedError):
+            Manifest.read(path)
+        folder.remove(path)
+    except NewerFormatError:
+        pass
+    except OSError as error:  # The new checkpoint is safe, so this is no reason to end the run.
+        logger.warning('Cannot remove the old checkpoint %s: %s', path, error)

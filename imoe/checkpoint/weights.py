@@ -1,0 +1,182 @@
+"""``load_from``: starts a model from the weights in a checkpoint or a file, as far as they fit."""
+
+import fnmatch
+import logging
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from imoe.checkpoint.contents import model_tree
+from imoe.checkpoint.part import Weights
+from imoe.checkpoint.ranks import Ranks
+from imoe.checkpoint.reader import Checkpoint, all_shapes, find, hand_over, listed
+from imoe.checkpoint.shards import blocks, window
+from imoe.errors import ConfigError, UserError, suggest
+
+logger = logging.getLogger('imoe')
+
+_SUFFIXES = ('.safetensors', '.pth', '.pt', '.bin')
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What ``load_weights`` did, over all ranks.
+
+    Attributes:
+        loaded: Names that were filled.
+        missing: Names that only the model has.
+        unexpected: Names that only the file has.
+        wrong_shape: The shapes in the file and in the model, for names that both have.
+    """
+
+    loaded: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    wrong_shape: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+
+    def __str__(self) -> str:
+        reshaped = [f'{name} (file {found}, model {own})' for name, (found, own) in self.wrong_shape.items()]
+        misfits = {'Missing': self.missing, 'Unexpected': self.unexpected, 'Wrong shape': reshaped}
+        return '\n'.join(f'{title}: {listed(names, 20)}' for title, names in misfits.items() if names)
+
+
+def load_weights(
+    model: nn.Module, path: str | os.PathLike[str], allow_missing: Sequence[str] = (), *, strict: bool = False
+) -> LoadReport:
+    """Fills the model's tensors that fit, one at a time, and logs those that do not.
+
+    Args:
+        model: Filled in place. If it has ``foreign_weights(path)``, that may return a mapping from the
+            model's names to whole tensors, or None for a format that is not its own. If the mapping has
+            ``shape(name)``, each tensor is read once instead of twice.
+        path: A checkpoint as ``Checkpoint`` takes it, or a safetensors, ``.pth``, ``.pt`` or ``.bin`` file.
+        allow_missing: Names that need not fit, as shell patterns (``head.*``) or module names (``head``).
+        strict: Refuse any misfit that ``allow_missing`` does not name.
+
+    Raises:
+        UserError: The file is missing or damaged, nothing in it fits, or a pattern matches no name. The model
+            is unchanged.
+    """
+    path, ranks = Path(path), Ranks()
+    patterns = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
+    targets = ranks.each(lambda: model_tree(model))
+    shapes = {name: shape for name, shape in all_shapes(targets, ranks).items() if shape is not None}
+    targets = {name: target for name, target in targets.items() if name in shapes}
+    source: Mapping[str, torch.Tensor]
+    if ranks.first(lambda: bool(find(path))):
+        checkpoint = Checkpoint(path, optimizer=False)
+        source, path = ranks.each(checkpoint.weights), checkpoint.path
+    else:
+        source = ranks.each(lambda: _open(model, path, shapes))
+
+    def survey() -> tuple[list[str], dict[str, tuple[int, ...]], set[str]]:
+        offered = dict.fromkeys(source)
+        shape_of = getattr(source, 'shape', lambda name: source[name].shape)
+        found = {name: tuple(shape_of(name)) for name in targets if name in offered}
+        filled = {id(targets[name]) for name in found if found[name] == shapes[name]}
+        # A tied tensor is filled under all its names, though a file often has only one of them.
+        return list(offered), found, {name for name, target in targets.items() if id(target) in filled}
+
+    surveys = ranks.gather(ranks.each(survey))
+    offered = dict.fromkeys(name for names, _, _ in surveys for name in names)
+    found = {name: shape for _, some, _ in surveys for name, shape in some.items()}
+    filled = {name for _, _, names in surveys for name in names}
+    report = LoadReport(
+        loaded=[name for name in shapes if name in filled],
+        missing=[name for name in shapes if name not in filled and name not in found],
+        unexpected=[name for name in offered if name not in shapes],
+        wrong_shape={name: (shape, shapes[name]) for name, shape in found.items() if shape != shapes[name]},
+    )
+    _judge(report, path, patterns, strict)
+
+    def fill() -> None:
+        fitting = {name: target for name, target in targets.items() if found.get(name) == shapes[name]}
+        for name, target in fitting.items():
+            if isinstance(source, Weights):
+                source.read_into(name, target)
+            else:
+                whole = source[name].detach()
+                for offset, data in blocks(target):
+                    data.copy_(whole[window(offset, data.shape)])
+        hand_over(model, fitting)
+
+    ranks.each(fill)
+    if ranks.rank == 0:
+        logger.info("Loaded %d of the model's %d tensors from %s.", len(report.loaded), len(shapes), path)
+        if str(report):
+            logger.warning('Skipped what did not fit in %s.\n%s', path, report)
+    return report
+
+
+def _judge(report: LoadReport, path: Path, patterns: list[str], strict: bool) -> None:
+    unfilled = [*report.missing, *report.wrong_shape]
+    names = [*report.loaded, *unfilled, *report.unexpected]
+    allowed = set()
+    for pattern in patterns:
+        matched = [name for name in names if fnmatch.fnmatchcase(f'{name}.', f'{pattern}.*')]
+        if not matched:
+            problem = f'{pattern!r} matches no name in the model or in {path}.'
+            hint = suggest(pattern, names)
+            raise ConfigError(
+                'allow_missing', problem if hint.startswith('Accepted') else f'{problem} {hint}'
+            )
+        allowed.update(matched)
+    if not report.loaded and not allowed.issuperset(unfilled):
+        raise UserError(f'No tensor in {path} fits the model.\n{report}')
+    if strict and (refused := [name for name in (*unfilled, *report.unexpected) if name not in allowed]):
+        raise UserError(
+            f'{path} does not fit the model, and allow_missing lacks {listed(refused)}.\n{report}'
+        )
+
+
+def _open(model: nn.Module, path: Path, own: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:
+    """The weights of anything but a checkpoint, under the model's names."""
+    reader = getattr(model, 'foreign_weights', None)
+    if reader is not None and (foreign := reader(path)) is not None:
+        return foreign
+    if not path.exists():
+        raise UserError(f'Cannot load weights from {path}: it does not exist.')
+    if path.is_dir() or path.suffix not in _SUFFIXES:
+        accepted = f'a checkpoint, a work directory, or a file ending in {", ".join(_SUFFIXES)}'
+        raise UserError(f'Cannot load weights from {path}. Accepted: {accepted}.')
+    content = _read(path)
+    for key in 'model', 'state_dict':
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    items = content.items() if isinstance(content, Mapping) else []
+    tensors = {_unwrapped(str(name), own): value for name, value in items if isinstance(value, torch.Tensor)}
+    if not tensors:
+        raise UserError(f"{path} has no tensors by name, at its top or under 'model' or 'state_dict'.")
+    for name, tensor in tensors.items():
+        if name in own and (tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided):
+            raise UserError(f'{name} in {path} is not an ordinary dense tensor.')
+    return tensors
+
+
+def _read(file: Path) -> Any:
+    """Maps the file into memory, so that a tensor is read only when it is used."""
+    try:
+        if file.suffix == '.safetensors':
+            return load_file(file)
+        return torch.load(file, map_location='cpu', weights_only=True, mmap=zipfile.is_zipfile(file))
+    except Exception as error:  # Damaged files raise a dozen kinds.
+        reason = str(error).partition('\n')[0] or type(error).__name__
+        if 'weights_only' in str(error):  # Torch's own message explains how to load it unsafely.
+            reason = 'it is damaged, or holds objects other than tensors and plain data, which could run code'
+        raise UserError(f'Cannot load weights from {file}: {reason.rstrip(".")}.') from error
+
+
+def _unwrapped(name: str, own: Mapping[str, Any]) -> str:
+    """The name without what DDP and ``torch.compile`` add, unless the model itself has that."""
+    if name not in own:
+        name = name.replace('_orig_mod.', '')
+    while name not in own and name.startswith('module.'):
+        name = name.removeprefix('module.')
+    return name
