@@ -1,0 +1,149 @@
+"""Multi-head self-attention with grouped keys and values, rotary positions and a cache for decoding."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imoe.errors import ConfigError
+
+
+def rotary_angles(positions: Tensor, head_size: int, theta: float) -> tuple[Tensor, Tensor]:
+    """The factors of rotary position embedding (Su et al., 2021), to be shared by all layers of a pass.
+
+    Entry ``j`` of a head turns together with entry ``j + head_size / 2``.
+
+    Args:
+        positions: ``[length]`` or ``[batch, length]``.
+        head_size: An even number.
+        theta: The base of the wavelengths.
+
+    Returns:
+        Cosines and signed sines in fp32, each ``[..., length, 1, head_size]``.
+    """
+    exponents = torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size
+    angles = positions[..., None, None] * (1 / theta**exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
+
+
+class KeyValueCache:
+    """One layer's keys and values so far. Room for ``capacity`` positions is taken once, on first use."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+        self._store: Tensor | None = None
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Append ``[batch, heads, length, head_size]`` keys and values, and return all that are held."""
+        batch, heads, length, head_size = keys.shape
+        start, end = self.length, self.length + length
+        if end > self.capacity:
+            raise ValueError(f'The cache holds {self.capacity} positions, and {end} were given.')
+        if self._store is None:
+            self._store = keys.new_empty(2, batch, heads, self.capacity, head_size)
+        self._store[0, :, :, start:end] = keys
+        self._store[1, :, :, start:end] = values
+        self.length = end
+        return self._store[0, :, :, :end], self._store[1, :, :, :end]
+
+
+class DotProductAttention(nn.Module):
+    """The default attention core, on PyTorch's fused kernels.
+
+    Args:
+        causal: Whether a query sees no later key. The queries are the last positions of the keys.
+        dropout: The share of attention weights that is dropped in training.
+    """
+
+    def __init__(self, causal: bool = False, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.causal = causal
+        self.dropout = dropout
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Attend over ``[batch, heads, length, head_size]`` tensors; ``k`` and ``v`` may have fewer heads.
+
+        ``mask`` is True where a query may see a key, and broadcasts to ``[batch, heads, queries, keys]``.
+        """
+        queries, keys = q.shape[2], k.shape[2]
+        causal = self.causal and queries > 1
+        if causal and (mask is not None or queries != keys):
+            past = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+            mask, causal = past if mask is None else mask & past, False
+        group = q.shape[1] // k.shape[1]
+        if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+            # The fused CUDA kernel for masks and for fp32 needs as many key heads as query heads.
+            k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+        dropout = self.dropout if self.training else 0.0
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=group > 1)
+
+
+class Attention(nn.Module):
+    """The four projections of self-attention, around a core that can be replaced.
+
+    Args:
+        hidden_size: The width of the input and the output.
+        num_heads: Query heads.
+        num_kv_heads: Key and value heads; by default one for each query head.
+        head_size: By default ``hidden_size / num_heads``.
+        bias: Whether the projections have biases.
+        core: A module called like ``DotProductAttention``, which is the default.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        *,
+        head_size: int | None = None,
+        bias: bool = False,
+        core: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        num_kv_heads = num_kv_heads or num_heads
+        if head_size is None and hidden_size % num_heads:
+            raise ConfigError(
+                'num_heads', f'found {num_heads}, expected a divisor of hidden_size ({hidden_size}).'
+            )
+        if num_heads % num_kv_heads:
+            raise ConfigError(
+                'num_kv_heads', f'found {num_kv_heads}, expected a divisor of num_heads ({num_heads}).'
+            )
+        self.head_size = head_size or hidden_size // num_heads
+        self.q = nn.Linear(hidden_size, num_heads * self.head_size, bias)
+        self.k = nn.Linear(hidden_size, num_kv_heads * self.head_size, bias)
+        self.v = nn.Linear(hidden_size, num_kv_heads * self.head_size, bias)
+        self.core = DotProductAttention() if core is None else core
+        self.o = nn.Linear(num_heads * self.head_size, hidden_size, bias)
+
+    def forward(
+        self,
+        x: Tensor,
+        attention_mask: Tensor | None = None,
+        rotary: tuple[Tensor, Tensor] | None = None,
+        cache: KeyValueCache | None = None,
+    ) -> Tensor:
+        """Attend over ``x``, which is ``[batch, length, hidden_size]``.
+
+        Args:
+            x: The input.
+            attention_mask: True for what may be seen: ``[batch, keys]`` or ``[batch, queries, keys]``.
+            rotary: What ``rotary_angles`` gives for the positions of ``x``.
+            cache: The keys and values of earlier calls, which this call extends.
+        """
+        # The number of heads is left open, since tensor parallelism gives each rank only some.
+        q, k, v = (linear(x).unflatten(-1, (-1, self.head_size)) for linear in (self.q, self.k, self.v))
+        if rotary is not None:
+            q, k = _rotate(q, *rotary), _rotate(k, *rotary)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, length, head_size]
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        if attention_mask is not None:
+            attention_mask = attention_mask.reshape(len(x), 1, -1, attention_mask.shape[-1])
+        return self.o(self.core(q, k, v, attention_mask).transpose(1, 2).flatten(2))

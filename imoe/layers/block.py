@@ -1,0 +1,132 @@
+"""The transformer block of every model family, and activation recomputation for any block."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from imoe.errors import ConfigError
+from imoe.layers.moe import MoE
+from imoe.layers.router import RoutingSums
+
+M = TypeVar('M', bound=nn.Module)
+
+
+class BlockOutput(NamedTuple):
+    """What a block returns.
+
+    Attributes:
+        hidden: The input of the next block.
+        routing: The sums of its ``MoE``, or None if the block is dense.
+        feed_forward: The output of the feed-forward branch alone, which self-distillation takes as a target.
+    """
+
+    hidden: Tensor
+    routing: RoutingSums | None
+    feed_forward: Tensor
+
+
+class Residual(nn.Module):
+    """Adds a branch to the stream, after dropout, drop path (Huang et al., 2016) and layer scale."""
+
+    def __init__(self, hidden_size: int, dropout: float, drop_path: float, layer_scale: float | None) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.drop_path = drop_path
+        self.initial_scale = layer_scale
+        self.scale = None if layer_scale is None else nn.Parameter(torch.empty(hidden_size))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.scale is not None and self.initial_scale is not None:
+            nn.init.constant_(self.scale, self.initial_scale)
+
+    def forward(self, x: Tensor, branch: Tensor) -> Tensor:
+        if self.training and self.dropout:
+            branch = F.dropout(branch, self.dropout)
+        if self.training and self.drop_path:
+            branch = branch * F.dropout(branch.new_ones(len(branch), 1, 1), self.drop_path)
+        return x + branch if self.scale is None else torch.addcmul(x, branch, self.scale)
+
+
+class Block(nn.Module):
+    """An attention branch, then a feed-forward branch, each with a norm and a skip connection.
+
+    Args:
+        hidden_size: The width of the stream.
+        attention: Usually an ``Attention``.
+        feed_forward: An ``MoE``, or any module from ``[batch, length, hidden_size]`` to the same.
+        norm: Builds a norm from ``hidden_size``.
+        pre_norm: True normalises the input of each branch, False the sum after it.
+        layer_scale: The first value of a learned factor per channel on each branch; None for no factor.
+        drop_path: The share of rows that skip a branch in training.
+        dropout: Dropout on the output of each branch.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        attention: nn.Module,
+        feed_forward: nn.Module,
+        *,
+        norm: Callable[[int], nn.Module] = nn.LayerNorm,
+        pre_norm: bool = True,
+        layer_scale: float | None = None,
+        drop_path: float = 0.0,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        for name, share in (('drop_path', drop_path), ('dropout', dropout)):
+            if not 0 <= share <= 1:
+                raise ConfigError(name, f'found {share!r}, expected a number from 0 to 1.')
+        self.pre_norm = pre_norm
+        self.attention_norm = norm(hidden_size)
+        self.attention = attention
+        self.attention_residual = Residual(hidden_size, dropout, drop_path, layer_scale)
+        self.feed_forward_norm = norm(hidden_size)
+        self.feed_forward = feed_forward
+        self.feed_forward_residual = Residual(hidden_size, dropout, drop_path, layer_scale)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, **attention_inputs: Any) -> BlockOutput:
+        """Transform ``x``, which is ``[batch, length, hidden_size]``.
+
+        Args:
+            x: The stream.
+            mask: ``[batch, length]``, False for the padding that routing leaves out. It does not reach the
+                attention, because causal attention over right-padded rows is faster without a mask.
+            **attention_inputs: Passed to the attention, such as ``attention_mask``.
+        """
+        if self.pre_norm:
+            x = self.attention_residual(x, self.attention(self.attention_norm(x), **attention_inputs))
+            branch, routing = self._feed_forward(self.feed_forward_norm(x), mask)
+            x = self.feed_forward_residual(x, branch)
+        else:
+            x = self.attention_norm(self.attention_residual(x, self.attention(x, **attention_inputs)))
+            branch, routing = self._feed_forward(x, mask)
+            x = self.feed_forward_norm(self.feed_forward_residual(x, branch))
+        return BlockOutput(x, routing, branch)
+
+    def _feed_forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, RoutingSums | None]:
+        if isinstance(self.feed_forward, MoE):
+            return self.feed_forward(x, mask)
+        return self.feed_forward(x), None
+
+
+def recompute(block: M) -> M:
+    """Make ``block`` keep only its inputs for backward, and run a second time there.
+
+    The module is changed in place and returned. Its parameter names, results and gradients stay the same.
+    """
+    if getattr(block.forward, 'func', None) is not _checkpointed:
+        block.forward = functools.partial(_checkpointed, block.forward)
+    return block
+
+
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

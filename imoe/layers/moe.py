@@ -1,0 +1,192 @@
+"""The token-routed mixture-of-experts layer (Shazeer et al., 2017)."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from imoe.arguments import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, check_arguments
+from imoe.errors import ConfigError
+from imoe.layers.capacity import Capacity
+from imoe.layers.experts import Activation, Experts, FeedForward
+from imoe.layers.router import Choice, Router, RoutingSums
+
+
+class MoE(nn.Module):
+    """A feed-forward layer that sends each token to its ``top_k`` best experts and sums what they return.
+
+    By default it is Mixtral's layer: SwiGLU experts, softmax scores and no dropping. A call changes nothing
+    on the module, so it can be recomputed or replayed freely.
+
+    Example:
+        >>> moe = MoE(hidden_size=64, ffn_hidden_size=128, num_experts=8, top_k=2)
+        >>> output, sums = moe(torch.randn(4, 16, 64))
+        >>> loss = output.square().mean() + sums.aux_loss / sums.tokens
+
+    Args:
+        hidden_size: The width of the input and the output.
+        ffn_hidden_size: The width inside one expert.
+        num_experts: How many experts are routed to.
+        top_k: How many of them a token uses.
+        activation: That of the experts.
+        bias: Whether the experts have biases.
+        num_shared_experts: Further experts that every token uses, with weight 1.
+        score: How the router's logits become scores.
+        normalize: Whether the chosen scores are divided by their sum.
+        scale: A factor on the weights of the routed experts.
+        noise_std: The standard deviation of Gaussian noise on the logits, in training.
+        num_groups: Cuts the experts into groups of neighbours, ranked by the sum of their two best scores.
+        top_groups: How many of those groups a token may choose from.
+        capacity_factor: Above 0, an expert accepts ``floor(tokens * top_k / num_experts * capacity_factor)``
+            assignments and drops the rest. The weights of those accepted stay as they were.
+        eval_capacity_factor: The same in evaluation; by default ``capacity_factor``.
+        min_capacity: The fewest assignments that an expert accepts.
+        capacity_scope: Whether slots are counted per sequence or over the whole call.
+        capacity_order: Whether slots go to the earliest tokens or to the highest scores.
+        aux_loss: Whether the load is balanced within each sequence, or pooled over all sequences and layers
+            of a micro-batch as in Mixtral. Even routing gives ``top_k`` in both forms.
+        aux_loss_coef: The coefficient of that loss.
+        z_loss_coef: The coefficient of the squared log-sum-exp of the logits (Zoph et al., 2022).
+        bias_update_rate: Above 0, a bias per expert steers the choice, and ``update_bias`` moves it by this
+            much (DeepSeek-V3).
+    """
+
+    def __init__(
+        self,
+        hidden_size: PositiveInt,
+        ffn_hidden_size: PositiveInt,
+        num_experts: PositiveInt,
+        top_k: PositiveInt,
+        *,
+        activation: Activation = 'swiglu',
+        bias: bool = False,
+        num_shared_experts: NonNegativeInt = 0,
+        score: Literal['softmax', 'sigmoid'] = 'softmax',
+        normalize: bool = True,
+        scale: PositiveFloat = 1.0,
+        noise_std: NonNegativeFloat = 0.0,
+        num_groups: PositiveInt = 1,
+        top_groups: PositiveInt | None = None,
+        capacity_factor: NonNegativeFloat = 0.0,
+        eval_capacity_factor: NonNegativeFloat | None = None,
+        min_capacity: NonNegativeInt = 1,
+        capacity_scope: Literal['sequence', 'batch'] = 'sequence',
+        capacity_order: Literal['position', 'priority'] = 'position',
+        aux_loss: Literal['sequence', 'pooled'] = 'sequence',
+        aux_loss_coef: NonNegativeFloat = 0.01,
+        z_loss_coef: NonNegativeFloat = 0.0,
+        bias_update_rate: NonNegativeFloat = 0.0,
+    ) -> None:
+        # The layer is also built by hand, where no config check has run.
+        check_arguments(MoE, {k: v for k, v in locals().items() if k not in ('self', '__class__')})
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.aux_loss = aux_loss
+        self.aux_loss_coef = aux_loss_coef
+        self.z_loss_coef = z_loss_coef
+        self.bias_update_rate = bias_update_rate
+        self.capacity = Capacity(
+            capacity_factor, eval_capacity_factor, min_capacity, capacity_scope, capacity_order
+        )
+        self.router = Router(
+            hidden_size,
+            num_experts,
+            top_k,
+            score=score,
+            normalize=normalize,
+            scale=scale,
+            noise_std=noise_std,
+            num_groups=num_groups,
+            top_groups=top_groups,
+            selection_bias=self.balances_by_bias,
+        )
+        self.experts = Experts(hidden_size, ffn_hidden_size, num_experts, activation, bias)
+        shared_size = num_shared_experts * ffn_hidden_size  # Side by side, they are one wider network.
+        self.shared = FeedForward(hidden_size, shared_size, activation, bias) if shared_size else None
+
+    @property
+    def balances_by_bias(self) -> bool:
+        """Whether ``update_bias`` should be called after each optimizer update."""
+        return self.bias_update_rate > 0
+
+    @torch.no_grad()
+    def update_bias(self, counts: Tensor) -> None:
+        """Favour the experts below the mean load, given the ``counts`` of a whole update on all ranks."""
+        bias = self.router.selection_bias
+        if bias is None:
+            raise ConfigError('bias_update_rate', 'found 0, so this layer has no bias to update.')
+        bias.add_((counts.sum() - counts * self.num_experts).sign().to(bias), alpha=self.bias_update_rate)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, RoutingSums]:
+        """Return the output, shaped like ``x``, and the sums that describe the routing.
+
+        Args:
+            x: ``[batch, length, hidden_size]``, or ``[length, hidden_size]`` for one sequence.
+            mask: ``x``'s shape without the last size; False or 0 for padding, which counts in no sum and
+                takes no slot of an expert's capacity.
+        """
+        if x.ndim < 2 or x.shape[-1] != self.hidden_size:
+            raise ValueError(f'x has shape {list(x.shape)}, expected [batch, length, {self.hidden_size}].')
+        if mask is not None and mask.shape != x.shape[:-1]:
+            raise ValueError(f'mask has shape {list(mask.shape)}, expected {list(x.shape[:-1])}.')
+        rows = (x.shape[:-2].numel(), x.shape[-2])
+        real = x.new_ones(rows, dtype=torch.bool) if mask is None else mask.reshape(rows).bool()
+        tokens = x.reshape(-1, self.hidden_size)
+
+        choice = self.router(tokens.view(*rows, self.hidden_size))
+        keep = None
+        if factor := self.capacity.factor(self.training):
+            keep = self.capacity.keep(choice.ids, choice.scores.detach(), real, self.num_experts, factor)
+            keep = keep.flatten(0, 1)
+        output = self.experts(tokens, choice.ids.flatten(0, 1), choice.weights.flatten(0, 1), keep)
+        output = output.view(x.shape)
+        if self.shared is not None:
+            output = output + self.shared(x)
+        return output, self._sums(choice, real, keep)
+
+    def whole_sequence_counts(self, counts: Tensor) -> Tensor:
+        """The ``[batch, experts]`` counts of whole sequences, from those of the part that this call saw.
+
+        Whoever splits sequences over ranks replaces this with a sum over those ranks.
+        """
+        return counts
+
+    def _sums(self, choice: Choice, real: Tensor, keep: Tensor | None) -> RoutingSums:
+        chosen = real[..., None].expand_as(choice.ids).flatten(1).long()
+        counts = chosen.new_zeros(len(real), self.num_experts).scatter_add(1, choice.ids.flatten(1), chosen)
+        tokens = real.sum()
+        dropped = torch.zeros_like(tokens) if keep is None else tokens * self.top_k - keep.sum()
+
+        per_token = torch.where(real[..., None], choice.probabilities, 0)
+        probabilities = per_token.sum(1)  # [batch, experts]
+        with torch.no_grad():
+            entropy = -(per_token * per_token.clamp(min=1e-30).log()).sum()
+
+        aux_loss = z_loss = probabilities.new_zeros(())
+        if self.aux_loss_coef:
+            load = self.whole_sequence_counts(counts)
+            load = load.sum(0) if self.aux_loss == 'pooled' else load
+            aux_loss = self.aux_loss_coef * balancing_loss(load, probabilities, self.top_k)
+        if self.z_loss_coef:
+            z_loss = self.z_loss_coef * torch.where(real, choice.logits.logsumexp(-1), 0).square().sum()
+        return RoutingSums(counts.sum(0), dropped, tokens, entropy, probabilities.sum(0), aux_loss, z_loss)
+
+
+def balancing_loss(counts: Tensor, probabilities: Tensor, top_k: int) -> Tensor:
+    """The loss of Fedus et al. (2021) times the number of tokens, from sums with the experts last."""
+    shares = counts.to(probabilities.dtype) / counts.sum(-1, keepdim=True).clamp(min=1)
+    return counts.shape[-1] * top_k * (shares * probabilities).sum()
+
+
+def count_parameters(model: nn.Module) -> tuple[int, int]:
+    """How many parameters ``model`` has, and how many of them are left without a token's idle experts."""
+    total = sum(p.numel() for p in model.parameters())
+    idle = sum(
+        p.numel() // moe.num_experts * (moe.num_experts - moe.top_k)
+        for moe in model.modules()
+        if isinstance(moe, MoE)
+        for p in moe.experts.parameters()
+    )
+    return total, total - idle

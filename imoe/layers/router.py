@@ -1,0 +1,163 @@
+"""Top-k routing: which experts a token goes to, with which weights, and the sums that describe the choice."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imoe.errors import ConfigError
+
+
+class RoutingSums(NamedTuple):
+    """Sums over the tokens of one call, padding left out. They add up over layers, micro-batches and ranks.
+
+    Attributes:
+        counts: ``[experts]``, the assignments that chose each expert, dropped ones included.
+        dropped: The assignments that found their expert full.
+        tokens: The tokens that were routed.
+        entropy: The entropy of each token's distribution over the experts, in nats.
+        probabilities: ``[experts]``, those distributions. Differentiable, like the next two.
+        aux_loss: The balancing loss times its coefficient. Divide it by ``tokens`` for the mean.
+        z_loss: The z-loss times its coefficient. Divide it by ``tokens`` for the mean.
+    """
+
+    counts: Tensor
+    dropped: Tensor
+    tokens: Tensor
+    entropy: Tensor
+    probabilities: Tensor
+    aux_loss: Tensor
+    z_loss: Tensor
+
+    @classmethod
+    def total(cls, parts: Iterable['RoutingSums']) -> 'RoutingSums':
+        """The sum of one or more results with the same number of experts."""
+        return cls(*(torch.stack(values).sum(0) for values in zip(*parts, strict=True)))
+
+
+class Choice(NamedTuple):
+    """A router's decision, in fp32 or wider.
+
+    Attributes:
+        ids: ``[..., top_k]``, the chosen experts, best first.
+        scores: ``[..., top_k]``, their scores.
+        weights: ``[..., top_k]``, the factors of their outputs.
+        logits: ``[..., experts]``, without noise.
+        probabilities: ``[..., experts]``, all scores, scaled to sum to 1.
+    """
+
+    ids: Tensor
+    scores: Tensor
+    weights: Tensor
+    logits: Tensor
+    probabilities: Tensor
+
+
+class Router(nn.Module):
+    """Scores the experts with a linear map and picks the best. ``MoE`` describes the arguments.
+
+    Attributes:
+        weight: ``[experts, hidden_size]``.
+        selection_bias: ``[experts]`` in fp32, added to the scores for the choice alone; or None.
+    """
+
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        score: Literal['softmax', 'sigmoid'] = 'softmax',
+        normalize: bool = True,
+        scale: float = 1.0,
+        noise_std: float = 0.0,
+        num_groups: int = 1,
+        top_groups: int | None = None,
+        selection_bias: bool = False,
+    ) -> None:
+        super().__init__()
+        _check_sizes(num_experts, top_k, num_groups, top_groups)
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.score = score
+        self.normalize = normalize
+        self.scale = scale
+        self.noise_std = noise_std
+        self.num_groups = num_groups
+        self.top_groups = top_groups or num_groups
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size))
+        bias = torch.empty(num_experts, dtype=torch.float32) if selection_bias else None
+        self.register_buffer('selection_bias', bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[1] ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.selection_bias is not None:
+            self.selection_bias.zero_()
+
+    def forward(self, x: Tensor) -> Choice:
+        """Route ``x``, which is ``[..., hidden_size]``."""
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):  # In half precision, near ties fall at random.
+            logits = F.linear(x.to(dtype), self.weight.to(dtype))
+        noisy = logits
+        if self.training and self.noise_std:
+            noisy = logits + self.noise_std * torch.randn_like(logits)
+        if self.score == 'softmax':
+            all_scores = probabilities = noisy.softmax(-1)
+        else:
+            all_scores = noisy.sigmoid()
+            probabilities = _sum_to_one(all_scores)
+        ids = self._choose(all_scores.detach())
+        scores = all_scores.gather(-1, ids)
+        weights = _sum_to_one(scores) if self.normalize else scores
+        return Choice(ids, scores, weights * self.scale, logits, probabilities)
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        if self.selection_bias is not None:
+            scores = scores + self.selection_bias
+        if self.top_groups < self.num_groups:
+            grouped = scores.unflatten(-1, (self.num_groups, self.num_experts // self.num_groups))
+            merit = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+            shut = torch.ones_like(merit, dtype=torch.bool).scatter(-1, merit.topk(self.top_groups)[1], False)
+            scores = grouped.masked_fill(shut[..., None], -torch.inf).flatten(-2)
+        return scores.topk(self.top_k).indices
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> 'Router':
+        # `model.bfloat16()` must leave the bias in fp32, or its small steps would be rounded away.
+        before = self.selection_bias
+        super()._apply(fn, recurse)
+        after = self.selection_bias
+        if before is not None and after is not None and after.dtype != before.dtype:
+            self.selection_bias = before.to(after.device)
+        return self
+
+    def extra_repr(self) -> str:
+        return f'top {self.top_k} of {self.num_experts}, {self.score}'
+
+
+def _sum_to_one(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(-1, keepdim=True) + 1e-20)  # Sigmoids can all round to zero.
+
+
+def _check_sizes(num_experts: int, top_k: int, num_groups: int, top_groups: int | None) -> None:
+    if not 1 <= top_k <= num_experts:
+        raise ConfigError('top_k', f'found {top_k}, expected 1 to num_experts ({num_experts}).')
+    if num_experts % num_groups:
+        raise ConfigError(
+            'num_groups', f'found {num_groups}, expected a divisor of num_experts ({num_experts}).'
+        )
+    if top_groups is None and num_groups == 1:
+        return
+    fewest = -(-top_k * num_groups // num_experts)
+    if top_groups is None or not fewest <= top_groups <= num_groups:
+        raise ConfigError(
+            'top_groups',
+            f'found {top_groups}, expected {fewest} to num_groups ({num_groups}), '
+            f'so that the chosen groups hold top_k ({top_k}) experts.',
+        )

@@ -1,0 +1,310 @@
+"""A decoder-only language model with Mixtral's architecture (Jiang et al., 2024)."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imoe.arguments import NonNegativeInt, PositiveFloat, PositiveInt, check_value
+from imoe.errors import ConfigError, UserError
+from imoe.layers import (
+    Attention,
+    Block,
+    DotProductAttention,
+    KeyValueCache,
+    MoESettings,
+    RoutingLoss,
+    RoutingSums,
+    build_feed_forwards,
+    rotary_angles,
+)
+from imoe.models.moe_lm import huggingface
+from imoe.models.moe_lm.head import IGNORE_INDEX, LMHead
+from imoe.models.moe_lm.sampling import Sampler
+from imoe.models.output import ModelOutput
+from imoe.registry import MODELS
+
+
+@MODELS.register_module()
+class MoELM(nn.Module):
+    """Pre-norm blocks with RMSNorm, rotary grouped-query attention and SwiGLU experts; no tied weights.
+
+    Args:
+        vocab_size: How many tokens there are.
+        hidden_size: The width of the stream.
+        num_layers: How many blocks there are.
+        num_heads: Query heads.
+        num_kv_heads: Key and value heads.
+        ffn_hidden_size: The width inside a dense feed-forward layer, and by default inside an expert.
+        moe: Arguments of ``imoe.layers.MoE``, and the ``layers`` that get one. None gives a dense model.
+        head_size: By default ``hidden_size / num_heads``.
+        rope_theta: The base of the rotary wavelengths.
+        norm_eps: Added to the mean square in each norm.
+        max_positions: If given, longer rows are refused.
+        init_std: The standard deviation of the initial weights.
+    """
+
+    def __init__(
+        self,
+        vocab_size: PositiveInt,
+        hidden_size: PositiveInt,
+        num_layers: PositiveInt,
+        num_heads: PositiveInt,
+        num_kv_heads: PositiveInt,
+        ffn_hidden_size: PositiveInt,
+        moe: MoESettings | None = None,
+        *,
+        head_size: PositiveInt | None = None,
+        rope_theta: PositiveFloat = 1e6,
+        norm_eps: PositiveFloat = 1e-5,
+        max_positions: PositiveInt | None = None,
+        init_std: PositiveFloat = 0.02,
+    ) -> None:
+        super().__init__()
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.num_layers = num_layers
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.ffn_hidden_size = ffn_hidden_size
+        self.moe = None if moe is None else dict(moe)
+        self.head_size = head_size or hidden_size // num_heads
+        self.rope_theta = rope_theta
+        self.norm_eps = norm_eps
+        self.max_positions = max_positions
+        self.init_std = init_std
+
+        norm = functools.partial(nn.RMSNorm, eps=norm_eps)
+        self.embedding = nn.Embedding(vocab_size, hidden_size)
+        self.layers = nn.ModuleDict()  # A pipeline stage deletes some, and the others keep their names.
+        for index, ffn in enumerate(build_feed_forwards(num_layers, hidden_size, ffn_hidden_size, moe)):
+            core = DotProductAttention(causal=True)
+            attention = Attention(hidden_size, num_heads, num_kv_heads, head_size=head_size, core=core)
+            self.layers[str(index)] = Block(hidden_size, attention, ffn, norm=norm)
+        if self.head_size % 2:
+            raise ConfigError(
+                'head_size' if head_size else 'num_heads',
+                f'gives heads of size {self.head_size}, and rotary positions need an even size.',
+            )
+        self.norm = norm(hidden_size)
+        self.head = LMHead(hidden_size, vocab_size)
+        self.routing_loss = RoutingLoss(self)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialise in place, in the order of ``parameters()``. Parts on the meta device draw nothing."""
+        for module in self.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if isinstance(module, nn.RMSNorm):
+                    parameter.fill_(1)
+                elif name.endswith('bias'):
+                    parameter.zero_()
+                elif not parameter.is_meta:
+                    parameter.normal_(std=self.init_std)
+        for buffer in self.buffers():  # The routers' selection biases.
+            buffer.zero_()
+
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding and of recomputation."""
+        return list(self.layers.values())
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        lengths: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> ModelOutput:
+        """The summed loss terms of a micro-batch.
+
+        Args:
+            input_ids: ``[batch, length]``.
+            labels: The same shape, not shifted: position ``i`` predicts ``labels[:, i + 1]``. Labels of -100
+                and padding are not predicted.
+            lengths: ``[batch]``, the real tokens of rows that are padded on the right.
+            attention_mask: ``[batch, length]``, 0 for padding anywhere. ``lengths`` is faster.
+        """
+        mask = real_tokens(input_ids, lengths, attention_mask)
+        targets = next_tokens(input_ids, labels, mask)
+        hidden, routing = self.features(input_ids, mask, None if attention_mask is None else mask)
+        losses = {'cross_entropy': self.head(hidden, targets)}
+        if self.training:
+            losses |= self.routing_loss(routing.values())
+        return ModelOutput(losses, routing=routing)
+
+    def loss_counts(
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        lengths: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> dict[str, int | Tensor]:
+        """How many things each term of ``forward`` sums over."""
+        mask = real_tokens(input_ids, lengths, attention_mask)
+        predicted = (next_tokens(input_ids, labels, mask) != IGNORE_INDEX).sum()
+        routed = input_ids.numel() if mask is None else mask.sum()
+        return {'cross_entropy': predicted, **(self.routing_loss.counts(routed) if self.training else {})}
+
+    def logits(
+        self, input_ids: Tensor, lengths: Tensor | None = None, attention_mask: Tensor | None = None
+    ) -> Tensor:
+        """``[batch, length, vocab_size]``, for the arguments of ``forward``."""
+        mask = real_tokens(input_ids, lengths, attention_mask)
+        return self.head(self.features(input_ids, mask, None if attention_mask is None else mask)[0])
+
+    def features(
+        self,
+        inputs: Tensor,
+        mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        caches: Mapping[str, KeyValueCache] | None = None,
+    ) -> tuple[Tensor, dict[str, RoutingSums]]:
+        """Run everything before the head. Parts that were deleted or set to None are skipped.
+
+        Args:
+            inputs: ``[batch, length]`` token ids or, without an embedding, the hidden states so far.
+            mask: ``[batch, length]``, False for the padding that routing leaves out.
+            attention_mask: ``[batch, keys]``, False for the keys that no query sees.
+            positions: ``[length]``; by default from 0.
+            caches: Earlier keys and values, under the keys of ``layers``.
+
+        Returns:
+            The hidden states, and the sums of each ``MoE`` by its name.
+        """
+        self._check_length(inputs.shape[1])
+        x = inputs if self.embedding is None else self.embedding(inputs)
+        if positions is None:
+            positions = torch.arange(inputs.shape[1], device=inputs.device)
+        rotary = rotary_angles(positions, self.head_size, self.rope_theta)
+        routing = {}
+        for name, block in self.layers.items():
+            cache = None if caches is None else caches[name]
+            x, sums = block(x, mask, attention_mask=attention_mask, rotary=rotary, cache=cache)[:2]
+            if sums is not None:
+                routing[f'layers.{name}.feed_forward'] = sums
+        return x if self.norm is None else self.norm(x), routing
+
+    @torch.no_grad()
+    def generate(
+        self,
+        input_ids: Tensor,
+        max_new_tokens: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        generator: torch.Generator | None = None,
+        eos_token_id: int | None = None,
+    ) -> Tensor:
+        """Continue prompts of equal length, in evaluation mode and with a key-value cache.
+
+        Args:
+            input_ids: ``[batch, length]``, with at least one token a row.
+            max_new_tokens: The most tokens to add.
+            temperature: Divides the logits; 0 always takes the likeliest token.
+            top_k: Draw only from this many of the likeliest tokens.
+            top_p: Draw only from the fewest tokens whose probabilities reach this sum.
+            generator: The source of randomness; by default PyTorch's global one.
+            eos_token_id: A row that has produced this token repeats it, until all rows have.
+
+        Returns:
+            The prompts followed by the new tokens.
+        """
+        sample = Sampler(temperature, top_k, top_p, generator)
+        check_value(max_new_tokens, NonNegativeInt, 'max_new_tokens')
+        if input_ids.ndim != 2 or not input_ids.numel():
+            raise UserError(f'input_ids has shape {list(input_ids.shape)}, expected [batch, 1 or more].')
+        if input_ids.min() < 0 or input_ids.max() >= self.vocab_size:
+            raise UserError(f'The prompt has token ids outside the vocabulary, 0 to {self.vocab_size - 1}.')
+        total = input_ids.shape[1] + max_new_tokens
+        self._check_length(total)
+        caches = {name: KeyValueCache(total) for name in self.layers}
+        positions = torch.arange(total, device=input_ids.device)
+        ended = torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
+        pieces, start = [input_ids], 0
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            for end in range(input_ids.shape[1], total):
+                hidden, _ = self.features(pieces[-1], positions=positions[start:end], caches=caches)
+                tokens, start = sample(self.head(hidden[:, -1])), end
+                if eos_token_id is not None:
+                    tokens = tokens.masked_fill(ended, eos_token_id)
+                    ended = tokens == eos_token_id
+                pieces.append(tokens[:, None])
+                if eos_token_id is not None and ended.all():
+                    break
+        finally:
+            for module, training in modes.items():
+                module.training = training
+        return torch.cat(pieces, 1)
+
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> 'MoELM':
+        """Build the model of a Hugging Face Mixtral folder, on the CPU and in evaluation mode."""
+        with torch.device('meta'):
+            model = cls(**huggingface.read_arguments(Path(folder)))
+        weights = huggingface.MixtralWeights(Path(folder), model)
+        model.load_state_dict({name: tensor.to(dtype) for name, tensor in weights.items()}, assign=True)
+        return model.eval()
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], max_shard_size: int | str = '5GB', **config: Any
+    ) -> None:
+        """Write a folder that transformers loads as ``MixtralForCausalLM``, with the same logits.
+
+        Args:
+            folder: Made if need be. An earlier export in it is replaced.
+            max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
+            **config: Further entries of ``config.json``, such as ``eos_token_id``.
+        """
+        huggingface.save(self, Path(folder), max_shard_size, config)
+
+    def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
+        """The weights of a Hugging Face Mixtral folder under this model's names, each read when asked for.
+
+        Returns None if ``path`` is something else.
+        """
+        return huggingface.MixtralWeights(Path(path), self) if huggingface.is_mixtral(Path(path)) else None
+
+    def _check_length(self, length: int) -> None:
+        if self.max_positions is not None and length > self.max_positions:
+            raise UserError(
+                f"{length} tokens in a row exceed the model's max_positions, {self.max_positions}."
+            )
+
+
+def real_tokens(input_ids: Tensor, lengths: Tensor | None, attention_mask: Tensor | None) -> Tensor | None:
+    """``[batch, length]``, False for padding; None if nothing marks any."""
+    if input_ids.ndim != 2:
+        raise UserError(f'input_ids has shape {list(input_ids.shape)}, expected [batch, length].')
+    mask = None
+    if attention_mask is not None:
+        _check_shape('attention_mask', attention_mask, input_ids.shape)
+        mask = attention_mask.bool()
+    if lengths is not None:
+        _check_shape('lengths', lengths, input_ids.shape[:1])
+        within = torch.arange(input_ids.shape[1], device=lengths.device) < lengths[:, None]
+        mask = within if mask is None else mask & within
+    return mask
+
+
+def next_tokens(input_ids: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+    """``[batch, length]``, what each position predicts. Padding neither predicts nor is predicted."""
+    _check_shape('labels', labels, input_ids.shape)
+    targets = labels[:, 1:]
+    if mask is not None:
+        targets = targets.masked_fill(~(mask[:, :-1] & mask[:, 1:]), IGNORE_INDEX)
+    return F.pad(targets, (0, 1), value=IGNORE_INDEX)
+
+
+def _check_shape(name: str, tensor: Tensor, shape: torch.Size) -> None:
+    if tensor.shape != shape:
+        raise UserError(f'{name} has shape {list(tensor.shape)}, expected {list(shape)} to match input_ids.')
