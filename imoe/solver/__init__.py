@@ -1,0 +1,23 @@
+"""Optimizers, parameter groups and rate policies."""
+
+from imoe.solver import (  # noqa: F401 (they register)
+    adam,
+    constructor,
+    muon,
+    nemo_policies,
+    policies,
+    torch_policies,
+    trust_ratio,
+)
+from imoe.solver.build import build_optimizer, check_optimizer, freeze, plan_groups
+from imoe.solver.schedule import Schedule, build_schedule, check_schedule
+
+__all__ = [
+    'Schedule',
+    'build_optimizer',
+    'build_schedule',
+    'check_optimizer',
+    'check_schedule',
+    'freeze',
+    'plan_groups',
+]

@@ -1,0 +1,191 @@
+"""From an ``optimizer`` config and a model to an optimizer.
+
+Groups are planned by name on the whole model, then filled with whichever parameters a rank holds.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from imoe.arguments import join_keys, parameters_of, under_key
+from imoe.errors import ConfigError
+from imoe.solver.composite import CompositeOptimizer
+from imoe.solver.parameters import Entry, hidden_matrices, list_parameters, select
+from imoe.solver.recipe import Options, Recipe, read_config
+
+logger = logging.getLogger('imoe')
+
+
+@dataclass
+class Group:
+    """Parameters with equal settings.
+
+    Attributes:
+        recipe: Their optimizer.
+        settings: What differs from that optimizer's arguments, such as ``lr``.
+        names: Their names. A tied parameter is listed under each of its names.
+    """
+
+    recipe: Recipe
+    settings: dict[str, Any]
+    names: list[str] = field(default_factory=list)
+
+
+def check_optimizer(cfg: Mapping[str, Any], key: str = 'optimizer') -> None:
+    """Raise ``ConfigError`` for every mistake that shows without a model."""
+    read_config(cfg, key)
+
+
+def freeze(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer') -> None:
+    """Turn off the gradients of the parameters that ``cfg['frozen']`` names. Call it before sharding."""
+    options, _ = read_config(cfg, key)
+    for entry in select(list_parameters(model), options.frozen, join_keys(key, 'frozen')):
+        entry.param.requires_grad_(False)
+
+
+def plan_groups(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer') -> list[Group]:
+    """Freeze, then group the trainable parameters of the whole model, which may be on the meta device.
+
+    Groups follow the model's order, except that one with the config's own rate comes first.
+    """
+    freeze(model, cfg, key)
+    options, recipes = read_config(cfg, key)
+    entries = list_parameters(model)
+    recipe_of = _assign_recipes(model, entries, recipes)
+    with under_key(key):
+        encoder = _encoder_parameters(model, options)
+        chosen = {
+            recipe: _run_constructor(model, options, recipe) for recipe in dict.fromkeys(recipe_of.values())
+        }
+    groups: dict[tuple[Recipe, str], Group] = {}
+    for entry in entries:
+        if not entry.param.requires_grad:
+            continue
+        recipe, settings_of = chosen[recipe_of[entry]]
+        if entry.param not in settings_of:
+            logger.warning('%s put %s in no group, so it is frozen.', options.constructor, entry.names[0])
+            entry.param.requires_grad_(False)
+            continue
+        given, settings = recipe.cfg, dict(settings_of[entry.param])
+        if entry.param in encoder:
+            rate = settings.get('lr', given.get('lr'))
+            if rate is None:
+                raise ConfigError(
+                    join_keys(recipe.key, 'lr'), 'is required, since the encoder multiplies it.'
+                )
+            settings['lr'] = rate * options.training_encoder_lr_multiply
+        settings = {k: v for k, v in sorted(settings.items()) if k not in given or v != given[k]}
+        groups.setdefault((recipe, repr(settings)), Group(recipe, settings)).names += entry.names
+    if not groups:
+        raise ConfigError(key, 'the model has no parameter left to train.')
+    planned = list(groups.values())
+    plain = min(planned, key=lambda group: (group.recipe.key != key, 'lr' in group.settings))
+    return sorted(planned, key=lambda group: group is not plain)
+
+
+def build_optimizer(
+    model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer', groups: list[Group] | None = None
+) -> Optimizer:
+    """Build the optimizer that ``cfg``, found under the config key ``key``, describes.
+
+    Args:
+        groups: The result of ``plan_groups``, if ``model`` is only a part of the planned one. Group i of the
+            optimizer holds what ``model`` has of ``groups[i]``, which may be nothing. Where a group spans
+            device meshes, those after the first get further groups at the end: torch cannot mix them.
+    """
+    groups = plan_groups(model, cfg, key) if groups is None else groups
+    index_of = {name: index for index, group in enumerate(groups) for name in group.names}
+    by_mesh: list[dict[Any, list[Entry]]] = [{} for _ in groups]
+    for entry in list_parameters(model):
+        if entry.names[0] in index_of:
+            mesh = getattr(entry.param, 'device_mesh', None)
+            by_mesh[index_of[entry.names[0]]].setdefault(mesh, []).append(entry)
+        elif any(map(entry.matches, cfg.get('frozen', ()))):
+            entry.param.requires_grad_(False)
+        elif entry.param.requires_grad:
+            raise ConfigError(key, f'the parameter {entry.names[0]} is in none of the planned groups.')
+    parts = [(group, list(meshes.values()) or [[]]) for group, meshes in zip(groups, by_mesh, strict=True)]
+    filled = [(group, lists[0]) for group, lists in parts]
+    filled += [(group, entries) for group, lists in parts for entries in lists[1:]]
+    return _instantiate(filled)
+
+
+def _instantiate(filled: list[tuple[Group, list[Entry]]]) -> Optimizer:
+    by_recipe: dict[Recipe, list[dict[str, Any]]] = {}
+    for group, entries in filled:
+        held = {'params': [e.param for e in entries], 'param_names': [e.names[0] for e in entries]}
+        by_recipe.setdefault(group.recipe, []).append({**held, **group.settings})
+    built = {recipe: recipe.build(groups) for recipe, groups in by_recipe.items()}
+    if len(built) == 1:
+        return next(iter(built.values()))
+    remaining = {recipe: iter(optimizer.param_groups) for recipe, optimizer in built.items()}
+    return CompositeOptimizer([(next(remaining[group.recipe]), built[group.recipe]) for group, _ in filled])
+
+
+def _assign_recipes(model: nn.Module, entries: list[Entry], recipes: list[Recipe]) -> dict[Entry, Recipe]:
+    """The first of ``groups`` to claim a parameter gets it; the main optimizer gets the others."""
+    recipe_of: dict[Entry, Recipe] = {}
+    for recipe in [*recipes[1:], recipes[0]]:
+        where = join_keys(recipe.key, 'params')
+        matched = entries if recipe.patterns is None else select(entries, recipe.patterns, where)
+        claimed = [entry for entry in matched if entry not in recipe_of]
+        if recipe.patterns and not claimed:
+            raise ConfigError(where, 'earlier groups have taken every parameter that it matches.')
+        recipe_of.update(dict.fromkeys(claimed, recipe))
+        if recipe.fallback:
+            hidden = hidden_matrices(model, claimed)
+            if not hidden:
+                raise ConfigError(join_keys(recipe.key, 'type'), 'Muon found no hidden matrix to train.')
+            recipe_of.update({entry: recipe.fallback for entry in claimed if entry not in hidden})
+    return recipe_of
+
+
+def _encoder_parameters(model: nn.Module, options: Options) -> set[nn.Parameter]:
+    multiplier, encoder = options.training_encoder_lr_multiply, getattr(model, 'encoder', None)
+    if multiplier == 1:
+        return set()
+    params = set(encoder.parameters()) if isinstance(encoder, nn.Module) else set()
+    if not params:
+        raise ConfigError(
+            'training_encoder_lr_multiply',
+            f'found {multiplier}, but {type(model).__name__} has no submodule named encoder with parameters. '
+            'Leave it at 1, and name the parameters in paramwise_cfg.custom_keys.',
+        )
+    return params
+
+
+def _run_constructor(
+    model: nn.Module, options: Options, recipe: Recipe
+) -> tuple[Recipe, dict[nn.Parameter, dict[str, Any]]]:
+    """The constructor's settings for each parameter. An optimizer that it builds gives the recipe."""
+    result, defaults = options.make_constructor(recipe)(model), {}
+    if isinstance(result, Optimizer):
+        target, defaults, result = type(result), result.defaults, result.param_groups
+        if target is not recipe.target:
+            recipe = Recipe(target, {}, recipe.key, target)
+        accepted = parameters_of(target)[0]
+        # The config's spelling of an argument may differ from the one that the optimizer stores.
+        stored = recipe.build([{'params': []}]).defaults if recipe.arguments else {}
+        changed = {
+            k: v for k, v in defaults.items() if k in accepted and v is not None and v != stored.get(k)
+        }
+        recipe = Recipe(target, {**recipe.arguments, **changed}, recipe.key, recipe.name)
+        recipe.check()
+    if not isinstance(result, list) or not all(isinstance(g, dict) and 'params' in g for g in result):
+        raise ConfigError(
+            'constructor',
+            f'{options.constructor} returned a {type(result).__name__}, '
+            'expected an optimizer or a list of parameter groups.',
+        )
+    settings_of = {}
+    for group in result:
+        params = group['params']
+        settings = {k: v for k, v in group.items() if k not in defaults or v != defaults[k]}
+        settings = {k: v for k, v in settings.items() if k not in ('params', 'param_names')}
+        for param in [params] if isinstance(params, nn.Parameter) else params:
+            settings_of[param[1] if isinstance(param, tuple) else param] = settings
+    return recipe, settings_of

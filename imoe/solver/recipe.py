@@ -1,0 +1,161 @@
+"""One optimizer class with its arguments, and the reading of an ``optimizer`` config into such recipes."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import torch
+from torch.optim import Optimizer
+
+from imoe.arguments import (
+    NonNegativeFloat,
+    check_arguments,
+    check_value,
+    construct,
+    join_keys,
+    parameters_of,
+    satisfies,
+    under_key,
+)
+from imoe.errors import ConfigError, suggest
+from imoe.registry import OPTIMIZER_BUILDERS, OPTIMIZERS
+from imoe.solver.base import Betas
+from imoe.solver.muon import Muon
+
+_REFUSED: dict[Any, str] = {
+    torch.optim.LBFGS: 'it evaluates the loss several times in a step, and an iteration does so once',
+    torch.optim.SparseAdam: 'it takes only sparse gradients, and clipping and sharding need dense ones',
+}
+
+for _name, _class in vars(torch.optim).items():
+    if inspect.isclass(_class) and issubclass(_class, Optimizer) and _name not in ('Optimizer', 'Muon'):
+        OPTIMIZERS.register_module(_name, module=_class)
+
+
+@dataclass(eq=False)
+class Recipe:
+    """How to build one optimizer.
+
+    Attributes:
+        key: Where the config describes it.
+        patterns: The parameters that it claims, or None for all that are left.
+        fallback: Muon's companion, for the parameters that are not hidden matrices.
+    """
+
+    target: Any
+    arguments: dict[str, Any]
+    key: str
+    name: Any
+    patterns: list[str] | None = None
+    fallback: 'Recipe | None' = None
+
+    @property
+    def cfg(self) -> dict[str, Any]:
+        """The config that a constructor is given. It always holds the rate, if the class has a default."""
+        default = parameters_of(self.target)[0].get('lr')
+        rate = {'lr': default.default} if default and isinstance(default.default, float) else {}
+        return {'type': self.name, **rate, **self.arguments}
+
+    def check(self) -> None:
+        for refused, reason in _REFUSED.items():
+            if inspect.isclass(self.target) and issubclass(self.target, refused):
+                raise ConfigError(
+                    join_keys(self.key, 'type'), f'{refused.__name__} cannot be used: {reason}.'
+                )
+        first = list(inspect.signature(self.target).parameters)[:1]
+        check_arguments(self.target, self.arguments, self.key, supplied=['params', *first])
+        if self._is_torchs and 'betas' in self.arguments:
+            check_value(self.arguments['betas'], Betas, join_keys(self.key, 'betas'))
+        if self._is_torchs or self.target.__module__.startswith('imoe.'):
+            self.build([{'params': [torch.zeros(2, 2)]}])  # The ranges are checked by the class itself.
+
+    def build(self, groups: list[dict[str, Any]]) -> Optimizer:
+        speed = self._fastest([param for group in groups for param in group['params']])
+        with under_key(self.key):
+            try:
+                return self.target(groups, **{**self.arguments, **speed})
+            except (RuntimeError, TypeError, IndexError) as error:  # How torch refuses some arguments.
+                if self._is_torchs:
+                    raise ValueError(str(error)) from error
+                raise
+
+    @property
+    def _is_torchs(self) -> bool:
+        return self.target.__module__.startswith('torch.optim')
+
+    def _fastest(self, params: list[torch.Tensor]) -> dict[str, bool]:
+        """The argument that selects torch's fastest implementation, unless the config has chosen."""
+        chosen = self.arguments.get('foreach') is not None or self.arguments.get('fused')
+        if not self._is_torchs or chosen or self.arguments.get('differentiable'):
+            return {}
+        # Fused SGD fails if a parameter gets its first gradient late, as an expert may.
+        if (
+            self.target in (torch.optim.Adam, torch.optim.AdamW)
+            and self.arguments.get('fused') is None
+            and all(p.is_floating_point() and p.is_contiguous() for p in params)
+            and all(p.device.type in ('cpu', 'cuda', 'meta') for p in params)
+        ):
+            return {'fused': True}
+        # Adafactor is chosen to save memory, which foreach would spend.
+        suits = self.target is not torch.optim.Adafactor and 'foreach' in parameters_of(self.target)[0]
+        return {'foreach': True} if suits else {}
+
+
+Patterns = Annotated[list[str], satisfies(bool, 'a list of one or more patterns')]
+
+
+@dataclass
+class Options:
+    """The keys of an ``optimizer`` config that do not go to the optimizer's class."""
+
+    constructor: str = 'DefaultOptimizerConstructor'
+    paramwise_cfg: dict | None = None
+    training_encoder_lr_multiply: NonNegativeFloat = 1.0
+    frozen: list[str] = field(default_factory=list)
+    groups: dict[str, dict] = field(default_factory=dict)
+
+    def make_constructor(self, recipe: Recipe) -> Any:
+        target = OPTIMIZER_BUILDERS.get(self.constructor)
+        if target is None:
+            raise ConfigError(
+                'constructor',
+                f'no optimizer constructor is registered as {self.constructor!r}. '
+                f'{suggest(self.constructor, OPTIMIZER_BUILDERS.module_dict)} '
+                'A class of your own needs its module named in custom_imports.',
+            )
+        return target(recipe.cfg, self.paramwise_cfg)
+
+
+def read_config(cfg: Any, key: str) -> tuple[Options, list[Recipe]]:
+    """Check an ``optimizer`` config. Returns its options, and its recipes with the main one first."""
+    check_value(cfg, dict, key)
+    names = list(parameters_of(Options)[0])
+    options = construct(Options, {name: value for name, value in cfg.items() if name in names}, key)
+    recipes = [_read_recipe({name: value for name, value in cfg.items() if name not in names}, key, names)]
+    for name, group in options.groups.items():
+        where, group = join_keys(key, f'groups.{name}'), dict(group)
+        patterns = group.pop('params', None)
+        check_value(patterns, Patterns, f'{where}.params')
+        recipes.append(_read_recipe(group, where, ['params']))
+        recipes[-1].patterns = patterns
+    with under_key(key):
+        options.make_constructor(recipes[0])
+    return options, recipes
+
+
+def _read_recipe(cfg: dict[str, Any], key: str, other_keys: list[str]) -> Recipe:
+    target, arguments = OPTIMIZERS.lookup(cfg, key)
+    recipe = Recipe(target, arguments, key, cfg['type'])
+    if inspect.isclass(target) and issubclass(target, Muon):
+        where, own = join_keys(key, 'adamw'), arguments.pop('adamw', {})
+        check_value(own, dict, where)
+        recipe.check()
+        shared = {name: value for name, value in recipe.cfg.items() if name in ('lr', 'weight_decay')}
+        recipe.fallback = _read_recipe({'type': 'AdamW', **shared, **own}, where, [])
+    accepted, open_ended = parameters_of(target)
+    for name in arguments:
+        if name not in accepted and not open_ended:  # Here, so that a misspelt option is suggested too.
+            valid = [*list(accepted)[1:], *other_keys]
+            raise ConfigError(join_keys(key, str(name)), f'unknown key. {suggest(name, valid)}')
+    recipe.check()
+    return recipe

@@ -1,0 +1,224 @@
+"""From an ``lr_config`` to the rate of every update.
+
+No rate is ever stored. A resume recomputes it from the config, the step and the validation results, so it is
+exact for any scheduler, and an edited config takes effect.
+"""
+
+import inspect
+import logging
+import math
+from collections.abc import Collection, Mapping
+from itertools import pairwise
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from imoe.arguments import check_arguments, check_value, construct, join_keys, parameters_of
+from imoe.errors import ConfigError, UserError
+from imoe.registry import LR_SCHEDULERS
+from imoe.solver.policies import Milestones, Policy, plain_rate
+
+logger = logging.getLogger('imoe')
+
+FORMAT_VERSION = 1
+_LENGTHS = ('max_iters', 'max_steps', 'num_training_steps', 't_total', 'T_max', 'total_iters', 'total_steps')
+_NESTING = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
+
+
+class Schedule:
+    """Sets an optimizer's rates from the number of updates made.
+
+    Attributes:
+        metric: The validation metric that the policy follows, or None if it follows none.
+    """
+
+    metric: str | None = None
+
+    def __init__(self, scheduler: LRScheduler) -> None:
+        self._scheduler = scheduler
+        self._step = 0
+
+    def apply(self, step: int) -> None:
+        """Set the rates for the update that follows ``step`` advances. ``step`` never decreases."""
+        if isinstance(self._scheduler, Policy):
+            groups = self._scheduler.optimizer.param_groups
+            for group, rate in zip(groups, self._scheduler.rates(step), strict=True):
+                group['lr'] = rate
+            return
+        if step < self._step:
+            raise ValueError(f'The schedule is at step {self._step} and cannot go back to {step}.')
+        while self._step < step:  # Most of torch's schedulers derive each rate from the one before.
+            self._scheduler.step()
+            self._step += 1
+
+    def check_metrics(self, names: Collection[str]) -> None:
+        """Raise ``ConfigError`` unless validation, which gives ``names``, has what the policy follows."""
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        """Take the results of one validation."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {'format_version': FORMAT_VERSION}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore a newly built schedule."""
+        if state.get('format_version') != FORMAT_VERSION:
+            raise UserError(
+                f'The saved rate schedule has format {state.get("format_version")!r}, '
+                f'and this imoe reads format {FORMAT_VERSION}.'
+            )
+
+
+class PlateauSchedule(Schedule):
+    """A schedule that moves with validation results rather than with updates.
+
+    With ``mode='max'`` and no metric named, ``metric`` is ``'loss'`` only until the names are known.
+    """
+
+    metric: str
+
+    def __init__(self, scheduler: ReduceLROnPlateau, metric: str | None, key: str) -> None:
+        super().__init__(scheduler)
+        self.metric = metric or 'loss'
+        self._undecided = metric is None and scheduler.mode == 'max'
+        self._key = join_keys(key, 'metric')
+        self._history: list[float] = []
+
+    def apply(self, step: int) -> None:
+        """The rates change only in ``report``."""
+
+    def check_metrics(self, names: Collection[str]) -> None:
+        found = ', '.join(sorted(names)) or 'nothing'
+        if self._undecided:
+            scores = [name for name in names if 'loss' not in name.lower()]
+            if len(scores) != 1:
+                problem = "is required with mode='max', unless there is exactly one metric besides losses."
+                raise ConfigError(self._key, f'{problem} Validation gives: {found}.')
+            self.metric, self._undecided = scores[0], False
+        if self.metric not in names:
+            raise ConfigError(self._key, f'found {self.metric!r}, but validation gives: {found}.')
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        self.check_metrics(metrics)
+        group = self._scheduler.optimizer.param_groups[0]
+        before = group['lr']
+        self._advance(float(metrics[self.metric]))
+        if getattr(self._scheduler, 'verbose', False) and group['lr'] != before:
+            logger.info(
+                '%s has stopped improving: the rate goes from %g to %g.', self.metric, before, group['lr']
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        history = [
+            value if math.isfinite(value) else str(value) for value in self._history
+        ]  # JSON has no NaN.
+        return {**super().state_dict(), 'metric': self.metric, 'history': history}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if not state.get('history'):
+            return
+        if self._undecided and 'loss' not in state['metric'].lower():
+            self.metric, self._undecided = state['metric'], False
+        if self._undecided or state['metric'] != self.metric:
+            logger.warning('The rate no longer follows %s, so its reductions are dropped.', state['metric'])
+            return
+        for value in state['history']:
+            self._advance(float(value))
+
+    def _advance(self, value: float) -> None:
+        self._history.append(value)
+        self._scheduler.step(value)  # type: ignore[arg-type]
+
+
+def check_schedule(cfg: Mapping[str, Any] | None, key: str = 'lr_config') -> None:
+    """Raise ``ConfigError`` for every mistake that shows without an optimizer or the run's length."""
+    if cfg is None:
+        return
+    target, arguments = _read(cfg, 1, key)
+    if target in _NESTING:
+        for index, member in enumerate(arguments['schedulers']):
+            where = join_keys(key, f'schedulers[{index}]')
+            check_schedule(member, where)
+            _check_member(target, *LR_SCHEDULERS.lookup(member, where), where)
+
+
+def build_schedule(
+    cfg: Mapping[str, Any] | None, optimizer: Optimizer, total_iters: int, key: str = 'lr_config'
+) -> Schedule:
+    """Build the schedule that ``cfg`` describes, for a run of ``total_iters`` updates. None is constant."""
+    cfg = {'policy': 'ConstantSchedule'} if cfg is None else cfg
+    check_schedule(cfg, key)
+    for group in optimizer.param_groups:
+        if group.get('t_total', -1) is None:  # BertAdam's built-in schedule.
+            group['t_total'] = total_iters
+    scheduler = _build(cfg, optimizer, total_iters, key)
+    # Otherwise torch warns when the schedule moves before the first update, as it does on a resume.
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return PlateauSchedule(scheduler, cfg.get('metric'), key)
+    return Schedule(scheduler)
+
+
+def _read(cfg: Mapping[str, Any], length: int, key: str) -> tuple[Any, dict[str, Any]]:
+    """The scheduler's class and its checked arguments, with ``length`` filled in."""
+    target, arguments = LR_SCHEDULERS.lookup(cfg, key)
+    accepted = parameters_of(target)[0]
+    if _is(target, ReduceLROnPlateau) and 'metric' not in accepted:
+        check_value(arguments.pop('metric', None), str | None, join_keys(key, 'metric'))
+    for name in _LENGTHS:
+        if name in accepted and arguments.get(name) is None:
+            unset = accepted[name].default in (None, inspect.Parameter.empty)
+            if (unset and 'steps_per_epoch' not in arguments) or target is lr_scheduler.PolynomialLR:
+                arguments[name] = max(1, length)
+    check_arguments(target, arguments, key, supplied=('optimizer', 'last_epoch'))
+    if target is lr_scheduler.SequentialLR:
+        milestones, where = arguments['milestones'], join_keys(key, 'milestones')
+        check_value(milestones, Milestones, where)
+        if len(milestones) != len(arguments['schedulers']) - 1:
+            raise ConfigError(where, f'found {milestones}, expected one fewer than there are schedulers.')
+    return target, arguments
+
+
+def _check_member(outer: Any, target: Any, arguments: dict[str, Any], key: str) -> None:
+    if _is(target, ReduceLROnPlateau):
+        raise ConfigError(key, f'a policy that follows a metric cannot be part of {outer.__name__}.')
+    if outer is lr_scheduler.ChainedScheduler and (_is(target, Policy) or arguments.get('start_factor') == 0):
+        raise ConfigError(key, 'this policy sets the rate outright, undoing the others. Use SequentialLR.')
+
+
+def _build(cfg: Mapping[str, Any], optimizer: Optimizer, length: int, key: str) -> LRScheduler:
+    target, arguments = _read(cfg, length, key)
+    if target in _NESTING:
+        members = arguments['schedulers']
+        lengths = [end - start for start, end in pairwise([0, *arguments.get('milestones', ()), length])]
+        if target is lr_scheduler.ChainedScheduler:
+            lengths *= len(members)
+        arguments['schedulers'] = [
+            _build(member, optimizer, lengths[index], join_keys(key, f'schedulers[{index}]'))
+            for index, member in enumerate(members)
+        ]
+    if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR):
+        # These replace the optimizer's rates, which would discard the multipliers of paramwise_cfg.
+        ratios = [
+            group.get('initial_lr', group['lr']) / plain_rate(optimizer) for group in optimizer.param_groups
+        ]
+        for name in ('base_lr', 'max_lr'):
+            if isinstance(arguments.get(name), (int, float)):
+                arguments[name] = [arguments[name] * ratio for ratio in ratios]
+    scheduler = construct(target, arguments, key, optimizer=optimizer)
+    if not isinstance(scheduler, LRScheduler):
+        raise ConfigError(join_keys(key, 'policy'), f'{cfg["policy"]!r} is no subclass of LRScheduler.')
+    if isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.total_steps < length:
+        problem = f'found {scheduler.total_steps}, but OneCycleLR cannot stop before the run ({length}).'
+        raise ConfigError(join_keys(key, 'total_steps'), problem)
+    if isinstance(scheduler, Policy) and scheduler.warmup > length:
+        logger.warning(
+            '%s: the warm-up (%d) outlasts the run (%d iterations).', key, scheduler.warmup, length
+        )
+    return scheduler
+
+
+def _is(target: Any, parent: type) -> bool:
+    return inspect.isclass(target) and issubclass(target, parent)
