@@ -68,10 +68,16 @@ def can_group(x: Tensor, down_weight: Tensor) -> bool:
 
 
 class Staged:
-    """``ffn`` and ``ffn_backward`` on top of a set of kernels, which it passes on under their own names."""
+    """``ffn`` and ``ffn_backward`` on top of a set of kernels, which it passes on under their own names.
 
-    def __init__(self, kernels: Any) -> None:
+    Args:
+        kernels: The twin, or the CUDA kernels.
+        grouped: Whether to use ``grouped_mm`` where it is faster than a loop.
+    """
+
+    def __init__(self, kernels: Any, grouped: bool = False) -> None:
         self.kernels = kernels
+        self.grouped = grouped
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.kernels, name)
@@ -91,7 +97,7 @@ class Staged:
         save_up: bool,
     ) -> tuple[Tensor, Tensor]:
         """The output, and the up projection ``[T * k, G * F]``, of which no rows unless ``save_up``."""
-        products = (GroupedProducts if can_group(x, down_weight) else LoopedProducts)(offsets)
+        products = self._products(x, down_weight, offsets)
         up = products.project(self.gather(x, None, assignments, slots.shape[1]), _matrices(up_weight).mT)
         if up_bias is not None:
             up += _per_row(up_bias.flatten(1), offsets, len(up))
@@ -118,7 +124,7 @@ class Staged:
         needs: list[bool],
     ) -> list[Tensor]:
         """The gradients of those of the first six arguments of ``ffn`` that ``needs`` marks."""
-        products = (GroupedProducts if can_group(x, down_weight) else LoopedProducts)(offsets)
+        products = self._products(x, down_weight, offsets)
         top_k = slots.shape[1]
         grad_rows = self.gather(grad, None, assignments, top_k)
         hidden, grad_up, grad_row_weights = self.activate_backward(
@@ -145,6 +151,9 @@ class Staged:
             lambda: expert_sums(grad_rows, weights.flatten()[assignments]),
         )
         return [gradient() for gradient, needed in zip(gradients, needs, strict=True) if needed]
+
+    def _products(self, x: Tensor, down_weight: Tensor, offsets: Tensor) -> GroupedProducts | LoopedProducts:
+        return (GroupedProducts if self.grouped and can_group(x, down_weight) else LoopedProducts)(offsets)
 
 
 def _matrices(weight: Tensor) -> Tensor:

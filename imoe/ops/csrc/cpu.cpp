@@ -1,0 +1,121 @@
+// The CPU kernels, as torch.ops.imoe_cpu. twin.py and staged.py say what each one computes.
+#include "cpu_ffn.h"
+
+namespace imoe {
+namespace {
+
+std::tuple<Tensor, Tensor, Tensor> group(const Tensor& expert_ids, int64_t experts, const MaybeTensor& keep) {
+  const auto count = [](const Sort& sort) {
+    for_each_row(sort.chunks, sort.chunk_size, [&](int64_t chunk) {
+      if (sort.count(chunk)) return;
+      int64_t i = chunk * sort.chunk_size;
+      while (!sort.stray(i)) ++i;
+      TORCH_CHECK_INDEX(false, "expert index ", sort.ids[i], " is out of range for ", sort.experts, " experts");
+    });
+  };
+  const auto place = [](const Sort& sort) {
+    for_each_row(sort.chunks, sort.chunk_size, [&](int64_t chunk) { sort.place(chunk); });
+  };
+  return sort_by_expert(expert_ids, experts, keep, count, place);
+}
+
+Tensor gather(const Tensor& given_x, const MaybeTensor& given_weights, const Tensor& given_assignments,
+              int64_t top_k) {
+  const int64_t tokens = given_x.size(0), width = given_x.size(1), size = tokens * top_k;
+  const Input<float> weights(given_weights, {tokens, top_k});
+  const Input<int64_t> assignments(given_assignments, {size});
+  return with_type(given_x, [&](auto type) {
+    using T = decltype(type);
+    const Input<T> x(given_x, {tokens, width});
+    const Tensor out = allocate<T>({size, width});
+    T* const rows = out.data_ptr<T>();
+    for_each_row(size, width, [&](int64_t row) {
+      const int64_t assignment = assignments.data[row];
+      if (!within(assignment, size)) {
+        std::fill_n(rows + row * width, width, T(0));
+      } else if (weights.data) {
+        set_scaled(rows + row * width, x.data + assignment / top_k * width, weights.data[assignment], width);
+      } else {
+        std::copy_n(x.data + assignment / top_k * width, width, rows + row * width);
+      }
+    });
+    return out;
+  });
+}
+
+Tensor combine(const Tensor& given_rows, const MaybeTensor& given_weights, const Tensor& given_slots) {
+  const int64_t tokens = given_slots.size(0), top_k = given_slots.size(1), width = given_rows.size(1);
+  const Input<float> weights(given_weights, {tokens, top_k});
+  const Input<int64_t> slots(given_slots, {tokens, top_k});
+  return with_type(given_rows, [&](auto type) {
+    using T = decltype(type);
+    const Input<T> rows(given_rows, {tokens * top_k, width});
+    const Tensor out = allocate<T>({tokens, width});
+    T* const sums = out.data_ptr<T>();
+    parallel(tokens, grain_of(top_k * width), [&](int64_t begin, int64_t end) {
+      std::vector<float> sum(width);
+      for (int64_t token = begin; token < end; ++token) {
+        std::fill(sum.begin(), sum.end(), 0.f);
+        for (int64_t i = token * top_k; i < (token + 1) * top_k; ++i) {
+          if (!within(slots.data[i], tokens * top_k)) continue;
+          add_scaled(sum.data(), rows.data + slots.data[i] * width, weights.data ? weights.data[i] : 1.f, width);
+        }
+        set_scaled(sums + token * width, sum.data(), 1.f, width);
+      }
+    });
+    return out;
+  });
+}
+
+Tensor dots(const Tensor& given_rows, const Tensor& given_x, const Tensor& given_slots) {
+  const int64_t tokens = given_slots.size(0), top_k = given_slots.size(1), width = given_rows.size(1);
+  const Input<int64_t> slots(given_slots, {tokens, top_k});
+  return with_type(given_rows, [&](auto type) {
+    using T = decltype(type);
+    const Input<T> rows(given_rows, {tokens * top_k, width}), x(given_x, {tokens, width});
+    const Tensor out = allocate<float>({tokens, top_k});
+    float* const products = out.data_ptr<float>();
+    for_each_row(tokens * top_k, width, [&](int64_t i) {
+      const int64_t row = slots.data[i];
+      const bool kept = within(row, tokens * top_k);
+      products[i] = kept ? dot(rows.data + row * width, x.data + i / top_k * width, width) : 0.f;
+    });
+    return out;
+  });
+}
+
+std::tuple<Tensor, Tensor> ffn(const Tensor& x, const Tensor& weights, const Tensor& up_weight,
+                               const Tensor& down_weight, const MaybeTensor& up_bias,
+                               const MaybeTensor& down_bias, const Tensor& offsets, const Tensor& assignments,
+                               const Tensor& /*slots*/, std::string activation, bool save_up) {
+  return with_type(x, [&](auto type) {
+    const Ffn<decltype(type)> op(x, weights, up_weight, down_weight, down_bias, offsets, assignments,
+                                 parse_activation(activation));
+    return op.forward(up_bias, save_up);
+  });
+}
+
+std::vector<Tensor> ffn_backward(const Tensor& grad, const Tensor& up, const Tensor& x, const Tensor& weights,
+                                 const Tensor& up_weight, const Tensor& down_weight,
+                                 const MaybeTensor& down_bias, const Tensor& offsets,
+                                 const Tensor& assignments, const Tensor& /*slots*/, std::string activation,
+                                 std::array<bool, 6> needs) {
+  return with_type(x, [&](auto type) {
+    const Ffn<decltype(type)> op(x, weights, up_weight, down_weight, down_bias, offsets, assignments,
+                                 parse_activation(activation));
+    return op.backward(grad, up, needs);
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY(imoe_cpu, library) {
+  library.def("group", &group);
+  library.def("gather", &gather);
+  library.def("combine", &combine);
+  library.def("dots", &dots);
+  library.def("ffn", &ffn);
+  library.def("ffn_backward", &ffn_backward);
+}
+
+}  // namespace imoe

@@ -1,0 +1,165 @@
+// The expert feed-forward on the CPU. Gather, activation and combine are done around each expert's products,
+// while its rows are in cache: of all [T * k, ...] intermediates, only the up projection is ever whole.
+// staged.py has the same arithmetic in PyTorch.
+#pragma once
+
+#include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/from_blob.h>
+
+#include <array>
+
+#include "activation.h"
+#include "cpu_schedule.h"
+
+namespace imoe {
+
+template <class T>
+Tensor matrix(const T* data, int64_t rows, int64_t columns) {
+  const at::TensorOptions options(c10::CppTypeToScalarType<T>::value);
+  return at::from_blob(const_cast<T*>(data), {rows, columns}, options);
+}
+
+// out = left right, or out += left right. It uses all threads unless it is called from one of them.
+inline void multiply(Tensor out, const Tensor& left, const Tensor& right, bool accumulate = false) {
+  at::cpu::addmm_(out, left, right, accumulate ? 1 : 0);
+}
+
+template <class T>
+class Ffn {
+ public:
+  Ffn(const Tensor& x, const Tensor& weights, const Tensor& up_weight, const Tensor& down_weight,
+      const MaybeTensor& down_bias, const Tensor& offsets, const Tensor& assignments, Activation activation)
+      : activation(activation), tokens(x.size(0)), top_k(weights.size(1)), E(up_weight.size(0)), D(x.size(1)),
+        F(up_weight.size(2)), G(projections(activation)), x(x, {tokens, D}), weights(weights, {tokens, top_k}),
+        up_weight(up_weight, {E, G, F, D}), down_weight(down_weight, {E, D, F}), down_bias(down_bias, {E, D}),
+        schedule(offsets, assignments, E, tokens, top_k) {}
+
+  std::tuple<Tensor, Tensor> forward(const MaybeTensor& given_up_bias, bool save_up) const {
+    const Input<T> up_bias(given_up_bias, {E, G, F});
+    const Tensor saved = allocate<T>({save_up ? tokens * top_k : 0, G * F});
+    T* const all_up = saved.data_ptr<T>();
+    if (save_up) clear(all_up + schedule.used_rows() * G * F, saved.numel() - schedule.used_rows() * G * F);
+
+    const Tensor out = schedule.run<T>(D, F + (save_up ? 0 : G * F), [&](Chunk<T> chunk) {
+      const int64_t rows = chunk.rows;
+      T* const hidden = chunk.take(F);
+      T* const up = save_up ? all_up + chunk.begin * G * F : chunk.take(G * F);
+      // The output buffer is free until the last product, so it holds the input first.
+      multiply(matrix(up, rows, G * F), gather(chunk, x.data, chunk.output), up_matrix(chunk).t());
+      for_each_row(rows, G * F, [&](int64_t i) {
+        if (up_bias.data) add_scaled(up + i * G * F, up_bias.data + chunk.expert * G * F, 1.f, G * F);
+        activate(up + i * G * F, weight(chunk.begin + i), hidden + i * F);
+      });
+      multiply(matrix(chunk.output, rows, D), matrix(hidden, rows, F), down_matrix(chunk).t());
+      if (!down_bias.data) return;
+      for_each_row(rows, D, [&](int64_t i) {
+        add_scaled(chunk.output + i * D, down_bias.data + chunk.expert * D, weight(chunk.begin + i), D);
+      });
+    });
+    return {out, saved};
+  }
+
+  // The gradients of x, weights, up_weight, down_weight, up_bias and down_bias that `needs` marks.
+  std::vector<Tensor> backward(const Tensor& given_grad, const Tensor& saved, std::array<bool, 6> needs) const {
+    const Input<T> grad(given_grad, {tokens, D}), up(saved, {tokens * top_k, G * F});
+    const bool needs_x = needs[0], needs_up = needs[2], needs_down = needs[3];
+    const Tensor grad_weights = at::zeros({tokens, top_k}, at::kFloat);
+    const Tensor grad_up_weight = allocate<T>({needs_up ? E : 0, G, F, D});
+    const Tensor grad_down_weight = allocate<T>({needs_down ? E : 0, D, F});
+    const Tensor grad_up_bias = at::zeros({needs[4] ? E : 0, G, F}, at::kFloat);
+    const Tensor grad_down_bias = at::zeros({needs[5] ? E : 0, D}, at::kFloat);
+    // The products overwrite the other experts' gradients.
+    for (int64_t expert = 0; expert < E; ++expert) {
+      if (schedule.rows_of(expert) > 0) continue;
+      if (needs_up) clear(grad_up_weight.data_ptr<T>() + expert * G * F * D, G * F * D);
+      if (needs_down) clear(grad_down_weight.data_ptr<T>() + expert * D * F, D * F);
+    }
+
+    const Tensor grad_x = schedule.run<T>(needs_x ? D : 0, F + G * F + (needs_x ? 0 : D), [&](Chunk<T> chunk) {
+      const int64_t rows = chunk.rows, expert = chunk.expert;
+      // `hidden` holds its own gradient first. `gathered` holds the output's gradient, then the input.
+      T *const hidden = chunk.take(F), *const grad_up = chunk.take(G * F);
+      T* const gathered = needs_x ? chunk.output : chunk.take(D);
+      float* const grad_weight = grad_weights.data_ptr<float>();
+
+      const Tensor grad_rows = gather(chunk, grad.data, gathered);
+      multiply(matrix(hidden, rows, F), grad_rows, down_matrix(chunk));
+      for_each_row(rows, G * F, [&](int64_t i) {
+        const int64_t row = chunk.begin + i;
+        float sum = activate_backward(up.data + row * G * F, weight(row), hidden + i * F, grad_up + i * G * F);
+        if (down_bias.data) sum += dot(gathered + i * D, down_bias.data + expert * D, D);
+        grad_weight[schedule.assignment(row)] = sum;
+      });
+      if (needs[4]) sum_rows(chunk, grad_up, G * F, false, grad_up_bias);
+      if (needs[5]) sum_rows(chunk, gathered, D, true, grad_down_bias);
+      if (needs_down) {
+        multiply(matrix(grad_down_weight.data_ptr<T>() + expert * D * F, D, F), grad_rows.t(),
+                 matrix(hidden, rows, F), !chunk.first);
+      }
+      if (needs_up) {
+        multiply(matrix(grad_up_weight.data_ptr<T>() + expert * G * F * D, G * F, D),
+                 matrix(grad_up, rows, G * F).t(), gather(chunk, x.data, gathered), !chunk.first);
+      }
+      if (needs_x) multiply(matrix(chunk.output, rows, D), matrix(grad_up, rows, G * F), up_matrix(chunk));
+    });
+
+    const auto dtype = grad_x.scalar_type();
+    const Tensor all[] = {grad_x, grad_weights, grad_up_weight, grad_down_weight,
+                          grad_up_bias.to(dtype), grad_down_bias.to(dtype)};
+    std::vector<Tensor> needed;
+    for (size_t i = 0; i < needs.size(); ++i) {
+      if (needs[i]) needed.push_back(all[i]);
+    }
+    return needed;
+  }
+
+ private:
+  float weight(int64_t row) const { return weights.data[schedule.assignment(row)]; }
+  Tensor up_matrix(const Chunk<T>& chunk) const { return matrix(up_weight.data + chunk.expert * G * F * D, G * F, D); }
+  Tensor down_matrix(const Chunk<T>& chunk) const { return matrix(down_weight.data + chunk.expert * D * F, D, F); }
+
+  Tensor gather(const Chunk<T>& chunk, const T* from, T* to) const {
+    for_each_row(chunk.rows, D, [&](int64_t i) {
+      std::copy_n(from + schedule.token(chunk.begin + i) * D, D, to + i * D);
+    });
+    return matrix(to, chunk.rows, D);
+  }
+
+  void activate(const T* up, float weight, T* hidden) const {
+    for_lanes(F, [&](Lanes lanes) {
+      const Vec linear = G == 2 ? lanes.load(up + F) : Vec(1.f);
+      lanes.store(hidden, curve(activation, lanes.load(up)).value * linear * Vec(weight));
+    });
+  }
+
+  // Replaces the gradient in `hidden` by the activation, and returns the gradient of the row's weight.
+  float activate_backward(const T* up, float weight, T* hidden, T* grad_up) const {
+    return sum_lanes(F, [&](Lanes lanes) {
+      const Vec linear = G == 2 ? lanes.load(up + F) : Vec(1.f);
+      const auto found = differentiate(activation, lanes.load(up), linear, Vec(weight), lanes.load(hidden));
+      lanes.store(hidden, found.hidden);
+      lanes.store(grad_up, found.grad_gate);
+      if (G == 2) lanes.store(grad_up + F, found.grad_linear);
+      return found.grad_weight;
+    });
+  }
+
+  // Adds the chunk's rows to its expert's row of `sums`.
+  void sum_rows(const Chunk<T>& chunk, const T* rows, int64_t width, bool weighted, const Tensor& sums) const {
+    float* const sum = sums.data_ptr<float>() + chunk.expert * width;
+    parallel(width, std::max<int64_t>(grain_of(chunk.rows), 64), [&](int64_t begin, int64_t end) {
+      for (int64_t i = 0; i < chunk.rows; ++i) {
+        add_scaled(sum + begin, rows + i * width + begin, weighted ? weight(chunk.begin + i) : 1.f, end - begin);
+      }
+    });
+  }
+
+  const Activation activation;
+  const int64_t tokens, top_k, E, D, F, G;
+  const Input<T> x;
+  const Input<float> weights;
+  const Input<T> up_weight, down_weight, down_bias;
+  const Schedule schedule;
+};
+
+}  // namespace imoe
