@@ -46,9 +46,8 @@ class Capacity:
         queue = ids.masked_fill(~real, num_experts)  # Padding waits in a queue of its own.
         start = 1 if self.capacity_scope == 'sequence' else 0
         queue, scores, real = (torch.atleast_2d(t.flatten(start)) for t in (queue, scores, real))
-        slots = (
-            (real.sum(1, keepdim=True).double() / num_experts * factor).long().clamp(min=self.min_capacity)
-        )
+        slots = (real.sum(1, keepdim=True).double() / num_experts * factor).floor()
+        slots = slots.clamp(min=self.min_capacity)
 
         index = torch.arange(queue.shape[1], device=ids.device).expand_as(queue)
         by_priority = self.capacity_order == 'priority'

@@ -38,7 +38,7 @@ class RoutingLoss:
             self._pooled = (layers[0].aux_loss_coef, layers[0].top_k)
 
     def __call__(self, routing: Iterable[RoutingSums]) -> dict[str, Tensor]:
-        """The summed terms of one micro-batch, from its layers' sums or from ``RoutingSums.total`` of some."""
+        """The summed terms of one micro-batch. ``RoutingSums.total`` of some layers may stand for them."""
         parts = list(routing)
         losses = {name: torch.stack([getattr(part, name) for part in parts]).sum() for name in self._names}
         if self._pooled:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -129,7 +130,7 @@ def save(model: 'MoELM', folder: Path, max_shard_size: int | str, extra: Mapping
     if taken := sorted(config.keys() & extra.keys()):
         raise ConfigError(taken[0], 'is set by the model, and cannot be given.')
     state = model.state_dict()
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for ours, (names, shape) in _layout(config).items():
         tensors.update(zip(names, state[ours].reshape(-1, *shape[-2:]), strict=True))
     split = split_state_dict_into_shards_factory(
@@ -152,6 +153,8 @@ def save(model: 'MoELM', folder: Path, max_shard_size: int | str, extra: Mapping
                 save_file(shard, Path(partial, file), metadata={'format': 'pt'})
             for file, document in documents.items():
                 Path(partial, file).write_text(json.dumps(document, indent=2) + '\n', encoding='utf-8')
+            for file in split.filename_to_tensors:  # safetensors makes files that only their owner can read.
+                shutil.copymode(Path(partial, _CONFIG), Path(partial, file))
             for file in written:
                 Path(partial, file).replace(folder / file)
         for stale in [folder / _SINGLE, folder / _INDEX, *folder.glob('model-*-of-*.safetensors')]:
