@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import os
 from functools import cached_property
 from typing import Annotated, Any
@@ -18,6 +19,8 @@ from imoe.data.text.token_file import join_checksums
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS
+
+logger = logging.getLogger('imoe')
 
 _IGNORED_LABEL = -100
 
@@ -65,11 +68,14 @@ class PackedText(Dataset[dict[str, torch.Tensor]]):
 
         with under_key('files'):
             cache = TokenCache(self.tokenizer, text_key, self.tokenizer.eos_id if append_eos else None)
-            self._shards = [shard for shard in cache.get(sources) if shard.num_tokens]
+            shards = cache.get(sources)
+        self._shards = [shard for shard in shards if shard.num_tokens]
         self._starts = list(itertools.accumulate((shard.num_tokens for shard in self._shards), initial=0))
         self._num_tokens = self._starts[-1]
         if self._num_tokens < 2:
             raise ConfigError('files', f'found no text to predict in {files!r}.')
+        if empty := [source for source, shard in zip(sources, shards, strict=True) if not shard.num_tokens]:
+            logger.warning(f'No text in {len(empty)} of {len(sources)} files, such as {empty[0]}')
 
         checksum = 0
         for shard in self._shards:

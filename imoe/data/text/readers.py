@@ -23,7 +23,8 @@ PIECE_LENGTH = 1 << 16
 
 _BLANK_LINES = re.compile(r'\n\s*\n')
 _LAST_WORD_GAP = re.compile(r'.*\w(?= \w)', re.DOTALL)
-_NOT_TEXT = re.compile('[\0\ud800-\udfff]')
+_UNDECODABLE = '\udc80'
+_SIGNS_OF_BINARY = {_UNDECODABLE: 'not UTF-8', '\0': 'holds a NUL character'}
 _SURROGATE = re.compile('[\ud800-\udfff]')
 _ENCODINGS = {  # UTF-32 comes first, because its mark starts like that of UTF-16.
     codecs.BOM_UTF32_LE: 'utf-32',
@@ -31,7 +32,7 @@ _ENCODINGS = {  # UTF-32 comes first, because its mark starts like that of UTF-1
     codecs.BOM_UTF16_LE: 'utf-16',
     codecs.BOM_UTF16_BE: 'utf-16',
 }
-codecs.register_error('imoe.mark', lambda error: ('\udc80', getattr(error, 'end', 0)))
+codecs.register_error('imoe.mark', lambda error: (_UNDECODABLE, getattr(error, 'end', 0)))
 
 
 class Piece(NamedTuple):
@@ -70,7 +71,7 @@ def read_pieces(path: Path, text_key: str) -> Iterator[Piece]:
 
 
 def _decode(file: io.BufferedReader) -> TextIO:
-    """The file as text with Unix line ends. Bad bytes become a surrogate, to be reported with their line."""
+    """The file as text with Unix line ends. Bad bytes are marked, to be reported with their line."""
     binary: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b'\x1f\x8b') else file
     start = binary.peek(4)
     encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), 'utf-8')
@@ -78,12 +79,12 @@ def _decode(file: io.BufferedReader) -> TextIO:
 
 
 def _check_text(text: str, path: Path, first_line: int) -> None:
-    if bad := _NOT_TEXT.search(text):
-        line = first_line + text.count('\n', 0, bad.start())
-        raise UserError(
-            f'{path}, line {line}: not UTF-8 text. Convert the file to UTF-8; of compressed files, '
-            'only gzip is read.'
-        )
+    for sign, problem in _SIGNS_OF_BINARY.items():
+        if (place := text.find(sign)) >= 0:
+            line = first_line + text.count('\n', 0, place)
+            raise UserError(
+                f'{path}, line {line}: {problem}. Expected UTF-8 text, either gzipped or not compressed.'
+            )
 
 
 def _plain_blocks(stream: TextIO, path: Path) -> Iterator[str]:
@@ -120,6 +121,8 @@ def _json_texts(stream: TextIO, path: Path, text_key: str) -> Iterator[str]:
 
 def _parse(line: str, text_key: str) -> str:
     expected = f'Expected one object to a line, such as {{"{text_key}": "..."}}.'
+    if line.startswith('['):
+        raise UserError(f"found a JSON array. {expected} jq -c '.[]' converts an array.")
     try:
         record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:

@@ -81,6 +81,7 @@ def _stdlib_splits() -> dict[str, list[Path]]:
         if path.suffix == '.py'
         and not path.name.startswith(('_sysconfigdata', 'sitecustomize'))
         and not path.parent.name.startswith('config-')
+        and path.stat().st_size > 1  # Empty markers of packages.
     )
     if not sources:
         raise UserError(f'this Python has no source files in {root}. Name text files of your own.')

@@ -101,6 +101,12 @@ def test_a_mistake_names_its_key(write, content, options, key):
     assert caught.value.key == f'train_data.dataset.{key}'
 
 
+def test_an_empty_file_is_pointed_out(write, caplog):
+    PackedText([write('a.txt', 'abc'), write('b.txt', '')], 4)
+    assert 'No text in 1 of 2 files' in caplog.text
+    assert 'b.txt' in caplog.text
+
+
 def test_wikitext(shared, text_of):
     path = shared / 'data/wikitext-2/valid.txt'
     with path.open(encoding='utf-8') as lines:

@@ -51,23 +51,24 @@ def test_pieces_are_the_lines_that_are_not_blank(write, text, length):
     ('line', 'problem'),
     [
         (b'{"text": "a"', 'not valid JSON'),
-        (b'[' * 100_000, 'not valid JSON'),
-        (b'["a"]', 'Expected one object to a line'),
+        (b'{"a":' * 100_000, 'not valid JSON'),
+        (b'[', 'found a JSON array'),
+        (b'"a"', 'Expected one object to a line'),
         (b'{"Text": "a"}', "no field 'text'.*Did you mean 'Text'"),
         (b'{"text": null}', 'holds null, expected a string'),
         (b'{"text": "\\ud83d"}', 'half of a character'),
         (b'{"text": "caf\xe9"}', 'not UTF-8'),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_json_line_is_named(write, line, problem):
     with pytest.raises(UserError, match=rf'a\.jsonl, line 3: .*{problem}'):
         pieces(write('a.jsonl', b'{"text": "a"}\r\n\r\n' + line))
 
 
-@pytest.mark.parametrize('bad', [b'caf\xe9', b'a\0b'])
-def test_a_bad_plain_line_is_named(write, bad):
-    with pytest.raises(UserError, match=r'a\.txt, line 40001: not UTF-8'):
+@pytest.mark.parametrize(('bad', 'problem'), [(b'caf\xe9', 'not UTF-8'), (b'a\0b', 'holds a NUL')])
+def test_a_bad_plain_line_is_named(write, bad, problem):
+    with pytest.raises(UserError, match=rf'a\.txt, line 40001: {problem}'):
         pieces(write('a.txt', b'good\r\n\r\n' * 20_000 + bad + b'\n'))
 
 
