@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from imoe.checkpoint import tree
 from imoe.checkpoint.manifest import DamagedError
-from imoe.checkpoint.shards import blocks, empty_like, window
+from imoe.checkpoint.shards import blocks_to_fill, empty_like, window
 
 
 class Part:
@@ -51,7 +51,7 @@ class Part:
 
     def read_into(self, key: str, target: torch.Tensor) -> None:
         """Fills the local data of ``target``, reading only where stored blocks overlap it."""
-        for origin, data in blocks(target):
+        for origin, data in blocks_to_fill(target):
             for file, stored_key, offset, shape in self._tensors[key]['blocks']:
                 start = [max(pair) for pair in zip(origin, offset, strict=True)]
                 extent = [

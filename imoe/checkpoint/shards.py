@@ -60,10 +60,23 @@ def blocks(tensor: torch.Tensor) -> list[Block]:
     ]
 
 
+def blocks_to_fill(tensor: torch.Tensor) -> list[Block]:
+    """The blocks that a load must fill. Of a pending sum, one rank takes the value and the rest take zero."""
+    if isinstance(tensor, DTensor):
+        for placement, position in zip(
+            tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False
+        ):
+            if placement.is_partial('sum') and position > 0:
+                local(tensor).zero_()
+                return []
+    return blocks(tensor)
+
+
 def reduced(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with any pending sum over ranks carried out, which is a collective."""
     if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):
-        return tensor.detach().redistribute(placements=_settled(tensor))
+        with torch.no_grad():
+            return tensor.redistribute(placements=_settled(tensor))
     return tensor
 
 

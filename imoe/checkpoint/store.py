@@ -126,7 +126,7 @@ class CheckpointStore:
         return Checkpoint(self.directory) if self.exists() else None
 
     def set_aside_after(self, iteration: int) -> Path | None:
-        """Moves all checkpoints later than ``iteration`` into a subfolder, and returns it if there were any."""
+        """Moves checkpoints later than ``iteration`` into a subfolder, and returns it if there were any."""
         self.wait()
 
         def move() -> Path | None:

@@ -17,7 +17,7 @@ from imoe.checkpoint.contents import model_tree
 from imoe.checkpoint.part import Weights
 from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.reader import Checkpoint, all_shapes, find, hand_over, listed
-from imoe.checkpoint.shards import blocks, window
+from imoe.checkpoint.shards import blocks_to_fill, window
 from imoe.errors import ConfigError, UserError, suggest
 
 logger = logging.getLogger('imoe')
@@ -70,7 +70,7 @@ def load_weights(
     shapes = {name: shape for name, shape in all_shapes(targets, ranks).items() if shape is not None}
     targets = {name: target for name, target in targets.items() if name in shapes}
     source: Mapping[str, torch.Tensor]
-    if ranks.first(lambda: bool(find(path))):
+    if ranks.first(lambda: bool(find(Path(path)))):
         checkpoint = Checkpoint(path, optimizer=False)
         source, path = ranks.each(checkpoint.weights), checkpoint.path
     else:
@@ -103,7 +103,7 @@ def load_weights(
                 source.read_into(name, target)
             else:
                 whole = source[name].detach()
-                for offset, data in blocks(target):
+                for offset, data in blocks_to_fill(target):
                     data.copy_(whole[window(offset, data.shape)])
         hand_over(model, fitting)
 
