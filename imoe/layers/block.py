@@ -22,7 +22,7 @@ class BlockOutput(NamedTuple):
     Attributes:
         hidden: The input of the next block.
         routing: The sums of its ``MoE``, or None if the block is dense.
-        feed_forward: The output of the feed-forward branch alone, which self-distillation takes as a target.
+        feed_forward: The feed-forward branch alone, detached: self-distillation takes it as a target.
     """
 
     hidden: Tensor
@@ -108,7 +108,7 @@ class Block(nn.Module):
             x = self.attention_norm(self.attention_residual(x, self.attention(x, **attention_inputs)))
             branch, routing = self._feed_forward(x, mask)
             x = self.feed_forward_norm(self.feed_forward_residual(x, branch))
-        return BlockOutput(x, routing, branch)
+        return BlockOutput(x, routing, branch.detach())
 
     def _feed_forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, RoutingSums | None]:
         if isinstance(self.feed_forward, MoE):

@@ -177,6 +177,7 @@ def test_foreign_weights_fit_a_model_with_other_routing(tiny_lm, tmp_path):
     with torch.device('meta'):
         model = tiny_lm({'capacity_factor': 1.25, 'normalize': False})
     assert_close(dict(model.foreign_weights(tmp_path)), dict(source.state_dict()), rtol=0, atol=0)
+    assert model.foreign_weights(tmp_path).shape('layers.1.feed_forward.experts.up_weight') == (4, 2, 24, 32)
     assert model.foreign_weights(tmp_path / 'config.json') is None
     edit_config(tmp_path, model_type='llama')
     assert model.foreign_weights(tmp_path) is None

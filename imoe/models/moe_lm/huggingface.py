@@ -112,6 +112,10 @@ class MixtralWeights(Mapping[str, Tensor]):
             whole[index] = part
         return whole.view(shape)
 
+    def shape(self, key: str) -> tuple[int, ...]:
+        """The shape of a tensor, without reading it."""
+        return self._layout[key][1]
+
     def __contains__(self, key: object) -> bool:
         return key in self._layout  # Mapping's own would read the tensor.
 
