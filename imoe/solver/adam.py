@@ -102,7 +102,7 @@ class BertAdam(AdamVariant):
     def rates(self, group: dict[str, Any], steps: list[int]) -> list[float]:
         if group['t_total'] is None:
             raise ConfigError('t_total', 'is required with warmup or schedule, outside a training run.')
-        curve = group['schedule'] or 'warmup_linear'
+        curve: BertCurve = group['schedule'] or 'warmup_linear'
         return [
             group['lr'] * bert_factor(step - 1, group['t_total'], group['warmup'], curve) for step in steps
         ]

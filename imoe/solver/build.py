@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from imoe.arguments import join_keys, parameters_of, under_key
+from imoe.arguments import join_keys, under_key
 from imoe.errors import ConfigError
 from imoe.solver.composite import CompositeOptimizer
 from imoe.solver.parameters import Entry, hidden_matrices, list_parameters, select
@@ -164,17 +164,7 @@ def _run_constructor(
     """The constructor's settings for each parameter. An optimizer that it builds gives the recipe."""
     result, defaults = options.make_constructor(recipe)(model), {}
     if isinstance(result, Optimizer):
-        target, defaults, result = type(result), result.defaults, result.param_groups
-        if target is not recipe.target:
-            recipe = Recipe(target, {}, recipe.key, target)
-        accepted = parameters_of(target)[0]
-        # The config's spelling of an argument may differ from the one that the optimizer stores.
-        stored = recipe.build([{'params': []}]).defaults if recipe.arguments else {}
-        changed = {
-            k: v for k, v in defaults.items() if k in accepted and v is not None and v != stored.get(k)
-        }
-        recipe = Recipe(target, {**recipe.arguments, **changed}, recipe.key, recipe.name)
-        recipe.check()
+        recipe, defaults, result = recipe.adopt(result), result.defaults, result.param_groups
     if not isinstance(result, list) or not all(isinstance(g, dict) and 'params' in g for g in result):
         raise ConfigError(
             'constructor',

@@ -1,10 +1,12 @@
 """One optimizer class with its arguments, and the reading of an ``optimizer`` config into such recipes."""
 
+import copy
 import inspect
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from imoe.arguments import (
@@ -26,6 +28,7 @@ _REFUSED: dict[Any, str] = {
     torch.optim.LBFGS: 'it evaluates the loss several times in a step, and an iteration does so once',
     torch.optim.SparseAdam: 'it takes only sparse gradients, and clipping and sharding need dense ones',
 }
+_WHOLE_ONLY = (torch.optim.Adafactor, torch.optim.Rprop)  # They use ops that DTensor lacks.
 
 for _name, _class in vars(torch.optim).items():
     if inspect.isclass(_class) and issubclass(_class, Optimizer) and _name not in ('Optimizer', 'Muon'):
@@ -70,7 +73,11 @@ class Recipe:
             self.build([{'params': [torch.zeros(2, 2)]}])  # The ranges are checked by the class itself.
 
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
-        speed = self._fastest([param for group in groups for param in group['params']])
+        params = [param for group in groups for param in group['params']]
+        if self.target in _WHOLE_ONLY and any(isinstance(param, DTensor) for param in params):
+            problem = f"torch's {self.target.__name__} cannot update sharded parameters. Choose another."
+            raise ConfigError(join_keys(self.key, 'type'), problem)
+        speed = self._fastest(params)
         with under_key(self.key):
             try:
                 return self.target(groups, **{**self.arguments, **speed})
@@ -78,6 +85,24 @@ class Recipe:
                 if self._is_torchs:
                     raise ValueError(str(error)) from error
                 raise
+
+    def adopt(self, optimizer: Optimizer) -> 'Recipe':
+        """The recipe of an optimizer that a user's constructor made from this one's config."""
+        target = type(optimizer)
+        arguments: dict[str, Any] = {}
+        name, unchanged = target, arguments
+        if target is self.target:
+            # Defaults are compared with defaults, since a config may spell an argument in another way.
+            arguments, name, unchanged = self.arguments, self.name, self.build([{'params': []}]).defaults
+        accepted, open_ended = parameters_of(target)
+        changed = {
+            argument: value
+            for argument, value in optimizer.defaults.items()
+            if (open_ended or argument in accepted) and value not in (None, unchanged.get(argument))
+        }
+        recipe = Recipe(target, {**arguments, **changed}, self.key, name)
+        recipe.check()
+        return recipe
 
     @property
     def _is_torchs(self) -> bool:
@@ -123,7 +148,7 @@ class Options:
                 f'{suggest(self.constructor, OPTIMIZER_BUILDERS.module_dict)} '
                 'A class of your own needs its module named in custom_imports.',
             )
-        return target(recipe.cfg, self.paramwise_cfg)
+        return target(recipe.cfg, copy.deepcopy(self.paramwise_cfg))  # Constructors often pop keys.
 
 
 def read_config(cfg: Any, key: str) -> tuple[Options, list[Recipe]]:

@@ -18,6 +18,7 @@ from imoe.arguments import check_arguments, check_value, construct, join_keys, p
 from imoe.errors import ConfigError, UserError
 from imoe.registry import LR_SCHEDULERS
 from imoe.solver.policies import Milestones, Policy, plain_rate
+from imoe.solver.torch_policies import TORCH_RANGES
 
 logger = logging.getLogger('imoe')
 
@@ -38,12 +39,16 @@ class Schedule:
     def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler = scheduler
         self._step = 0
+        # A policy's rates come straight from the step, unless a user's subclass computes them its own way.
+        direct = type(scheduler).get_lr is Policy.get_lr
+        self._policy = scheduler if isinstance(scheduler, Policy) and direct else None
 
     def apply(self, step: int) -> None:
         """Set the rates for the update that follows ``step`` advances. ``step`` never decreases."""
-        if isinstance(self._scheduler, Policy):
-            groups = self._scheduler.optimizer.param_groups
-            for group, rate in zip(groups, self._scheduler.rates(step), strict=True):
+        if self._policy is not None:
+            for group, rate in zip(
+                self._policy.optimizer.param_groups, self._policy.rates(step), strict=True
+            ):
                 group['lr'] = rate
             return
         if step < self._step:
@@ -173,6 +178,9 @@ def _read(cfg: Mapping[str, Any], length: int, key: str) -> tuple[Any, dict[str,
             if (unset and 'steps_per_epoch' not in arguments) or target is lr_scheduler.PolynomialLR:
                 arguments[name] = max(1, length)
     check_arguments(target, arguments, key, supplied=('optimizer', 'last_epoch'))
+    if target.__module__ == lr_scheduler.__name__:
+        for name in sorted(arguments.keys() & TORCH_RANGES.keys()):
+            check_value(arguments[name], TORCH_RANGES[name], join_keys(key, name))
     if target is lr_scheduler.SequentialLR:
         milestones, where = arguments['milestones'], join_keys(key, 'milestones')
         check_value(milestones, Milestones, where)
@@ -199,7 +207,7 @@ def _build(cfg: Mapping[str, Any], optimizer: Optimizer, length: int, key: str) 
             _build(member, optimizer, lengths[index], join_keys(key, f'schedulers[{index}]'))
             for index, member in enumerate(members)
         ]
-    if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR):
+    if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR) and plain_rate(optimizer):
         # These replace the optimizer's rates, which would discard the multipliers of paramwise_cfg.
         ratios = [
             group.get('initial_lr', group['lr']) / plain_rate(optimizer) for group in optimizer.param_groups

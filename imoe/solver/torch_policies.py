@@ -4,9 +4,24 @@ from typing import Annotated, Any, Literal
 
 from torch.optim import Optimizer, lr_scheduler
 
-from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveInt, satisfies
+from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
 from imoe.registry import LR_SCHEDULERS
 from imoe.solver.curves import progress
+
+
+def _are_functions(value: Any) -> bool:
+    return all(map(callable, value if isinstance(value, (list, tuple)) else [value]))
+
+
+# What torch's schedulers do not check, and would fail on or misread in the middle of a run.
+TORCH_RANGES: dict[str, Any] = {
+    **dict.fromkeys(('step_size', 'step_size_up', 'T_max'), PositiveInt),
+    **dict.fromkeys(('gamma', 'eta_min', 'power'), NonNegativeFloat),
+    **dict.fromkeys(('div_factor', 'final_div_factor'), PositiveFloat),
+    'milestones': list[NonNegativeInt],
+    'schedulers': Annotated[list[dict], satisfies(bool, 'a list of one or more policies')],
+    'lr_lambda': Annotated[Any, satisfies(_are_functions, 'a function of the step')],
+}
 
 for _name in lr_scheduler.__all__:
     if _name not in ('LRScheduler', 'LinearLR'):
