@@ -1,0 +1,95 @@
+"""Write a config as Python source that reads back equal, and compare two configs."""
+
+import keyword
+import math
+import numbers
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.config import Config
+
+from imoe.arguments import join_keys
+from imoe.errors import ConfigError
+
+_WIDTH = 100
+
+
+def dump_config(config: Config | Mapping[str, Any]) -> str:
+    """The source of a file that stands alone and gives ``config``."""
+    imports: set[str] = set()
+    lines = [f'{name} = {_format(value, name, imports, 0, len(name) + 3)}' for name, value in config.items()]
+    return '\n'.join([*sorted(imports), *lines, ''])
+
+
+def to_plain(value: Any, key: str = '') -> Any:
+    """``value`` as plain data: paths become strings, and classes and functions their dotted names."""
+    if isinstance(value, Mapping):
+        return {name: to_plain(item, join_keys(key, str(name))) for name, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [to_plain(item, key) for item in value]
+    scalar = _scalar(value)
+    return '.'.join(_importable(value, key)) if scalar is NotImplemented else scalar
+
+
+def differences(old: Any, new: Any, key: str = '') -> list[str]:
+    """A line for each key whose value differs between two results of ``to_plain``."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        names = {**old, **new}
+        return [line for n in names for line in differences(old.get(n), new.get(n), join_keys(key, str(n)))]
+    return [] if old == new else [f'{key}: {old!r} -> {new!r}']
+
+
+def _format(value: Any, key: str, imports: set[str], indent: int, used: int) -> str:
+    """``used`` is the width of what already stands on the line."""
+    if isinstance(value, Mapping):
+        named = all(
+            isinstance(n, str) and n.isascii() and n.isidentifier() and not keyword.iskeyword(n)
+            for n in value
+        )
+        opening, closing = ('dict(', ')') if named else '{}'
+        items = [(f'{n}=' if named else f'{n!r}: ', join_keys(key, str(n)), v) for n, v in value.items()]
+    elif isinstance(value, list | tuple | range):
+        opening, closing = '()' if isinstance(value, tuple) else '[]'
+        items = [('', key, item) for item in value]
+    else:
+        return _format_leaf(value, key, imports)
+    inner = indent + 4
+    parts = [label + _format(v, k, imports, inner, inner + len(label)) for label, k, v in items]
+    line = opening + ', '.join(parts) + (',' if opening == '(' and len(parts) == 1 else '') + closing
+    if '\n' not in line and used + len(line) <= _WIDTH:
+        return line
+    return '\n'.join([opening, *(f'{" " * inner}{part},' for part in parts), ' ' * indent + closing])
+
+
+def _format_leaf(value: Any, key: str, imports: set[str]) -> str:
+    scalar = _scalar(value)
+    if scalar is NotImplemented:
+        module, name = _importable(value, key)
+        imports.add(f'import {module}')
+        return f'{module}.{name}'
+    if isinstance(scalar, float) and not math.isfinite(scalar):
+        return f"float('{scalar}')"
+    return repr(scalar).replace('{{', r'{\x7b')  # MMEngine would take the braces for a placeholder.
+
+
+def _scalar(value: Any) -> Any:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else NotImplemented
+
+
+def _importable(value: Any, key: str) -> tuple[str, str]:
+    """The module and name under which ``value``, such as a class or a torch dtype, can be imported."""
+    module = getattr(value, '__module__', None) or type(value).__module__
+    name = getattr(value, '__name__', None) or repr(value).rpartition('.')[2]
+    if getattr(sys.modules.get(module), name, None) is not value:
+        raise ConfigError(
+            key,
+            f'found {value!r}, which cannot be saved with the run. A config holds numbers, strings, lists, '
+            'dicts, and classes or functions that it imports from a module.',
+        )
+    return module, name

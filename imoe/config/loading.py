@@ -1,0 +1,126 @@
+"""Read a config file, and refuse whatever in it would have no effect."""
+
+import copy
+import difflib
+import logging
+import os
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from mmengine.config import Config
+
+from imoe.config.imports import locate_imports, searching
+from imoe.config.merging import TypeChange, apply_overrides, merge
+from imoe.config.settings import KEYS
+from imoe.config.sources import Source, read_source
+from imoe.errors import ConfigError, UserError
+
+logger = logging.getLogger('imoe')
+
+
+def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read a Python config with its ``_base_`` files.
+
+    Args:
+        path: The file.
+        overrides: Values by dotted key, as ``--cfg-options`` gives them.
+
+    Returns:
+        The config without its helper variables: those that a file reads, and those that start with ``_``.
+    """
+    source, overrides = read_source(Path(path).expanduser()), overrides or {}
+    files = source.lineage()
+    for file in files:
+        _refuse_misspelt_base(file)
+        _check_overridden(file.assigned - file.read, file.lineage()[:-1], str(file.path))
+    overridden = {key.split('.')[0] for key in overrides}
+    _check_overridden(overridden, files, '--cfg-options')
+
+    folders = [*dict.fromkeys(file.path.resolve().parent for file in reversed(files)), Path.cwd()]
+    changes: list[TypeChange] = []
+    with searching(folders):
+        values = _evaluate(source, changes)
+    helpers = {name for file in files for name in file.read} - KEYS
+    values = {name: value for name, value in values.items() if name not in helpers and name[0] != '_'}
+    values = apply_overrides(values, overrides, changes)
+    if isinstance(values.get('custom_imports'), Mapping):
+        values['custom_imports'] = locate_imports(values['custom_imports'], folders)
+    config = Config(values, cfg_text=' ', filename=source.path)
+    object.__setattr__(config, '_type_changes', changes)  # Plain assignment would make it a config key.
+    return config
+
+
+def explain_stray_keys(error: ConfigError, config: Config, check: Callable[[dict], object]) -> ConfigError:
+    """If ``error`` is about a key left over from a section's former type, name all such keys and the cure."""
+    for change in vars(config).get('_type_changes', []):
+        values, stray, latest = copy.deepcopy(config.to_dict()), [], error
+        while 'unknown key' in latest.problem and latest.key in [f'{change.key}.{k}' for k in change.kept]:
+            section = values
+            *parents, name = latest.key.split('.')
+            for parent in parents:
+                section = section[parent]
+            del section[name]
+            stray.append(name)
+            try:
+                check(values)
+                break
+            except ConfigError as next_error:
+                latest = next_error
+        if stray:
+            return ConfigError(
+                change.key,
+                f'its new type does not take {", ".join(stray)}, inherited from {change.old_type!r}. '
+                f'Add _delete_=True to {change.key} to replace the section instead of merging into it.',
+            )
+    return error
+
+
+def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
+    """Run the files through MMEngine, with two of its steps replaced.
+
+    Its merge fails where a dict replaces None and leaves ``_delete_`` in new sections, and it cannot parse
+    a file that starts with a byte-order mark.
+    """
+    stage = Config._substitute_predefined_vars
+
+    def stage_without_bom(filename: str, staged: str) -> None:
+        stage(filename, staged)
+        Path(staged).write_text(Path(staged).read_text(encoding='utf-8-sig'), encoding='utf-8')
+
+    with mock.patch.multiple(
+        Config,
+        _merge_a_into_b=staticmethod(lambda new, old: merge(new, old, changes)),
+        _substitute_predefined_vars=staticmethod(stage_without_bom),
+    ):
+        try:
+            return Config.fromfile(source.path, lazy_import=False, import_custom_modules=False).to_dict()
+        except UserError:
+            raise
+        except Exception as error:
+            paths = {os.path.abspath(file.path) for file in source.lineage()}
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in paths]
+            place = f'{frames[-1].filename}, line {frames[-1].lineno}' if frames else source.path
+            raise UserError(f'{place}: {type(error).__name__}: {error}') from None
+
+
+def _refuse_misspelt_base(file: Source) -> None:
+    for name in file.assigned - file.read - {'_base_'}:
+        if name[0] == '_' and difflib.get_close_matches(name.lower(), ['_base_'], cutoff=0.85):
+            raise ConfigError(name, f"unknown key in {file.path}. Did you mean '_base_'?")
+
+
+def _check_overridden(names: Iterable[str], earlier: list[Source], where: str) -> None:
+    """A file runs before anything overrides it, so what it computed from a variable cannot follow."""
+    for name in sorted(set(names) - {'_base_', '_'}):
+        reader = next((file for file in earlier if name in file.read), None)
+        if reader and name not in KEYS:
+            raise ConfigError(
+                name,
+                f'setting it in {where} has no effect: it is a helper variable that {reader.path} has '
+                'already used. Set the keys that were computed from it instead.',
+            )
+        if reader:
+            logger.warning(f'{where} sets {name}, but what {reader.path} computed from it keeps its value.')

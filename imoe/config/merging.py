@@ -1,0 +1,134 @@
+"""Lay one config over another, as a child file or the command line does."""
+
+import ast
+import contextlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from imoe.arguments import join_keys
+from imoe.errors import ConfigError, UserError
+
+DELETE = '_delete_'
+
+
+class TypeChange(NamedTuple):
+    """A section that was given another type, and the keys that it kept from the old one."""
+
+    key: str
+    old_type: Any
+    kept: list[str]
+
+
+def merge(new: Any, old: Any, changes: list[TypeChange], key: str = '') -> Any:
+    """``old`` updated by ``new``. Dicts merge unless ``new`` says ``_delete_=True``; all else is replaced."""
+    if type(new) in (list, tuple):
+        return type(new)(merge(item, None, changes) for item in new)
+    if not isinstance(new, Mapping):
+        return new
+    old = old if isinstance(old, Mapping) and not new.get(DELETE) else {}
+    for selector in ('type', 'policy'):
+        if selector in old and new.get(selector, old[selector]) != old[selector]:
+            changes.append(TypeChange(key, old[selector], [name for name in old if name not in new]))
+    merged = {
+        name: merge(value, old.get(name), changes, join_keys(key, str(name)))
+        for name, value in new.items()
+        if name != DELETE
+    }
+    return {**old, **merged}
+
+
+def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any], changes: list[TypeChange]) -> dict:
+    """``config`` with dotted keys set. A number in a key picks an item of a list."""
+    tree = _Branch()
+    for dotted, value in overrides.items():
+        *parents, last = dotted.split('.')
+        branch = tree
+        for name in parents:
+            if not isinstance(branch.get(name, {}), Mapping):
+                raise ConfigError(dotted, f'cannot be set, since {name} is itself being set to a value.')
+            branch[name] = _Branch(branch.get(name, {}))
+            branch = branch[name]
+        branch[last] = value
+    return merge(_fill_lists(tree, config, ''), config, changes)
+
+
+class _Branch(dict):
+    """A dict that stands for a dot in a key."""
+
+
+def _fill_lists(new: Any, old: Any, key: str) -> Any:
+    """Turn each branch that addresses a list into the whole new list."""
+    if not isinstance(new, _Branch):
+        return new
+    if isinstance(old, list | tuple):
+        items = list(old)
+        for name, value in new.items():
+            if not (name.isdigit() and int(name) < len(items)):
+                raise ConfigError(
+                    f'{key}.{name}', f'{key} is a list of {len(items)}; count its items from 0.'
+                )
+            item = items[int(name)]
+            items[int(name)] = merge(_fill_lists(value, item, f'{key}.{name}'), item, [])
+        return type(old)(items)
+    old = old if isinstance(old, Mapping) else {}
+    return {name: _fill_lists(value, old.get(name), join_keys(key, name)) for name, value in new.items()}
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """Split ``KEY=VALUE``. The value is a Python literal, ``dict(...)``, a list with commas, or bare text."""
+    key, equals, value = text.partition('=')
+    if not equals or not all(key.strip().split('.')):
+        raise UserError(f'--cfg-options: found {text!r}, expected KEY=VALUE, such as optimizer.lr=0.001.')
+    try:
+        return key.strip(), _parse_value(value.strip())
+    except (ValueError, SyntaxError):
+        raise ConfigError(key, f'cannot read the value {value!r}. Check its brackets and quotes.') from None
+
+
+_WORDS = {
+    'true': True,
+    'false': False,
+    'none': None,
+    'null': None,
+    'inf': float('inf'),
+    '-inf': -float('inf'),
+}
+
+
+def _parse_value(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    items = _split(text)
+    if len(items) > 1:
+        return [_parse_value(item) for item in items if item]
+    if text[:1] + text[-1:] in ('[]', '()'):
+        values = [_parse_value(item) for item in _split(text[1:-1]) if item]
+        return values if text[0] == '[' else tuple(values)
+    if text.startswith('dict('):
+        pairs = [item.split('=', 1) for item in _split(text[5:-1]) if item]
+        return {name.strip(): _parse_value(value.strip()) for name, value in pairs}
+    if text[:1] in ('{', '"', "'"):
+        return ast.literal_eval(text)
+    if '_' not in text or text.replace('_', '').isdigit():
+        for number in (int, float):
+            with contextlib.suppress(ValueError):
+                return number(text)
+    return text
+
+
+def _split(text: str) -> list[str]:
+    """Cut at the commas that lie outside brackets and quotes."""
+    items, start, depth, quote = [], 0, 0, ''
+    for index, char in enumerate(text):
+        if quote:
+            quote = '' if char == quote else quote
+        elif char in '\'"' and text[:index].rstrip()[-1:] in '([{,=:':  # Not the apostrophe of a bare word.
+            quote = char
+        elif char in '([{)]}':
+            depth += 1 if char in '([{' else -1
+        elif char == ',' and not depth:
+            items.append(text[start:index].strip())
+            start = index + 1
+    if depth or quote:
+        raise ValueError(text)
+    return [*items, text[start:].strip()]
