@@ -1,0 +1,196 @@
+"""Cut the stream of samples into updates and micro-batches, and read this rank's share."""
+
+import signal
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from imoe.data.order import SampleOrder
+from imoe.errors import ConfigError, UserError
+from imoe.seeding import seed_all
+
+
+class MicroBatch(NamedTuple):
+    """The input of one forward and backward pass.
+
+    Attributes:
+        data: The collated samples.
+        rows: How many samples count. It is 0 in a filler, which a rank gets when an epoch's last samples do
+            not reach it, so that it can still join the collectives of the others.
+        slot: Its number among all ranks' micro-batches of this update.
+    """
+
+    data: Any
+    rows: int
+    slot: int
+
+
+class Update(NamedTuple):
+    """This rank's micro-batches for one update, the samples on all ranks, and the position afterwards."""
+
+    micro_batches: list[MicroBatch]
+    samples: int
+    end: int
+
+
+class Loader:
+    """Reads a map-style data set so that the sample at position p is a function of (seed, p) alone.
+
+    The global generators are seeded from the position before each sample is read, so random augmentation
+    repeats too. Resuming is then a jump, and every number of ranks and workers sees the same data. A data
+    set's ``collate(samples)`` method, if it has one, replaces torch's default collation.
+
+    Args:
+        dataset: Anything with ``__len__`` and ``__getitem__``.
+        batch_size: Samples in a micro-batch.
+        accumulation: Micro-batches per rank and update.
+        by_epoch: End an update where an epoch ends. Otherwise updates run across epochs and are all full.
+        drop_last: With ``by_epoch``, leave out an epoch's last update if it is not full.
+        rank: This rank's place among the ``ranks`` data-parallel ones.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        accumulation: int = 1,
+        by_epoch: bool = False,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        if not (hasattr(dataset, '__len__') and hasattr(type(dataset), '__getitem__')):
+            raise ConfigError(
+                'dataset', 'needs __len__ and __getitem__: an exact resume jumps to a position.'
+            )
+        self.dataset, self.batch_size, self.accumulation, self.by_epoch = (
+            dataset,
+            batch_size,
+            accumulation,
+            by_epoch,
+        )
+        self.size = len(dataset)
+        self.global_batch_size = batch_size * accumulation * ranks
+        if not self.size:
+            raise ConfigError('dataset', 'has no samples.')
+        if drop_last and by_epoch and self.size < self.global_batch_size:
+            raise ConfigError('drop_last', f'leaves nothing: {self.size} samples do not fill one update.')
+        self._drop_last, self._num_workers, self._pin_memory = drop_last, num_workers, pin_memory
+        self._rank, self._ranks = rank, ranks
+        self._reader = _Reader(dataset, SampleOrder(self.size, seed, shuffle), seed)
+
+    def count_updates(self, start: int, epochs: int) -> int:
+        """How many updates lead from position ``start`` to the end of epoch number ``epochs``."""
+        done, offset = divmod(start, self.size)
+        if done >= epochs:
+            return 0
+        return self._updates_in(self.size - offset) + (epochs - done - 1) * self._updates_in(self.size)
+
+    def updates(self, start: int, count: int) -> Generator[Update, None, None]:
+        """Read ``count`` updates from position ``start`` on. Nothing before it is touched."""
+        jobs = (job for span in self._spans(start, count) for job in self._jobs(*span[:2]))
+        batches = self._read_in_workers(jobs) if self._num_workers else (self._reader[job] for job in jobs)
+        try:
+            for first, stop, end in self._spans(start, count):
+                yield Update([next(batches) for _ in self._slots(stop - first)], stop - first, end)
+        finally:
+            batches.close()
+
+    def _updates_in(self, samples: int) -> int:
+        full, rest = divmod(samples, self.global_batch_size)
+        return max(full, 1) if self._drop_last else full + bool(rest)
+
+    def _spans(self, start: int, count: int) -> Iterator[tuple[int, int, int]]:
+        """Per update: its first position, the one after its last, and where the next update starts."""
+        for _ in range(count):
+            stop = end = start + self.global_batch_size
+            if self.by_epoch:
+                boundary = (start // self.size + 1) * self.size
+                stop = min(stop, boundary)
+                end = boundary if self._drop_last and boundary - stop < self.global_batch_size else stop
+            yield start, stop, end
+            start = end
+
+    def _slots(self, samples: int) -> range:
+        rounds = -(-samples // (self.batch_size * self._ranks))
+        return range(self._rank, rounds * self._ranks, self._ranks)
+
+    def _jobs(self, start: int, stop: int) -> Iterator['_Job']:
+        for slot in self._slots(stop - start):
+            positions = range(start, stop)[slot * self.batch_size :][: self.batch_size]
+            yield _Job(positions or range(start, stop)[: self.batch_size], len(positions), slot)
+
+    def _read_in_workers(self, jobs: Iterable['_Job']) -> Generator[MicroBatch, None, None]:
+        results = iter(
+            DataLoader(
+                _Guarded(self._reader),  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=jobs,
+                collate_fn=_unchanged,
+                num_workers=self._num_workers,
+                prefetch_factor=max(2, -(-2 * self.accumulation // self._num_workers)),
+                pin_memory=self._pin_memory,
+                worker_init_fn=_ignore_signals,
+                generator=torch.Generator(),
+            )
+        )
+        workers = list(getattr(results, '_workers', ()))
+        try:
+            for result in results:
+                if isinstance(result, UserError):
+                    raise result
+                yield result
+        finally:
+            del results
+            for worker in workers:  # One that is stuck ignores the SIGTERM with which torch would end it.
+                worker.kill()
+
+
+class _Job(NamedTuple):
+    positions: range
+    rows: int
+    slot: int
+
+
+class _Reader:
+    """Turns positions into a micro-batch, here or in a worker."""
+
+    def __init__(self, dataset: Any, order: SampleOrder, seed: int) -> None:
+        self._dataset, self._order, self._seed = dataset, order, seed
+
+    def __getitem__(self, job: _Job) -> MicroBatch:
+        samples = []
+        for position in job.positions:
+            seed_all(self._seed, 'sample', position)
+            samples.append(self._dataset[self._order[position]])
+        return MicroBatch(getattr(self._dataset, 'collate', default_collate)(samples), job.rows, job.slot)
+
+
+class _Guarded:
+    """Carries a user's mistake out of a worker as it is; torch would wrap it in a traceback."""
+
+    def __init__(self, reader: _Reader) -> None:
+        self._reader = reader
+
+    def __getitem__(self, job: _Job) -> MicroBatch | UserError:
+        try:
+            return self._reader[job]
+        except UserError as error:
+            return error
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _ignore_signals(worker: int) -> None:
+    """Terminals and schedulers signal every process, but the run needs its workers to finish and save."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

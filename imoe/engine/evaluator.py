@@ -1,0 +1,70 @@
+"""One pass over a validation set."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from imoe.data import Loader
+from imoe.engine.executor import Executor
+from imoe.engine.tally import Tally
+from imoe.evaluation import Metric
+from imoe.seeding import preserving_random_state, seed_all
+
+
+class Evaluator:
+    """Computes the loss and the metrics, counting each sample once. It leaves training undisturbed.
+
+    Args:
+        loader: Reads by epoch, without shuffling or accumulation.
+    """
+
+    def __init__(self, loader: Loader, metrics: Sequence[Metric] = ()) -> None:
+        self.loader, self.metrics = loader, metrics
+        self._names: list[str] = []
+
+    def __call__(self, executor: Executor) -> dict[str, float]:
+        return self._run(executor, self.loader.count_updates(0, 1))
+
+    def names(self, executor: Executor) -> list[str]:
+        """The keys of the result, found by evaluating a single batch. A collective."""
+        self._names = self._names or list(self._run(executor, 1))
+        return self._names
+
+    def _run(self, executor: Executor, batches: int) -> dict[str, float]:
+        world, tally = executor.world, Tally()
+        counts: Counter = Counter()
+        collected = []
+        with _evaluating(executor), closing(self.loader.updates(0, batches)) as updates:
+            for (batch,), _, end in updates:
+                seed_all('val', end, batch.slot, device=world.device)
+                counts.update(executor.count([batch]))
+                predictions = executor.evaluate(batch, tally)
+                if self.metrics and batch.rows and world.leads_data_rank:
+                    data = executor.to_device(batch.data)
+                    results = [metric.collect(predictions, data) for metric in self.metrics]
+                    collected.append(((end, batch.slot), tree_map_only(Tensor, Tensor.cpu, results)))
+        values: dict[str, Any] = tally.summarize(world.sum(counts), world).metrics
+        ordered = sorted(
+            (item for part in world.gather(collected) for item in part), key=lambda item: item[0]
+        )
+        for index, metric in enumerate(self.metrics):
+            values |= metric.compute([results[index] for _, results in ordered])
+        return {name: float(value) for name, value in values.items()}
+
+
+@contextmanager
+def _evaluating(executor: Executor) -> Iterator[None]:
+    modes = [(module, module.training) for module in executor.model.modules()]
+    executor.model.eval()
+    try:
+        with torch.no_grad(), preserving_random_state(executor.world.device):
+            yield
+    finally:
+        executor.replica.rest()
+        for module, training in modes:  # One by one: a hook may keep some part in evaluation mode.
+            module.training = training

@@ -1,0 +1,84 @@
+"""Forward and backward passes over the micro-batches of one update."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from imoe.data import MicroBatch
+from imoe.engine.tally import ROWS, Summary, Tally, as_output, count_of
+from imoe.models import ModelOutput
+from imoe.parallel.replica import Replica
+from imoe.seeding import seed_all
+
+
+class Executor:
+    """Runs the micro-batches one after another, accumulating their gradients.
+
+    Args:
+        replica: This rank's part of the model.
+        dtype: The autocast type, or None for full precision.
+    """
+
+    def __init__(self, replica: Replica, dtype: torch.dtype | None = None) -> None:
+        self.replica, self.dtype = replica, dtype
+        self.model, self.world = replica.model, replica.world
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float, seed: int) -> Summary:
+        """Add to each ``.grad`` the gradient of the global batch's loss, times ``loss_scale``.
+
+        Each summed term is divided by its count over all micro-batches and ranks, so the result does not
+        depend on how the batch was split. Neither does dropout, which is seeded by ``seed`` and the slot.
+        """
+        counts, tally = self.world.sum(self.count(micro_batches)), Tally()
+        for batch in micro_batches:
+            seed_all(seed, batch.slot, device=self.world.device)
+            with self.replica.accumulating(last=batch is micro_batches[-1]):
+                output, factor = self._forward(batch)
+                scale = loss_scale * factor if batch.rows else 0.0
+                terms = [term * (scale / count_of(name, counts)) for name, term in output.losses.items()]
+                sum(terms[1:], terms[0]).backward()
+            if batch.rows:
+                tally.add(output, factor, batch.rows)
+        return tally.summarize(counts, self.world)
+
+    def evaluate(self, batch: MicroBatch, tally: Tally) -> Any:
+        """Add one batch's losses to ``tally``, and return its predictions."""
+        output, factor = self._forward(batch)
+        if batch.rows:
+            tally.add(output, factor, batch.rows)
+        return output.predictions
+
+    def count(self, micro_batches: Sequence[MicroBatch]) -> Counter:
+        """This rank's contribution to what each loss term sums over."""
+        counts: Counter = Counter()
+        loss_counts = getattr(self.model, 'loss_counts', None)
+        for batch in micro_batches:
+            if batch.rows and self.world.leads_data_rank:
+                counts[ROWS] += batch.rows
+                for name, count in _call(loss_counts, batch.data).items() if loss_counts else ():
+                    counts[name] += float(count)
+        return counts
+
+    def autocast(self) -> AbstractContextManager:
+        return torch.autocast(self.world.device.type, self.dtype) if self.dtype else nullcontext()
+
+    def to_device(self, data: Any) -> Any:
+        if self.world.device.type == 'cpu':
+            return data
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.world.device, non_blocking=True), data)
+
+    def _forward(self, batch: MicroBatch) -> tuple[ModelOutput, int]:
+        with self.autocast():
+            return as_output(_call(self.replica, self.to_device(batch.data)), batch.rows)
+
+
+def _call(function: Callable[..., Any], data: Any) -> Any:
+    """A dict becomes keyword arguments, and a tuple positional ones."""
+    if isinstance(data, Mapping):
+        return function(**data)
+    return function(*data) if isinstance(data, list | tuple) else function(data)

@@ -1,0 +1,35 @@
+"""The built-in hooks. Those in ``HOOKS`` go in ``custom_hooks``; config keys switch on the others."""
+
+from imoe.engine.hooks.checkpoint import CheckpointHook
+from imoe.engine.hooks.early_stopping import EarlyStoppingHook
+from imoe.engine.hooks.ema import EMAHook
+from imoe.engine.hooks.evaluation import EvalHook, InitialEvalHook
+from imoe.engine.hooks.expert_bias import ExpertBiasHook
+from imoe.engine.hooks.json_logger import JSONLoggerHook
+from imoe.engine.hooks.logger import LoggerHook
+from imoe.engine.hooks.lr_updater import LrUpdaterHook
+from imoe.engine.hooks.mlperf import MLPerfLoggerHook
+from imoe.engine.hooks.optimizer import Fp16OptimizerHook, OptimizerHook
+from imoe.engine.hooks.profiler import ProfilerHook
+from imoe.engine.hooks.tensorboard_logger import TensorboardLoggerHook
+from imoe.engine.hooks.text_logger import TextLoggerHook
+from imoe.engine.hooks.timer import TimerHook
+
+__all__ = [
+    'CheckpointHook',
+    'EMAHook',
+    'EarlyStoppingHook',
+    'EvalHook',
+    'ExpertBiasHook',
+    'Fp16OptimizerHook',
+    'InitialEvalHook',
+    'JSONLoggerHook',
+    'LoggerHook',
+    'LrUpdaterHook',
+    'MLPerfLoggerHook',
+    'OptimizerHook',
+    'ProfilerHook',
+    'TensorboardLoggerHook',
+    'TextLoggerHook',
+    'TimerHook',
+]

@@ -1,0 +1,106 @@
+"""When to save."""
+
+from typing import Any
+
+from imoe.arguments import PositiveInt
+from imoe.checkpoint import CheckpointStore, check_state
+from imoe.engine.hook import Hook
+from imoe.engine.hooks.evaluation import Goal, Mode
+from imoe.engine.runner import Runner
+from imoe.engine.state import capture
+from imoe.errors import ConfigError
+
+
+class CheckpointHook(Hook):
+    """Saves periodically, at each new best, and whenever the run ends between updates.
+
+    It runs after all other hooks, whatever their priority. Its arguments are ``checkpoint_config``.
+
+    Args:
+        iter_period: Save every this many updates.
+        epoch_period: When training by epoch, save every this many epochs; by default, every one.
+        max_num_checkpoints: How many to keep, apart from ``best``; by default, all.
+        best_metric: The validation metric by which ``best`` is chosen; None keeps no ``best``.
+        best_mode: ``'min'`` or ``'max'``. Optional for a loss.
+        background: Copy the state to memory, and write it while training goes on.
+    """
+
+    priority = 'LOWEST'
+    _runs_last = True
+
+    def __init__(
+        self,
+        iter_period: PositiveInt | None = None,
+        epoch_period: PositiveInt | None = None,
+        max_num_checkpoints: PositiveInt | None = None,
+        best_metric: str | None = 'loss',
+        best_mode: Mode | None = None,
+        background: bool = False,
+    ) -> None:
+        if best_mode and not best_metric:
+            raise ConfigError('best_mode', 'has no effect without best_metric.')
+        self._iter_period, self._epoch_period, self._keep = iter_period, epoch_period, max_num_checkpoints
+        self._goal = Goal(best_metric, best_mode, 'best_mode') if best_metric else None
+        self._background = background
+        self._is_best = False
+
+    def prepare(self, runner: Runner) -> None:
+        if self._epoch_period and not runner.loader.by_epoch:
+            raise ConfigError(
+                'checkpoint_config.epoch_period', 'has no effect with by_iter. Use iter_period.'
+            )
+        self._store = CheckpointStore(runner.work_dir / 'checkpoints', self._keep)
+
+    def before_train(self, runner: Runner) -> None:
+        if self._goal and (self._goal.metric, self._goal.mode) != ('loss', 'min'):
+            self._goal.check(runner, 'checkpoint_config.best_metric')
+        if self._goal and not (runner.work_dir / 'checkpoints' / 'best').exists():
+            self._goal.best = None  # The run that set it lives in another work directory.
+        for hook in runner.hooks:
+            check_state(hook.state_dict(), f'{hook.name}.state_dict()')
+        # A resume from `best`, or from elsewhere, has no checkpoint of its own number yet.
+        exists = not runner.iter or (runner.work_dir / 'checkpoints' / f'iter_{runner.iter}').exists()
+        self._saved = runner.iter if exists else None
+
+    def before_train_iter(self, runner: Runner) -> None:
+        self._store.poll()
+
+    def after_val(self, runner: Runner) -> None:
+        if self._goal and runner.iter and self._goal.offer(runner.val_metrics[self._goal.metric]):
+            self._is_best = True
+
+    def after_train_iter(self, runner: Runner) -> None:
+        if not runner.at_epoch_boundary:  # There the save waits until the other hooks have closed the epoch.
+            self._save(runner, runner.every(self._iter_period))
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        self._save(runner, runner.every(self._iter_period) or runner.epoch % (self._epoch_period or 1) == 0)
+
+    def after_train(self, runner: Runner) -> None:
+        # After an exception the hooks may be halfway through an update, and other ranks may be gone.
+        if runner.error is None:
+            self._save(runner, self._saved != runner.iter)
+        if runner.error is None or runner.world.size == 1:
+            self._store.wait()
+
+    def _save(self, runner: Runner, due: bool) -> None:
+        stopping = runner.should_stop() or runner.iter >= runner.total_iters
+        periodic = (due or stopping) and self._saved != runner.iter
+        if not (periodic or self._is_best):
+            return
+        best, self._is_best = self._is_best, False
+        self._store.wait()
+        # Weights that give non-finite values may be beyond repair, and must not push out older ones.
+        self._store.keep = None if runner.skipped else self._keep
+        background = self._background and not stopping
+        self._store.save(runner.iter, capture(runner), periodic=periodic, best=best, background=background)
+        self._saved = runner.iter if periodic else self._saved
+        names = [f'checkpoints/iter_{runner.iter}'] * periodic + ['checkpoints/best'] * best
+        runner.logger.info(f'{"Saving" if background else "Saved"} {" and ".join(names)}.')
+
+    def state_dict(self) -> dict[str, Any]:
+        return {'goal': self._goal and self._goal.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._goal and state['goal']:
+            self._goal.load_state_dict(state['goal'])

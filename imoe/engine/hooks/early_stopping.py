@@ -1,0 +1,68 @@
+"""Stop when a validation metric is good enough, or no longer improves."""
+
+from typing import Any
+
+from imoe.arguments import NonNegativeFloat, PositiveInt
+from imoe.engine.hook import Hook
+from imoe.engine.hooks.evaluation import Goal, Mode
+from imoe.engine.runner import Runner
+from imoe.errors import ConfigError
+from imoe.registry import HOOKS
+
+
+@HOOKS.register_module()
+class EarlyStoppingHook(Hook):
+    """Ends the run, with a checkpoint. Resuming it with the same settings ends at once.
+
+    Args:
+        metric: The validation metric to follow.
+        mode: Whether it improves towards ``'min'`` or ``'max'``. Optional for a loss.
+        patience: Stop after this many evaluations in a row without improvement.
+        min_delta: A smaller gain is no improvement.
+        target: Stop once the metric reaches this value.
+    """
+
+    def __init__(
+        self,
+        metric: str = 'loss',
+        mode: Mode | None = None,
+        patience: PositiveInt | None = None,
+        min_delta: NonNegativeFloat = 0.0,
+        target: float | None = None,
+    ) -> None:
+        if patience is None and (target is None or min_delta):
+            raise ConfigError('patience', 'is required, unless a target alone is given.')
+        self._goal = Goal(metric, mode, 'mode')
+        self._patience, self._min_delta, self._target = patience, min_delta, target
+        self._stale = 0
+        self._latest: float | None = None
+
+    @property
+    def reached_target(self) -> bool:
+        if self._target is None or self._latest is None:
+            return False
+        return self._goal.gain(self._latest, over=self._target) >= 0
+
+    def before_train(self, runner: Runner) -> None:
+        self._goal.check(runner, f'{self.name}.metric')
+        self._decide(runner)
+
+    def after_val(self, runner: Runner) -> None:
+        if runner.iter:
+            self._latest = runner.val_metrics[self._goal.metric]
+            self._stale = 0 if self._goal.offer(self._latest, self._min_delta) else self._stale + 1
+            self._decide(runner)
+
+    def _decide(self, runner: Runner) -> None:
+        if self.reached_target:
+            runner.stop(f'validation {self._goal.metric} reached the target of {self._target}')
+        elif self._patience and self._stale >= self._patience:
+            runner.stop(f'validation {self._goal.metric} has not improved in {self._stale} evaluations')
+
+    def state_dict(self) -> dict[str, Any]:
+        return {'goal': self._goal.state_dict(), 'stale': self._stale, 'latest': self._latest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._goal.load_state_dict(state['goal'])
+        if self._goal.best == state['goal']['best']:  # Otherwise another metric was being followed.
+            self._stale, self._latest = state['stale'], state['latest']

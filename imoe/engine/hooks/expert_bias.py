@@ -1,0 +1,32 @@
+"""Balance experts without an auxiliary loss."""
+
+import torch
+from torch import nn
+
+from imoe.engine.hook import Hook
+from imoe.engine.runner import Runner
+from imoe.errors import UserError
+from imoe.layers import MoE
+
+
+def bias_balanced(model: nn.Module) -> dict[str, MoE]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, MoE) and m.balances_by_bias}
+
+
+class ExpertBiasHook(Hook):
+    """Moves each router's per-expert bias against the load of the whole update, on all ranks alike."""
+
+    priority = 'HIGH'
+
+    def prepare(self, runner: Runner) -> None:
+        self._layers = bias_balanced(runner.model)
+
+    def after_backward(self, runner: Runner) -> None:
+        if self._layers and not runner.routing:
+            raise UserError(
+                'model: balancing by bias needs the load of each layer. Return a ModelOutput whose routing '
+                f'holds what these layers returned: {", ".join(self._layers)}.'
+            )
+        for name, layer in self._layers.items():
+            if name in runner.routing and not runner.skipped:
+                layer.update_bias(torch.as_tensor(runner.routing[name].counts).long().to(runner.world.device))

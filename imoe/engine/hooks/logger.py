@@ -1,0 +1,62 @@
+"""What all loggers share: when to write, and in which order."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch.utils._pytree import tree_map
+
+from imoe.arguments import PositiveInt
+from imoe.engine.hook import Hook
+from imoe.engine.runner import Runner
+
+LogMode = Literal['train', 'val']
+
+
+class LoggerHook(Hook):
+    """Base class of loggers: override ``write``, which only rank 0 calls.
+
+    A training record holds the values of one update, every ``period`` updates and at the last. A validation
+    record follows the training record of its iteration.
+    """
+
+    priority = 'LOW'  # After users' hooks, which may add values.
+
+    def __init__(self, period: PositiveInt = 50) -> None:
+        self.period = period
+        self._validations: list[tuple[int, Mapping[str, Any]]] = []
+
+    def write(self, runner: Runner, mode: LogMode, values: Mapping[str, Any]) -> None:
+        """Record ``values``: ``iter``, then numbers, and lists or dicts of them."""
+        raise NotImplementedError
+
+    def after_val(self, runner: Runner) -> None:
+        self._validations.append((runner.iter, runner.val_metrics))
+        if not runner.iter:
+            self._write_validations(runner)
+
+    def after_train_iter(self, runner: Runner) -> None:
+        if runner.every(self.period) or runner.iter == runner.total_iters:
+            self._write(runner, 'train', runner.iter, runner.metrics)
+        self._write_validations(runner)
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        self._write_validations(runner)
+
+    def after_train(self, runner: Runner) -> None:
+        self._write_validations(runner)
+
+    def _write_validations(self, runner: Runner) -> None:
+        while self._validations:
+            self._write(runner, 'val', *self._validations.pop(0))
+
+    def _write(self, runner: Runner, mode: LogMode, iteration: int, values: Mapping[str, Any]) -> None:
+        if runner.rank == 0:
+            counters = {'iter': iteration}
+            if runner.loader.by_epoch:
+                counters['epoch'] = -(-runner.position // runner.loader.size)
+            plain = tree_map(_plain, dict(values))
+            self.write(runner, mode, counters | plain | counters)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, 'tolist') else value

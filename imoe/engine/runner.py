@@ -1,0 +1,189 @@
+"""The training loop."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from torch.optim import Optimizer
+
+from imoe.data.loader import Loader, MicroBatch, Update
+from imoe.engine.evaluator import Evaluator
+from imoe.engine.executor import Executor
+from imoe.engine.hook import STAGES, Hook, arrange
+from imoe.engine.signals import catching_signals
+from imoe.engine.tally import Load, routing_metrics
+from imoe.errors import RunError, UserError
+from imoe.seeding import derive_seed, seed_all
+
+
+class Runner:
+    """Owns time: it fetches data, has the executor run it, and calls the hooks, which do all the rest.
+
+    ``imoe.builder.build_runner`` makes one from a config.
+
+    Attributes:
+        model: The model, without any wrapper.
+        iter: Updates done, skipped ones included.
+        position: The place in the stream of samples at which the next update starts.
+        micro_batches: This rank's data for the current update.
+        metrics: The current update's values over all ranks, such as ``loss``, ``lr`` and ``grad_norm``.
+        routing: The current update's load in each token-routed layer.
+        timing: Recent speed and memory.
+        val_metrics: The result of the latest evaluation.
+        loss_scale: What the loss is multiplied by before backward.
+        skipped: Whether the current update was skipped, since its loss or gradient was not finite.
+        around_val: Functions that each give a context in which every evaluation runs.
+        stop_signal: The signal that stopped the run, or 0.
+        error: The exception that is ending the run, for ``after_train``.
+        resources: Closed when training ends.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        optimizer: Optimizer,
+        loader: Loader,
+        hooks: Iterable[Hook],
+        *,
+        total_iters: int,
+        work_dir: Path,
+        evaluator: Evaluator | None = None,
+        seed: int = 0,
+        cfg: Config | None = None,
+    ) -> None:
+        self.executor, self.optimizer, self.loader, self.evaluator = executor, optimizer, loader, evaluator
+        self.model, self.world = executor.model, executor.world
+        self.total_iters, self.work_dir, self.seed, self.cfg = total_iters, work_dir, seed, cfg or Config()
+        self.logger = logging.getLogger('imoe')
+        self.iter = self.position = self.samples = self.stop_signal = 0
+        self.micro_batches: list[MicroBatch] = []
+        self.metrics: dict[str, Any] = {}
+        self.routing: dict[str, Load] = {}
+        self.timing: dict[str, float] = {}
+        self.val_metrics: dict[str, float] = {}
+        self.loss_scale, self.data_time, self.skipped = 1.0, 0.0, False
+        self.around_val: list[Callable[[], AbstractContextManager]] = []
+        self.error: BaseException | None = None
+        self.resources = ExitStack()
+        self._stop: tuple[str, bool] | None = None
+        self.hooks = arrange(hooks)
+        self._calls = {
+            stage: [
+                getattr(h, stage) for h in self.hooks if getattr(type(h), stage) is not getattr(Hook, stage)
+            ]
+            for stage in STAGES
+        }
+        for hook in self.hooks:
+            hook.prepare(self)
+
+    def train(self) -> None:
+        """Train until ``total_iters`` updates are done, a hook calls ``stop``, or a signal arrives."""
+        updates = self.loader.updates(self.position, self.total_iters - self.iter)
+        with self.resources, catching_signals(self._on_signal), closing(updates):
+            try:
+                self.model.train()
+                self._call('before_train')
+                while self.iter < self.total_iters and not self.should_stop():
+                    if self.at_epoch_boundary:
+                        self._call('before_train_epoch')
+                    self._iterate(updates)
+                    if self.at_epoch_boundary:
+                        self._call('after_train_epoch')
+                self._report_stop()
+            except BaseException as error:
+                self.error = error
+                raise
+            finally:
+                self._finish()
+
+    def _iterate(self, updates: Iterator[Update]) -> None:
+        started = time.perf_counter()
+        self.micro_batches, self.samples, end = next(updates)
+        self.data_time, self.metrics = time.perf_counter() - started, {}
+        self._call('before_train_iter')
+        seed = derive_seed(self.seed, 'forward', self.iter)
+        metrics, self.routing = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
+        self.metrics = metrics | self.metrics | routing_metrics(self.routing)
+        self._call('after_backward')
+        self.iter, self.position = self.iter + 1, end
+        self._call('after_train_iter', reseed=False)
+
+    def evaluate(self) -> dict[str, float]:
+        """Evaluate on the validation data, then call ``after_val``. All ranks must call it."""
+        if self.evaluator is None:
+            raise UserError('val_data: is required for evaluation.')
+        with ExitStack() as stack:
+            for context in self.around_val:
+                stack.enter_context(context())
+            self.val_metrics = self.evaluator(self.executor)
+        self._call('after_val', reseed=False)
+        return self.val_metrics
+
+    def stop(self, reason: str = 'a hook asked for it', failed: bool = False) -> None:
+        """End the run after this update, with a checkpoint. One rank's call stops all.
+
+        With ``failed``, ``train`` then raises ``RunError``.
+        """
+        if self._stop is None or failed:
+            self._stop = (reason, failed)
+
+    def should_stop(self) -> bool:
+        """Whether any rank wants to stop. All ranks must call it."""
+        if not self.world.max(self._stop is not None):
+            return False
+        requests = [request for request in self.world.gather((self._stop, self.stop_signal)) if request[0]]
+        self._stop, self.stop_signal = max(requests, key=lambda request: request[0] and request[0][1])
+        return True
+
+    def every(self, period: int | None) -> bool:
+        """Whether the number of updates done is a multiple of ``period``."""
+        return bool(period and self.iter % period == 0)
+
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    @property
+    def epoch(self) -> int:
+        """Whole passes over the training data so far."""
+        return self.position // self.loader.size
+
+    @property
+    def at_epoch_boundary(self) -> bool:
+        """Whether the run goes by epoch and stands between two."""
+        return self.loader.by_epoch and self.position % self.loader.size == 0
+
+    def _call(self, stage: str, reseed: bool = True) -> None:
+        if reseed:  # What hooks draw is then the same on every rank, and after a resume.
+            seed_all(self.seed, stage, self.iter, device=self.world.device)
+        for method in self._calls[stage]:
+            method(self)
+
+    def _on_signal(self, number: int) -> None:
+        self.stop_signal = number
+        self.stop(f'{signal.Signals(number).name} received; --resume continues the run')
+
+    def _report_stop(self) -> None:
+        if self.should_stop() and self._stop:
+            message = f'Stopped after iteration {self.iter}: {self._stop[0]}.'
+            if self._stop[1]:
+                self.error = RunError(message)
+            else:
+                self.logger.warning(message)
+
+    def _finish(self) -> None:
+        """Every hook gets its ``after_train``, whatever another one raises. The first error is kept."""
+        for method in self._calls['after_train']:
+            try:
+                method(self)
+            except Exception as error:
+                if self.error:
+                    self.logger.error(f'{method.__qualname__} failed too: {error!r}')
+                self.error = self.error or error
+        if self.error:
+            raise self.error

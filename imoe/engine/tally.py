@@ -1,0 +1,116 @@
+"""Add up what a model returns, over micro-batches and ranks."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from imoe.errors import UserError
+from imoe.models import ModelOutput
+from imoe.parallel import World
+
+ROWS = '*'  # The key of the count of rows, which serves every term of a model without loss_counts.
+
+
+class Load(NamedTuple):
+    """What one token-routed layer did in an update, on all ranks."""
+
+    counts: np.ndarray
+    dropped: float
+    tokens: float
+    entropy: float
+
+
+class Summary(NamedTuple):
+    """An update or an evaluation, on all ranks: the values to log, and each routed layer's load."""
+
+    metrics: dict[str, Any]
+    routing: dict[str, Load]
+
+
+def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
+    """A model's result as a ``ModelOutput``, and the factor that turns its losses into sums."""
+    if isinstance(result, ModelOutput):
+        return result, 1
+    entries = result if isinstance(result, Mapping) else {'loss': result}
+    loss = entries.get('loss')
+    if not (isinstance(loss, Tensor) and loss.numel() == 1):
+        found = f'a dict of {", ".join(result)}' if entries is result else f'a {type(result).__name__}'
+        found += f' with a loss of shape {list(loss.shape)}' if isinstance(loss, Tensor) else ''
+        raise UserError(
+            f"model: forward returned {found}. Return the mean loss, a dict that holds it as 'loss', or a "
+            'ModelOutput.'
+        )
+    logs = {name: value for name, value in entries.items() if name != 'loss' and _is_scalar(value)}
+    return ModelOutput({'loss': loss.reshape(())}, logs, predictions=result), rows
+
+
+def count_of(name: str, counts: Mapping[str, float]) -> float:
+    """What the summed term ``name`` is divided by. A term that counts nothing is 0, and stays so."""
+    if name not in counts and len(counts) > 1:
+        raise UserError(f'model: forward returned the loss term {name!r}, but loss_counts gives it no count.')
+    return counts.get(name, counts[ROWS]) or 1
+
+
+class Tally:
+    """Running sums. They stay on the device until ``summarize``, so adding never waits for it."""
+
+    def __init__(self) -> None:
+        self._parts: dict[tuple[str, ...], list[tuple[Any, float]]] = {}
+
+    def add(self, output: ModelOutput, factor: float, rows: int) -> None:
+        """Count one micro-batch, whose losses become sums when multiplied by ``factor``."""
+        for name, value in output.losses.items():
+            self._add(('loss', name), value, factor)
+        for name, value in output.logs.items():
+            self._add(('log', name), value, rows)
+            self._add(('rows', name), rows)
+        for layer, sums in output.routing.items():
+            for field in Load._fields:
+                self._add(('routing', layer, field), getattr(sums, field))
+
+    def summarize(self, counts: Mapping[str, float], world: World) -> Summary:
+        """Sum over the ranks and divide. A collective."""
+        parts = self._parts if world.tensor_rank == 0 else {}  # Tensor-parallel ranks repeat each other.
+        totals = world.sum(
+            {key: sum(_to_host(v) * factor for v, factor in part) for key, part in parts.items()}
+        )
+        terms = {
+            key[1]: total / count_of(key[1], counts) for key, total in totals.items() if key[0] == 'loss'
+        }
+        logs = {key[1]: total / totals['rows', key[1]] for key, total in totals.items() if key[0] == 'log'}
+        layers = dict.fromkeys(key[1] for key in totals if key[0] == 'routing')
+        routing = {name: Load(*(totals['routing', name, field] for field in Load._fields)) for name in layers}
+        loss = sum(terms.values())
+        return Summary({'loss': loss} | logs | (terms if len(terms) > 1 else {}) | {'loss': loss}, routing)
+
+    def _add(self, key: tuple[str, ...], value: Any, factor: float = 1) -> None:
+        self._parts.setdefault(key, []).append(
+            (value.detach() if isinstance(value, Tensor) else value, factor)
+        )
+
+
+def routing_metrics(routing: Mapping[str, Load]) -> dict[str, Any]:
+    """The logged view of the loads: each expert's share by layer, and three figures over all layers."""
+    loads = {name: load for name, load in routing.items() if load.tokens}
+    if not loads:
+        return {}
+    shares = {name: load.counts / load.counts.sum() for name, load in loads.items()}
+    return {
+        'max_load': max(float(share.max()) * len(share) for share in shares.values()),
+        'router_entropy': sum(load.entropy / load.tokens for load in loads.values()) / len(loads),
+        'dropped_share': sum(load.dropped / float(load.counts.sum()) for load in loads.values()) / len(loads),
+        'expert_load': {name: share.tolist() for name, share in shares.items()},
+    }
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0)
+
+
+def _to_host(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.to('cpu', torch.float64).numpy() if value.ndim else value.item()

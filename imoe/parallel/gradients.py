@@ -1,0 +1,47 @@
+"""Gradient norms that do not depend on where the parameters live."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from imoe.parallel.world import World
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, sharing its memory, or a plain tensor itself."""
+    return getattr(tensor, '_local_tensor', tensor)
+
+
+def total_norm(gradients: Sequence[Tensor], order: float, world: World) -> float:
+    """The norm of all ranks' gradients as one vector, each entry counted once. A collective."""
+    by_copies = defaultdict(list)
+    for gradient in gradients:
+        if local(gradient).numel():
+            values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
+            by_copies[_copies(gradient, world)].append(values)
+    norms = {copies: _norm(shards, order) for copies, shards in by_copies.items()}
+    if world.size == 1:
+        return norms.get(1, 0.0)
+    parts = [part for norms_of_rank in world.gather(norms) for part in norms_of_rank.items()]
+    if not all(math.isfinite(norm) for _, norm in parts):
+        return sum(norm for _, norm in parts)
+    if order == math.inf:
+        return max((norm for _, norm in parts), default=0.0)
+    return sum(norm**order / copies for copies, norm in parts) ** (1 / order)
+
+
+def _norm(tensors: list[Tensor], order: float) -> float:
+    norms = torch._foreach_norm(tensors, order)
+    return torch.linalg.vector_norm(torch.stack(norms), order).item()
+
+
+def _copies(gradient: Tensor, world: World) -> int:
+    """How many ranks hold each entry of ``gradient``."""
+    holders = world.size // world.layout.pipeline
+    for dim, placement in enumerate(getattr(gradient, 'placements', ())):
+        if not placement.is_replicate():
+            holders //= gradient.device_mesh.size(dim)  # type: ignore[attr-defined]
+    return holders

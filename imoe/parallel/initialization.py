@@ -1,0 +1,87 @@
+"""Give a model that was built on the meta device its first weights, one part at a time."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from imoe.errors import ConfigError
+from imoe.seeding import seed_all
+
+
+def can_initialize_by_part(model_class: object) -> bool:
+    return hasattr(model_class, 'blocks') and hasattr(model_class, 'reset_parameters')
+
+
+def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The blocks that the model names, by their names in it."""
+    blocks = model.blocks() if hasattr(model, 'blocks') else ()  # type: ignore[operator]
+    names = {module: name for name, module in model.named_modules()}
+    return {names[block]: block for block in blocks}
+
+
+class Initializer:
+    """Fills the parts of a meta model: each block, and the rest.
+
+    A part's values depend on the seed and its name alone, so every layout starts from the same weights, and
+    a rank can shard or skip one part before it makes the next. They come from calling ``reset_parameters`` on
+    a copy of the model in which only that part is real.
+    """
+
+    def __init__(self, model: nn.Module, seed: int) -> None:
+        self._template, self._seed = copy.deepcopy(model), seed
+        for name, module in model.named_modules():
+            for attribute, value in vars(module).items():
+                if isinstance(value, Tensor) and value.is_meta:
+                    raise ConfigError('model', f'{name}.{attribute}'.lstrip('.') + f' {_UNREGISTERED}')
+
+    def fill(self, model: nn.Module, part: str, device: torch.device) -> None:
+        """Fill the block of that name, or with ``''`` all that lies outside the blocks."""
+        blocks = tuple(f'{name}.' for name in blocks_of(self._template))
+        tensors = {
+            name: tensor
+            for name, tensor in _tensors(self._template)
+            if (name.startswith(f'{part}.') if part else not name.startswith(blocks))
+        }
+        blanks = {name: _like(tensor, _blank(tensor)) for name, tensor in tensors.items()}
+        for name, tensor in tensors.items():
+            torch.utils.swap_tensors(tensor, blanks[name])  # In place, so that tied weights stay tied.
+        seed_all(self._seed, 'weights', part)
+        with torch.no_grad():
+            self._template.reset_parameters()  # type: ignore[operator]
+        values = {name: tensor.detach() for name, tensor in _tensors(self._template) if name in tensors}
+        for name, tensor in _tensors(self._template):
+            if name in tensors:
+                torch.utils.swap_tensors(tensor, _like(tensor, torch.empty_like(tensor, device='meta')))
+        for name, tensor in _tensors(model):
+            if name in values and tensor.is_meta:
+                if _is_blank(values[name]):
+                    raise ConfigError('model', f'reset_parameters() leaves {name} unset. It must set all.')
+                torch.utils.swap_tensors(tensor, _like(tensor, values[name].to(device)))
+
+
+_UNREGISTERED = (
+    'is a plain tensor. A model with blocks() and reset_parameters() is built on the meta device, so each of '
+    'its tensors must be a parameter or a buffer.'
+)
+_UNSET_INTEGER = 113
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return itertools.chain(model.named_parameters(), model.named_buffers())
+
+
+def _like(tensor: Tensor, data: Tensor) -> Tensor:
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else _UNSET_INTEGER, device='cpu')
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return bool(tensor.numel() and (tensor == _UNSET_INTEGER).all())
