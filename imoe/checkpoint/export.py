@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -17,12 +18,17 @@ from imoe.checkpoint.reader import Checkpoint
 from imoe.errors import RunError, UserError
 
 
-def export_weights(checkpoint_path: str | os.PathLike[str], file: str | os.PathLike[str]) -> None:
+def export_weights(
+    checkpoint_path: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    replace: Mapping[str, torch.Tensor] | None = None,
+) -> None:
     """Writes the model's tensors to ``file``, holding one at a time in memory. Needs no launcher.
 
     Args:
         checkpoint_path: A checkpoint of any layout, or a folder whose newest whole one is taken.
         file: Replaced only once the new file is complete.
+        replace: Tensors to write in place of the saved ones of the same names.
     """
     checkpoint, target = Checkpoint(checkpoint_path, optimizer=False), Path(file)
 
@@ -34,7 +40,7 @@ def export_weights(checkpoint_path: str | os.PathLike[str], file: str | os.PathL
         partial = target.with_name(f'.{target.name}.{os.getpid()}.partial')
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            _stream(checkpoint.weights(), partial)
+            _stream(checkpoint.weights(), replace or {}, partial)
             sync(partial)
             partial.replace(target)
             sync(target.parent)
@@ -47,7 +53,7 @@ def export_weights(checkpoint_path: str | os.PathLike[str], file: str | os.PathL
     Ranks().first(export)
 
 
-def _stream(weights: Weights, file: Path) -> None:
+def _stream(weights: Weights, replace: Mapping[str, torch.Tensor], file: Path) -> None:
     """Writes the header and then each tensor. The library's writer would need them all at once."""
     names = sorted(weights, key=lambda name: -weights.dtype(name).itemsize)  # Keeps every tensor aligned.
     header: dict[str, object] = {'__metadata__': {'format': 'pt'}}
@@ -61,7 +67,8 @@ def _stream(weights: Weights, file: Path) -> None:
     with file.open('wb') as stream:
         stream.write(len(encoded).to_bytes(8, 'little') + encoded)
         for name in names:
-            stream.write(weights[name].reshape(-1).view(torch.uint8).numpy().data)
+            tensor = replace[name].to(weights.dtype(name)) if name in replace else weights[name]
+            stream.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
 
 
 def _code(name: str, dtype: torch.dtype) -> str:

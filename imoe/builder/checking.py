@@ -1,0 +1,46 @@
+"""Find the mistakes in a config that show without data or a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from imoe.arguments import construct
+from imoe.builder.data import check_data
+from imoe.builder.hooks import check_hooks
+from imoe.builder.model import check_model
+from imoe.config import Config, dump_config
+from imoe.config.imports import import_modules
+from imoe.config.loading import explain_stray_keys
+from imoe.config.settings import Settings
+from imoe.errors import ConfigError
+from imoe.solver import check_optimizer
+
+
+def check_config(config: Config | Mapping[str, Any], training: bool = True) -> Settings:
+    """Import the user's modules and check every key. Without ``training``, its sections may be absent."""
+    config = as_config(config)
+    try:
+        return _check(config.to_dict(), training)
+    except ConfigError as error:
+        raise explain_stray_keys(error, config, lambda values: _check(values, training)) from None
+
+
+def as_config(config: Config | Mapping[str, Any]) -> Config:
+    return config if isinstance(config, Config) else Config(dict(config))
+
+
+def _check(values: dict[str, Any], training: bool) -> Settings:
+    settings = Settings.of(values)
+    if settings.custom_imports is not None:
+        construct(import_modules, settings.custom_imports, 'custom_imports')
+    check_model(settings)
+    check_data(settings)
+    if settings.optimizer is not None:
+        check_optimizer(settings.optimizer)
+    check_hooks(settings)
+    if training:
+        for key in ('train_data', 'optimizer'):
+            if getattr(settings, key) is None:
+                raise ConfigError(key, 'is required for training.')
+        settings.length()
+        dump_config(values)
+    return settings

@@ -1,0 +1,90 @@
+"""The hooks that a config asks for."""
+
+from typing import Any
+
+from imoe.arguments import check_value, construct, parameters_of, under_key
+from imoe.builder.data import validation_key
+from imoe.config.settings import LogSettings, Section, Settings, refuse_replaced
+from imoe.engine import Hook, hooks
+from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
+from imoe.engine.hooks.optimizer import build_loss_scaler
+from imoe.errors import ConfigError
+from imoe.registry import HOOKS
+from imoe.solver import check_schedule
+
+_REPLACED = {'prefix': 'Checkpoints are named iter_N; give each run a work_dir of its own.'}
+
+
+def check_hooks(settings: Settings) -> None:
+    """Users' hooks are not built here: their constructors may have effects."""
+    _built_in_hooks(settings, accumulation=1, balance_by_bias=False)
+    names = []
+    for index, entry in enumerate(settings.custom_hooks or ()):
+        arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
+        HOOKS.check(arguments, f'custom_hooks[{index}]')
+        if (name := attributes.get('name')) and name in names:
+            raise ConfigError(f'custom_hooks[{index}].name', f'{name!r} is taken by an earlier hook.')
+        names.append(name)
+
+
+def build_hooks(settings: Settings, accumulation: int, balance_by_bias: bool) -> list[Hook]:
+    """Built-in hooks come first, so that each precedes the users' hooks of its priority."""
+    built = _built_in_hooks(settings, accumulation, balance_by_bias)
+    for index, entry in enumerate(settings.custom_hooks or ()):
+        arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
+        built.append(HOOKS.build(arguments, f'custom_hooks[{index}]'))
+        vars(built[-1]).update(attributes)
+    return built
+
+
+def _built_in_hooks(settings: Settings, accumulation: int, balance_by_bias: bool) -> list[Hook]:
+    log = LogSettings(**settings.log_config or {})
+    refuse_replaced(settings.checkpoint_config or {}, 'checkpoint_config', _REPLACED)
+    return [
+        hooks.TimerHook(log.period),
+        _lr_updater(settings, accumulation),
+        _optimizer_hook(settings),
+        *([hooks.ExpertBiasHook()] if balance_by_bias else []),  # It must know whether the step was skipped.
+        *([hooks.EvalHook(settings.eval_iter_period)] if validation_key(settings) else []),
+        hooks.TextLoggerHook(log.period),
+        hooks.JSONLoggerHook(log.period),
+        *([hooks.TensorboardLoggerHook(log.period)] if log.tensorboard else []),
+        construct(hooks.CheckpointHook, settings.checkpoint_config or {}, 'checkpoint_config'),
+    ]
+
+
+def _lr_updater(settings: Settings, accumulation: int) -> Hook:
+    policy = dict(settings.lr_config or {})
+    advance_on_skip = policy.pop('advance_on_skip', False)
+    check_value(advance_on_skip, bool, 'lr_config.advance_on_skip')
+    check_schedule(policy or None)
+    return hooks.LrUpdaterHook(
+        policy or None, advance_on_skip, 1 if settings.is_lr_accumulation else accumulation
+    )
+
+
+def _optimizer_hook(settings: Settings) -> Hook:
+    arguments = settings.optimizer_config or {}
+    if settings.fp16 is None:
+        return construct(hooks.OptimizerHook, arguments, 'optimizer_config')
+    build_loss_scaler(settings.fp16)  # Its mistakes lie under another key.
+    return construct(hooks.Fp16OptimizerHook, arguments, 'optimizer_config', fp16=settings.fp16)
+
+
+def _read_entry(entry: Section, key: str) -> tuple[Section, dict[str, Any]]:
+    """Split an entry of ``custom_hooks`` into what builds the hook, and the attributes that it then gets."""
+    cls, _ = HOOKS.lookup(entry, key)
+    attributes = {}
+    with under_key(key):
+        check_hook_class(cls)
+        if 'priority' in entry and 'level' in entry:
+            raise ConfigError('level', 'is another way to give priority. Give only one of them.')
+        if 'priority' in entry:
+            attributes['priority'] = priority_number(entry['priority'])
+        if 'level' in entry:
+            attributes['priority'] = level_to_priority(entry['level'])
+        if 'name' in entry:
+            check_value(entry['name'], str, 'name')
+            attributes['name'] = entry['name']
+    taken = {'priority', 'level', 'name'} - parameters_of(cls)[0].keys()
+    return {name: value for name, value in entry.items() if name not in taken}, attributes

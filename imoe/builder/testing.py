@@ -1,0 +1,107 @@
+"""Use a trained model: evaluate a checkpoint, or load it for inference."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imoe import ops
+from imoe.arguments import parameters_of
+from imoe.builder import data
+from imoe.builder.checking import check_config
+from imoe.builder.model import construct_model, place_model
+from imoe.builder.world import choose_device, joining_world
+from imoe.checkpoint import Checkpoint, load_weights
+from imoe.checkpoint.reader import find
+from imoe.config import Config
+from imoe.config.settings import Settings
+from imoe.engine.hooks import EMAHook
+from imoe.errors import ConfigError, UserError
+from imoe.logs import log_to_console
+from imoe.parallel import World
+from imoe.registry import DATASETS, HOOKS, MODELS
+from imoe.seeding import seed_all
+
+logger = logging.getLogger('imoe')
+
+
+def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathLike) -> dict[str, float]:
+    """Evaluate on ``test_data``, or else ``val_data``. Nothing is written.
+
+    Args:
+        path: A checkpoint, a work directory, or any weights that ``load_from`` reads. They must fit exactly.
+            Where the config evaluates an average of the weights, the checkpoint's average is used.
+    """
+    settings = check_config(config, training=False)
+    key = 'test_data' if settings.test_data is not None else 'val_data'
+    if getattr(settings, key) is None:
+        raise ConfigError('val_data', 'is required for evaluation, unless there is test_data.')
+    with joining_world(settings) as world:
+        log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
+        executor = place_model(construct_model(settings, 0), settings, 0, world)
+        load_weights(executor.model, path, strict=True)
+        if _evaluates_average(settings) and find(Path(path)):
+            _load_average(executor.model, path)
+        seed_all('val')
+        evaluator = data.build_evaluator(settings, key, world)
+        data.check_vocabulary(executor.model, evaluator.loader, key)
+        logger.info(f'ops: {ops.backend(world.device)}')
+        return evaluator(executor)
+
+
+def load_model(path: str | os.PathLike, *, ema: bool = False, device: str = 'cpu') -> nn.Module:
+    """The model of a checkpoint or work directory, whole and in evaluation mode.
+
+    A checkpoint runs no code, so import the module that registers a model class of your own first.
+
+    Args:
+        ema: Take the average that ``EMAHook`` kept instead of the weights.
+        device: As ``model_device``.
+    """
+    checkpoint = Checkpoint(path, optimizer=False)
+    settings = Settings(model=checkpoint.state(at=('config', 'model')))
+    if MODELS.get(name := settings.model['type']) is None:
+        settings.model['type'] = name.rpartition('.')[2]  # A class that the config gave in place of its name.
+    model = place_model(construct_model(settings, 0), settings, 0, World(device=choose_device(device))).model
+    checkpoint.load_model(model)
+    if ema:
+        _load_average(model, checkpoint.path)
+    return model.eval()
+
+
+def saved_tokenizer(path: str | os.PathLike) -> str | None:
+    """The tokenizer that a checkpoint's training data names, or else the default of its data set class."""
+    section = Checkpoint(path, optimizer=False).state(at=('config', 'train_data', 'dataset'))
+    cls = DATASETS.get(section['type'])
+    parameter = parameters_of(cls)[0].get('tokenizer') if cls else None
+    name = section.get('tokenizer', parameter and parameter.default)
+    return name if isinstance(name, str) else None
+
+
+def averaged_weights(path: str | os.PathLike, like: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """The average that ``EMAHook`` kept, by parameter name: whole, or sharded as ``like`` is."""
+    checkpoint = Checkpoint(path, optimizer=False)
+    name = checkpoint.state(at='run')['average']
+    if name is None:
+        raise UserError(f'{checkpoint.path} holds no average of the weights: its run had no EMAHook.')
+    logger.info(f'Using the average of the weights that {name} kept.')
+    return checkpoint.state(like, at=('hooks', name, 'averages'))
+
+
+def _evaluates_average(settings: Settings) -> bool:
+    entries = [HOOKS.lookup(entry, 'custom_hooks') for entry in settings.custom_hooks or ()]
+    return any(
+        isinstance(cls, type) and issubclass(cls, EMAHook) and arguments.get('evaluate', True)
+        for cls, arguments in entries
+    )
+
+
+@torch.no_grad()
+def _load_average(model: nn.Module, path: str | os.PathLike) -> None:
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for name, average in averaged_weights(path, weights).items():
+        weights[name].copy_(average)

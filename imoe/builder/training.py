@@ -1,0 +1,139 @@
+"""Build a Runner that starts or continues the run of a config."""
+
+import logging
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from imoe import ops
+from imoe.builder import data, model
+from imoe.builder.checking import as_config, check_config
+from imoe.builder.hooks import build_hooks
+from imoe.builder.work_dir import claiming, write_config
+from imoe.builder.world import joining_world
+from imoe.checkpoint import Checkpoint, CheckpointStore
+from imoe.config import Config
+from imoe.config.settings import Settings
+from imoe.engine import Runner
+from imoe.engine.hooks.expert_bias import bias_balanced
+from imoe.engine.state import restore, saved_position
+from imoe.errors import ConfigError
+from imoe.layers import count_parameters
+from imoe.logs import log_to_console, logging_to_file
+from imoe.parallel import World
+from imoe.seeding import seed_all
+from imoe.solver import build_optimizer, plan_groups
+
+logger = logging.getLogger('imoe')
+
+
+def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.PathLike = False) -> Runner:
+    """Check the config, claim its work directory and build everything. ``train()`` then does the run.
+
+    Args:
+        config: From ``imoe.config.load_config``, or a plain dict.
+        resume: True continues from the newest whole checkpoint in the work directory, if there is one. A path
+            continues from that checkpoint. Both take precedence over ``resume_from``.
+    """
+    config = as_config(config)
+    settings = check_config(config)
+    work_dir = Path(settings.work_dir or Path('work_dirs', Path(config.filename or 'run').stem)).expanduser()
+    with ExitStack() as resources:
+        world = resources.enter_context(joining_world(settings))
+        log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
+        if world.rank == 0:
+            resources.enter_context(claiming(work_dir))
+        store = CheckpointStore(work_dir / 'checkpoints')
+        if store.exists() and not (resume or settings.resume_from):
+            raise ConfigError('work_dir', f'{work_dir} holds the checkpoints of an earlier run. {_WAYS_ON}')
+        if world.rank == 0:
+            resources.enter_context(logging_to_file(work_dir / 'train.log'))
+        checkpoint = _find_checkpoint(store, resume, settings)
+
+        seed = settings.seed
+        if seed is None:
+            seed = checkpoint.state(at='run')['seed'] if checkpoint else world.gather(secrets.randbits(31))[0]
+        resolved = Config(config.to_dict() | {'work_dir': str(work_dir), 'seed': seed})
+        runner = _assemble(settings, resolved, world, checkpoint)
+        if checkpoint:
+            restore(runner, checkpoint)
+            store.set_aside_after(checkpoint.iteration)
+        if world.rank == 0:
+            write_config(work_dir, resolved)
+        runner.resources.push(resources.pop_all())
+    return runner
+
+
+_WAYS_ON = 'Add --resume to continue it, or choose another --work-dir.'
+
+
+def _find_checkpoint(
+    store: CheckpointStore, resume: bool | str | os.PathLike, settings: Settings
+) -> Checkpoint | None:
+    if resume is True and (newest := store.newest()):
+        return newest
+    path = settings.resume_from if isinstance(resume, bool) else resume
+    if path is None:
+        if resume:
+            logger.info(f'There is no checkpoint in {store.directory} yet, so the run starts afresh.')
+        return None
+    checkpoint = Checkpoint(Path(path).expanduser())
+    if store.exists() and store.directory.resolve() not in checkpoint.path.resolve().parents:
+        problem = f'{store.directory} holds other checkpoints than the one to resume from, {checkpoint.path}.'
+        raise ConfigError(
+            'work_dir', f'{problem} Use --resume alone to continue them, or another --work-dir.'
+        )
+    return checkpoint
+
+
+def _assemble(settings: Settings, config: Config, world: World, checkpoint: Checkpoint | None) -> Runner:
+    assert settings.optimizer is not None
+    network = model.construct_model(settings, config.seed)
+    groups = plan_groups(network, settings.optimizer)  # On the whole model, before any of it is sharded.
+    total, active = count_parameters(network)
+
+    seed_all(config.seed, 'data')
+    loader = data.build_train_loader(settings, config.seed, world)
+    data.check_vocabulary(network, loader, 'train_data')
+    evaluator = None
+    if key := data.validation_key(settings):
+        seed_all('val')
+        evaluator = data.build_evaluator(settings, key, world)
+        data.check_vocabulary(network, evaluator.loader, key)
+
+    balance_by_bias = bool(bias_balanced(network))
+    executor = model.place_model(network, settings, config.seed, world)
+    model.warn_if_slow(executor.dtype, world.device)
+    if settings.load_from is not None and checkpoint:
+        logger.info('The run is resumed, so load_from is not read again.')
+    elif settings.load_from is not None:
+        model.load_initial_weights(executor.model, settings)
+
+    iters, epochs = settings.length()
+    if epochs:
+        done, position = saved_position(checkpoint, loader) if checkpoint else (0, 0)
+        iters = done + loader.count_updates(position, epochs)
+    assert iters is not None
+    if unused := (settings.total_epochs if settings.by_iter else settings.total_iters or settings.max_iter):
+        ignored = 'total_epochs' if settings.by_iter else 'total_iters'
+        logger.warning(f'{ignored}={unused} has no effect, since by_iter is {settings.by_iter}.')
+    logger.info(f'work_dir: {config.work_dir}, seed: {config.seed}, device: {world.device}')
+    logger.info(f'model: {type(network).__name__}, {total:,} parameters, {active:,} active')
+    logger.info(f'data: {loader.size:,} samples, {loader.global_batch_size} an update, {iters:,} updates')
+    logger.info(f'ops: {ops.backend(world.device)}')
+
+    seed_all(config.seed, 'hooks')
+    return Runner(
+        executor,
+        build_optimizer(executor.model, settings.optimizer, groups=groups),
+        loader,
+        build_hooks(settings, loader.accumulation, balance_by_bias),
+        total_iters=iters,
+        work_dir=Path(config.work_dir),
+        evaluator=evaluator,
+        seed=config.seed,
+        cfg=config,
+    )

@@ -1,0 +1,37 @@
+"""The ``imoe`` command. Each subcommand imports what it needs when it runs, so ``--help`` answers at once."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from imoe import __version__
+from imoe.cli import export, generate, test, train
+from imoe.errors import RunError, UserError
+from imoe.logs import log_to_console
+
+__all__ = ['main']
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand, and return the exit status: 2 for a user's mistake, 1 for a run that cannot go on."""
+    parser = argparse.ArgumentParser('imoe', description='Train mixture-of-experts transformers.')
+    parser.add_argument('--version', action='version', version=f'imoe {__version__}')
+    commands = parser.add_subparsers(required=True, metavar='COMMAND')
+    for module in (train, test, generate, export):
+        name = module.__name__.rpartition('.')[2]
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    log_to_console('INFO' if os.environ.get('RANK', '0') == '0' else 'ERROR')
+    try:
+        return args.run(args) or 0
+    except (UserError, RunError) as error:
+        print(f'error: {error}', file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print('Interrupted. Earlier checkpoints are untouched.', file=sys.stderr)
+        return 130

@@ -1,0 +1,23 @@
+"""Evaluate a checkpoint, and print the result as JSON."""
+
+import argparse
+import json
+import os
+
+from imoe.cli.options import add_config_arguments, read_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        'checkpoint', metavar='CHECKPOINT', help='a checkpoint, work directory or weights file'
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    config = read_config(args)
+    from imoe.builder import evaluate_checkpoint
+
+    values = evaluate_checkpoint(config, args.checkpoint)
+    if os.environ.get('RANK', '0') == '0':
+        print(json.dumps({'mode': 'val', **values}))

@@ -1,0 +1,44 @@
+"""Train from a config."""
+
+import argparse
+
+from imoe.cli.options import add_config_arguments, read_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        '--work-dir', metavar='DIR', help='for logs and checkpoints (work_dirs/<config name>)'
+    )
+    parser.add_argument(
+        '--resume',
+        nargs='?',
+        const=True,
+        default=False,
+        metavar='CHECKPOINT',
+        help='continue from CHECKPOINT, or from the newest whole one in the work directory if there is any',
+    )
+    parser.add_argument('--load-from', metavar='WEIGHTS', help='start from these weights')
+    parser.add_argument('--seed', type=int, metavar='N', help='of the weights, the data order and dropout')
+    parser.add_argument(
+        '--dry-run', action='store_true', help='check the config and print the plan, without data'
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    config = read_config(args, work_dir=args.work_dir, seed=args.seed)
+    if args.load_from and isinstance(config.get('load_from'), dict):
+        config.load_from.path = args.load_from  # Its allow_missing and strict still apply.
+    elif args.load_from:
+        config.load_from = args.load_from
+    if args.dry_run:
+        from imoe.builder.plan import describe_run
+
+        print(describe_run(config))
+        return 0
+    from imoe.builder import build_runner
+
+    runner = build_runner(config, args.resume)
+    runner.train()
+    # The shell's convention, so that `train && next step` does not go on after half a run.
+    return 128 + runner.stop_signal if runner.stop_signal and runner.iter < runner.total_iters else 0
