@@ -1,6 +1,39 @@
 """Packaging. With IMOE_BUILD_OPS=1 the native op is compiled now rather than on first use."""
 
-from setuptools import find_packages, setup
+import os
+import runpy
+from pathlib import Path
+
+from setuptools import Distribution, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+
+class OpsDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        """Decides whether ``BuildOps`` runs, and whether the wheel is tagged for one platform."""
+        return os.environ.get('IMOE_BUILD_OPS') == '1'
+
+
+class BuildOps(build_ext):
+    """Puts the libraries that first use would build into the package, where first use looks for them."""
+
+    def run(self) -> None:
+        try:
+            import torch
+
+            build = runpy.run_path('imoe/ops/build.py')
+        except ImportError as error:
+            raise SystemExit(
+                f'IMOE_BUILD_OPS=1 needs torch and ninja installed, and pip --no-build-isolation: {error}'
+            ) from error
+        folder = Path('.' if self.inplace else self.build_lib, 'imoe', 'ops')
+        folder.mkdir(parents=True, exist_ok=True)
+        for_cuda = torch.version.cuda and (
+            torch.cuda.is_available() or os.environ.get('TORCH_CUDA_ARCH_LIST')
+        )
+        for kind in ('cpu', 'cuda') if for_cuda else ('cpu',):
+            build['compile_library'](kind, folder / build['library_name'](kind))
+
 
 setup(
     name='imoe',
@@ -22,6 +55,10 @@ setup(
         'tensorboard>=2.16',
         'tokenizers>=0.20',
     ],
-    extras_require={'dev': ['build', 'hypothesis', 'mypy', 'pytest', 'pytest-xdist', 'ruff', 'transformers>=5']},
+    extras_require={
+        'dev': ['build', 'hypothesis', 'mypy', 'pytest', 'pytest-xdist', 'ruff', 'transformers>=5']
+    },
+    distclass=OpsDistribution,
+    cmdclass={'build_ext': BuildOps},
     entry_points={'console_scripts': ['imoe = imoe.cli:main']},
 )

@@ -21,7 +21,7 @@ from filelock import FileLock
 SOURCES = Path(__file__).parent / 'csrc'
 _MAIN_FILES = {'cpu': 'cpu.cpp', 'cuda': 'cuda.cu'}
 _AVX2_FLAGS = ['-mavx2', '-mfma', '-mf16c', '-DCPU_CAPABILITY=AVX2', '-DCPU_CAPABILITY_AVX2']
-# cpp_extension loads what it builds, and needs PATH changed for ninja. A child keeps both out of this process.
+# In a child process, because cpp_extension loads what it builds, and needs PATH changed to find ninja.
 _CHILD = """
 import sys
 from torch.utils.cpp_extension import load

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from imoe.ops.backends import kernels_for
-from imoe.ops.permute import Grouping, check_devices, check_shape, prepare_weights
+from imoe.ops.permute import Grouping, check_devices, check_floating, check_shape, prepare_weights
 
 _PROJECTIONS = {'swiglu': 2, 'gelu': 1, 'gelu_tanh': 1}
 
@@ -43,6 +43,7 @@ def expert_ffn(
         raise ValueError(f'activation must be one of {", ".join(_PROJECTIONS)}, not {activation!r}')
     experts, projections = grouping.offsets.shape[0] - 1, _PROJECTIONS[activation]
     check_shape('x', x, T=grouping.slots.shape[0], D=None)
+    check_floating('x', x)
     check_shape('up_weight', up_weight, E=experts, G=projections, F=None, D=x.shape[1])
     check_shape('down_weight', down_weight, E=experts, D=x.shape[1], F=up_weight.shape[2])
     if up_bias is not None:

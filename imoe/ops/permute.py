@@ -60,6 +60,7 @@ def group_by_expert(expert_ids: Tensor, num_experts: int, keep: Tensor | None = 
 def gather(x: Tensor, grouping: Grouping) -> Tensor:
     """Copies tokens ``[T, D]`` to their rows ``[T * k, D]``. Unused rows are zero."""
     check_shape('x', x, T=grouping.slots.shape[0], D=None)
+    check_floating('x', x)
     check_devices(x=x, grouping=grouping.slots)
     return _gather(x, None, grouping.assignments, grouping.slots)
 
@@ -73,6 +74,7 @@ def combine(rows: Tensor, weights: Tensor | None, grouping: Grouping) -> Tensor:
         grouping: From ``group_by_expert``.
     """
     check_shape('rows', rows, rows=grouping.assignments.shape[0], D=None)
+    check_floating('rows', rows)
     check_devices(rows=rows, weights=weights, grouping=grouping.slots)
     if weights is not None:
         weights = prepare_weights(weights, grouping, rows.dtype)
@@ -86,6 +88,12 @@ def check_shape(name: str, tensor: Tensor, /, **sizes: int | None) -> None:
     ):
         wanted = ', '.join(label if size is None else f'{label}={size}' for label, size in sizes.items())
         raise ValueError(f'{name} must have shape [{wanted}], not {list(tensor.shape)}')
+
+
+def check_floating(name: str, tensor: Tensor) -> None:
+    """Raises unless ``tensor`` has a floating-point dtype."""
+    if not tensor.is_floating_point():
+        raise ValueError(f'{name} must hold floating-point numbers, not {tensor.dtype}')
 
 
 def check_devices(**tensors: Tensor | None) -> None:

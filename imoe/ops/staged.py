@@ -58,9 +58,7 @@ class GroupedProducts:
 def can_group(x: Tensor, down_weight: Tensor) -> bool:
     """Whether ``grouped_mm`` has a device kernel for these operands. Elsewhere it is a loop itself."""
     return (
-        x.is_cuda
-        and x.dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+        _has_grouped_kernel(x)
         and len(x) > 0
         and len(down_weight) < 1024
         and all(size % _ALIGNMENT == 0 for size in down_weight.shape[1:])
@@ -154,6 +152,10 @@ class Staged:
 
     def _products(self, x: Tensor, down_weight: Tensor, offsets: Tensor) -> GroupedProducts | LoopedProducts:
         return (GroupedProducts if self.grouped and can_group(x, down_weight) else LoopedProducts)(offsets)
+
+
+def _has_grouped_kernel(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 
 
 def _matrices(weight: Tensor) -> Tensor:

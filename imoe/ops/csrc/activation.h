@@ -8,8 +8,14 @@
 
 namespace imoe {
 
-template <class V> V exp_of(V x) { return x.exp(); }
-template <class V> V erf_of(V x) { return x.erf(); }
+template <class V>
+V exp_of(V x) {
+  return x.exp();
+}
+template <class V>
+V erf_of(V x) {
+  return x.erf();
+}
 C10_HOST_DEVICE inline float exp_of(float x) { return ::expf(x); }
 C10_HOST_DEVICE inline float erf_of(float x) { return ::erff(x); }
 

@@ -102,8 +102,16 @@ std::tuple<Tensor, Tensor, Tensor> sort_by_expert(const Tensor& expert_ids, int6
   const auto options = expert_ids.options();
   Tensor table = at::zeros({(experts + 1) * chunks}, options), offsets = at::empty({experts + 1}, options);
   Tensor assignments = at::empty({size}, options), slots = at::empty(expert_ids.sizes(), options);
-  const Sort sort{ids.data, kept.data, size, experts, chunk_size, chunks, table.data_ptr<int64_t>(),
-                  offsets.data_ptr<int64_t>(), assignments.data_ptr<int64_t>(), slots.data_ptr<int64_t>()};
+  const Sort sort{ids.data,
+                  kept.data,
+                  size,
+                  experts,
+                  chunk_size,
+                  chunks,
+                  table.data_ptr<int64_t>(),
+                  offsets.data_ptr<int64_t>(),
+                  assignments.data_ptr<int64_t>(),
+                  slots.data_ptr<int64_t>()};
   count(sort);
   table.cumsum_(0);
   place(sort);

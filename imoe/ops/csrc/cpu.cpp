@@ -10,7 +10,8 @@ std::tuple<Tensor, Tensor, Tensor> group(const Tensor& expert_ids, int64_t exper
       if (sort.count(chunk)) return;
       int64_t i = chunk * sort.chunk_size;
       while (!sort.stray(i)) ++i;
-      TORCH_CHECK_INDEX(false, "expert index ", sort.ids[i], " is out of range for ", sort.experts, " experts");
+      TORCH_CHECK_INDEX(false, "expert index ", sort.ids[i], " is out of range for ", sort.experts,
+                        " experts");
     });
   };
   const auto place = [](const Sort& sort) {
@@ -58,7 +59,8 @@ Tensor combine(const Tensor& given_rows, const MaybeTensor& given_weights, const
         std::fill(sum.begin(), sum.end(), 0.f);
         for (int64_t i = token * top_k; i < (token + 1) * top_k; ++i) {
           if (!within(slots.data[i], tokens * top_k)) continue;
-          add_scaled(sum.data(), rows.data + slots.data[i] * width, weights.data ? weights.data[i] : 1.f, width);
+          add_scaled(sum.data(), rows.data + slots.data[i] * width, weights.data ? weights.data[i] : 1.f,
+                     width);
         }
         set_scaled(sums + token * width, sum.data(), 1.f, width);
       }

@@ -29,9 +29,18 @@ class Ffn {
  public:
   Ffn(const Tensor& x, const Tensor& weights, const Tensor& up_weight, const Tensor& down_weight,
       const MaybeTensor& down_bias, const Tensor& offsets, const Tensor& assignments, Activation activation)
-      : activation(activation), tokens(x.size(0)), top_k(weights.size(1)), E(up_weight.size(0)), D(x.size(1)),
-        F(up_weight.size(2)), G(projections(activation)), x(x, {tokens, D}), weights(weights, {tokens, top_k}),
-        up_weight(up_weight, {E, G, F, D}), down_weight(down_weight, {E, D, F}), down_bias(down_bias, {E, D}),
+      : activation(activation),
+        tokens(x.size(0)),
+        top_k(weights.size(1)),
+        E(up_weight.size(0)),
+        D(x.size(1)),
+        F(up_weight.size(2)),
+        G(projections(activation)),
+        x(x, {tokens, D}),
+        weights(weights, {tokens, top_k}),
+        up_weight(up_weight, {E, G, F, D}),
+        down_weight(down_weight, {E, D, F}),
+        down_bias(down_bias, {E, D}),
         schedule(offsets, assignments, E, tokens, top_k) {}
 
   std::tuple<Tensor, Tensor> forward(const MaybeTensor& given_up_bias, bool save_up) const {
@@ -60,7 +69,8 @@ class Ffn {
   }
 
   // The gradients of x, weights, up_weight, down_weight, up_bias and down_bias that `needs` marks.
-  std::vector<Tensor> backward(const Tensor& given_grad, const Tensor& saved, std::array<bool, 6> needs) const {
+  std::vector<Tensor> backward(const Tensor& given_grad, const Tensor& saved,
+                               std::array<bool, 6> needs) const {
     const Input<T> grad(given_grad, {tokens, D}), up(saved, {tokens * top_k, G * F});
     const bool needs_x = needs[0], needs_up = needs[2], needs_down = needs[3];
     const Tensor grad_weights = at::zeros({tokens, top_k}, at::kFloat);
@@ -75,37 +85,40 @@ class Ffn {
       if (needs_down) clear(grad_down_weight.data_ptr<T>() + expert * D * F, D * F);
     }
 
-    const Tensor grad_x = schedule.run<T>(needs_x ? D : 0, F + G * F + (needs_x ? 0 : D), [&](Chunk<T> chunk) {
-      const int64_t rows = chunk.rows, expert = chunk.expert;
-      // `hidden` holds its own gradient first. `gathered` holds the output's gradient, then the input.
-      T *const hidden = chunk.take(F), *const grad_up = chunk.take(G * F);
-      T* const gathered = needs_x ? chunk.output : chunk.take(D);
-      float* const grad_weight = grad_weights.data_ptr<float>();
+    const Tensor grad_x =
+        schedule.run<T>(needs_x ? D : 0, F + G * F + (needs_x ? 0 : D), [&](Chunk<T> chunk) {
+          const int64_t rows = chunk.rows, expert = chunk.expert;
+          // `hidden` holds its own gradient first. `gathered` holds the output's gradient, then the input.
+          T *const hidden = chunk.take(F), *const grad_up = chunk.take(G * F);
+          T* const gathered = needs_x ? chunk.output : chunk.take(D);
+          float* const grad_weight = grad_weights.data_ptr<float>();
 
-      const Tensor grad_rows = gather(chunk, grad.data, gathered);
-      multiply(matrix(hidden, rows, F), grad_rows, down_matrix(chunk));
-      for_each_row(rows, G * F, [&](int64_t i) {
-        const int64_t row = chunk.begin + i;
-        float sum = activate_backward(up.data + row * G * F, weight(row), hidden + i * F, grad_up + i * G * F);
-        if (down_bias.data) sum += dot(gathered + i * D, down_bias.data + expert * D, D);
-        grad_weight[schedule.assignment(row)] = sum;
-      });
-      if (needs[4]) sum_rows(chunk, grad_up, G * F, false, grad_up_bias);
-      if (needs[5]) sum_rows(chunk, gathered, D, true, grad_down_bias);
-      if (needs_down) {
-        multiply(matrix(grad_down_weight.data_ptr<T>() + expert * D * F, D, F), grad_rows.t(),
-                 matrix(hidden, rows, F), !chunk.first);
-      }
-      if (needs_up) {
-        multiply(matrix(grad_up_weight.data_ptr<T>() + expert * G * F * D, G * F, D),
-                 matrix(grad_up, rows, G * F).t(), gather(chunk, x.data, gathered), !chunk.first);
-      }
-      if (needs_x) multiply(matrix(chunk.output, rows, D), matrix(grad_up, rows, G * F), up_matrix(chunk));
-    });
+          const Tensor grad_rows = gather(chunk, grad.data, gathered);
+          multiply(matrix(hidden, rows, F), grad_rows, down_matrix(chunk));
+          for_each_row(rows, G * F, [&](int64_t i) {
+            const int64_t row = chunk.begin + i;
+            float sum =
+                activate_backward(up.data + row * G * F, weight(row), hidden + i * F, grad_up + i * G * F);
+            if (down_bias.data) sum += dot(gathered + i * D, down_bias.data + expert * D, D);
+            grad_weight[schedule.assignment(row)] = sum;
+          });
+          if (needs[4]) sum_rows(chunk, grad_up, G * F, false, grad_up_bias);
+          if (needs[5]) sum_rows(chunk, gathered, D, true, grad_down_bias);
+          if (needs_down) {
+            multiply(matrix(grad_down_weight.data_ptr<T>() + expert * D * F, D, F), grad_rows.t(),
+                     matrix(hidden, rows, F), !chunk.first);
+          }
+          if (needs_up) {
+            multiply(matrix(grad_up_weight.data_ptr<T>() + expert * G * F * D, G * F, D),
+                     matrix(grad_up, rows, G * F).t(), gather(chunk, x.data, gathered), !chunk.first);
+          }
+          if (needs_x)
+            multiply(matrix(chunk.output, rows, D), matrix(grad_up, rows, G * F), up_matrix(chunk));
+        });
 
     const auto dtype = grad_x.scalar_type();
-    const Tensor all[] = {grad_x, grad_weights, grad_up_weight, grad_down_weight,
-                          grad_up_bias.to(dtype), grad_down_bias.to(dtype)};
+    const Tensor all[] = {grad_x,           grad_weights,           grad_up_weight,
+                          grad_down_weight, grad_up_bias.to(dtype), grad_down_bias.to(dtype)};
     std::vector<Tensor> needed;
     for (size_t i = 0; i < needs.size(); ++i) {
       if (needs[i]) needed.push_back(all[i]);
@@ -115,13 +128,16 @@ class Ffn {
 
  private:
   float weight(int64_t row) const { return weights.data[schedule.assignment(row)]; }
-  Tensor up_matrix(const Chunk<T>& chunk) const { return matrix(up_weight.data + chunk.expert * G * F * D, G * F, D); }
-  Tensor down_matrix(const Chunk<T>& chunk) const { return matrix(down_weight.data + chunk.expert * D * F, D, F); }
+  Tensor up_matrix(const Chunk<T>& chunk) const {
+    return matrix(up_weight.data + chunk.expert * G * F * D, G * F, D);
+  }
+  Tensor down_matrix(const Chunk<T>& chunk) const {
+    return matrix(down_weight.data + chunk.expert * D * F, D, F);
+  }
 
   Tensor gather(const Chunk<T>& chunk, const T* from, T* to) const {
-    for_each_row(chunk.rows, D, [&](int64_t i) {
-      std::copy_n(from + schedule.token(chunk.begin + i) * D, D, to + i * D);
-    });
+    for_each_row(chunk.rows, D,
+                 [&](int64_t i) { std::copy_n(from + schedule.token(chunk.begin + i) * D, D, to + i * D); });
     return matrix(to, chunk.rows, D);
   }
 
@@ -145,11 +161,13 @@ class Ffn {
   }
 
   // Adds the chunk's rows to its expert's row of `sums`.
-  void sum_rows(const Chunk<T>& chunk, const T* rows, int64_t width, bool weighted, const Tensor& sums) const {
+  void sum_rows(const Chunk<T>& chunk, const T* rows, int64_t width, bool weighted,
+                const Tensor& sums) const {
     float* const sum = sums.data_ptr<float>() + chunk.expert * width;
     parallel(width, std::max<int64_t>(grain_of(chunk.rows), 64), [&](int64_t begin, int64_t end) {
       for (int64_t i = 0; i < chunk.rows; ++i) {
-        add_scaled(sum + begin, rows + i * width + begin, weighted ? weight(chunk.begin + i) : 1.f, end - begin);
+        add_scaled(sum + begin, rows + i * width + begin, weighted ? weight(chunk.begin + i) : 1.f,
+                   end - begin);
       }
     });
   }

@@ -1,7 +1,7 @@
 // Shares the experts out among threads, and sums their rows into tokens.
 //
 // Consecutive experts form a wave, whose output rows go to a buffer small enough to stay in cache:
-//   1. An expert with more than one thread's share of the wave is worked on by all threads together.
+//   1. Experts so large that one thread would hold up the wave are worked on jointly, by all threads.
 //   2. The others are taken by one thread each, largest first. Small products do not thread well.
 //   3. Each thread adds the wave's rows to its own range of tokens.
 // A token's rows are therefore always summed in the order of their experts, whichever thread made them.
@@ -21,14 +21,16 @@ namespace imoe {
 constexpr int64_t kWaveBytesPerThread = 4 << 20;
 // Bounds the scratch memory, yet is long enough to hide that each product packs the weights again.
 constexpr int64_t kMaxChunkRows = 2048;
+// A rough figure for the rate of threads that share one expert, beside that of threads with one each.
+constexpr double kJointEfficiency = 0.8;
 
 // A run of one expert's rows.
 template <class T>
 struct Chunk {
   int64_t expert, begin, rows;
-  bool first;    // Whether the expert has no rows before these.
-  T* output;     // [rows, D], to be summed into tokens.
-  T* scratch;    // What is left of the thread's scratch memory.
+  bool first;  // Whether the expert has no rows before these.
+  T* output;   // [rows, D], to be summed into tokens.
+  T* scratch;  // What is left of the thread's scratch memory.
 
   T* take(int64_t width) { return std::exchange(scratch, scratch + padded(rows * width)); }
 
@@ -39,8 +41,12 @@ struct Chunk {
 class Schedule {
  public:
   Schedule(const Tensor& offsets, const Tensor& assignments, int64_t experts, int64_t tokens, int64_t top_k)
-      : offsets_(offsets, {experts + 1}), assignments_(assignments, {tokens * top_k}),
-        experts_(experts), tokens_(tokens), top_k_(top_k), threads_(at::get_num_threads()) {
+      : offsets_(offsets, {experts + 1}),
+        assignments_(assignments, {tokens * top_k}),
+        experts_(experts),
+        tokens_(tokens),
+        top_k_(top_k),
+        threads_(at::get_num_threads()) {
     const int64_t size = tokens * top_k, *ids = assignments_.data;
     TORCH_CHECK_VALUE(start(0) == 0 && std::is_sorted(offsets_.data, offsets_.data + experts + 1) &&
                           used_rows() <= size &&
@@ -81,14 +87,17 @@ class Schedule {
                         outputs.data_ptr<T>() + (begin - wave_begin) * width, own.data_ptr<T>()});
         }
       });
-      if (width > 0) add_rows(sums.data_ptr<float>(), outputs.data_ptr<T>(), wave_begin, start(waves[i]), width);
+      if (width > 0)
+        add_rows(sums.data_ptr<float>(), outputs.data_ptr<T>(), wave_begin, start(waves[i]), width);
     }
     return sums.to(outputs.scalar_type());
   }
 
  private:
   int64_t start(int64_t expert) const { return offsets_.data[expert]; }
-  int64_t chunks_of(int64_t expert) const { return std::max<int64_t>(ceil_div(rows_of(expert), kMaxChunkRows), 1); }
+  int64_t chunks_of(int64_t expert) const {
+    return std::max<int64_t>(ceil_div(rows_of(expert), kMaxChunkRows), 1);
+  }
 
   // The first expert of each wave, and then E. A multiple of the thread count leaves none idle at the end.
   std::vector<int64_t> cut_waves(int64_t row_bytes) const {
@@ -107,18 +116,28 @@ class Schedule {
     for (int64_t expert = begin; expert < end; ++expert) {
       if (rows_of(expert) > 0) order.push_back(expert);
     }
-    std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return rows_of(a) > rows_of(b); });
-    size_t done = 0;
-    // An eighth over the fair share costs less than threading the products does.
-    for (int64_t left = start(end) - start(begin); left > 0 && 8 * threads_ * rows_of(order[done]) > 9 * left;) {
-      body(order[done], 0);
-      left -= rows_of(order[done++]);
-    }
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int64_t a, int64_t b) { return rows_of(a) > rows_of(b); });
+    const size_t done = count_joint(order, start(end) - start(begin));
+    for (size_t i = 0; i < done; ++i) body(order[i], 0);
     if (done == order.size()) return;
     std::atomic<size_t> next{done};
     parallel(threads_, 1, [&](int64_t thread, int64_t) {
       for (size_t i = next++; i < order.size(); i = next++) body(order[i], thread);
     });
+  }
+
+  // How many of the largest experts to work on jointly, for the least estimated time. Time is in rows.
+  size_t count_joint(const std::vector<int64_t>& order, int64_t total) const {
+    size_t best = order.size();
+    double least = total / (kJointEfficiency * threads_);
+    for (int64_t i = 0, left = total, size = order.size(); i < size; left -= rows_of(order[i++])) {
+      const double turns = ceil_div(size - i, threads_);
+      const double apart = std::max<double>(rows_of(order[i]), turns * left / (size - i));
+      const double time = (total - left) / (kJointEfficiency * threads_) + apart;
+      if (time < least) least = time, best = i;
+    }
+    return best;
   }
 
   template <class T>

@@ -136,7 +136,8 @@ struct Activate {
       if (kept) gate = up[start + column];
       if (kept && gated) linear = up[start + width + column];
       for (int n = 0; n < P::size; ++n) {
-        result.at[n] = curve(activation, float(gate.at[n])).value * (gated ? float(linear.at[n]) : 1.f) * weight;
+        result.at[n] =
+            curve(activation, float(gate.at[n])).value * (gated ? float(linear.at[n]) : 1.f) * weight;
       }
       hidden[row * width + column] = result;
     }
@@ -195,8 +196,9 @@ Tensor gather(const Tensor& given_x, const MaybeTensor& given_weights, const Ten
     const Input<decltype(type)> x(given_x, {tokens, width});
     with_pack(width, {x.data}, [&](auto pack) {
       using P = decltype(pack);
-      launch_rows(out.device(), size, Gather<P>{packs<P>(x.data), weights.data, assignments.data, packs<P>(out),
-                                                size, top_k, width / P::size});
+      launch_rows(out.device(), size,
+                  Gather<P>{packs<P>(x.data), weights.data, assignments.data, packs<P>(out), size, top_k,
+                            width / P::size});
     });
   });
   return out;
@@ -211,8 +213,9 @@ Tensor combine(const Tensor& given_rows, const MaybeTensor& given_weights, const
     const Input<decltype(type)> rows(given_rows, {tokens * top_k, width});
     with_pack(width, {rows.data}, [&](auto pack) {
       using P = decltype(pack);
-      launch_rows(out.device(), tokens, Combine<P>{packs<P>(rows.data), weights.data, slots.data, packs<P>(out),
-                                                   tokens * top_k, top_k, width / P::size});
+      launch_rows(out.device(), tokens,
+                  Combine<P>{packs<P>(rows.data), weights.data, slots.data, packs<P>(out), tokens * top_k,
+                             top_k, width / P::size});
     });
   });
   return out;
@@ -227,7 +230,8 @@ Tensor dots(const Tensor& given_rows, const Tensor& given_x, const Tensor& given
     const Input<decltype(type)> rows(given_rows, {tokens * top_k, width}), x(given_x, {tokens, width});
     with_pack(width, {rows.data, x.data}, [&](auto pack) {
       using P = decltype(pack);
-      const Dots<P> body{packs<P>(rows.data), packs<P>(x.data), slots.data, tokens * top_k, top_k, width / P::size};
+      const Dots<P> body{packs<P>(rows.data), packs<P>(x.data), slots.data, tokens * top_k, top_k,
+                         width / P::size};
       launch_rows(out.device(), tokens * top_k, body, sums);
     });
   });
@@ -245,8 +249,9 @@ Tensor activate(const Tensor& given_up, const Tensor& given_weights, const Tenso
     const Input<decltype(type)> up(given_up, {size, projections(activation) * width});
     with_pack(width, {up.data}, [&](auto pack) {
       using P = decltype(pack);
-      launch_rows(hidden.device(), size, Activate<P>{packs<P>(up.data), weights.data, assignments.data,
-                                                     packs<P>(hidden), size, width / P::size, activation});
+      launch_rows(hidden.device(), size,
+                  Activate<P>{packs<P>(up.data), weights.data, assignments.data, packs<P>(hidden), size,
+                              width / P::size, activation});
     });
   });
   return hidden;
@@ -269,7 +274,8 @@ std::tuple<Tensor, Tensor, Tensor> activate_backward(const Tensor& given_grad, c
     with_pack(width, {grad.data, up.data}, [&](auto pack) {
       using P = decltype(pack);
       const ActivateBackward<P> body{packs<P>(grad.data), packs<P>(up.data), weights.data, assignments.data,
-                                     packs<P>(hidden), packs<P>(grad_up), size, width / P::size, activation};
+                                     packs<P>(hidden),    packs<P>(grad_up), size,         width / P::size,
+                                     activation};
       launch_rows(hidden.device(), size, body, sums);
     });
   });

@@ -1,0 +1,69 @@
+"""Measurement for the benchmarks. Only ratios from one interleaved run mean anything across machines."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+def time_interleaved(
+    candidates: Mapping[str, Callable[[], object]], rounds: int, device: torch.device | str = 'cpu'
+) -> dict[str, float]:
+    """The median seconds of each candidate, after one round of warm-up.
+
+    Each round calls every candidate once, starting one further on, so that a busy spell of the machine and
+    the state left by a neighbour fall on all alike.
+    """
+    names = list(candidates)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for round_ in range(rounds + 1):
+        first = round_ % len(names)
+        for name in names[first:] + names[:first]:
+            start = _now(device)
+            candidates[name]()
+            times[name].append(_now(device) - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def saved_bytes(forward: Callable[[], object], parameters: Iterable[Tensor]) -> int:
+    """The bytes that ``forward`` keeps for backward, counting each storage once and ``parameters`` never."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        # Holding the storage stops its address from being used again.
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    for parameter in parameters:
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def describe_machine(device: torch.device | str = 'cpu') -> str:
+    """The hardware and the torch version, in one line."""
+    if torch.device(device).type == 'cuda':
+        return f'{torch.cuda.get_device_name(device)}, torch {torch.__version__}'
+    info = Path('/proc/cpuinfo')
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = [line.partition(':')[2].strip() for line in lines if line.startswith('model name')]
+    model, capability = models[0] if models else platform.machine(), torch.backends.cpu.get_cpu_capability()
+    return f'{model} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}'
+
+
+def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Rows with the same keys as an aligned table, ready for the docs."""
+    widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
+    lines = [{key: key for key in widths}, {key: '-' * width for key, width in widths.items()}, *rows]
+    return '\n'.join(f'| {" | ".join(line[key].ljust(widths[key]) for key in widths)} |' for line in lines)
+
+
+def _now(device: torch.device | str) -> float:
+    if torch.device(device).type == 'cuda':
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

@@ -1,0 +1,168 @@
+"""Times forward plus backward of one MoE layer, beside transformers' and beside its matrix products alone.
+
+python -m benchmarks.moe_layer [--device cuda] [--shape TOKENS HIDDEN WIDTH EXPERTS K] [--rounds N]
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import MixtralConfig
+from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+
+from imoe import ops
+from imoe.layers import MoE
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
+from benchmarks.harness import describe_machine, markdown_table, saved_bytes, time_interleaved
+
+
+class Shape(NamedTuple):
+    tokens: int
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+
+
+SHAPES = {
+    'cpu': [Shape(4096, 512, 1792, 8, 2), Shape(4096, 768, 256, 128, 8), Shape(4096, 512, 128, 64, 8)],
+    'cuda': [Shape(40960, 768, 256, 128, 8), Shape(24576, 1536, 1024, 32, 2)],
+}
+DTYPES = {'cpu': torch.float32, 'cuda': torch.bfloat16}
+
+
+def peer_of(layer: MoE, shape: Shape) -> nn.Module:
+    """transformers' block on ``grouped_mm``, with the weights of ``layer``."""
+    sizes = {'hidden_size': shape.hidden, 'intermediate_size': shape.width}
+    sizes |= {'num_local_experts': shape.experts, 'num_experts_per_tok': shape.top_k}
+    peer = MixtralSparseMoeBlock(MixtralConfig.from_dict({**sizes, 'experts_implementation': 'grouped_mm'}))
+    weights = {
+        'gate.weight': layer.router.weight,
+        'experts.gate_up_proj': layer.experts.up_weight.flatten(1, 2),
+        'experts.down_proj': layer.experts.down_weight,
+    }
+    peer.load_state_dict(weights)
+    return peer.to(layer.router.weight)
+
+
+def products_alone(layer: MoE, shape: Shape) -> Callable[[], None]:
+    """The floor: the layer's six batched products, evenly loaded, into outputs that already exist."""
+    up_weight, down_weight = (
+        layer.experts.up_weight.detach().flatten(1, 2),
+        layer.experts.down_weight.detach(),
+    )
+    rows = shape.tokens * shape.top_k // shape.experts
+    x, up, hidden = (
+        up_weight.new_empty(shape.experts, rows, width).normal_()
+        for width in (shape.hidden, 2 * shape.width, shape.width)
+    )
+    pairs = [(x, up_weight.mT), (hidden, down_weight.mT), (x, down_weight), (up, up_weight)]
+    pairs += [(x.mT, hidden), (up.mT, x)]
+    outputs = [left @ right for left, right in pairs]
+
+    def run() -> None:
+        for (left, right), out in zip(pairs, outputs, strict=True):
+            torch.bmm(left, right, out=out)
+
+    return run
+
+
+def skew(x: Tensor, layer: MoE) -> Tensor:
+    """``x`` with nine tenths of its tokens moved so far that they choose expert 0."""
+    direction = layer.router.weight[0].detach()
+    skewed = x.detach().clone()
+    skewed[:, : x.shape[1] * 9 // 10] += 5 * direction / direction.square().sum()
+    return skewed.requires_grad_()
+
+
+def measure_layer(shape: Shape, device: str, rounds: int) -> dict[str, str]:
+    """One row of the table for the layer."""
+    torch.manual_seed(0)
+    layer = MoE(shape.hidden, shape.width, shape.experts, shape.top_k).to(device, DTYPES[device])
+    peer = peer_of(layer, shape)
+    x = torch.randn(1, shape.tokens, shape.hidden, device=device, dtype=DTYPES[device], requires_grad=True)
+    grad, skewed = torch.randn_like(x), skew(x, layer)
+    with torch.no_grad():  # The mean, because in half precision the two routers break near ties differently.
+        expected = peer(x)
+        if (layer(x)[0] - expected).abs().mean() > (1e-3 if device == 'cpu' else 0.1) * expected.abs().mean():
+            raise RuntimeError(f'the two layers compute different things at {shape}')
+
+    def differentiate(module: nn.Module, output: Tensor, tokens: Tensor) -> object:
+        return torch.autograd.grad(output, [tokens, *module.parameters()], grad)
+
+    candidates = {
+        'imoe': lambda: differentiate(layer, layer(x)[0], x),
+        'peer': lambda: differentiate(peer, peer(x), x),
+        'floor': products_alone(layer, shape),
+        'skewed': lambda: differentiate(layer, layer(skewed)[0], skewed),
+    }
+    seconds = time_interleaved(candidates, rounds, device)
+    kept = saved_bytes(lambda: layer(x), layer.parameters()) / saved_bytes(lambda: peer(x), peer.parameters())
+    return {
+        'Shape': str(tuple(shape)),
+        'imoe': f'{seconds["imoe"] * 1e3:.1f} ms',
+        'transformers': f'{seconds["peer"] * 1e3:.1f} ms',
+        'Floor': f'{seconds["floor"] * 1e3:.1f} ms',
+        'Speed-up': f'{seconds["peer"] / seconds["imoe"]:.2f}x',
+        "Floor's rate": f'{seconds["floor"] / seconds["imoe"]:.0%}',
+        'Skewed': f'{seconds["skewed"] / seconds["imoe"] - 1:+.0%}',
+        'Bytes kept': f'{kept:.2f}',
+    }
+
+
+def measure_permutations(shape: Shape, device: str, rounds: int) -> dict[str, str]:
+    """The bytes per second that ``gather`` and ``combine`` must move, as a share of those of a copy."""
+    scores = torch.rand(shape.tokens, shape.experts, device=device)
+    weights, expert_ids = scores.topk(shape.top_k)
+    x = torch.randn(shape.tokens, shape.hidden, device=device, dtype=DTYPES[device])
+    grouping = ops.group_by_expert(expert_ids, shape.experts)
+    rows = ops.gather(x, grouping)
+    calls: dict[str, Callable[[], object]] = {
+        'group': lambda: ops.group_by_expert(expert_ids, shape.experts),
+        'copy': rows.clone,
+        'gather': lambda: ops.gather(x, grouping),
+        'combine': lambda: ops.combine(rows, weights, grouping),
+    }
+    repeats = 20 if device == 'cuda' else 1  # One kernel is too short beside the wait for it.
+    seconds = time_interleaved({name: _repeat(call, repeats) for name, call in calls.items()}, rounds, device)
+    ideal = seconds['copy'] * (rows.nbytes + x.nbytes) / (2 * rows.nbytes)
+    return {
+        'Shape': str(tuple(shape)),
+        'Grouping': f'{seconds["group"] / repeats * 1e3:.2f} ms',
+        'Gather, of copy bandwidth': f'{ideal / seconds["gather"]:.0%}',
+        'Combine, of copy bandwidth': f'{ideal / seconds["combine"]:.0%}',
+    }
+
+
+def _repeat(call: Callable[[], object], times: int) -> Callable[[], None]:
+    def run() -> None:
+        for _ in range(times):
+            call()
+
+    return run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument('--device', choices=list(SHAPES), default='cpu')
+    parser.add_argument('--shape', type=int, nargs=5, action='append', metavar=Shape._fields)
+    parser.add_argument('--rounds', type=int, default=7)
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error(f'--rounds must be at least 1, not {args.rounds}')
+    shapes = [Shape(*sizes) for sizes in args.shape] if args.shape else SHAPES[args.device]
+    print(f'{describe_machine(args.device)}, {DTYPES[args.device]}, ops: {ops.backend(args.device)}')
+    print('Shapes are (tokens, hidden, expert width, experts, k).')
+    for measure in (measure_layer, measure_permutations):
+        print(
+            '\n' + markdown_table([measure(shape, args.device, args.rounds) for shape in shapes]), flush=True
+        )
+
+
+if __name__ == '__main__':
+    main()
