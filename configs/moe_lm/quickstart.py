@@ -14,7 +14,7 @@ model = dict(
 )
 
 by_iter = True
-total_iters = 800
+total_iters = 700
 eval_iter_period = 200
 checkpoint_config = dict(iter_period=200)
 

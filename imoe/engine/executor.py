@@ -1,6 +1,6 @@
 """Forward and backward passes over the micro-batches of one update."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -53,9 +53,9 @@ class Executor:
             tally.add(output, factor, batch.rows)
         return output.predictions
 
-    def count(self, micro_batches: Sequence[MicroBatch]) -> Counter:
+    def count(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
         """This rank's contribution to what each loss term sums over."""
-        counts: Counter = Counter()
+        counts: dict[str, float] = defaultdict(float)
         loss_counts = getattr(self.model, 'loss_counts', None)
         for batch in micro_batches:
             if batch.rows and self.world.leads_data_rank:

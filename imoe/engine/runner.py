@@ -137,7 +137,7 @@ class Runner:
         if not self.world.max(self._stop is not None):
             return False
         requests = [request for request in self.world.gather((self._stop, self.stop_signal)) if request[0]]
-        self._stop, self.stop_signal = max(requests, key=lambda request: request[0] and request[0][1])
+        self._stop, self.stop_signal = max(requests, key=lambda request: bool(request[0] and request[0][1]))
         return True
 
     def every(self, period: int | None) -> bool:

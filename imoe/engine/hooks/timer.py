@@ -3,7 +3,7 @@
 import resource
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -24,7 +24,7 @@ class TimerHook(Hook):
 
     def __init__(self, period: int) -> None:
         self._period = period
-        self._window: Counter = Counter()
+        self._window: dict[str, float] = defaultdict(float)
 
     def before_train(self, runner: Runner) -> None:
         self._first_iter, self._run_started = runner.iter, time.perf_counter()
