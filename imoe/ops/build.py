@@ -88,6 +88,7 @@ def compile_library(kind: str, target: Path) -> None:
         path = os.pathsep.join([os.environ.get('PATH', os.defpath), sysconfig.get_path('scripts')])
         child = subprocess.run(
             [sys.executable, '-c', _CHILD, str(source), str(Path(folder).absolute()), *compiler_flags(kind)],
+            cwd=folder,  # Python would import from the user's folder first.
             env={**os.environ, 'PATH': path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
