@@ -117,7 +117,7 @@ def _group(expert_ids: Tensor, num_experts: int, keep: Tensor | None) -> tuple[T
 
 @torch.library.custom_op('imoe::gather', mutates_args=())
 def _gather(x: Tensor, weights: Tensor | None, assignments: Tensor, slots: Tensor) -> Tensor:
-    return kernels_for(x).gather(x, weights, assignments, slots.shape[1]).contiguous()
+    return kernels_for(x).gather(x, weights, assignments, slots).contiguous()
 
 
 @torch.library.custom_op('imoe::combine', mutates_args=())

@@ -47,7 +47,7 @@ def _run(
     parameters = [(draw(experts, *shape) / width**0.5).to(dtype) for shape in shapes]
     up_weight, down_weight, _, down_bias = parameters
 
-    rows = kernels.gather(x, weights, assignments, top_k)
+    rows = kernels.gather(x, weights, assignments, slots)
     out, up = kernels.ffn(x, weights, *parameters, *grouping, activation, True)
     gradients = kernels.ffn_backward(
         grad, up, x, weights, up_weight, down_weight, down_bias, *grouping, activation, [True] * 6

@@ -96,7 +96,7 @@ class Staged:
     ) -> tuple[Tensor, Tensor]:
         """The output, and the up projection ``[T * k, G * F]``, of which no rows unless ``save_up``."""
         products = self._products(x, down_weight, offsets)
-        up = products.project(self.gather(x, None, assignments, slots.shape[1]), _matrices(up_weight).mT)
+        up = products.project(self.gather(x, None, assignments, slots), _matrices(up_weight).mT)
         if up_bias is not None:
             up += _per_row(up_bias.flatten(1), offsets, len(up))
         rows = products.project(
@@ -123,8 +123,7 @@ class Staged:
     ) -> list[Tensor]:
         """The gradients of those of the first six arguments of ``ffn`` that ``needs`` marks."""
         products = self._products(x, down_weight, offsets)
-        top_k = slots.shape[1]
-        grad_rows = self.gather(grad, None, assignments, top_k)
+        grad_rows = self.gather(grad, None, assignments, slots)
         hidden, grad_up, grad_row_weights = self.activate_backward(
             products.project(grad_rows, _matrices(down_weight)), up, weights, assignments, activation
         )
@@ -143,7 +142,7 @@ class Staged:
         gradients = (
             lambda: self.combine(products.project(grad_up, _matrices(up_weight)), None, slots),
             of_weights,
-            lambda: products.outer(grad_up, self.gather(x, None, assignments, top_k)).view(up_weight.shape),
+            lambda: products.outer(grad_up, self.gather(x, None, assignments, slots)).view(up_weight.shape),
             lambda: products.outer(grad_rows, hidden),
             lambda: expert_sums(grad_up, up.new_ones(len(up))).view(up_weight.shape[:3]),
             lambda: expert_sums(grad_rows, weights.flatten()[assignments]),

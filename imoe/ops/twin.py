@@ -29,9 +29,9 @@ def group(expert_ids: Tensor, num_experts: int, keep: Tensor | None) -> tuple[Te
     return offsets, order.masked_fill_(buckets == num_experts, -1), slots.view(expert_ids.shape)
 
 
-def gather(x: Tensor, weights: Tensor | None, assignments: Tensor, top_k: int) -> Tensor:
+def gather(x: Tensor, weights: Tensor | None, assignments: Tensor, slots: Tensor) -> Tensor:
     """Each row's token, times the row's weight."""
-    rows = x[assignments // top_k]
+    rows = x[assignments // slots.shape[1]]
     if weights is not None:
         rows = (rows * weights.flatten()[assignments, None]).to(x.dtype)
     return rows.masked_fill_(assignments[:, None] < 0, 0)

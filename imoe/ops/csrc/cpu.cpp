@@ -21,8 +21,9 @@ std::tuple<Tensor, Tensor, Tensor> group(const Tensor& expert_ids, int64_t exper
 }
 
 Tensor gather(const Tensor& given_x, const MaybeTensor& given_weights, const Tensor& given_assignments,
-              int64_t top_k) {
-  const int64_t tokens = given_x.size(0), width = given_x.size(1), size = tokens * top_k;
+              const Tensor& slots) {
+  const int64_t tokens = given_x.size(0), width = given_x.size(1), top_k = slots.size(1),
+                size = tokens * top_k;
   const Input<float> weights(given_weights, {tokens, top_k});
   const Input<int64_t> assignments(given_assignments, {size});
   return with_type(given_x, [&](auto type) {

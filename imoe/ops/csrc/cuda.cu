@@ -51,26 +51,28 @@ struct Place {
 };
 
 // In the kernels below, `width` counts packs, and `size` is T * k.
+
+// By token rather than by row, so that x is read once and not k times.
 template <class P>
 struct Gather {
   const P* x;
   const float* weights;
-  const int64_t* assignments;
+  const int64_t *assignments, *slots;
   P* rows;
   int64_t size, top_k, width;
 
-  IMOE_KERNEL void operator()(int64_t row, int lane) const {
-    const int64_t assignment = assignments[row];
-    const bool kept = within(assignment, size);
-    const float weight = kept && weights ? weights[assignment] : 1.f;
-    const P* const token = x + (kept ? assignment / top_k : 0) * width;
+  IMOE_KERNEL void operator()(int64_t token, int lane) const {
     for (int64_t column = lane; column < width; column += kLanes) {
-      P pack{};
-      if (kept) pack = token[column];
-      if (weights) {
-        for (int n = 0; n < P::size; ++n) pack.at[n] = weight * float(pack.at[n]);
+      const P pack = x[token * width + column];
+      for (int64_t i = token * top_k; i < (token + 1) * top_k; ++i) {
+        P copy = pack;
+        if (weights) {
+          for (int n = 0; n < P::size; ++n) copy.at[n] = weights[i] * float(pack.at[n]);
+        }
+        if (within(slots[i], size)) rows[slots[i] * width + column] = copy;
+        // There are as many rows as assignments, so this loop also meets each unused row once.
+        if (!within(assignments[i], size)) rows[i * width + column] = P{};
       }
-      rows[row * width + column] = pack;
     }
   }
 };
@@ -187,18 +189,19 @@ std::tuple<Tensor, Tensor, Tensor> group(const Tensor& expert_ids, int64_t exper
 }
 
 Tensor gather(const Tensor& given_x, const MaybeTensor& given_weights, const Tensor& given_assignments,
-              int64_t top_k) {
-  const int64_t tokens = given_x.size(0), width = given_x.size(1), size = tokens * top_k;
+              const Tensor& given_slots) {
+  const int64_t tokens = given_x.size(0), width = given_x.size(1);
+  const int64_t top_k = given_slots.size(1), size = tokens * top_k;
   const Input<float> weights(given_weights, {tokens, top_k});
-  const Input<int64_t> assignments(given_assignments, {size});
+  const Input<int64_t> assignments(given_assignments, {size}), slots(given_slots, {tokens, top_k});
   const Tensor out = at::empty({size, width}, given_x.options());
   with_type(given_x, [&](auto type) {
     const Input<decltype(type)> x(given_x, {tokens, width});
     with_pack(width, {x.data}, [&](auto pack) {
       using P = decltype(pack);
-      launch_rows(out.device(), size,
-                  Gather<P>{packs<P>(x.data), weights.data, assignments.data, packs<P>(out), size, top_k,
-                            width / P::size});
+      launch_rows(out.device(), tokens,
+                  Gather<P>{packs<P>(x.data), weights.data, assignments.data, slots.data, packs<P>(out), size,
+                            top_k, width / P::size});
     });
   });
   return out;
