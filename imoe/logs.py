@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from imoe.errors import RunError, UserError
+
 logger = logging.getLogger('imoe')
 
 
@@ -19,6 +21,18 @@ class _Console(logging.Handler):
             print(prefix + self.format(record), file=sys.stderr if warning else sys.stdout, flush=True)
 
 
+class _File(logging.FileHandler):
+    """Stays quiet on a full disk: the next checkpoint or metric reports that, in one line."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 def log_to_console(level: str = 'INFO') -> None:
     logger.setLevel(level)
     if not any(isinstance(handler, _Console) for handler in logger.handlers):
@@ -28,14 +42,16 @@ def log_to_console(level: str = 'INFO') -> None:
 @contextmanager
 def logging_to_file(path: Path) -> Iterator[None]:
     """Append the messages to ``path``, and the exception that ends the block too."""
-    handler = logging.FileHandler(path, encoding='utf-8')
+    try:
+        handler = _File(path, encoding='utf-8', errors='backslashreplace')
+    except OSError as error:
+        raise RunError(f'Cannot write {path}: {error.strerror}.') from error
     handler.setFormatter(logging.Formatter('%(asctime)s %(levelname)s %(message)s', '%Y-%m-%d %H:%M:%S'))
     logger.addHandler(handler)
     try:
         yield
-    except BaseException as error:
-        expected = type(error).__module__.startswith('imoe.')
-        trace = None if expected else sys.exc_info()
+    except (Exception, KeyboardInterrupt) as error:
+        trace = None if isinstance(error, UserError | RunError) else sys.exc_info()
         handler.handle(logger.makeRecord('imoe', logging.ERROR, '', 0, str(error), (), trace))
         raise
     finally:

@@ -18,6 +18,12 @@ _REPLACED = {'prefix': 'Checkpoints are named iter_N; give each run a work_dir o
 def check_hooks(settings: Settings) -> None:
     """Users' hooks are not built here: their constructors may have effects."""
     _built_in_hooks(settings, accumulation=1, balance_by_bias=False)
+    saving = settings.checkpoint_config or {}
+    if saving.get('epoch_period') and settings.by_iter:
+        raise ConfigError('checkpoint_config.epoch_period', 'has no effect with by_iter. Use iter_period.')
+    for key in ('best_metric', 'best_mode'):
+        if saving.get(key) and not validation_key(settings):
+            raise ConfigError(f'checkpoint_config.{key}', 'has no effect without val_data. Set it to None.')
     names = []
     for index, entry in enumerate(settings.custom_hooks or ()):
         arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
@@ -72,19 +78,22 @@ def _optimizer_hook(settings: Settings) -> Hook:
 
 
 def _read_entry(entry: Section, key: str) -> tuple[Section, dict[str, Any]]:
-    """Split an entry of ``custom_hooks`` into what builds the hook, and the attributes that it then gets."""
+    """Split an entry of ``custom_hooks`` into what builds the hook, and the attributes that it then gets.
+
+    A ``level`` or ``name`` that the hook's constructor asks for is an ordinary argument.
+    """
     cls, _ = HOOKS.lookup(entry, key)
+    taken = entry.keys() & {'priority', 'level', 'name'} - parameters_of(cls)[0].keys()
     attributes = {}
     with under_key(key):
         check_hook_class(cls)
-        if 'priority' in entry and 'level' in entry:
+        if 'priority' in entry and 'level' in taken:
             raise ConfigError('level', 'is another way to give priority. Give only one of them.')
         if 'priority' in entry:
             attributes['priority'] = priority_number(entry['priority'])
-        if 'level' in entry:
+        if 'level' in taken:
             attributes['priority'] = level_to_priority(entry['level'])
-        if 'name' in entry:
+        if 'name' in taken:
             check_value(entry['name'], str, 'name')
             attributes['name'] = entry['name']
-    taken = {'priority', 'level', 'name'} - parameters_of(cls)[0].keys()
     return {name: value for name, value in entry.items() if name not in taken}, attributes

@@ -12,7 +12,7 @@ from imoe import ops
 from imoe.builder import data, model
 from imoe.builder.checking import as_config, check_config
 from imoe.builder.hooks import build_hooks
-from imoe.builder.work_dir import claiming, write_config
+from imoe.builder.work_dir import claiming, copy_records, write_config
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, CheckpointStore
 from imoe.config import Config
@@ -60,7 +60,8 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
         runner = _assemble(settings, resolved, world, checkpoint)
         if checkpoint:
             restore(runner, checkpoint)
-            store.set_aside_after(checkpoint.iteration)
+            if (aside := store.set_aside_after(checkpoint.iteration)) and world.rank == 0:
+                copy_records(work_dir, aside)
         if world.rank == 0:
             write_config(work_dir, resolved)
         runner.resources.push(resources.pop_all())

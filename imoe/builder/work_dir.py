@@ -2,15 +2,17 @@
 
 import errno
 import fcntl
-import logging
 import os
+import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from imoe.config import Config, dump_config
 from imoe.errors import ConfigError, RunError
+from imoe.logs import logger
 
 _HEADER = '# The resolved config of this run, written by imoe. Training from it repeats the run.\n'
 _held: set[Path] = set()  # A POSIX lock does not keep out the process that holds it.
@@ -18,36 +20,65 @@ _held: set[Path] = set()  # A POSIX lock does not keep out the process that hold
 
 @contextmanager
 def claiming(work_dir: Path) -> Iterator[None]:
-    """Hold the directory's lock. It dies with this process, and loader workers do not inherit it."""
-    path = work_dir.resolve() / '.lock'
-    if path in _held:
-        raise ConfigError('work_dir', f'{work_dir} is in use by another live run in this process.')
+    """Keep other runs out of the directory. A run refused before ``write_config`` leaves nothing new."""
+    config, log = work_dir / 'config.py', work_dir / 'train.log'
     try:
-        work_dir.mkdir(parents=True, exist_ok=True)
-        file = path.open('a+')
-    except OSError as error:
-        raise ConfigError('work_dir', f'cannot write to {work_dir}: {error.strerror}.') from None
-    with file:
-        file.seek(0)
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                problem = f'{work_dir} is in use by a live run ({file.read()}). Choose another --work-dir.'
-                raise ConfigError('work_dir', problem) from None
-            logging.getLogger('imoe').warning(
-                f'{work_dir} cannot be locked, so a second run would go unseen.'
-            )
-        file.truncate(0)
-        print(f'process {os.getpid()} on {socket.gethostname()}', end='', file=file, flush=True)
-        config = work_dir / 'config.py'
         if config.exists() and not config.read_bytes().startswith(_HEADER.strip().encode()):
             raise ConfigError('work_dir', f'the run would overwrite {config}, which imoe did not write.')
-        _held.add(path)
+        created = [folder.absolute() for folder in (work_dir, *work_dir.parents) if not folder.exists()]
+        work_dir.mkdir(parents=True, exist_ok=True)
+        path = work_dir.resolve() / '.lock'
+        file = _lock(path, work_dir)
+    except OSError as error:
+        raise ConfigError('work_dir', f'cannot write to {work_dir}: {error.strerror}.') from None
+    _held.add(path)
+    had_log, owner = log.exists(), os.getpid()
+    try:
+        yield
+    finally:
+        _held.remove(path)
+        if os.getpid() == owner:  # Not a forked child that unwinds its copy of the stack.
+            with suppress(OSError), file:
+                if not (had_log or path.with_name(config.name).exists()):
+                    path.with_name(log.name).unlink(missing_ok=True)
+                path.unlink()
+            with suppress(OSError):
+                for folder in created:
+                    folder.rmdir()  # Only if it is empty.
+
+
+def _lock(path: Path, work_dir: Path) -> BinaryIO:
+    """The locked file. The lock dies with this process, and loader workers do not inherit it."""
+    if path in _held:
+        problem = f'{work_dir} is in use by a Runner of this process. Train it, or close its resources.'
+        raise ConfigError('work_dir', problem)
+    while True:
+        with ExitStack() as stack:
+            file = stack.enter_context(path.open('a+b', buffering=0))
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    holder = os.pread(file.fileno(), 300, 0).decode(errors='replace')
+                    problem = f'{work_dir} is in use by a live run ({holder}). Choose another --work-dir.'
+                    raise ConfigError('work_dir', problem) from None
+                logger.warning(f'{work_dir} cannot be locked, so a second run would go unseen.')
+            # A run that ended between the opening and the locking has removed this file: take a new one.
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
+                file.truncate(0)
+                file.write(f'process {os.getpid()} on {socket.gethostname()}'.encode())
+                stack.pop_all()
+                return file
+
+
+def copy_records(work_dir: Path, folder: Path) -> None:
+    """Keep the config and metrics of checkpoints that were set aside: the resumed run will rewrite both."""
+    for name in ('config.py', 'metrics.jsonl', 'timing.jsonl'):
         try:
-            yield
-        finally:
-            _held.remove(path)
+            if (work_dir / name).exists():
+                shutil.copyfile(work_dir / name, folder / name)
+        except OSError as error:
+            raise RunError(f'Cannot write {folder / name}: {error.strerror}.') from error
 
 
 def write_config(work_dir: Path, config: Config) -> None:
@@ -56,4 +87,6 @@ def write_config(work_dir: Path, config: Config) -> None:
         partial.write_text(_HEADER + dump_config(config.to_dict()), encoding='utf-8')
         partial.replace(path)
     except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
         raise RunError(f'Cannot write {path}: {error.strerror}.') from error

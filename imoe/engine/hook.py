@@ -66,7 +66,7 @@ class Hook:
         """Called once, before saved state is loaded: the place to allocate state and check the setup."""
 
     def before_train(self, runner: 'Runner') -> None:
-        """Also called on resuming, after ``load_state_dict``."""
+        """Also called on resuming, after ``load_state_dict``: do not reset saved state here."""
 
     def before_train_epoch(self, runner: 'Runner') -> None:
         """Called once per epoch: not again on resuming in the middle of one."""
@@ -78,7 +78,7 @@ class Hook:
         """To see gradients before they are unscaled, clipped and applied, use the priority VERY_HIGH."""
 
     def after_train_iter(self, runner: 'Runner') -> None:
-        """``runner.iter`` already counts this update. What you add to ``runner.metrics`` is logged."""
+        """``runner.iter`` counts this update. What a hook above LOW adds to ``runner.metrics`` is logged."""
 
     def after_val(self, runner: 'Runner') -> None:
         """``runner.val_metrics`` holds the result."""
@@ -87,7 +87,7 @@ class Hook:
         """``runner.epoch`` already counts this epoch."""
 
     def after_train(self, runner: 'Runner') -> None:
-        """The place to release resources."""
+        """The place to release resources. Unless the run failed, its last checkpoint is on the disk."""
 
     def state_dict(self) -> dict[str, Any]:
         """What an exact resume needs: tensors, arrays, numbers and strings, in dicts, lists and tuples."""
@@ -111,7 +111,7 @@ def level_to_priority(level: Any) -> float:
 
 
 def check_hook_class(cls: Any) -> None:
-    """Refuse a class with a method that looks like a stage but would never, or could not, be called."""
+    """Refuse a class with a stage that would never run, a bad priority, or state that it cannot load."""
     if not (inspect.isclass(cls) and issubclass(cls, Hook)):
         raise UserError(f'{getattr(cls, "__name__", cls)} must be a subclass of imoe.engine.Hook.')
     for name, method in inspect.getmembers(cls, inspect.isfunction):
@@ -124,6 +124,10 @@ def check_hook_class(cls: Any) -> None:
             raise UserError(
                 f'{cls.__name__}.{name} is no stage, and would never run. {suggest(name, STAGES)}'
             )
+    try:
+        priority_number(cls.priority)
+    except ConfigError as error:
+        raise UserError(f'{cls.__name__}.{error}') from None
     if cls.state_dict is not Hook.state_dict and cls.load_state_dict is Hook.load_state_dict:
         raise UserError(
             f'{cls.__name__} has state_dict but no load_state_dict: a resume would lose its state.'

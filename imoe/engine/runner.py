@@ -30,6 +30,7 @@ class Runner:
         model: The model, without any wrapper.
         iter: Updates done, skipped ones included.
         position: The place in the stream of samples at which the next update starts.
+        samples: How many the current update has, over all ranks.
         micro_batches: This rank's data for the current update.
         metrics: The current update's values over all ranks, such as ``loss``, ``lr`` and ``grad_norm``.
         routing: The current update's load in each token-routed layer.
@@ -40,7 +41,7 @@ class Runner:
         around_val: Functions that each give a context in which every evaluation runs.
         stop_signal: The signal that stopped the run, or 0.
         error: The exception that is ending the run, for ``after_train``.
-        resources: Closed when training ends.
+        resources: Closed when training ends. Close it yourself to free the work directory without training.
     """
 
     def __init__(
@@ -78,11 +79,17 @@ class Runner:
             ]
             for stage in STAGES
         }
+        # The last save comes first, before any hook releases the state that it must hold.
+        self._calls['after_train'].sort(key=lambda method: not hasattr(method.__self__, '_runs_last'))
+        self._has_run = False
         for hook in self.hooks:
             hook.prepare(self)
 
     def train(self) -> None:
         """Train until ``total_iters`` updates are done, a hook calls ``stop``, or a signal arrives."""
+        if self._has_run:  # Its claim on the work directory has ended, and its hooks are closed.
+            raise UserError('A Runner trains once. To go on, use build_runner(config, resume=True).')
+        self._has_run = True
         updates = self.loader.updates(self.position, self.total_iters - self.iter)
         with self.resources, catching_signals(self._on_signal), closing(updates):
             try:

@@ -28,4 +28,4 @@ def catching_signals(notify: Callable[[int], None]) -> Iterator[None]:
         yield
     finally:
         for number, handler in previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)  # None if it was not set from Python.

@@ -20,6 +20,7 @@ def capture(runner: Runner) -> Contents:
         'position': runner.position,
         'seed': runner.seed,
         'data': _data(runner),
+        'val_metrics': runner.val_metrics,
         'average': averaging[-1].name if averaging else None,
     }
     state = {
@@ -39,6 +40,9 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
     state = checkpoint.state(like={'hooks': shared})
     runner.iter, runner.position = saved_position(checkpoint, runner.loader)
     runner.logger.info(f'Resuming from {checkpoint.path}, after iteration {runner.iter}.')
+    if runner.iter >= runner.total_iters:
+        runner.logger.info('The run is complete. To go on, raise total_iters or total_epochs.')
+    runner.val_metrics = state['run']['val_metrics']
     _compare_data(runner, state['run']['data'])
     old, new = (
         {key: value for key, value in config.items() if key not in _LOCATIONS}

@@ -8,13 +8,14 @@ from imoe.engine.hook import Hook
 from imoe.engine.hooks.evaluation import Goal, Mode
 from imoe.engine.runner import Runner
 from imoe.engine.state import capture
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, UserError
 
 
 class CheckpointHook(Hook):
     """Saves periodically, at each new best, and whenever the run ends between updates.
 
-    It runs after all other hooks, whatever their priority. Its arguments are ``checkpoint_config``.
+    Its arguments are ``checkpoint_config``. It runs after all other hooks, whatever their priority, except in
+    ``after_train``: there it goes first, so that the others find the last checkpoint on the disk.
 
     Args:
         iter_period: Save every this many updates.
@@ -42,31 +43,32 @@ class CheckpointHook(Hook):
         self._iter_period, self._epoch_period, self._keep = iter_period, epoch_period, max_num_checkpoints
         self._goal = Goal(best_metric, best_mode, 'best_mode') if best_metric else None
         self._background = background
-        self._is_best = False
+        self._is_best = self._can_save = False
 
     def prepare(self, runner: Runner) -> None:
-        if self._epoch_period and not runner.loader.by_epoch:
-            raise ConfigError(
-                'checkpoint_config.epoch_period', 'has no effect with by_iter. Use iter_period.'
-            )
         self._store = CheckpointStore(runner.work_dir / 'checkpoints', self._keep)
-
-    def before_train(self, runner: Runner) -> None:
         if self._goal and (self._goal.metric, self._goal.mode) != ('loss', 'min'):
             self._goal.check(runner, 'checkpoint_config.best_metric')
-        if self._goal and not (runner.work_dir / 'checkpoints' / 'best').exists():
-            self._goal.best = None  # The run that set it lives in another work directory.
         for hook in runner.hooks:
-            check_state(hook.state_dict(), f'{hook.name}.state_dict()')
+            _check_state_of(hook)
+
+    def before_train(self, runner: Runner) -> None:
+        found = [(self._store.directory / name).exists() for name in ('best', f'iter_{runner.iter}')]
+        has_best, has_current = runner.world.gather(found)[0]  # A network file system may lag on some ranks.
+        if self._goal and not has_best:
+            self._goal.best = None  # That checkpoint lies in another work directory, or was set aside.
         # A resume from `best`, or from elsewhere, has no checkpoint of its own number yet.
-        exists = not runner.iter or (runner.work_dir / 'checkpoints' / f'iter_{runner.iter}').exists()
-        self._saved = runner.iter if exists else None
+        self._saved = runner.iter if has_current or not runner.iter else None
 
     def before_train_iter(self, runner: Runner) -> None:
         self._store.poll()
 
+    def after_backward(self, runner: Runner) -> None:
+        self._can_save = True
+
     def after_val(self, runner: Runner) -> None:
-        if self._goal and runner.iter and self._goal.offer(runner.val_metrics[self._goal.metric]):
+        # The weights that a hook evaluates before an update are gone by the time of the next save.
+        if self._goal and self._can_save and self._goal.offer(runner.val_metrics[self._goal.metric]):
             self._is_best = True
 
     def after_train_iter(self, runner: Runner) -> None:
@@ -79,11 +81,12 @@ class CheckpointHook(Hook):
     def after_train(self, runner: Runner) -> None:
         # After an exception the hooks may be halfway through an update, and other ranks may be gone.
         if runner.error is None:
-            self._save(runner, self._saved != runner.iter)
+            self._save(runner, due=True)
         if runner.error is None or runner.world.size == 1:
             self._store.wait()
 
     def _save(self, runner: Runner, due: bool) -> None:
+        self._can_save = False
         stopping = runner.should_stop() or runner.iter >= runner.total_iters
         periodic = (due or stopping) and self._saved != runner.iter
         if not (periodic or self._is_best):
@@ -104,3 +107,18 @@ class CheckpointHook(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._goal and state['goal']:
             self._goal.load_state_dict(state['goal'])
+
+
+def _check_state_of(hook: Hook) -> None:
+    """Find now what would otherwise fail at the first save, or on resuming."""
+    call = f'{hook.name}.state_dict()'
+    try:
+        state = hook.state_dict()
+    except AttributeError as error:
+        raise UserError(
+            f'{call} failed: {error}. Create the state in __init__ or prepare, since a resume loads it '
+            'before before_train.'
+        ) from error
+    if not isinstance(state, dict):
+        raise UserError(f'{call} returned a {type(state).__name__}, expected a dict.')
+    check_state(state, call)

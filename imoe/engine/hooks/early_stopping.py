@@ -43,8 +43,10 @@ class EarlyStoppingHook(Hook):
             return False
         return self._goal.gain(self._latest, over=self._target) >= 0
 
-    def before_train(self, runner: Runner) -> None:
+    def prepare(self, runner: Runner) -> None:
         self._goal.check(runner, f'{self.name}.metric')
+
+    def before_train(self, runner: Runner) -> None:
         self._decide(runner)
 
     def after_val(self, runner: Runner) -> None:

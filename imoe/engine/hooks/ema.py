@@ -9,6 +9,7 @@ import torch
 from imoe.arguments import Fraction
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
+from imoe.errors import ConfigError
 from imoe.parallel.gradients import local
 from imoe.registry import HOOKS
 
@@ -42,10 +43,12 @@ class EMAHook(Hook):
         }
         first = {weight: name for name, weight in self._weights.items()}
         every = runner.model.named_parameters(remove_duplicate=False)
-        self._aliases = {
-            name: first[weight] for name, weight in every if weight in first
-        }  # For tied weights.
+        # A tied weight is saved under each of its names.
+        self._aliases = {name: first[weight] for name, weight in every if weight in first}
         if self.evaluate:
+            if sum(isinstance(hook, EMAHook) and hook.evaluate for hook in runner.hooks) > 1:
+                problem = 'only one average can be evaluated. Set evaluate=False in the other EMA hooks.'
+                raise ConfigError(f'{self.name}.evaluate', problem)
             runner.around_val.append(self.swapped_in)
 
     @torch.no_grad()

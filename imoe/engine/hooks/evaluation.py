@@ -26,7 +26,8 @@ class EvalHook(Hook):
 class InitialEvalHook(Hook):
     """Evaluates before the first update. That is iteration 0, which can neither stop a run nor be best."""
 
-    priority = 'LOWEST'  # Every other hook is ready by then.
+    priority = 'VERY_LOW'
+    _runs_last = True  # The loggers and users' hooks must be ready, whatever their priority.
 
     def prepare(self, runner: Runner) -> None:
         if runner.evaluator is None:

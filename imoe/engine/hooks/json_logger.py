@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class JSONLoggerHook(LoggerHook):
     def state_dict(self) -> dict[str, Any]:
         """There is no state, but a save is coming, and the lines before it must outlive a power cut too."""
         if self._unsynced:
-            with self._metrics.open('ab') as file:
+            with _writing(self._metrics), self._metrics.open('ab') as file:
                 os.fsync(file.fileno())
             self._unsynced = False
         return {}
@@ -44,17 +45,22 @@ class JSONLoggerHook(LoggerHook):
         pass
 
 
-def append_line(path: Path, line: str) -> None:
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with path.open('a', encoding='utf-8') as file:
-            file.write(line + '\n')
+        yield
     except OSError as error:
         raise RunError(f'Cannot write {path}: {error.strerror}.') from error
 
 
+def append_line(path: Path, line: str) -> None:
+    with _writing(path), path.open('a', encoding='utf-8') as file:
+        file.write(line + '\n')
+
+
 def rewind(path: Path, iteration: int, iteration_of: Callable[[bytes], int]) -> None:
     """Cut a log back to ``iteration``: what follows it will be written again. A torn last line goes too."""
-    with path.open('a+b') as file:
+    with _writing(path), path.open('a+b') as file:
         file.seek(0)
         end = 0
         for line in file if iteration else ():

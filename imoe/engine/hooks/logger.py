@@ -24,6 +24,7 @@ class LoggerHook(Hook):
     def __init__(self, period: PositiveInt = 50) -> None:
         self.period = period
         self._validations: list[tuple[int, Mapping[str, Any]]] = []
+        self._passed = 0  # The last iteration whose training record is written, or was not due.
 
     def write(self, runner: Runner, mode: LogMode, values: Mapping[str, Any]) -> None:
         """Record ``values``: ``iter``, then numbers, and lists or dicts of them."""
@@ -31,15 +32,13 @@ class LoggerHook(Hook):
 
     def after_val(self, runner: Runner) -> None:
         self._validations.append((runner.iter, runner.val_metrics))
-        if not runner.iter:
+        if runner.iter == self._passed or not runner.metrics:
             self._write_validations(runner)
 
     def after_train_iter(self, runner: Runner) -> None:
         if runner.every(self.period) or runner.iter == runner.total_iters:
             self._write(runner, 'train', runner.iter, runner.metrics)
-        self._write_validations(runner)
-
-    def after_train_epoch(self, runner: Runner) -> None:
+        self._passed = runner.iter
         self._write_validations(runner)
 
     def after_train(self, runner: Runner) -> None:

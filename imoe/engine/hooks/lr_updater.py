@@ -25,11 +25,9 @@ class LrUpdaterHook(Hook):
 
     def prepare(self, runner: Runner) -> None:
         self._schedule = build_schedule(self._policy, runner.optimizer, runner.total_iters * self._stride)
-        if self._schedule.metric is not None and runner.evaluator is None:
-            raise ConfigError('lr_config', 'follows a validation metric, so val_data is required.')
-
-    def before_train(self, runner: Runner) -> None:
-        if self._schedule.metric is not None and runner.evaluator:
+        if self._schedule.metric is not None:
+            if runner.evaluator is None:
+                raise ConfigError('lr_config', 'follows a validation metric, so val_data is required.')
             self._schedule.check_metrics(runner.evaluator.names(runner.executor))
 
     def before_train_iter(self, runner: Runner) -> None:

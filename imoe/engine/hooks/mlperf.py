@@ -69,6 +69,12 @@ class MLPerfLoggerHook(Hook):
         if self._started:
             self._log(runner, 'run_stop', self._loss, counted=True, status=status)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {'loss': self._loss}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loss = state['loss']
+
     def _settings(self, runner: Runner) -> dict[str, Any]:
         optimizer, policy = runner.optimizer.defaults, runner.cfg.get('lr_config') or {}
         clip = (runner.cfg.get('optimizer_config') or {}).get('grad_clip') or {}

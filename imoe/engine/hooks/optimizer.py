@@ -1,6 +1,5 @@
 """Unscale, clip, and step or skip."""
 
-import logging
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -66,38 +65,38 @@ class OptimizerHook(Hook):
         self._clip = None if grad_clip is None else construct(GradClip, grad_clip, 'grad_clip')
         self._max_nonfinite = max_nonfinite
         self._in_a_row = self._skipped = 0
-        self._buffers: list[tuple[torch.nn.Module, str, Tensor]] = []
 
     def before_train(self, runner: Runner) -> None:
         if self._clip and self._clip.use_scale is not None:
-            logging.getLogger('imoe').warning(
-                'grad_clip.use_scale has no effect: clipping follows unscaling.'
-            )
+            runner.logger.warning('grad_clip.use_scale has no effect: clipping follows unscaling.')
         self._parameters = list(runner.model.parameters())
         self._buffers = [
-            (module, name, torch.empty_like(buffer))
+            (module, name)
             for module in runner.model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
+            for name in module._buffers
             if name not in module._non_persistent_buffers_set
         ]
 
     def before_train_iter(self, runner: Runner) -> None:
         for parameter in self._parameters:
             parameter.grad = None
-        for module, name, backup in self._buffers:
-            backup.copy_(getattr(module, name).detach())
+        # A forward pass may change a buffer in place, or replace it with one of another shape.
+        buffers = (getattr(module, name) for module, name in self._buffers)
+        self._backups = [(buffer, None if buffer is None else buffer.detach().clone()) for buffer in buffers]
 
     def after_backward(self, runner: Runner) -> None:
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        shards = [local(gradient) for gradient in gradients]
+        gradients = [_coalesced(parameter) for parameter in self._parameters if parameter.grad is not None]
+        shards = [gradient.values() if gradient.is_sparse else local(gradient) for gradient in gradients]
         if runner.loss_scale != 1 and shards:
             torch._foreach_mul_(shards, 1 / runner.loss_scale)
         norm = total_norm(gradients, self._clip.norm_type if self._clip else 2, runner.world)
         runner.skipped = not (math.isfinite(norm) and math.isfinite(runner.metrics['loss']))
         if runner.skipped:
             self._skipped += 1
-            for module, name, backup in self._buffers:
-                getattr(module, name).detach().copy_(backup)
+            for (module, name), (buffer, values) in zip(self._buffers, self._backups, strict=True):
+                setattr(module, name, buffer)
+                if values is not None:
+                    buffer.detach().copy_(values)
         else:
             self._in_a_row = 0
             if self._clip and shards:
@@ -127,6 +126,13 @@ class OptimizerHook(Hook):
         self._in_a_row, self._skipped = state['in_a_row'], state['skipped']
 
 
+def _coalesced(parameter: Any) -> Tensor:
+    """The gradient. A sparse one is first left with one value per entry, so that it can be clipped."""
+    if parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.coalesce()
+    return parameter.grad
+
+
 class LossScaler:
     """The keys of ``fp16``. The rule is that of ``torch.amp.GradScaler``, with a floor.
 
@@ -151,12 +157,8 @@ class LossScaler:
         self.min_scale = min_scale if self.dynamic else self.scale
         if self.scale < self.min_scale:
             raise ConfigError('min_scale', f'found {min_scale}, which is above init_scale ({init_scale}).')
-        self._growth_factor, self._backoff_factor, self._interval = (
-            growth_factor,
-            backoff_factor,
-            growth_interval,
-        )
-        self.good_updates = 0
+        self._growth_factor, self._backoff_factor = growth_factor, backoff_factor
+        self._interval, self.good_updates = growth_interval, 0
 
     def update(self, overflow: bool) -> None:
         self.good_updates = 0 if overflow else self.good_updates + 1

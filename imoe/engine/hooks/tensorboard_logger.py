@@ -40,6 +40,15 @@ class TensorboardLoggerHook(LoggerHook):
             if isinstance(value, int | float):
                 self.writer.add_scalar(tag, value, values['iter'])
 
+    def state_dict(self) -> dict[str, Any]:
+        """There is no state, but a save is coming, and a resume will not write the earlier points again."""
+        if self.writer:
+            self.writer.flush()
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
     def after_train(self, runner: Runner) -> None:
         super().after_train(runner)
         if self.writer:

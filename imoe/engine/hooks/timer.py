@@ -65,9 +65,10 @@ class TimerHook(Hook):
 
 def count_tokens(batch: MicroBatch) -> int:
     """The tokens in a batch of text, without padding if it states ``lengths``; 0 for other data."""
-    if not (batch.rows and isinstance(batch.data, Mapping) and 'input_ids' in batch.data):
+    data = batch.data if batch.rows and isinstance(batch.data, Mapping) else {}
+    if not isinstance(data.get('input_ids'), torch.Tensor):
         return 0
-    return int(batch.data['lengths'].sum()) if 'lengths' in batch.data else batch.data['input_ids'].numel()
+    return int(torch.as_tensor(data['lengths']).sum()) if 'lengths' in data else data['input_ids'].numel()
 
 
 def _peak_memory(device: torch.device) -> int:
