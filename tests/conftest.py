@@ -1,9 +1,13 @@
+import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from imoe.ops.build import cache_dir
 
 settings.register_profile('imoe', derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile('imoe')
@@ -16,6 +20,28 @@ if 'PYTEST_XDIST_WORKER' in os.environ:  # The workers already fill the cores.
 def pytest_runtest_setup(item):
     if item.get_closest_marker('gpu') and not torch.cuda.is_available():
         pytest.skip('needs a CUDA device')
+
+
+@pytest.fixture(scope='session', autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tokens go to a temporary folder. The compiled op stays where it is, or every run would build it."""
+    root, ops = tmp_path_factory.mktemp('cache'), cache_dir()
+    with suppress(OSError):  # A read-only home.
+        ops.mkdir(parents=True, exist_ok=True)
+        (root / 'ops').symlink_to(ops)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv('IMOE_CACHE_DIR', str(root))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _restore_logger():
+    """A run sets the level and the handlers for its whole process."""
+    logger = logging.getLogger('imoe')
+    level, handlers = logger.level, list(logger.handlers)
+    yield
+    logger.setLevel(level)
+    logger.handlers[:] = handlers
 
 
 @pytest.fixture(scope='session')

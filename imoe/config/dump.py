@@ -11,6 +11,7 @@ from typing import Any
 from mmengine.config import Config
 
 from imoe.arguments import join_keys
+from imoe.config.imports import private_folder
 from imoe.errors import ConfigError
 
 _WIDTH = 100
@@ -20,7 +21,9 @@ def dump_config(config: Config | Mapping[str, Any]) -> str:
     """The source of a file that stands alone and gives ``config``."""
     imports: set[str] = set()
     lines = [f'{name} = {_format(value, name, imports, 0, len(name) + 3)}' for name, value in config.items()]
-    return '\n'.join([*sorted(imports), *lines, ''])
+    folders = sorted({folder for module in imports if (folder := private_folder(module))})
+    search = ['import sys', f'sys.path += {_format(folders, "", imports, 0, 12)}'] if folders else []
+    return '\n'.join([*search, *(f'import {module}' for module in sorted(imports)), *lines, ''])
 
 
 def to_plain(value: Any, key: str = '') -> Any:
@@ -49,7 +52,8 @@ def _format(value: Any, key: str, imports: set[str], indent: int, used: int) -> 
             for n in value
         )
         opening, closing = ('dict(', ')') if named else '{}'
-        items = [(f'{n}=' if named else f'{n!r}: ', join_keys(key, str(n)), v) for n, v in value.items()]
+        labels = {n: f'{n}=' if named else f'{_format(n, key, imports, indent, 0)}: ' for n in value}
+        items = [(labels[n], join_keys(key, str(n)), v) for n, v in value.items()]
     elif isinstance(value, list | tuple | range):
         opening, closing = '()' if isinstance(value, tuple) else '[]'
         items = [('', key, item) for item in value]
@@ -67,7 +71,7 @@ def _format_leaf(value: Any, key: str, imports: set[str]) -> str:
     scalar = _scalar(value)
     if scalar is NotImplemented:
         module, name = _importable(value, key)
-        imports.add(f'import {module}')
+        imports.add(module)
         return f'{module}.{name}'
     if isinstance(scalar, float) and not math.isfinite(scalar):
         return f"float('{scalar}')"

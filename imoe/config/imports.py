@@ -13,6 +13,7 @@ from imoe.arguments import check_arguments
 from imoe.errors import ConfigError, UserError
 
 logger = logging.getLogger('imoe')
+_kept: set[str] = set()  # The folders that stay on the path because a config imported from them.
 
 
 def import_modules(
@@ -23,6 +24,8 @@ def import_modules(
     sys.path[:0] = [path for path in paths if path not in sys.path]
     importlib.invalidate_caches()
     for name in [imports] if isinstance(imports, str) else imports:
+        if not name or name[0] == '.':
+            raise ConfigError('imports', f'found {name!r}, expected a full name such as my_project.hooks.')
         try:
             importlib.import_module(name)
         except UserError:
@@ -41,7 +44,7 @@ def locate_imports(section: Mapping[str, Any], folders: Sequence[Path]) -> dict[
     check_arguments(import_modules, section, 'custom_imports')
     names = [section['imports']] if isinstance(section['imports'], str) else section['imports']
     paths = [Path(path).resolve() for path in section.get('paths', ())]
-    for top in (name.split('.')[0] for name in names):
+    for top in filter(None, (name.split('.')[0] for name in names)):
         holders = [
             f for f in (*paths, *folders) if (f / f'{top}.py').is_file() or any((f / top).glob('**/*.py'))
         ]
@@ -52,7 +55,7 @@ def locate_imports(section: Mapping[str, Any], folders: Sequence[Path]) -> dict[
 @contextmanager
 def searching(folders: Sequence[Path]) -> Iterator[None]:
     """Let a config's own ``import`` lines find modules that lie beside it."""
-    added = [str(folder) for folder in folders if str(folder) not in sys.path]
+    added = [folder for folder in dict.fromkeys(map(str, folders)) if folder not in sys.path]
     sys.path += added
     known = set(sys.modules)
     try:
@@ -60,8 +63,18 @@ def searching(folders: Sequence[Path]) -> Iterator[None]:
     finally:
         files = [getattr(sys.modules[name], '__file__', None) or '' for name in set(sys.modules) - known]
         for folder in added:
-            if not any(file.startswith(folder) for file in files):
+            if any(Path(file).is_relative_to(folder) for file in files):
+                _kept.add(folder)
+            else:
                 sys.path.remove(folder)
+
+
+def private_folder(module: str) -> str | None:
+    """The folder of ``module``, if a config found it there and Python by itself would not."""
+    file = Path(getattr(sys.modules[module], '__file__', None) or '')
+    depth = module.count('.') + (file.stem == '__init__')
+    folders = [str(folder) for folder in file.parents][depth : depth + 1]
+    return next((folder for folder in folders if folder in _kept), None)
 
 
 def _describe(name: str, error: Exception) -> str:

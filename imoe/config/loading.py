@@ -11,12 +11,13 @@ from typing import Any
 from unittest import mock
 
 from mmengine.config import Config
+from mmengine.config.config import RESERVED_KEYS
 
 from imoe.config.imports import locate_imports, searching
-from imoe.config.merging import TypeChange, apply_overrides, merge
+from imoe.config.merging import DELETE, TypeChange, apply_overrides, merge
 from imoe.config.settings import KEYS
 from imoe.config.sources import Source, read_source
-from imoe.errors import ConfigError, UserError
+from imoe.errors import ConfigError, UserError, suggest
 
 logger = logging.getLogger('imoe')
 
@@ -48,6 +49,8 @@ def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = N
     values = apply_overrides(values, overrides, changes)
     if isinstance(values.get('custom_imports'), Mapping):
         values['custom_imports'] = locate_imports(values['custom_imports'], folders)
+    for name in (values.keys() | overridden) & {*RESERVED_KEYS, DELETE}:
+        raise ConfigError(name, f'unknown key. {suggest(name, KEYS)}')
     config = Config(values, cfg_text=' ', filename=source.path)
     object.__setattr__(config, '_type_changes', changes)  # Plain assignment would make it a config key.
     return config
@@ -96,18 +99,26 @@ def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
         _substitute_predefined_vars=staticmethod(stage_without_bom),
     ):
         try:
-            return Config.fromfile(source.path, lazy_import=False, import_custom_modules=False).to_dict()
+            return Config._file2dict(str(source.path), lazy_import=False)[0]
         except UserError:
             raise
         except Exception as error:
             paths = {os.path.abspath(file.path) for file in source.lineage()}
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in paths]
             place = f'{frames[-1].filename}, line {frames[-1].lineno}' if frames else source.path
-            raise UserError(f'{place}: {type(error).__name__}: {error}') from None
+            raise UserError(f'{place}: {_describe(error, source)}') from None
+
+
+def _describe(error: Exception, source: Source) -> str:
+    text = error.args[0] if isinstance(error, KeyError) and ' ' in str(error) else error
+    inherited = {name for file in source.lineage()[:-1] for name in file.assigned}
+    if isinstance(error, NameError) and error.name in inherited:
+        text = f'{error}. A value of a base file is written _base_.{error.name}.'
+    return f'{type(error).__name__}: {text}'
 
 
 def _refuse_misspelt_base(file: Source) -> None:
-    for name in file.assigned - file.read - {'_base_'}:
+    for name in sorted(file.assigned - file.read - {'_base_'}):
         if name[0] == '_' and difflib.get_close_matches(name.lower(), ['_base_'], cutoff=0.85):
             raise ConfigError(name, f"unknown key in {file.path}. Did you mean '_base_'?")
 

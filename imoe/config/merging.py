@@ -48,6 +48,9 @@ def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any], change
                 raise ConfigError(dotted, f'cannot be set, since {name} is itself being set to a value.')
             branch[name] = _Branch(branch.get(name, {}))
             branch = branch[name]
+        earlier = branch.get(last)
+        if isinstance(earlier, _Branch) and isinstance(value, Mapping):
+            value = _Branch({**earlier, **value})
         branch[last] = value
     return merge(_fill_lists(tree, config, ''), config, changes)
 
@@ -63,7 +66,7 @@ def _fill_lists(new: Any, old: Any, key: str) -> Any:
     if isinstance(old, list | tuple):
         items = list(old)
         for name, value in new.items():
-            if not (name.isdigit() and int(name) < len(items)):
+            if not (name.isdecimal() and int(name) < len(items)):
                 raise ConfigError(
                     f'{key}.{name}', f'{key} is a list of {len(items)}; count its items from 0.'
                 )
@@ -81,7 +84,7 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise UserError(f'--cfg-options: found {text!r}, expected KEY=VALUE, such as optimizer.lr=0.001.')
     try:
         return key.strip(), _parse_value(value.strip())
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         raise ConfigError(key, f'cannot read the value {value!r}. Check its brackets and quotes.') from None
 
 
@@ -118,14 +121,17 @@ def _parse_value(text: str) -> Any:
 
 def _split(text: str) -> list[str]:
     """Cut at the commas that lie outside brackets and quotes."""
-    items, start, depth, quote = [], 0, 0, ''
+    items, start, depth, quote, escaped = [], 0, 0, '', False
     for index, char in enumerate(text):
         if quote:
-            quote = '' if char == quote else quote
+            quote = '' if char == quote and not escaped else quote
+            escaped = char == '\\' and not escaped
         elif char in '\'"' and text[:index].rstrip()[-1:] in '([{,=:':  # Not the apostrophe of a bare word.
             quote = char
         elif char in '([{)]}':
             depth += 1 if char in '([{' else -1
+            if depth < 0:
+                break
         elif char == ',' and not depth:
             items.append(text[start:index].strip())
             start = index + 1

@@ -7,6 +7,16 @@ from pathlib import Path
 
 from imoe.errors import UserError, suggest
 
+_SCOPES = (
+    ast.FunctionDef,
+    ast.ClassDef,
+    ast.Lambda,
+    ast.ListComp,
+    ast.SetComp,
+    ast.DictComp,
+    ast.GeneratorExp,
+)
+
 
 @dataclass
 class Source:
@@ -27,23 +37,58 @@ def read_source(path: Path, heirs: tuple[Path, ...] = ()) -> Source:
     if path.resolve() in [heir.resolve() for heir in heirs]:
         raise UserError('_base_ goes round in a cycle: ' + ' -> '.join(map(str, (*heirs, path))))
     tree = _parse(path, f' (named in _base_ of {heirs[-1]})' if heirs else '')
+    _refuse_unread_forms(tree, path)
     bases = [read_source(path.parent / base, (*heirs, path)) for base in _base_names(tree, path)]
-    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    read = {node.id for node in names if isinstance(node.ctx, ast.Load)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == '_base_':
-            read.add(node.attr)
-        elif isinstance(node, ast.Subscript) and ast.unparse(node.value) == '_base_':
-            read.add(ast.unparse(node.slice).strip('\'"'))
-        elif isinstance(node, ast.alias):  # An import is no setting, even if nothing uses it.
-            read.add(node.asname or node.name)
-    return Source(path, bases, assigned, read)
+    source = Source(path, bases, set(), set())
+    _scan(tree, source, frozenset())
+    return source
+
+
+def _scan(node: ast.AST, source: Source, local: frozenset[str], changed: bool = False) -> None:
+    """Note the top-level names under ``node``. Changing a value in place sets its name, and reads nothing."""
+    changed = changed or isinstance(getattr(node, 'ctx', None), ast.Store)
+    if name := _variable(node):
+        if name not in local:
+            (source.assigned if changed else source.read).add(name)
+        return
+    if isinstance(node, _SCOPES):
+        local |= _names_set(node) | {arg.arg for arg in ast.walk(node) if isinstance(arg, ast.arg)}
+    # Imports, classes and loop variables are no settings, even if nothing uses them.
+    if isinstance(node, ast.alias | ast.ClassDef):
+        source.read.add(getattr(node, 'asname', None) or node.name)
+    elif isinstance(node, ast.For):
+        source.read |= _names_set(node.target) - local
+    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):  # Such as model.update(...).
+        _scan(node.value.func, source, local, isinstance(node.value.func, ast.Attribute))
+        node = ast.List([*node.value.args, *(keyword.value for keyword in node.value.keywords)], ast.Load())
+    for child in ast.iter_child_nodes(node):
+        _scan(child, source, local, changed and child is getattr(node, 'value', None))
+
+
+def _variable(node: ast.AST) -> str | None:
+    """The name in ``name``, ``_base_.name`` or ``_base_['name']``."""
+    if isinstance(node, ast.Attribute | ast.Subscript) and ast.unparse(node.value) == '_base_':
+        return node.attr if isinstance(node, ast.Attribute) else ast.unparse(node.slice).strip('\'"')
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _names_set(tree: ast.AST) -> set[str]:
+    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+
+
+def _refuse_unread_forms(tree: ast.Module, path: Path) -> None:
+    for node in tree.body:
+        if isinstance(node, ast.AnnAssign) and node.value is None:
+            raise UserError(
+                f'{path}, line {node.lineno}: {ast.unparse(node)!r} sets nothing. Use =, not a colon.'
+            )
+        if isinstance(node, ast.With) and 'read_base' in ast.unparse(node.items[0]):
+            raise UserError(f"{path}, line {node.lineno}: instead of read_base(), use _base_ = ['file.py'].")
 
 
 def _parse(path: Path, origin: str) -> ast.Module:
     if not path.is_file():
-        siblings = [file.name for file in path.parent.glob('*.py')]
+        siblings = [file.name for file in (path if path.is_dir() else path.parent).glob('*.py')]
         hint = f' {suggest(path.name, siblings)}' if siblings else ''
         raise UserError(f'{path}{origin}: no such config file.{hint}')
     if path.suffix != '.py':  # MMEngine's YAML reader would run whatever code the file names.
@@ -54,7 +99,8 @@ def _parse(path: Path, origin: str) -> ast.Module:
     except UnicodeDecodeError:
         raise UserError(f'{path}: is not UTF-8 text. Save it as UTF-8.') from None
     except SyntaxError as error:
-        raise UserError(f'{path}, line {error.lineno}: {error.msg}') from None
+        place = f'{path}, line {error.lineno}' if error.lineno else path
+        raise UserError(f'{place}: {error.msg}') from None
     except (OSError, ValueError) as error:
         raise UserError(f'{path}: cannot be read: {error}') from None
 
@@ -70,6 +116,7 @@ def _base_names(tree: ast.Module, path: Path) -> list[str]:
     except ValueError:
         value = None
     names = value if isinstance(value, list) else [value]
-    if not all(isinstance(name, str) for name in names):
-        raise UserError(f'{path}: set _base_ once, to a path or a list of paths, written out as strings.')
+    elsewhere = not found and '_base_' in _names_set(tree)  # Under an if, say, where MMEngine does not look.
+    if elsewhere or not all(isinstance(name, str) for name in names):
+        raise UserError(f'{path}: set _base_ once, at the top level, to a string or a list of strings.')
     return [re.sub(r'\{\{\s*fileDirname\s*\}\}', '.', name) for name in names]
