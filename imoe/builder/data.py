@@ -1,5 +1,6 @@
 """The sections ``train_data``, ``val_data`` and ``test_data``."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from imoe.engine.evaluator import Evaluator
 from imoe.errors import ConfigError
 from imoe.parallel import World
 from imoe.registry import DATASETS, METRICS
+
+logger = logging.getLogger('imoe')
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,8 @@ def _build_loader(data: _Data, key: str, world: World, options: dict[str, Any]) 
         dataset = DATASETS.build(data.dataset, f'{key}.dataset')
     except OSError as error:
         raise ConfigError(f'{key}.dataset', str(error)) from error
+    if data.pin_memory and not data.num_workers:
+        logger.warning(f'{key}.pin_memory has no effect without num_workers.')
     pin_memory = world.device.type == 'cuda' if data.pin_memory is None else data.pin_memory
     with under_key(key):
         return Loader(

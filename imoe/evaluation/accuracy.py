@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from imoe.arguments import PositiveInt
-from imoe.errors import UserError
+from imoe.errors import ConfigError, UserError
 from imoe.evaluation.metric import Metric
 from imoe.registry import METRICS
 
@@ -23,6 +23,8 @@ class Accuracy(Metric):
     """
 
     def __init__(self, top_k: Sequence[PositiveInt] = (1,), label_key: str = 'labels') -> None:
+        if not top_k:
+            raise ConfigError('top_k', f'found {top_k!r}, expected at least one number.')
         self.top_k, self.label_key = top_k, label_key
         self.names = ['accuracy' if k == 1 else f'accuracy_top{k}' for k in top_k]
 
