@@ -1,6 +1,8 @@
 """Write a checkpoint's weights as one safetensors file, or as a Hugging Face folder."""
 
 import argparse
+import re
+from pathlib import Path
 
 from imoe.errors import UserError
 
@@ -15,28 +17,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from imoe.builder import load_model
-    from imoe.builder.testing import averaged_weights, saved_tokenizer
+    if args.output.endswith('.safetensors'):
+        _export_file(args)
+    else:
+        _check_folder(Path(args.output), args.max_shard_size)
+        _export_folder(args)
+    print(f'Wrote {args.output}.')
+
+
+def _export_file(args: argparse.Namespace) -> None:
+    if args.max_shard_size:
+        raise UserError('--max-shard-size applies to a folder, not to a single file.')
+    from imoe.builder.testing import averaged_weights
     from imoe.checkpoint import export_weights
+
+    export_weights(args.checkpoint, args.output, averaged_weights(args.checkpoint) if args.ema else {})
+
+
+def _check_folder(folder: Path, max_shard_size: str | None) -> None:
+    from imoe.checkpoint.reader import find
+
+    if max_shard_size and not re.fullmatch(r'\d+(\.\d+)? ?[KMGT]B', max_shard_size, re.IGNORECASE):
+        raise UserError(f'--max-shard-size: found {max_shard_size!r}, expected a size such as 500MB or 5GB.')
+    if folder.is_file() or folder.suffix in ('.pt', '.pth', '.bin', '.ckpt', '.safetensor'):
+        raise UserError(f'Cannot export to {folder}: give a folder, or a name ending in .safetensors.')
+    if find(folder):  # Commands that are given this folder would read the export from then on.
+        raise UserError(f'Cannot export to {folder}: it holds a checkpoint. Give a folder of its own.')
+
+
+def _export_folder(args: argparse.Namespace) -> None:
+    from imoe.arguments import under_key
+    from imoe.builder.testing import load_model, saved_tokenizer
     from imoe.data import load_tokenizer
 
-    if args.output.endswith('.safetensors'):
-        if args.max_shard_size:
-            raise UserError('--max-shard-size applies to a folder, not to a single file.')
-        export_weights(args.checkpoint, args.output, averaged_weights(args.checkpoint) if args.ema else {})
-    else:
-        model = load_model(args.checkpoint, ema=args.ema)
-        save = getattr(model, 'save_pretrained', None)
-        if save is None:
-            raise UserError(
-                f'{type(model).__name__} has no Hugging Face format. Export to a .safetensors file.'
-            )
-        tokenizer = load_tokenizer(name) if (name := saved_tokenizer(args.checkpoint)) else None
-        save(
-            args.output,
-            args.max_shard_size or '5GB',
-            **{'eos_token_id': tokenizer.eos_id} if tokenizer else {},
-        )
-        if tokenizer:
-            tokenizer.save(args.output)
-    print(f'Wrote {args.output}.')
+    model = load_model(args.checkpoint, ema=args.ema)
+    save = getattr(model, 'save_pretrained', None)
+    if save is None:
+        raise UserError(f'{type(model).__name__} has no Hugging Face format. Export to a .safetensors file.')
+    name = saved_tokenizer(args.checkpoint)
+    with under_key('train_data.dataset.tokenizer'):
+        tokenizer = load_tokenizer(name) if name else None
+    special_tokens = {'eos_token_id': tokenizer.eos_id} if tokenizer else {}
+    save(args.output, args.max_shard_size or '5GB', **special_tokens)
+    if tokenizer:
+        tokenizer.save(args.output)

@@ -1,9 +1,10 @@
 """Continue a prompt with a trained language model."""
 
 import argparse
+import sys
 from pathlib import Path
 
-from imoe.errors import UserError
+from imoe.errors import ConfigError, UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +25,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if not 0 <= args.seed < 2**64:
+        raise UserError(f'--seed: found {args.seed}, expected an integer from 0 to 2**64 - 1.')
+    if args.prompt.encode(errors='ignore').decode() != args.prompt:
+        raise UserError('--prompt is not UTF-8 text.')
+    if Path(args.model).is_file():
+        raise UserError(f'{args.model} is a file. Give a checkpoint, work directory or Hugging Face folder.')
+    try:
+        text = _continuation(args)
+    except ConfigError as error:  # What the library calls top_k, the user knows as --top-k.
+        option = error.key.removeprefix('model_')
+        if option not in vars(args):
+            raise
+        raise ConfigError('--' + option.replace('_', '-'), error.problem) from None
+    encoding = sys.stdout.encoding or 'utf-8'  # A model may write what the terminal cannot show.
+    print(text.encode(encoding, errors='replace').decode(encoding))
+
+
+def _continuation(args: argparse.Namespace) -> str:
     import torch
 
+    from imoe.arguments import under_key
     from imoe.builder import load_model
     from imoe.builder.testing import saved_tokenizer
     from imoe.builder.world import choose_device
@@ -44,7 +64,8 @@ def run(args: argparse.Namespace) -> None:
         model = loaded
     if not (args.tokenizer or source):
         raise UserError(f'--tokenizer is required: the config in {args.model} names none.')
-    tokenizer = load_tokenizer(args.tokenizer or source)
+    with under_key('tokenizer'):
+        tokenizer = load_tokenizer(args.tokenizer or source)
     if not (prompt := tokenizer.encode(args.prompt)):
         raise UserError('--prompt must hold at least one token.')
     ids = model.generate(
@@ -56,4 +77,4 @@ def run(args: argparse.Namespace) -> None:
         generator=torch.Generator(device).manual_seed(args.seed),
         eos_token_id=tokenizer.eos_id,
     )
-    print(tokenizer.decode(ids[0].tolist()))
+    return tokenizer.decode(ids[0].tolist())
