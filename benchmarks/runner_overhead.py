@@ -1,6 +1,6 @@
 """What the Runner adds to each iteration of a bare loop, beside what MMEngine's Runner adds.
 
-python -m benchmarks.runner_overhead [--iters 500] [--rounds 15]
+python -m benchmarks.runner_overhead [--periods N] [--rounds N] [--batch-sizes N ...]
 
 All three train the same tiny model on the same samples with the same optimizer. Both Runners have their
 default hooks and log every 50 iterations. Start-up and the final save are left out, and the data outlasts the
@@ -10,6 +10,7 @@ run, since MMEngine pauses for two seconds where an epoch wraps round.
 import argparse
 import contextlib
 import functools
+import itertools
 import os
 import statistics
 import sys
@@ -31,7 +32,7 @@ from imoe.registry import DATASETS, MODELS
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
 from benchmarks.harness import describe_machine, markdown_table, time_interleaved
 
-WIDTH, CLASSES, WARM_UP, LOG_PERIOD = 32, 4, 50, 50
+WIDTH, CLASSES, LOG_PERIOD = 32, 4, 50
 OPTIMIZER: dict[str, Any] = dict(lr=1e-3, fused=True)
 
 
@@ -106,34 +107,35 @@ def mmengine_runner(clock: Callable[[], None], iters: int, batch_size: int, fold
 LOOPS = {'bare loop': bare_loop, 'imoe': imoe_runner, 'MMEngine': mmengine_runner}
 
 
-def measure(iters: int, rounds: int, batch_size: int) -> dict[str, float]:
-    """The median over the rounds of each loop's mean seconds per iteration.
+def measure(periods: int, rounds: int, batch_size: int) -> dict[str, float]:
+    """Each loop's seconds per iteration: the median over all logging periods, so that logging counts.
 
     The clock is the process's CPU time, which counts every thread of the loggers but no other program.
     """
+    iters = (periods + 1) * LOG_PERIOD + 1  # The first period warms up.
     seconds: dict[str, list[float]] = {name: [] for name in LOOPS}
 
     def run(name: str) -> None:
         ticks: list[float] = []
         with tempfile.TemporaryDirectory() as folder:
-            LOOPS[name](lambda: ticks.append(time.process_time()), WARM_UP + iters + 1, batch_size, folder)
-        seconds[name].append((ticks[WARM_UP + iters] - ticks[WARM_UP]) / iters)
+            LOOPS[name](lambda: ticks.append(time.process_time()), iters, batch_size, folder)
+        seconds[name] += [(b - a) / LOG_PERIOD for a, b in itertools.pairwise(ticks[LOG_PERIOD::LOG_PERIOD])]
 
     with open(os.devnull, 'w') as nowhere, contextlib.redirect_stdout(nowhere):
         time_interleaved({name: functools.partial(run, name) for name in LOOPS}, rounds)
-    return {name: statistics.median(values[1:]) for name, values in seconds.items()}
+    return {name: statistics.median(values[periods:]) for name, values in seconds.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument('--iters', type=int, default=500, help='timed iterations in a round')
-    parser.add_argument('--rounds', type=int, default=15)
+    parser.add_argument('--periods', type=int, default=4, help='timed logging periods in a round')
+    parser.add_argument('--rounds', type=int, default=21)
     parser.add_argument('--batch-sizes', type=int, nargs='+', default=[8, 64])
     args = parser.parse_args()
     torch.set_num_threads(1)
     rows = []
     for batch_size in args.batch_sizes:
-        seconds = measure(args.iters, args.rounds, batch_size)
+        seconds = measure(args.periods, args.rounds, batch_size)
         bare = seconds['bare loop']
         ours, theirs = seconds['imoe'] - bare, seconds['MMEngine'] - bare
         rows.append(
