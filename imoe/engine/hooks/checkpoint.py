@@ -6,6 +6,7 @@ from imoe.arguments import PositiveInt
 from imoe.checkpoint import CheckpointStore, check_state
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.evaluation import Goal, Mode
+from imoe.engine.hooks.optimizer import OptimizerHook
 from imoe.engine.runner import Runner
 from imoe.engine.state import capture
 from imoe.errors import ConfigError, UserError
@@ -20,7 +21,8 @@ class CheckpointHook(Hook):
     Args:
         iter_period: Save every this many updates.
         epoch_period: When training by epoch, save every this many epochs; by default, every one.
-        max_num_checkpoints: How many to keep, apart from ``best``; by default, all.
+        max_num_checkpoints: How many to keep, apart from ``best``; by default, all. None is removed while
+            updates are failing.
         best_metric: The validation metric by which ``best`` is chosen; None keeps no ``best``.
         best_mode: ``'min'`` or ``'max'``. Optional for a loss.
         background: Copy the state to memory, and write it while training goes on.
@@ -94,7 +96,8 @@ class CheckpointHook(Hook):
         best, self._is_best = self._is_best, False
         self._store.wait()
         # Weights that give non-finite values may be beyond repair, and must not push out older ones.
-        self._store.keep = None if runner.skipped else self._keep
+        failing = any(isinstance(hook, OptimizerHook) and hook.failing for hook in runner.hooks)
+        self._store.keep = None if failing else self._keep
         background = self._background and not stopping
         self._store.save(runner.iter, capture(runner), periodic=periodic, best=best, background=background)
         self._saved = runner.iter if periodic else self._saved

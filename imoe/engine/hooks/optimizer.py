@@ -66,6 +66,11 @@ class OptimizerHook(Hook):
         self._max_nonfinite = max_nonfinite
         self._in_a_row = self._skipped = 0
 
+    @property
+    def failing(self) -> bool:
+        """Whether values have been non-finite since the last good update, other than by routine overflow."""
+        return self._in_a_row > 0
+
     def before_train(self, runner: Runner) -> None:
         if self._clip and self._clip.use_scale is not None:
             runner.logger.warning('grad_clip.use_scale has no effect: clipping follows unscaling.')
