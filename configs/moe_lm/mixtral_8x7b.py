@@ -6,6 +6,8 @@ _base_ = [
     '../_base_/default_runtime.py',
 ]
 
+# For 32 devices or more. The 8 experts of a layer each live on ranks of their own.
+parallel = dict(fsdp=True, expert=8)
 recompute = True
 log_config = dict(period=1)
 checkpoint_config = dict(iter_period=24, background=True)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from imoe.arguments import check_arguments, construct, under_key
+from imoe.builder.world import read_layout
 from imoe.checkpoint import load_weights
 from imoe.config.settings import PathLike, Settings
 from imoe.engine.executor import Executor
@@ -16,8 +17,7 @@ from imoe.errors import ConfigError
 from imoe.layers import recompute
 from imoe.parallel import World
 from imoe.parallel.initialization import Initializer, blocks_of, can_initialize_by_part
-from imoe.parallel.layout import Layout
-from imoe.parallel.replica import Replica
+from imoe.parallel.parallelize import StagedReplica, parallelize
 from imoe.registry import MODELS
 from imoe.seeding import seed_all
 
@@ -33,7 +33,7 @@ class _LoadFrom:
 
 def check_model(settings: Settings) -> None:
     MODELS.check(settings.model, 'model')
-    check_arguments(Layout, settings.parallel or {}, 'parallel')
+    read_layout(settings)
     if isinstance(settings.load_from, dict):
         check_arguments(_LoadFrom, settings.load_from, 'load_from')
     if isinstance(settings.compile, dict):
@@ -52,18 +52,28 @@ def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Mod
 
 
 def place_model(model: nn.Module, settings: Settings, seed: int, world: World) -> Executor:
-    """Give the result of ``construct_model`` its weights and its place on this rank."""
-    if can_initialize_by_part(model):
-        initializer = Initializer(model, seed)
-        for part in (*blocks_of(model), ''):
+    """Give the result of ``construct_model`` its weights, and cut it down to this rank's part."""
+    real, dtype = world.device.type != 'meta', autocast_dtype(settings)
+    initializer = Initializer(model, seed) if real and can_initialize_by_part(model) else None
+    has_blocks = bool(blocks_of(model))
+
+    def prepare(part: str) -> None:
+        module = model.get_submodule(part)
+        if initializer:
             initializer.fill(model, part, world.device)
-    model.to(world.device)
-    for block in list(blocks_of(model).values()) or [model]:
-        if settings.recompute:
-            recompute(block)
-        if settings.compile is not False:
-            block.compile(**settings.compile if isinstance(settings.compile, dict) else {})
-    return Executor(Replica(model, world), autocast_dtype(settings))
+        else:
+            module.to(world.device)
+        if settings.recompute and (part or not has_blocks):
+            recompute(module)
+        if settings.compile is not False and (part or not has_blocks):
+            module.compile(**settings.compile if isinstance(settings.compile, dict) else {})
+
+    replica = parallelize(model, world, prepare, dtype, settings.find_unused_parameters)
+    if not isinstance(replica, StagedReplica):
+        return Executor(replica, dtype)
+    from imoe.engine.staged_executor import StagedExecutor  # torch's pipelining is slow to import.
+
+    return StagedExecutor(replica, dtype)
 
 
 def autocast_dtype(settings: Settings) -> torch.dtype | None:

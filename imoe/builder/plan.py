@@ -6,7 +6,9 @@ from typing import Any
 from imoe.builder.checking import check_config
 from imoe.builder.data import accumulation_steps
 from imoe.builder.hooks import build_hooks
+from imoe.builder.memory import Memory, plan_memory
 from imoe.builder.model import construct_model
+from imoe.builder.world import read_layout
 from imoe.config import Config
 from imoe.engine.hook import arrange
 from imoe.engine.hooks.expert_bias import bias_balanced
@@ -14,19 +16,28 @@ from imoe.layers import count_parameters
 from imoe.solver import build_optimizer, build_schedule, plan_groups
 
 
-def describe_run(config: Config | Mapping[str, Any]) -> str:
-    """Check the config, build its model on the meta device, and describe the run."""
+def describe_run(config: Config | Mapping[str, Any], world_size: int | None = None) -> str:
+    """Check the config, build its model on the meta device, and describe the run.
+
+    Args:
+        world_size: By default, the fewest ranks that the layout takes.
+    """
     settings = check_config(config)
     assert settings.optimizer is not None and settings.train_data is not None
+    layout = read_layout(settings)
+    size = world_size or layout.fewest_ranks
+    layout.check_world(size)
     try:
         model = construct_model(settings, 0, meta=True)
     except (RuntimeError, NotImplementedError):  # A constructor that reads its tensors needs real ones.
         model = construct_model(settings, 0)
+    layout.check_model(model)
     groups = plan_groups(model, settings.optimizer)
     total, active = count_parameters(model)
-    accumulation, batch_size = accumulation_steps(settings, 1), settings.train_data['batch_size']
+    ranks, batch_size = size // layout.model_ranks, settings.train_data['batch_size']
+    steps = accumulation_steps(settings, ranks)
     iters, epochs = settings.length()
-    hooks = arrange(build_hooks(settings, accumulation, bool(bias_balanced(model))))
+    hooks = arrange(build_hooks(settings, steps, bool(bias_balanced(model))))
     policy = {key: value for key, value in (settings.lr_config or {}).items() if key != 'advance_on_skip'}
     if iters:  # Some of a policy's mistakes show only beside the rates and the length.
         build_schedule(policy or None, build_optimizer(model, settings.optimizer, groups=groups), iters)
@@ -34,8 +45,17 @@ def describe_run(config: Config | Mapping[str, Any]) -> str:
         'model': type(model).__name__,
         'parameters': f'{total:,} in total, {active:,} active',
         'optimizer': f'{settings.optimizer["type"]}, parameter groups: {len(groups)}',
-        'batch': f'{batch_size * accumulation} = {batch_size} x {accumulation} accumulated',
+        'layout': layout.describe(size),
+        'batch': f'{batch_size * steps * ranks} = {batch_size} x {steps} accumulated x {ranks} data-parallel',
         'length': f'{iters:,} iterations' if iters else f'{epochs} epochs',
         'hooks': ', '.join(hook.name for hook in hooks),
+        'memory': _describe_memory(max(plan_memory(model, settings, groups, layout, size), key=sum)),
     }
     return '\n'.join(f'{name + ":":<12}{text}' for name, text in rows.items())
+
+
+def _describe_memory(memory: Memory) -> str:
+    parts = {**memory._asdict(), 'total': sum(memory)}
+    unit, scale = ('GiB', 2**30) if parts['total'] >= 2**30 else ('MiB', 2**20)
+    lines = [f'  {name + ":":<12}{n / scale:10,.2f} {unit}  ({n:,} bytes)' for name, n in parts.items()]
+    return '\n'.join(['of the fullest rank, without activations and the weights gathered for a pass', *lines])

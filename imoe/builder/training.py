@@ -8,13 +8,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from imoe import ops
 from imoe.builder import data, model
 from imoe.builder.checking import as_config, check_config
 from imoe.builder.hooks import build_hooks
+from imoe.builder.restarts import is_restart, note_launch
 from imoe.builder.work_dir import claiming, copy_records, write_config
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, CheckpointStore
+from imoe.checkpoint.ranks import Ranks
 from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.engine import Runner
@@ -44,9 +48,11 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
     with ExitStack() as resources:
         world = resources.enter_context(joining_world(settings))
         log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
-        if world.rank == 0:
-            resources.enter_context(claiming(work_dir))
+        ranks = Ranks()
+        ranks.first(lambda: resources.enter_context(claiming(work_dir)))
         store = CheckpointStore(work_dir / 'checkpoints')
+        if ranks.first(lambda: is_restart(work_dir)):
+            resume = True
         if store.exists() and not (resume or settings.resume_from):
             raise ConfigError('work_dir', f'{work_dir} holds the checkpoints of an earlier run. {_WAYS_ON}')
         if world.rank == 0:
@@ -62,8 +68,8 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
             restore(runner, checkpoint)
             if (aside := store.set_aside_after(checkpoint.iteration)) and world.rank == 0:
                 copy_records(work_dir, aside)
-        if world.rank == 0:
-            write_config(work_dir, resolved)
+        ranks.first(lambda: write_config(work_dir, resolved))
+        ranks.first(lambda: note_launch(work_dir))
         runner.resources.push(resources.pop_all())
     return runner
 
@@ -93,6 +99,7 @@ def _find_checkpoint(
 def _assemble(settings: Settings, config: Config, world: World, checkpoint: Checkpoint | None) -> Runner:
     assert settings.optimizer is not None
     network = model.construct_model(settings, config.seed)
+    world.layout.check_model(network)
     groups = plan_groups(network, settings.optimizer)  # On the whole model, before any of it is sharded.
     total, active = count_parameters(network)
 
@@ -122,6 +129,7 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
         ignored = 'total_epochs' if settings.by_iter else 'total_iters'
         logger.warning(f'{ignored}={unused} has no effect, since by_iter is {settings.by_iter}.')
     logger.info(f'work_dir: {config.work_dir}, seed: {config.seed}, device: {world.device}')
+    logger.info(f'layout: {world.layout.describe(world.size)}, {torch.get_num_threads()} threads each')
     logger.info(f'model: {type(network).__name__}, {total:,} parameters, {active:,} active')
     logger.info(f'data: {loader.size:,} samples, {loader.global_batch_size} an update, {iters:,} updates')
     logger.info(f'ops: {ops.backend(world.device)}')

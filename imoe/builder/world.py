@@ -1,22 +1,42 @@
 """The device and the processes that a config asks for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from contextlib import AbstractContextManager
 
 import torch
 
-from imoe.config.settings import Settings
+from imoe.arguments import construct
+from imoe.config.settings import DistSettings, Settings
 from imoe.errors import ConfigError
 from imoe.parallel import World
+from imoe.parallel.joining import joining, launched_ranks
+from imoe.parallel.layout import Layout
 
 
-@contextmanager
-def joining_world(settings: Settings) -> Iterator[World]:
-    torch.backends.cudnn.benchmark = settings.CUDNN_BENCHMARK
-    yield World(device=choose_device(settings.model_device))
+def read_layout(settings: Settings) -> Layout:
+    return construct(Layout, settings.parallel or {}, 'parallel')
 
 
-def choose_device(name: str) -> torch.device:
+def joining_world(settings: Settings, training: bool = True) -> AbstractContextManager[World]:
+    """Join the launched ranks. One process may evaluate a model that trains in any layout."""
+    size, options = launched_ranks(), DistSettings(**settings.dist_params or {})
+    layout = read_layout(settings) if training or size > 1 else Layout()
+    layout.check_world(size)
+    if size > 1 and ':' in settings.model_device:
+        raise ConfigError(
+            'model_device', f"found {settings.model_device!r}, but each rank needs its own. Use 'cuda'."
+        )
+    device = choose_device(settings.model_device, int(os.environ.get('LOCAL_RANK', 0)))
+    backend = options.backend or ('nccl' if device.type == 'cuda' else 'gloo')
+    if size > 1 and backend == 'nccl' and device.type != 'cuda':
+        raise ConfigError(
+            'dist_params.backend', "found 'nccl', which needs CUDA devices. Use 'gloo' or None."
+        )
+    torch.backends.cudnn.benchmark = settings.CUDNN_BENCHMARK and training
+    return joining(layout, device, backend, options.timeout)
+
+
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
     if name == 'auto':
         name = 'cuda' if torch.cuda.is_available() else 'cpu'
     kind, colon, index = name.partition(':')
@@ -26,8 +46,11 @@ def choose_device(name: str) -> torch.device:
         )
     if kind == 'cpu':
         return torch.device('cpu')
-    number, count = int(index or 0), torch.cuda.device_count()
+    number, count = int(index or local_rank), torch.cuda.device_count()
     if number >= count:
-        raise ConfigError('model_device', f"found {name!r}, but torch sees {count} CUDA devices. Use 'auto'.")
+        cure = 'Start fewer ranks on each machine' if count and local_rank else "Use 'auto' or 'cpu'"
+        raise ConfigError(
+            'model_device', f'needs cuda:{number}, but torch sees {count} CUDA devices. {cure}.'
+        )
     torch.cuda.set_device(number)
     return torch.device('cuda', number)

@@ -1,8 +1,10 @@
 """Train from a config."""
 
 import argparse
+import os
 
 from imoe.cli.options import add_config_arguments, read_config
+from imoe.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--dry-run', action='store_true', help='check the config and print the plan, without data'
     )
+    parser.add_argument('--world-size', type=int, metavar='N', help='the ranks that --dry-run plans for')
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.world_size is not None and not (args.dry_run and args.world_size > 0):
+        raise UserError(
+            '--world-size takes 1 or more, with --dry-run. tools/dist_train.sh starts real ranks.'
+        )
     config = read_config(args, work_dir=args.work_dir, seed=args.seed)
     if args.load_from and isinstance(config.get('load_from'), dict):
         config.load_from.path = args.load_from  # Its allow_missing and strict still apply.
@@ -34,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         from imoe.builder.plan import describe_run
 
-        print(describe_run(config))
+        if os.environ.get('RANK', '0') == '0':
+            print(describe_run(config, args.world_size or int(os.environ.get('WORLD_SIZE', 0))))
         return 0
     from imoe.builder import build_runner
 

@@ -39,11 +39,10 @@ class Executor:
             seed_all(seed, batch.slot, device=self.world.device)
             with self.replica.accumulating(last=batch is micro_batches[-1]):
                 output, factor = self._forward(batch)
-                scale = loss_scale * factor if batch.rows else 0.0
-                terms = [term * (scale / count_of(name, counts)) for name, term in output.losses.items()]
-                sum(terms[1:], terms[0]).backward()
+                objective(output.losses, counts, loss_scale * factor if batch.rows else 0.0).backward()
             if batch.rows:
                 tally.add(output, factor, batch.rows)
+        self.replica.finish()
         return tally.summarize(counts, self.world)
 
     def evaluate(self, batch: MicroBatch, tally: Tally) -> Any:
@@ -75,6 +74,12 @@ class Executor:
     def _forward(self, batch: MicroBatch) -> tuple[ModelOutput, int]:
         with self.autocast():
             return as_output(_call(self.replica, self.to_device(batch.data)), batch.rows)
+
+
+def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: float) -> Tensor:
+    """One micro-batch's share of the global batch's loss, times ``scale``."""
+    terms = [term * (scale / count_of(name, counts)) for name, term in losses.items()]
+    return sum(terms[1:], terms[0])
 
 
 def _call(function: Callable[..., Any], data: Any) -> Any:

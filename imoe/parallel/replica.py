@@ -1,10 +1,16 @@
 """This rank's part of a model, as the executors see it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
 
+from imoe.errors import ConfigError
 from imoe.parallel.world import World
 
 
@@ -24,8 +30,106 @@ class Replica:
         return self.model(*args, **kwargs)
 
     def accumulating(self, last: bool) -> AbstractContextManager:
-        """Goes around one micro-batch's two passes. Gradients are exchanged after the ``last`` only."""
+        """Goes around one micro-batch's two passes. ``last`` marks the last of an update."""
         return nullcontext()
+
+    def finish(self) -> None:
+        """Complete the gradients of an update."""
 
     def rest(self) -> None:
         """Return the parameters to their stored form, after forward passes without backward."""
+
+
+class DataParallelReplica(Replica):
+    """A whole copy of the model under DDP."""
+
+    def __init__(self, model: nn.Module, world: World, find_unused: bool) -> None:
+        super().__init__(model, world)
+        self._wrapped = DistributedDataParallel(model, find_unused_parameters=find_unused)
+        self._wrapped.register_comm_hook(None, self._sum)
+        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._summed = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._wrapped if torch.is_grad_enabled() else self.model)(*args, **kwargs)
+
+    def accumulating(self, last: bool) -> AbstractContextManager:
+        return nullcontext() if last else self._wrapped.no_sync()
+
+    def finish(self) -> None:
+        summed, self._summed = self._summed, 0
+        if summed < len(self._trainable):  # DDP would notice only after this update had been applied.
+            unused = [name for name, p in self.model.named_parameters() if p.requires_grad and p.grad is None]
+            which = ', '.join(unused[:5]) or 'some parameters'
+            raise ConfigError('find_unused_parameters', f'must be True, since {which} got no gradient.')
+        copy_first_buffers(self.model, dist.group.WORLD)
+
+    def _sum(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        # DDP regroups its buckets after the first update, which changes the order of gloo's additions. One
+        # exchange per tensor keeps a resumed run identical to an unbroken one.
+        buffer, self._summed = bucket.buffer(), self._summed + len(bucket.parameters())
+        if buffer.is_cuda or buffer.is_sparse:
+            return dist.all_reduce(buffer, async_op=True).get_future().then(lambda done: done.value()[0])
+        parts = buffer.split([parameter.numel() for parameter in bucket.parameters()])
+        futures = [dist.all_reduce(part, async_op=True).get_future() for part in parts]
+
+        def collect(done: torch.futures.Future) -> Tensor:
+            for future in done.value():
+                future.value()  # Raises what the exchange raised.
+            return buffer
+
+        return torch.futures.collect_all(futures).then(collect)
+
+
+class ShardedReplica(Replica):
+    """A model with FSDP units, split experts, or both.
+
+    Args:
+        roots: The outermost modules that are called: the model, or its stages.
+        whole: Parameters that FSDP leaves alone, and of which all ranks of ``holders`` have a copy.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        world: World,
+        roots: Sequence[nn.Module],
+        whole: Sequence[nn.Parameter],
+        holders: ProcessGroup,
+    ) -> None:
+        super().__init__(model, world)
+        self.roots, self._holders = roots, holders
+        self._whole = [parameter for parameter in whole if parameter.requires_grad]
+        self._units: list[Any] = [m for root in roots for m in root.modules() if hasattr(m, 'reshard')]
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        # Shards are exchanged after every micro-batch: to wait would take the memory of whole gradients.
+        for unit in () if self.world.layout.fsdp else self._units:
+            unit.set_requires_gradient_sync(last, recurse=False)
+        yield
+
+    def finish(self) -> None:
+        if self._holders.size() == 1:
+            return
+        if self._whole:
+            gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._whole]
+            used = gradients[0].new_tensor([parameter.grad is not None for parameter in self._whole])
+            flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)])
+            dist.all_reduce(flat, group=self._holders)
+            used, *totals = flat.split([len(used), *(gradient.numel() for gradient in gradients)])
+            for parameter, total, users in zip(self._whole, totals, used.tolist(), strict=True):
+                parameter.grad = total.view_as(parameter).to(parameter.dtype) if users else None
+        copy_first_buffers(self.model, self._holders)
+
+    def rest(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+
+def copy_first_buffers(model: nn.Module, group: Any) -> None:
+    """Give all ranks the first one's running statistics, so that they evaluate the model that is saved."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                dist.broadcast(buffer, group=group, group_src=0)

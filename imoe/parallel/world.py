@@ -21,6 +21,7 @@ class World:
 
     Attributes:
         group: A gloo group of all ranks, so that exchanging plain values never waits for a GPU.
+        timeout: The seconds that a collective waits for a rank, or 0 for torch's default.
     """
 
     rank: int = 0
@@ -28,6 +29,7 @@ class World:
     device: torch.device = field(default_factory=lambda: torch.device('cpu'))
     layout: Layout = field(default_factory=Layout)
     group: Any = None
+    timeout: float = 0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's ``value``, by rank."""

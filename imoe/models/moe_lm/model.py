@@ -130,13 +130,24 @@ class MoELM(nn.Module):
             lengths: ``[batch]``, the real tokens of rows that are padded on the right.
             attention_mask: ``[batch, length]``, 0 for padding anywhere. ``lengths`` is faster.
         """
-        mask = real_tokens(input_ids, lengths, attention_mask)
-        targets = next_tokens(input_ids, labels, mask)
-        hidden, routing = self.features(input_ids, mask, None if attention_mask is None else mask)
+        _, targets, mask, visible = self.token_inputs(input_ids, labels, lengths, attention_mask)
+        hidden, routing = self.features(input_ids, mask, visible)
         losses = {'cross_entropy': self.head(hidden, targets)}
         if self.training:
             losses |= self.routing_loss(routing.values())
         return ModelOutput(losses, routing=routing)
+
+    def token_inputs(
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        lengths: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The ids, the targets and the two masks of ``features``: all by position, so they can be cut."""
+        mask = real_tokens(input_ids, lengths, attention_mask)
+        self._check_length(input_ids.shape[1])
+        return input_ids, next_tokens(input_ids, labels, mask), mask, None if attention_mask is None else mask
 
     def loss_counts(
         self,

@@ -1,0 +1,65 @@
+"""The bytes that a rank holds between updates, found by laying the model out on the meta device."""
+
+import copy
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from imoe.builder.model import place_model
+from imoe.config.settings import Settings
+from imoe.parallel.gradients import local
+from imoe.parallel.joining import pretending
+from imoe.parallel.layout import Layout
+from imoe.solver import build_optimizer
+from imoe.solver.build import Group
+
+
+class Memory(NamedTuple):
+    weights: int
+    gradients: int
+    optimizer: int
+
+
+def plan_memory(
+    model: nn.Module, settings: Settings, groups: list[Group], layout: Layout, size: int
+) -> list[Memory]:
+    """For the first rank of each pipeline rank's group, which has the largest shards. ``model`` is kept."""
+    state = _state_shapes(copy.deepcopy(model), settings, groups)
+    plans = []
+    for rank in range(0, size, size // layout.pipeline):
+        with pretending(layout, rank, size) as world:
+            part = place_model(copy.deepcopy(model), settings, 0, world).model
+            shards = {name: local(parameter) for name, parameter in part.named_parameters()}
+            trainable = [
+                shards[name] for name, parameter in part.named_parameters() if parameter.requires_grad
+            ]
+        optimizer = sum(_scaled(t, shard) for name, shard in shards.items() for t in state.get(name, ()))
+        plans.append(
+            Memory(sum(t.nbytes for t in shards.values()), sum(t.nbytes for t in trainable), optimizer)
+        )
+    return plans
+
+
+def _state_shapes(model: nn.Module, settings: Settings, groups: list[Group]) -> dict[str, list[Tensor]]:
+    """What the optimizer keeps for each parameter, from one step on a miniature with sizes of at most 2."""
+    assert settings.optimizer is not None
+    for parameter in model.parameters():
+        miniature = torch.ones([min(size, 2) for size in parameter.shape], dtype=parameter.dtype)
+        torch.utils.swap_tensors(parameter, nn.Parameter(miniature, parameter.requires_grad))
+        parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
+    optimizer = build_optimizer(model, settings.optimizer, groups=groups)
+    optimizer.step()
+    return {
+        name: [value for value in optimizer.state.get(parameter, {}).values() if isinstance(value, Tensor)]
+        for name, parameter in model.named_parameters()
+    }
+
+
+def _scaled(state: Tensor, shard: Tensor) -> int:
+    """The bytes of a miniature's state at the size of ``shard``."""
+    if state.ndim != shard.ndim:
+        return state.nbytes
+    sizes = zip(state.shape, shard.shape, strict=True)
+    return state.itemsize * math.prod(full if small == 2 else small for small, full in sizes)

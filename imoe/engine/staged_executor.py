@@ -1,0 +1,124 @@
+"""Forward and backward passes of a language model whose layers or sequences are divided over ranks."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import pipelining
+
+from imoe.data import MicroBatch
+from imoe.engine.executor import Executor, objective
+from imoe.engine.tally import Summary, Tally
+from imoe.layers import RoutingSums
+from imoe.models import ModelOutput
+from imoe.parallel.parallelize import StagedReplica
+from imoe.parallel.stage import Job, cut_tokens
+from imoe.seeding import seed_all
+
+
+class StagedExecutor(Executor):
+    """Hands the micro-batches to this rank's stages, and lets one of torch's pipeline schedules run them."""
+
+    replica: StagedReplica
+
+    def __init__(self, replica: StagedReplica, dtype: torch.dtype | None = None) -> None:
+        super().__init__(replica, dtype)
+        self._stages: Sequence[Any] = replica.roots
+        self._context_rank = replica.meshes.tokens.get_local_rank('context')
+        # A schedule is fixed to one number and shape of micro-batches, and holds buffers for them.
+        self._schedule = functools.lru_cache(maxsize=4)(self._build_schedule)
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float, seed: int) -> Summary:
+        counts, tally = self.world.sum(self.count(micro_batches)), Tally()
+        shape = self._queue(
+            micro_batches,
+            tally,
+            seed,
+            lambda losses, rows: objective(losses, counts, loss_scale if rows else 0.0),
+        )
+        if self.world.layout.pipeline == 1:
+            for batch in micro_batches:
+                with self.replica.accumulating(last=batch is micro_batches[-1]):
+                    self._stages[0]().backward()
+        else:
+            # The last stage returns its loss, so the targets only serve to be split.
+            schedule = self._schedule(len(micro_batches), shape, True)
+            schedule.step(target=torch.zeros(len(micro_batches)), return_outputs=False)
+        self.replica.finish()
+        return tally.summarize(counts, self.world)
+
+    def evaluate(self, batch: MicroBatch, tally: Tally) -> None:
+        shape = self._queue([batch], tally, 0, lambda losses, rows: losses['cross_entropy'])
+        if self.world.layout.pipeline == 1:
+            self._stages[0]()
+        else:
+            self._schedule(1, shape, False).step(return_outputs=False)
+
+    def _queue(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        tally: Tally,
+        seed: int,
+        loss_of: Callable[[dict[str, Tensor], int], Tensor],
+    ) -> torch.Size:
+        """Give every stage its jobs, and return the shape of their tokens."""
+
+        @contextmanager
+        def context(slot: int, stage: int) -> Iterator[None]:
+            seed_all(seed, slot, stage, self._context_rank, device=self.world.device)
+            with self.autocast():
+                yield
+
+        def finish(rows: int, losses: dict[str, Tensor], routing: dict[str, RoutingSums]) -> Tensor | None:
+            if rows:
+                tally.add(ModelOutput(losses, routing=routing), 1, rows)
+            return loss_of(losses, rows) if losses else None
+
+        data = [self.to_device(batch.data) for batch in micro_batches]
+        stretches = cut_tokens(self.model, data, self._context_rank, self.world.layout.context)
+        for stage in self._stages:
+            stage.part.training = self.model.training
+            stage.jobs.extend(
+                Job(
+                    tokens,
+                    functools.partial(context, batch.slot, stage.index),
+                    functools.partial(finish, batch.rows),
+                )
+                for tokens, batch in zip(stretches, micro_batches, strict=True)
+            )
+        return stretches[0].ids.shape
+
+    def _build_schedule(self, count: int, shape: torch.Size, training: bool) -> Any:
+        """Stating the shapes spares the extra forward pass with which torch would find them."""
+
+        def blank(*size: int) -> Tensor:
+            return torch.empty(size, device='meta', requires_grad=training)
+
+        group, stages = self.replica.meshes.tokens.get_group('pipeline'), []
+        for stage in self._stages:
+            passed = (blank(*shape, stage.part.hidden_size), blank(stage.carry_size))
+            inputs, outputs = (
+                passed if stage.index else (),
+                passed if stage.index < stage.count - 1 else (blank(),),
+            )
+            device = self.world.device
+            stages.append(
+                pipelining.PipelineStage(
+                    stage, stage.index, stage.count, device, inputs, outputs, group=group
+                )
+            )
+
+        # 1F1B holds the fewest activations, but only fits some numbers of micro-batches.
+        ranks = group.size()
+        kind: Any
+        if len(stages) == 1:
+            kind = pipelining.Schedule1F1B if training and count >= ranks else pipelining.ScheduleGPipe
+        elif training and count % ranks == 0:
+            kind = pipelining.ScheduleInterleaved1F1B
+        else:
+            kind = pipelining.ScheduleLoopedBFS
+        loss_fn = (lambda loss, target: loss) if training else None
+        return kind(stages if len(stages) > 1 else stages[0], count, loss_fn, scale_grads=False)

@@ -1,0 +1,91 @@
+"""Join the ranks that torchrun has started, and say plainly when one of them is lost."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from imoe.errors import RunError
+from imoe.parallel.layout import Layout
+from imoe.parallel.meshes import set_timeout
+from imoe.parallel.world import World
+
+_START_SECONDS = 1800  # Machines can be slow to start, however quickly a frozen rank is to be noticed.
+
+
+def launched_ranks() -> int:
+    """The size of the world that this process was started in."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get('WORLD_SIZE', 1))
+
+
+@contextmanager
+def joining(layout: Layout, device: torch.device, backend: str, timeout: float) -> Iterator[World]:
+    """Be one of the ranks. A process group that the caller has set up is used, and left as it is."""
+    if launched_ranks() == 1:
+        yield World(device=device, layout=layout)
+        return
+    owned = not dist.is_initialized()
+    try:
+        if owned:
+            _initialize(device, backend)
+        group = dist.new_group(backend='gloo', timeout=timedelta(seconds=_START_SECONDS))
+        dist.barrier(group)
+        for each in (group, dist.group.WORLD) if owned else (group,):
+            set_timeout(each, timeout)
+        yield World(dist.get_rank(), dist.get_world_size(), device, layout, group, timeout)
+    except RuntimeError as error:
+        if explanation := _explain(error, timeout):
+            raise RunError(
+                f'{explanation} The checkpoints are intact; --resume continues the run.'
+            ) from error
+        raise
+    # After an error the groups are left to the end of the process: taking them down could wait for ever.
+    if owned:
+        dist.barrier(group)
+        dist.destroy_process_group()
+
+
+@contextmanager
+def pretending(layout: Layout, rank: int, size: int) -> Iterator[World]:
+    """Be rank ``rank`` of a world that does not exist, on the meta device."""
+    if size == 1:
+        yield World(device=torch.device('meta'), layout=layout)
+        return
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group('fake', store=FakeStore(), rank=rank, world_size=size)
+    try:
+        yield World(rank, size, torch.device('meta'), layout)
+    finally:
+        dist.destroy_process_group()
+
+
+def _initialize(device: torch.device, backend: str) -> None:
+    patience = timedelta(seconds=_START_SECONDS)
+    store, rank, size = next(dist.rendezvous('env://', timeout=patience))
+    if os.environ.get('TORCHELASTIC_USE_AGENT_STORE') == 'True':
+        # That store outlives a restart, and gloo would dial the addresses of the dead ranks.
+        store = dist.PrefixStore(f'attempt {os.environ.get("TORCHELASTIC_RESTART_COUNT")}', store)
+    bound = device if backend == 'nccl' else None
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=bound
+    )
+
+
+def _explain(error: BaseException | None, timeout: float) -> str | None:
+    """What a failed collective means, or None for any other error. Pipelines wrap theirs."""
+    while error is not None and not isinstance(error, RunError):
+        text = str(error)
+        if isinstance(error, dist.DistError) or re.search('gloo|nccl', text, re.IGNORECASE):
+            if re.search('timed out|timeout', text, re.IGNORECASE):
+                return (
+                    f'A rank did not answer within {timeout:g} s (dist_params.timeout): it is frozen or slow.'
+                )
+            if re.search(r'closed|reset|broken pipe|remote process exited', text, re.IGNORECASE):
+                return 'Lost contact with another rank, which has probably died.'
+        error = error.__cause__
+    return None

@@ -1,0 +1,80 @@
+"""FSDP2 over the ranks that hold the same weights: sharded if the layout says ``fsdp``, else replicated."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from imoe.layers import Router
+from imoe.parallel.gradients import local
+
+
+class Sharder:
+    """Makes modules into FSDP units, innermost first.
+
+    Scalars, vectors and routers stay whole and in fp32 on every rank. They are a sliver of the weights, FSDP
+    cannot shard a scalar, and norms and routing need the precision.
+
+    Args:
+        dtype: The type in which weights are gathered. Gradients are summed in fp32.
+        unused: Whether ranks may differ in which parameters they use.
+
+    Attributes:
+        whole: The parameters left whole, whose gradients the caller must sum.
+    """
+
+    def __init__(self, dtype: torch.dtype | None, unused: bool) -> None:
+        self._dtype, self._unused = dtype, unused
+        self._ignored: set[nn.Parameter] = set()
+        self.whole: list[nn.Parameter] = []
+
+    def shard(self, module: nn.Module, mesh: DeviceMesh, keep_small: bool = True) -> None:
+        """Make a unit of all in ``module`` that is not yet in one."""
+        replicas, shards = mesh['replicate'].size(), mesh['shard'].size()
+        if replicas * shards == 1:  # Experts of which no other rank has a copy.
+            self._ignored.update(module.parameters())
+            return
+        for parameter in _small_parameters(module) if keep_small else ():
+            if parameter not in self._ignored:
+                self._ignored.add(parameter)
+                self.whole.append(parameter)
+        # Autocast converts the inputs where it helps. FSDP would round rotary angles and labels too.
+        policy = MixedPrecisionPolicy(self._dtype, self._dtype and torch.float32, cast_forward_inputs=False)
+        unit = fully_shard(
+            module,
+            mesh=mesh['shard'] if replicas == 1 else mesh['replicate', 'shard'],
+            shard_placement_fn=lambda parameter: _even_dimension(parameter, shards),
+            mp_policy=policy,
+            ignored_params={parameter for parameter in module.parameters() if parameter in self._ignored},
+        )
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum.
+        if self._unused:
+            unit.set_reduce_scatter_unused_params(True)
+
+    def keep_stream_in_fp32(self, model: nn.Module) -> None:
+        """Autocast leaves embeddings, and so the residual stream, in fp32. Do the same for sharded ones."""
+        for module in model.modules() if self._dtype else ():
+            if isinstance(module, nn.Embedding):
+                module.register_forward_hook(_output_to_fp32)
+
+
+def _output_to_fp32(module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
+    return output.float()
+
+
+def _small_parameters(module: nn.Module) -> Iterable[nn.Parameter]:
+    for owner in module.modules():
+        for parameter in owner.parameters(recurse=False):
+            if local(parameter) is parameter and (parameter.ndim <= 1 or isinstance(owner, Router)):
+                yield parameter
+
+
+def _even_dimension(parameter: nn.Parameter, shards: int) -> Shard:
+    """FSDP pads the first dimension: 8 experts over 64 ranks would take the memory of 64."""
+    taken = {getattr(placement, 'dim', None) for placement in getattr(parameter, 'placements', ())}
+    even = [dim for dim, size in enumerate(local(parameter).shape) if size % shards == 0]
+    return Shard(min(even, key=lambda dim: dim in taken, default=0))

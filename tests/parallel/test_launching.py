@@ -1,0 +1,144 @@
+"""The launch scripts, with real torchrun on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from imoe.checkpoint import Checkpoint
+from imoe.config import dump_config
+from imoe.engine import Hook
+from imoe.registry import HOOKS
+from tests.parallel.runs import assert_identical_run, assert_same_run, free_port, lm_config, train_all
+from tests.toys import checkpoints, records
+
+pytestmark = pytest.mark.slow
+TOOLS = Path(__file__).parents[2] / 'tools'
+
+
+@HOOKS.register_module(force=True)
+class Mishap(Hook):
+    """Signals rank 1, or its launcher, during the fourth update. It happens once in a work directory."""
+
+    def __init__(self, signal_name, launcher=False):
+        self.number, self.launcher = getattr(signal, signal_name), launcher
+
+    def before_train_iter(self, runner):
+        note = runner.work_dir / 'mishap'
+        if runner.iter == 3 and runner.rank == 1 and not note.exists():
+            note.touch()
+            os.kill(os.getppid() if self.launcher else os.getpid(), self.number)
+            time.sleep(1)
+
+
+def write_config(tmp_path, name, mishap=None, **changes):
+    config = lm_config(
+        tmp_path / name,
+        custom_imports=dict(imports=['tests.parallel.test_launching']),
+        checkpoint_config=dict(iter_period=2),
+        **dict(parallel=dict(fsdp=True, expert=2), log_level='INFO') | changes,
+    )
+    config['custom_hooks'] += [dict(type='Mishap', **mishap)] if mishap else []
+    (tmp_path / f'{name}.py').write_text(dump_config(config))
+    return tmp_path / f'{name}.py'
+
+
+def start(script, *arguments, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != 'OMP_NUM_THREADS'}
+    return subprocess.Popen(
+        [TOOLS / script, *map(str, arguments)],
+        env=inherited
+        | {'PYTHON': sys.executable}
+        | {name: str(value) for name, value in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output = process.communicate(timeout=600)[0]
+    finally:
+        process.terminate()
+    assert process.returncode == status, output
+    assert 'Traceback' not in output, output
+    return output
+
+
+def test_two_nodes_train_together_and_dist_test_repeats_the_loss(tmp_path):
+    config, port = write_config(tmp_path, 'nodes'), free_port()
+    nodes = [
+        start('dist_train.sh', config, 2, NNODES=2, NODE_RANK=node, MASTER_ADDR='127.0.0.1', PORT=port)
+        for node in (0, 1)
+    ]
+    log, _ = map(finish, nodes)
+    assert f'4 ranks = data 4, FSDP, expert 2, {max(1, len(os.sched_getaffinity(0)) // 2)} threads' in log
+    train_all([lm_config(tmp_path / 'one')])
+    assert_same_run(tmp_path / 'nodes', tmp_path / 'one')
+
+    result = json.loads(finish(start('dist_test.sh', config, tmp_path / 'nodes', 2)).splitlines()[-1])
+    assert result['loss'] == pytest.approx(records(tmp_path / 'one', 'val')[-1]['loss'], 1e-5)
+
+
+def test_a_job_whose_rank_is_killed_restarts_and_ends_identical(tmp_path):
+    finish(start('dist_train.sh', write_config(tmp_path, 'unbroken'), 2))
+    config = write_config(tmp_path, 'killed', dict(signal_name='SIGKILL'))
+    assert 'Resuming from' in finish(start('dist_train.sh', config, 2, MAX_RESTARTS=1))
+    assert_identical_run(tmp_path / 'killed', tmp_path / 'unbroken')
+
+    # A new launch is no restart, however often it is retried.
+    output = finish(start('dist_train.sh', config, 2, MAX_RESTARTS=1), status=2)
+    assert output.count('--resume') == 1
+
+
+def test_a_dead_rank_ends_the_job_plainly(tmp_path):
+    config = write_config(tmp_path, 'run', dict(signal_name='SIGKILL'))
+    assert 'Rank 1 was killed by signal 9' in finish(start('dist_train.sh', config, 2), status=1)
+    assert Checkpoint(tmp_path / 'run').iteration == 2
+
+
+@pytest.mark.parametrize('layout', [{}, dict(pipeline=2)], ids=str)
+def test_a_frozen_rank_ends_the_job_after_the_timeout(tmp_path, layout):
+    mishap = dict(signal_name='SIGSTOP')
+    config = write_config(tmp_path, 'run', mishap, dist_params=dict(timeout=20), parallel=layout)
+    output = finish(start('dist_train.sh', config, 2, TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1), status=1)
+    assert 'did not answer within 20 s' in output
+    assert Checkpoint(tmp_path / 'run').iteration == 2
+
+
+def test_sigterm_to_the_launcher_saves_on_all_ranks(tmp_path):
+    config = write_config(tmp_path, 'run', dict(signal_name='SIGTERM', launcher=True))
+    finish(start('dist_train.sh', config, 2), status=143)
+    assert Checkpoint(tmp_path / 'run').iteration == 4
+
+
+def test_a_mistake_is_reported_once_with_status_2(tmp_path):
+    output = finish(start('dist_train.sh', write_config(tmp_path, 'run'), 3), status=2)
+    assert output.count('multiple of 2 ranks') == 1
+    assert not checkpoints(tmp_path / 'run')
+
+
+def test_slurm_starts_one_launcher_on_each_node(tmp_path):
+    """Stand-ins for srun and scontrol run the two tasks on this machine."""
+    stand_ins = {
+        'scontrol': 'echo 127.0.0.1; echo second',
+        'srun': f"""echo "$@" > {tmp_path}/srun.txt
+            while [[ $1 == --* ]]; do shift; done
+            export SLURM_JOB_ID=7 SLURM_JOB_NODELIST=nodes
+            SLURM_NODEID=1 "$@" &
+            SLURM_NODEID=0 "$@" && wait $!""",
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f'#!/usr/bin/env bash\n{body}\n')
+        (tmp_path / name).chmod(0o755)
+    config = write_config(tmp_path, 'run', total_iters=1)
+    environment = dict(PATH=f'{tmp_path}:{os.environ["PATH"]}', NNODES=2, GPUS_PER_NODE=1, PORT=free_port())
+    log = finish(start('slurm_train.sh', 'gpus', 'job', config, '--seed', 4, **environment))
+    assert '2 ranks' in log and 'seed: 4' in log
+    assert '--partition=gpus --job-name=job --nodes=2' in (tmp_path / 'srun.txt').read_text()
