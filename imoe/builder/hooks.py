@@ -40,6 +40,9 @@ def build_hooks(settings: Settings, accumulation: int, balance_by_bias: bool) ->
         arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
         built.append(HOOKS.build(arguments, f'custom_hooks[{index}]'))
         vars(built[-1]).update(attributes)
+    for hook in built:
+        if isinstance(hook, hooks.LoggerHook) and hook.period is None:
+            hook.period = LogSettings(**settings.log_config or {}).period
     return built
 
 

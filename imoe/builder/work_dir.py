@@ -23,8 +23,8 @@ def claiming(work_dir: Path) -> Iterator[None]:
     """Keep other runs out of the directory. A run refused before ``write_config`` leaves nothing new."""
     config, log = work_dir / 'config.py', work_dir / 'train.log'
     try:
-        if config.exists() and not config.read_bytes().startswith(_HEADER.strip().encode()):
-            raise ConfigError('work_dir', f'the run would overwrite {config}, which imoe did not write.')
+        if foreign := _foreign_file(work_dir):
+            raise ConfigError('work_dir', f'the run would overwrite {foreign}, which imoe did not write.')
         created = [folder.absolute() for folder in (work_dir, *work_dir.parents) if not folder.exists()]
         work_dir.mkdir(parents=True, exist_ok=True)
         path = work_dir.resolve() / '.lock'
@@ -45,6 +45,13 @@ def claiming(work_dir: Path) -> Iterator[None]:
             with suppress(OSError):
                 for folder in created:
                     folder.rmdir()  # Only if it is empty.
+
+
+def _foreign_file(work_dir: Path) -> Path | None:
+    config, metrics = work_dir / 'config.py', work_dir / 'metrics.jsonl'
+    if config.exists():
+        return None if config.read_bytes().startswith(_HEADER.strip().encode()) else config
+    return metrics if metrics.exists() and not (work_dir / 'checkpoints').exists() else None
 
 
 def _lock(path: Path, work_dir: Path) -> BinaryIO:

@@ -41,6 +41,7 @@ class Runner:
         around_val: Functions that each give a context in which every evaluation runs.
         stop_signal: The signal that stopped the run, or 0.
         error: The exception that is ending the run, for ``after_train``.
+        fetching: Whether data is being read. In ``after_train``, that means that reading it failed.
         resources: Closed when training ends. Close it yourself to free the work directory without training.
     """
 
@@ -81,7 +82,7 @@ class Runner:
         }
         # The last save comes first, before any hook releases the state that it must hold.
         self._calls['after_train'].sort(key=lambda method: not hasattr(method.__self__, '_runs_last'))
-        self._has_run = False
+        self.fetching = self._has_run = False
         for hook in self.hooks:
             hook.prepare(self)
 
@@ -109,9 +110,9 @@ class Runner:
                 self._finish()
 
     def _iterate(self, updates: Iterator[Update]) -> None:
-        started = time.perf_counter()
+        started, self.fetching = time.perf_counter(), True
         self.micro_batches, self.samples, end = next(updates)
-        self.data_time, self.metrics = time.perf_counter() - started, {}
+        self.data_time, self.fetching, self.metrics = time.perf_counter() - started, False, {}
         self._call('before_train_iter')
         seed = derive_seed(self.seed, 'forward', self.iter)
         metrics, self.routing = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)

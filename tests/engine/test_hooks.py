@@ -11,7 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from imoe.builder import build_runner
 from imoe.checkpoint import Checkpoint
-from imoe.engine.hooks import timer
+from imoe.engine.hooks import LoggerHook, timer
+from imoe.registry import HOOKS
 from tests.engine.probes import assert_identical, probe, script_loss, spoil, weights
 from tests.toys import ToyData, checkpoints, records, toy_config, train
 
@@ -154,6 +155,19 @@ def test_tensorboard_shows_each_point_once_after_a_crash(tmp_path):
     }.items():
         assert [point.value for point in events.Scalars(tag)] == pytest.approx(values)
     assert [point.step for point in events.Scalars('val/loss')] == [12]
+
+
+@pytest.mark.parametrize(('settings', 'logged'), [({}, [5, 10, 12]), (dict(period=8), [8, 12])])
+def test_a_users_logger_follows_the_period_of_the_log_unless_it_has_its_own(tmp_path, settings, logged):
+    seen = []
+
+    @HOOKS.register_module(force=True)
+    class Listing(LoggerHook):
+        def write(self, runner, mode, values):
+            seen.append((mode, values['iter']))
+
+    train(tmp_path, log_config__period=5, custom_hooks=[dict(type='Listing', **settings)])
+    assert seen == [*(('train', iteration) for iteration in logged), ('val', 12)]
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys):

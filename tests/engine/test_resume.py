@@ -7,7 +7,15 @@ import pytest
 from imoe.builder import build_runner
 from imoe.checkpoint import Checkpoint
 from imoe.errors import ConfigError, UserError
-from tests.engine.probes import assert_identical, assert_same_run, everything, probe, script_loss, weights
+from tests.engine.probes import (
+    Meddler,
+    assert_identical,
+    assert_same_run,
+    everything,
+    probe,
+    script_loss,
+    weights,
+)
 from tests.toys import ToyData, checkpoints, records, toy_config, train
 
 LENGTHS = pytest.mark.parametrize('length', [{}, dict(total_epochs=4)], ids=['by_iter', 'by_epoch'])
@@ -48,6 +56,12 @@ def test_a_stateful_hook_of_any_priority(tmp_path, priority):
     assert (state['opened'], state['closed'], state['iters']) == (3, 3, 9)
 
 
+def test_state_that_is_kept_per_rank(tmp_path, monkeypatch):
+    monkeypatch.setattr(Meddler, 'per_rank', True)
+    compare(tmp_path, dict(custom_hooks=[dict(type='Meddler')]), [5])
+    assert Checkpoint(tmp_path / 'pieces').rank_state()['Meddler']['iters'] == 12
+
+
 def test_two_hooks_of_one_class_keep_their_own_state(tmp_path):
     hooks = [dict(type='EMAHook', decay=0.5), dict(type='EMAHook', decay=0.9, evaluate=False)]
     compare(tmp_path, dict(custom_hooks=hooks), [5])
@@ -68,8 +82,13 @@ def test_two_hooks_of_one_class_keep_their_own_state(tmp_path):
         dict(lr_config=dict(policy='CosineAnnealing', warmup_ratio=0.3), optimizer__frozen=['encoder.bias']),
         dict(optimizer=dict(type='BertAdam', lr=0.05, warmup=0.2, t_total=12)),
         dict(train_data__dataset__nan_at=[3], lr_config=dict(policy='ExponentialLR', gamma=0.9)),
+        dict(
+            lr_config=dict(policy='ReduceLROnPlateau', mode='max', patience=1),
+            val_data__metrics=[dict(type='Accuracy')],
+            eval_iter_period=1,
+        ),
     ],
-    ids=['expert_bias', 'sparse_log', 'drop_last', 'one_cycle', 'frozen', 'bert_adam', 'nan'],
+    ids=['expert_bias', 'sparse_log', 'drop_last', 'one_cycle', 'frozen', 'bert_adam', 'nan', 'plateau_max'],
 )
 def test_other_settings(tmp_path, changes):
     compare(tmp_path, changes, [4, 7])

@@ -11,7 +11,7 @@ from imoe.engine import Hook
 from imoe.engine.hook import STAGES
 from imoe.errors import ConfigError, RunError, UserError
 from imoe.registry import DATASETS, HOOKS, MODELS
-from tests.engine.probes import assert_identical, probe, weights
+from tests.engine.probes import assert_identical, assert_same_run, probe, weights
 from tests.toys import ToyData, ToyModel, checkpoints, records, toy_config, train
 
 
@@ -173,11 +173,26 @@ def test_recomputing_and_compiling_change_no_result(tmp_path, changes):
     torch.testing.assert_close(weights(other.model), weights(plain.model))
 
 
-def test_an_error_of_the_data_set_is_the_one_that_is_raised(tmp_path):
+def test_an_unreadable_sample_loses_no_update(tmp_path):
     data = dict(dataset=dict(type='Unreadable'), batch_size=4, shuffle=False)
     with pytest.raises(OSError, match='sample 9'):
-        train(tmp_path, train_data=data, checkpoint_config__iter_period=1)
-    assert train(tmp_path, True).iter == 12
+        train(tmp_path / 'mended', train_data=data, checkpoint_config__background=True)
+    assert checkpoints(tmp_path / 'mended') == {'iter_2'}
+    train(tmp_path / 'mended', True, train_data__shuffle=False)
+    train(tmp_path / 'whole', train_data__shuffle=False)
+    assert_same_run(tmp_path / 'mended', tmp_path / 'whole')
+
+
+def test_a_language_model_resumes_exactly_and_its_throughput_leaves_out_padding(tmp_path):
+    data = dict(dataset=dict(type='RaggedRows'), batch_size=7)
+    changes = dict(model=TINY_LM, model__moe__bias_update_rate=0.05, train_data=data, val_data=data)
+    changes |= dict(total_iters=3, log_config__period=3, recompute=True, optimizer=dict(type='Muon', lr=0.02))
+    timing = train(tmp_path / 'whole', **changes).timing
+    mean_length = sum(len(RaggedRows()[index]) for index in range(21)) / 21
+    assert timing['tokens_per_second'] / timing['samples_per_second'] == pytest.approx(mean_length)
+    train(tmp_path / 'pieces', **changes, custom_hooks=[dict(type='StopAt', iteration=2)])
+    train(tmp_path / 'pieces', True, **changes)
+    assert_same_run(tmp_path / 'pieces', tmp_path / 'whole')
 
 
 @pytest.mark.parametrize('by_epoch', [False, True])

@@ -79,8 +79,9 @@ def test_checkpoints_are_not_overwritten_unasked(tmp_path, finished):
     assert snapshot(finished) == before
 
 
-def test_a_users_own_config_is_not_overwritten(tmp_path):
-    (tmp_path / 'config.py').write_text('mine = 1\n')
+@pytest.mark.parametrize('name', ['config.py', 'metrics.jsonl'])
+def test_a_users_own_file_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text('mine = 1\n')
     with pytest.raises(ConfigError, match='would overwrite'):
         train(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ['mine = 1\n']

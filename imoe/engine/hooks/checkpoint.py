@@ -81,15 +81,17 @@ class CheckpointHook(Hook):
         self._save(runner, runner.every(self._iter_period) or runner.epoch % (self._epoch_period or 1) == 0)
 
     def after_train(self, runner: Runner) -> None:
-        # After an exception the hooks may be halfway through an update, and other ranks may be gone.
-        if runner.error is None:
+        # After an exception other ranks may be gone, and the hooks halfway through an update or an epoch's
+        # opening. Only a lone process that failed to read a sample inside an epoch is sure to be at rest.
+        at_rest = runner.fetching and runner.world.size == 1 and not runner.at_epoch_boundary
+        if runner.error is None or (at_rest and isinstance(runner.error, Exception)):
             self._save(runner, due=True)
         if runner.error is None or runner.world.size == 1:
             self._store.wait()
 
     def _save(self, runner: Runner, due: bool) -> None:
         self._can_save = False
-        stopping = runner.should_stop() or runner.iter >= runner.total_iters
+        stopping = runner.should_stop() or runner.iter >= runner.total_iters or runner.error is not None
         periodic = (due or stopping) and self._saved != runner.iter
         if not (periodic or self._is_best):
             return

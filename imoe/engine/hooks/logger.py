@@ -17,11 +17,14 @@ class LoggerHook(Hook):
 
     A training record holds the values of one update, every ``period`` updates and at the last. A validation
     record follows the training record of its iteration.
+
+    Args:
+        period: By default ``log_config.period``.
     """
 
     priority = 'LOW'  # After users' hooks, which may add values.
 
-    def __init__(self, period: PositiveInt = 50) -> None:
+    def __init__(self, period: PositiveInt | None = None) -> None:
         self.period = period
         self._validations: list[tuple[int, Mapping[str, Any]]] = []
         self._passed = 0  # The last iteration whose training record is written, or was not due.
