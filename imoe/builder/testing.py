@@ -40,9 +40,11 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
     key = 'test_data' if settings.test_data is not None else 'val_data'
     if getattr(settings, key) is None:
         raise ConfigError('val_data', 'is required for evaluation, unless there is test_data.')
-    with joining_world(settings) as world:
+    with joining_world(settings, training=False) as world:
         log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
-        executor = place_model(construct_model(settings, 0), settings, 0, world)
+        model = construct_model(settings, 0)
+        world.layout.check_model(model)
+        executor = place_model(model, settings, 0, world)
         load_weights(executor.model, path, strict=True)
         if _evaluates_average(settings) and find(Path(path)):
             _load_average(executor.model, path)
@@ -66,6 +68,11 @@ def load_model(path: str | os.PathLike, *, ema: bool = False, device: str = 'cpu
     settings = Settings(model=checkpoint.state(at=('config', 'model')))
     if MODELS.get(name := settings.model['type']) is None:
         settings.model['type'] = name.rpartition('.')[2]  # A class that the config gave in place of its name.
+    if MODELS.get(settings.model['type']) is None:
+        raise UserError(
+            f'{checkpoint.path} holds a {name}, which is not built in, and a checkpoint runs no code. '
+            'In Python, import the module that registers it and call imoe.builder.load_model.'
+        )
     model = place_model(construct_model(settings, 0), settings, 0, World(device=choose_device(device))).model
     checkpoint.load_model(model)
     if ema:
