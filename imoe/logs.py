@@ -17,8 +17,11 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         prefix = f'{record.levelname.lower()}: ' if warning else ''
+        stream = sys.stderr if warning else sys.stdout
+        encoding = getattr(stream, 'encoding', None) or 'utf-8'
+        line = (prefix + self.format(record)).encode(encoding, 'backslashreplace').decode(encoding)
         with suppress(OSError):  # A closed pipe or terminal is no reason to end a run.
-            print(prefix + self.format(record), file=sys.stderr if warning else sys.stdout, flush=True)
+            print(line, file=stream, flush=True)
 
 
 class _File(logging.FileHandler):

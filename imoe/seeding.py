@@ -25,6 +25,17 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def seed_torch(*parts: int | str) -> None:
+    """What ``seed_all`` does to torch's CPU generator, in a fifth of the time."""
+    torch.default_generator.manual_seed(derive_seed(*parts))
+
+
+def python_and_numpy_state() -> tuple:
+    """Equal before and after some code only if that code used neither global generator."""
+    _, words, *rest = np.random.get_state()
+    return random.getstate(), words.tobytes(), rest  # type: ignore[attr-defined]
+
+
 @contextmanager
 def preserving_random_state(device: torch.device) -> Iterator[None]:
     """Undo whatever is drawn or seeded inside."""

@@ -1,5 +1,6 @@
 """Cut the stream of samples into updates and micro-batches, and read this rank's share."""
 
+import math
 import signal
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from torch.utils.data import DataLoader, default_collate
 
 from imoe.data.order import SampleOrder
 from imoe.errors import ConfigError, UserError
-from imoe.seeding import seed_all
+from imoe.seeding import python_and_numpy_state, seed_all, seed_torch
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class MicroBatch(NamedTuple):
@@ -128,28 +131,31 @@ class Loader:
             yield _Job(positions or range(start, stop)[: self.batch_size], len(positions), slot)
 
     def _read_in_workers(self, jobs: Iterable['_Job']) -> Generator[MicroBatch, None, None]:
-        results = iter(
-            DataLoader(
-                _Guarded(self._reader),  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=jobs,
-                collate_fn=_unchanged,
-                num_workers=self._num_workers,
-                prefetch_factor=max(2, -(-2 * self.accumulation // self._num_workers)),
-                pin_memory=self._pin_memory,
-                worker_init_fn=_ignore_signals,
-                generator=torch.Generator(),
-            )
+        loader: DataLoader = DataLoader(
+            _Guarded(self._reader),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=jobs,
+            collate_fn=_unchanged,
+            num_workers=self._num_workers,
+            prefetch_factor=max(2, -(-2 * self.accumulation // self._num_workers)),
+            pin_memory=self._pin_memory,
+            worker_init_fn=_ignore_signals,
+            generator=torch.Generator(),
         )
-        workers = list(getattr(results, '_workers', ()))
+        # Workers inherit the mask, so a signal cannot end one before it has come to ignore them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            results: Any = iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         try:
             for result in results:
                 if isinstance(result, UserError):
                     raise result
                 yield result
         finally:
-            del results
-            for worker in workers:  # One that is stuck ignores the SIGTERM with which torch would end it.
+            results._shutdown_workers()  # A traceback may keep it alive, and it would report the kills below.
+            for worker in results._workers:  # A stuck one ignores the SIGTERM with which torch would end it.
                 worker.kill()
 
 
@@ -160,17 +166,45 @@ class _Job(NamedTuple):
 
 
 class _Reader:
-    """Turns positions into a micro-batch, here or in a worker."""
+    """Turns positions into a micro-batch, here or in a worker.
+
+    Seeding Python and NumPy costs more than reading a cheap sample. It stops once the first samples have
+    used neither, and if a later one does after all, its micro-batch is read again and seeding resumes.
+    """
 
     def __init__(self, dataset: Any, order: SampleOrder, seed: int) -> None:
         self._dataset, self._order, self._seed = dataset, order, seed
+        self._on_trial = 64.0  # Samples still to be watched; infinite once one has drawn.
 
     def __getitem__(self, job: _Job) -> MicroBatch:
-        samples = []
-        for position in job.positions:
-            seed_all(self._seed, 'sample', position)
-            samples.append(self._dataset[self._order[position]])
-        return MicroBatch(getattr(self._dataset, 'collate', default_collate)(samples), job.rows, job.slot)
+        if self._on_trial <= 0:
+            before, samples = python_and_numpy_state(), []
+            for position in job.positions:
+                seed_torch(self._seed, 'sample', position)
+                samples.append(self._dataset[self._order[position]])
+            batch = self._collate(samples, job)
+            if python_and_numpy_state() == before:
+                return batch
+            self._on_trial = math.inf
+        return self._collate([self._read_seeded(position) for position in job.positions], job)
+
+    def _read_seeded(self, position: int) -> Any:
+        seed_all(self._seed, 'sample', position)
+        before = python_and_numpy_state() if self._on_trial < math.inf else None
+        sample = self._dataset[self._order[position]]
+        self._on_trial = self._on_trial - 1 if before and python_and_numpy_state() == before else math.inf
+        return sample
+
+    def _collate(self, samples: list[Any], job: _Job) -> MicroBatch:
+        if hasattr(self._dataset, 'collate'):
+            return MicroBatch(self._dataset.collate(samples), job.rows, job.slot)
+        try:
+            return MicroBatch(default_collate(samples), job.rows, job.slot)
+        except (RuntimeError, TypeError) as error:
+            name = type(self._dataset).__name__
+            raise UserError(
+                f'The samples of {name} cannot be stacked: {error}. Give it a method collate(samples).'
+            ) from error
 
 
 class _Guarded:
@@ -192,5 +226,6 @@ def _unchanged(value: Any) -> Any:
 
 def _ignore_signals(worker: int) -> None:
     """Terminals and schedulers signal every process, but the run needs its workers to finish and save."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)

@@ -1,5 +1,7 @@
 """Forward and backward passes over the micro-batches of one update."""
 
+import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from imoe.data import MicroBatch
 from imoe.engine.tally import ROWS, Summary, Tally, as_output, count_of
+from imoe.errors import ConfigError
 from imoe.models import ModelOutput
 from imoe.parallel.replica import Replica
 from imoe.seeding import seed_all
@@ -27,6 +30,7 @@ class Executor:
     def __init__(self, replica: Replica, dtype: torch.dtype | None = None) -> None:
         self.replica, self.dtype = replica, dtype
         self.model, self.world = replica.model, replica.world
+        self._checked = False
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float, seed: int) -> Summary:
         """Add to each ``.grad`` the gradient of the global batch's loss, times ``loss_scale``.
@@ -34,6 +38,8 @@ class Executor:
         Each summed term is divided by its count over all micro-batches and ranks, so the result does not
         depend on how the batch was split. Neither does dropout, which is seeded by ``seed`` and the slot.
         """
+        if not self._checked:
+            self._check_arguments(micro_batches[0].data)
         counts, tally = self.world.sum(self.count(micro_batches)), Tally()
         for batch in micro_batches:
             seed_all(seed, batch.slot, device=self.world.device)
@@ -70,6 +76,17 @@ class Executor:
         if self.world.device.type == 'cpu':
             return data
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.world.device, non_blocking=True), data)
+
+    def _check_arguments(self, data: Any) -> None:
+        self._checked = True
+        try:
+            _call(functools.partial(inspect.signature(type(self.model).forward).bind, self.model), data)
+        except TypeError as error:
+            given = f'the keys {", ".join(map(str, data))}' if isinstance(data, Mapping) else 'no keys'
+            name = type(self.model).__name__
+            raise ConfigError(
+                'train_data.dataset', f'its samples, with {given}, do not fit {name}.forward: {error}.'
+            ) from None
 
     def _forward(self, batch: MicroBatch) -> tuple[ModelOutput, int]:
         with self.autocast():

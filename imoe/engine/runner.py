@@ -83,6 +83,10 @@ class Runner:
         # The last save comes first, before any hook releases the state that it must hold.
         self._calls['after_train'].sort(key=lambda method: not hasattr(method.__self__, '_runs_last'))
         self.fetching = self._has_run = False
+        # Built-in hooks and optimizers draw nothing, so a run with only those is spared the seeding.
+        self._reseed = any(
+            type(part).__module__.split('.')[0] not in ('imoe', 'torch') for part in (*self.hooks, optimizer)
+        )
         for hook in self.hooks:
             hook.prepare(self)
 
@@ -167,7 +171,7 @@ class Runner:
         return self.loader.by_epoch and self.position % self.loader.size == 0
 
     def _call(self, stage: str, reseed: bool = True) -> None:
-        if reseed:  # What hooks draw is then the same on every rank, and after a resume.
+        if reseed and self._reseed:  # Hooks then draw the same on every rank, and after a resume.
             seed_all(self.seed, stage, self.iter, device=self.world.device)
         for method in self._calls[stage]:
             method(self)

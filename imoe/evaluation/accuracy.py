@@ -31,7 +31,7 @@ class Accuracy(Metric):
     def collect(self, predictions: Any, batch: Any) -> tuple[int, list[int]]:
         scores = predictions.get('logits') if isinstance(predictions, Mapping) else predictions
         labels = batch.get(self.label_key) if isinstance(batch, Mapping) else batch[-1]
-        if not isinstance(scores, Tensor):
+        if not (isinstance(scores, Tensor) and scores.ndim > 1):
             raise UserError('Accuracy: the model must return its scores, as in dict(loss=..., logits=...).')
         if not isinstance(labels, Tensor) or labels.shape != scores.shape[:-1]:
             raise UserError(f'Accuracy: label_key={self.label_key!r} must name one label per row of scores.')

@@ -18,7 +18,7 @@ def split_sequences(block: nn.Module, group: ProcessGroup) -> None:
         if isinstance(module, Attention):
             module.core = _HeadsForPositions(module.core, group)
         elif isinstance(module, MoE):
-            module.whole_sequence_counts = functools.partial(summed, group=group)  # type: ignore[method-assign, assignment]
+            module.whole_sequence_counts = functools.partial(summed, group=group)  # type: ignore[method-assign]
             module.capacity = _SharedCapacity(module.capacity, group)  # type: ignore[assignment]
 
 

@@ -17,6 +17,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def total_norm(gradients: Sequence[Tensor], order: float, world: World) -> float:
     """The norm of all ranks' gradients as one vector, each entry counted once. A collective."""
+    if world.size == 1 and not any(gradient.is_sparse for gradient in gradients):
+        return _norm([local(g) for g in gradients if g.numel()], order) if gradients else 0.0
     by_copies = defaultdict(list)
     for gradient in gradients:
         if local(gradient).numel():

@@ -41,6 +41,6 @@ class Meshes:
         return mesh
 
 
-def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+def set_timeout(group: dist.ProcessGroup | None, seconds: float) -> None:
     """A new group takes torch's default, whatever the timeout of the job is."""
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)

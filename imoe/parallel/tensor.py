@@ -7,7 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    parallelize_module,
+)
 from torch.utils.checkpoint import checkpoint
 
 from imoe.layers import Attention, FeedForward
@@ -18,7 +23,7 @@ def split_linears(block: nn.Module, mesh: DeviceMesh) -> None:
     """Divide the attention and dense feed-forward layers: first maps by output, last ones by input."""
     for module in list(block.modules()):
         if isinstance(module, Attention | FeedForward):
-            plan = {
+            plan: dict[str, ParallelStyle] = {
                 name: RowwiseParallel() if name in ('o', 'down') else ColwiseParallel()
                 for name, child in module.named_children()
                 if isinstance(child, nn.Linear)

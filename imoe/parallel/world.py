@@ -40,6 +40,8 @@ class World:
 
     def sum(self, values: Mapping[K, Any]) -> dict[K, Any]:
         """The sums over ranks, key by key. A rank may lack any key."""
+        if self.size == 1:
+            return dict(values)
         totals: dict[K, Any] = {}
         for part in self.gather(values):
             for key, value in part.items():

@@ -80,11 +80,16 @@ class Recipe:
         speed = self._fastest(params)
         with under_key(self.key):
             try:
-                return self.target(groups, **{**self.arguments, **speed})
+                optimizer = self.target(groups, **{**self.arguments, **speed})
             except (RuntimeError, TypeError, IndexError) as error:  # How torch refuses some arguments.
                 if self._is_torchs:
                     raise ValueError(str(error)) from error
                 raise
+            if not hasattr(optimizer, 'param_groups'):
+                raise ConfigError(
+                    'type', f'{self.target.__name__} must call super().__init__(params, defaults).'
+                )
+        return optimizer
 
     def adopt(self, optimizer: Optimizer) -> 'Recipe':
         """The recipe of an optimizer that a user's constructor made from this one's config."""

@@ -123,3 +123,26 @@ def test_a_mistake_leaves_a_worker_as_it_is_and_the_workers_end():
 def test_an_unusable_data_set_is_refused(dataset, message):
     with pytest.raises(ConfigError, match=message):
         Loader(dataset, 2, by_epoch=True, drop_last=True)
+
+
+class DrawsLate:
+    """Uses NumPy's generator in one sample only, long after the loader has stopped watching."""
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return torch.tensor([torch.rand(()), np.random.rand(312)[0] if index == 150 else 0.0])
+
+
+def test_a_data_set_that_seldom_draws_still_depends_on_the_position_alone():
+    def read(start):
+        updates = Loader(DrawsLate(), 4, shuffle=False).updates(start, (200 - start) // 4)
+        return torch.cat([update.micro_batches[0].data for update in updates])
+
+    assert torch.equal(read(0)[140:], read(140))
+
+
+def test_samples_that_cannot_be_stacked_point_to_collate():
+    with pytest.raises(UserError, match='collate'):
+        next(Loader([torch.zeros(1), torch.zeros(2)], 2).updates(0, 1))

@@ -7,13 +7,14 @@ import time
 from contextlib import suppress
 
 import pytest
+import torch
 
 from imoe.builder import build_runner
 from imoe.checkpoint import Checkpoint
 from imoe.engine import signals
 from imoe.errors import ConfigError
 from tests.engine.probes import assert_same_run, command, everything, probe, run_command
-from tests.toys import checkpoints, toy_config, train
+from tests.toys import ToyData, checkpoints, toy_config, train
 
 
 def wait_for(condition, process):
@@ -125,3 +126,20 @@ def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(tmp_path):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     assert runner.iter == 12
+
+
+def test_an_error_in_a_worker_is_the_only_one_raised(tmp_path, monkeypatch):
+    monkeypatch.setattr(ToyData, '__getitem__', lambda self, index: {}['an unreadable sample'])
+    with pytest.raises(KeyError, match='an unreadable sample') as held:
+        train(tmp_path, train_data__num_workers=1)
+    time.sleep(0.2)  # torch reports a killed worker from a signal handler, wherever this process then is.
+    assert held.value
+
+
+def test_a_worker_survives_a_signal_while_it_starts(tmp_path, monkeypatch):
+    handling = torch.utils.data._utils.signal_handling
+    install = handling._set_worker_signal_handlers
+    monkeypatch.setattr(
+        handling, '_set_worker_signal_handlers', lambda: (install(), signal.raise_signal(signal.SIGTERM))
+    )
+    assert train(tmp_path, total_iters=2, train_data__num_workers=1).iter == 2

@@ -3,10 +3,12 @@
 from itertools import pairwise
 
 import pytest
+import torch
 
 from imoe.builder import build_runner
 from imoe.checkpoint import Checkpoint
 from imoe.errors import ConfigError, UserError
+from imoe.registry import OPTIMIZERS
 from tests.engine.probes import (
     Meddler,
     assert_identical,
@@ -219,3 +221,23 @@ def test_changes_that_cannot_be_followed_are_refused(tmp_path):
         train(tmp_path, True, total_epochs=2, train_data__dataset__size=30)
     with pytest.raises(UserError, match='does not fit the model'):
         train(tmp_path, True, total_epochs=2, model__hidden_size=4)
+
+
+@OPTIMIZERS.register_module(force=True)
+class CountsInGroups(torch.optim.SGD):
+    """Keeps its counter in the group, as Apex's optimizers do."""
+
+    def step(self):
+        for group in self.param_groups:
+            group['count'] = group.get('count', 0) + 1
+            group['lr'] = group['lr'] * (1 - 0.5 / group['count'])
+        super().step()
+
+
+def test_what_an_optimizer_writes_into_its_groups_survives_a_resume(tmp_path):
+    optimizer = dict(type='CountsInGroups', lr=0.5)
+    train(tmp_path / 'unbroken', optimizer=optimizer)
+    train(tmp_path / 'broken', optimizer=optimizer, custom_hooks=[dict(type='StopAt', iteration=5)])
+    train(tmp_path / 'broken', True, optimizer=optimizer)
+    assert records(tmp_path / 'broken') == records(tmp_path / 'unbroken')
+    assert [line['lr'] for line in records(tmp_path / 'broken', 'train')[:2]] == [0.25, 0.1875]

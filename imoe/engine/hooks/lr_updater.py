@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
@@ -11,8 +13,10 @@ from imoe.solver import build_schedule
 class LrUpdaterHook(Hook):
     """Sets every group's rate before each update, and tells a plateau policy of each evaluation.
 
+    It also keeps, for a resume, whatever else has changed in the optimizer's groups since they were built.
+
     Args:
-        policy: ``lr_config``, or None for constant rates.
+        policy: ``lr_config``, or None to leave the rates alone.
         advance_on_skip: Whether a skipped update moves the schedule on.
         stride: The policy's steps per update.
     """
@@ -25,13 +29,16 @@ class LrUpdaterHook(Hook):
 
     def prepare(self, runner: Runner) -> None:
         self._schedule = build_schedule(self._policy, runner.optimizer, runner.total_iters * self._stride)
+        self._groups = runner.optimizer.param_groups
+        self._configured = [dict(group) for group in self._groups]
         if self._schedule.metric is not None:
             if runner.evaluator is None:
                 raise ConfigError('lr_config', 'follows a validation metric, so val_data is required.')
             self._schedule.check_metrics(runner.evaluator.names(runner.executor))
 
     def before_train_iter(self, runner: Runner) -> None:
-        self._schedule.apply(self._step)
+        if self._policy:
+            self._schedule.apply(self._step)
 
     def after_train_iter(self, runner: Runner) -> None:
         if self._advance_on_skip or not runner.skipped:
@@ -42,8 +49,29 @@ class LrUpdaterHook(Hook):
             self._schedule.report(runner.val_metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        return {'step': self._step, 'schedule': self._schedule.state_dict()}
+        return {'step': self._step, 'schedule': self._schedule.state_dict(), 'groups': self._changes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = state['step']
         self._schedule.load_state_dict(state['schedule'])
+        for group in self._groups:
+            for name in state['groups'].keys() & group.get('param_names', ()):
+                group.update(
+                    item for item in state['groups'][name].items() if not self._is_scheduled(item[0])
+                )
+
+    def _changes(self) -> dict[str, dict[str, Any]]:
+        """What the optimizer or a hook has written into the groups, by each group's first parameter."""
+        return {
+            group['param_names'][0]: {
+                key: value
+                for key, value in group.items()
+                if not self._is_scheduled(key)
+                and (value is not configured.get(key) or isinstance(value, Tensor))
+            }
+            for group, configured in zip(self._groups, self._configured, strict=False)
+            if group.get('param_names')
+        }
+
+    def _is_scheduled(self, key: str) -> bool:
+        return key == 'lr' and bool(self._policy)

@@ -23,7 +23,7 @@ class TimerHook(Hook):
     priority = 'HIGH'
 
     def __init__(self, period: int) -> None:
-        self._period = period
+        self._period, self._next_refresh = period, 0.0
         self._window: dict[str, float] = defaultdict(float)
 
     def before_train(self, runner: Runner) -> None:
@@ -43,6 +43,9 @@ class TimerHook(Hook):
         window['samples'] += runner.samples
         # With several ranks, this one's rows stand for all.
         window['tokens'] += sum(map(count_tokens, runner.micro_batches)) * runner.samples / max(rows, 1)
+        if now < self._next_refresh and not runner.every(self._period) and runner.iter < runner.total_iters:
+            return
+        self._next_refresh = now + 0.1  # Often enough for a progress bar.
         pace = (now - self._run_started) / (runner.iter - self._first_iter)
         runner.timing = {
             'iter_time': window['time'] / window['iters'],
