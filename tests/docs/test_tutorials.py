@@ -1,4 +1,4 @@
-"""Follow each page of docs/tutorials as a reader would, in an empty folder with a link to configs/.
+"""Follow each page of docs/tutorials as a reader would, in an empty folder with links to configs/ and tools/.
 
 A new page is tested as soon as it exists. Each of its code blocks must be one of these:
 
@@ -8,7 +8,7 @@ A new page is tested as soon as it exists. Each of its code blocks must be one o
 - ``pycon``: a doctest, in a fresh interpreter.
 
 ``<!-- uses: configs.md -->`` first writes the files of that page. ``<!-- not run: REASON -->`` just before a
-block leaves it out.
+block leaves it out. ``<!-- slow -->`` marks the page's test as slow.
 """
 
 import multiprocessing
@@ -16,6 +16,7 @@ import re
 import runpy
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,9 +35,17 @@ def context():
     return context
 
 
-@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.stem)
-def test_tutorial(page, context, tmp_path):
-    (tmp_path / 'configs').symlink_to(ROOT / 'configs')
+@pytest.mark.parametrize(
+    'page',
+    [
+        pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * ('<!-- slow -->' in p.read_text()))
+        for p in PAGES
+    ],
+)
+def test_tutorial(page, context, tmp_path, monkeypatch):
+    monkeypatch.setenv('PYTHON', sys.executable)
+    for folder in ('configs', 'tools'):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     follow(page, context, tmp_path)
 
 
