@@ -44,6 +44,8 @@ setup(
     package_data={'imoe': ['py.typed'], 'imoe.ops': ['csrc/*']},
     install_requires=[
         'torch>=2.11',
+        'av>=17.1',
+        'decord>=0.6; platform_machine == "x86_64" and sys_platform == "linux"',
         'filelock>=3.12',
         'huggingface_hub>=0.30',
         'mmengine>=0.10.7,<0.11',
