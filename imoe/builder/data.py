@@ -8,6 +8,7 @@ from typing import Any
 from imoe.arguments import NonNegativeInt, PositiveInt, construct, under_key
 from imoe.config.settings import Section, Settings, refuse_replaced
 from imoe.data import Loader
+from imoe.data.vision import LabelledMedia
 from imoe.engine.evaluator import Evaluator
 from imoe.errors import ConfigError
 from imoe.parallel import World
@@ -54,7 +55,7 @@ def check_data(settings: Settings) -> None:
     for key in _SCHEMAS:
         if getattr(settings, key) is not None:
             data = _read(settings, key)
-            DATASETS.check(data.dataset, f'{key}.dataset')
+            DATASETS.check(data.dataset, f'{key}.dataset', _supplied(data, key))
             for index, metric in enumerate(getattr(data, 'metrics', ())):
                 METRICS.check(metric, f'{key}.metrics[{index}]')
     if settings.by_iter and (settings.train_data or {}).get('drop_last'):
@@ -120,9 +121,16 @@ def _read(settings: Settings, key: str) -> Any:
     return construct(_SCHEMAS[key], getattr(settings, key), key)
 
 
+def _supplied(data: _Data, key: str) -> dict[str, bool]:
+    """Images and videos are read differently for training, and the section already says which it is."""
+    target, _ = DATASETS.lookup(data.dataset, f'{key}.dataset')
+    is_media = isinstance(target, type) and issubclass(target, LabelledMedia)
+    return {'training': key == 'train_data'} if is_media else {}
+
+
 def _build_loader(data: _Data, key: str, world: World, options: dict[str, Any]) -> Loader:
     try:
-        dataset = DATASETS.build(data.dataset, f'{key}.dataset')
+        dataset = DATASETS.build(data.dataset, f'{key}.dataset', **_supplied(data, key))
     except OSError as error:
         raise ConfigError(f'{key}.dataset', str(error)) from error
     if data.pin_memory and not data.num_workers:

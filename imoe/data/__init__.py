@@ -2,5 +2,14 @@
 
 from imoe.data.loader import Loader, MicroBatch
 from imoe.data.text import PackedText, load_tokenizer
+from imoe.data.vision import FashionMNIST, LabelledImages, read_class_names
 
-__all__ = ['Loader', 'MicroBatch', 'PackedText', 'load_tokenizer']
+__all__ = [
+    'FashionMNIST',
+    'LabelledImages',
+    'Loader',
+    'MicroBatch',
+    'PackedText',
+    'load_tokenizer',
+    'read_class_names',
+]

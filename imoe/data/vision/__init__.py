@@ -1,0 +1,8 @@
+"""Images, and what videos share with them: labelled files, transforms, mixing and damaged files."""
+
+from imoe.data.vision import augment, transforms  # noqa: F401 (they register the transforms)
+from imoe.data.vision.class_names import read_class_names
+from imoe.data.vision.images import FashionMNIST, LabelledImages
+from imoe.data.vision.media import LabelledMedia, Unreadable
+
+__all__ = ['FashionMNIST', 'LabelledImages', 'LabelledMedia', 'Unreadable', 'read_class_names']

@@ -1,0 +1,80 @@
+"""Files of class names."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from imoe.data.text import Tokenizer, load_tokenizer
+from imoe.data.vision.lists import read_lines
+from imoe.errors import UserError
+from imoe.pickles import read_pickle
+
+logger = logging.getLogger('imoe')
+
+
+def read_class_names(
+    path: str | os.PathLike, tokenizer: Tokenizer | str | os.PathLike | None = None
+) -> list[str]:
+    """The names of the classes, in order.
+
+    Args:
+        path: A text file with a name, or ``name<TAB>number``, in each line; or a ``.pkl`` of Uni-Perceiver.
+        tokenizer: Such a ``.pkl`` holds token ids rather than text, and needs the tokenizer that made them.
+    """
+    file = Path(path).expanduser()
+    names = _read_pickled(file, tokenizer) if file.suffix.lower() in ('.pkl', '.pickle') else _read_text(file)
+    if not names:
+        raise UserError(f'{file} holds no class names.')
+    return names
+
+
+def _read_text(path: Path) -> list[str]:
+    lines = {number: line.strip() for number, line in enumerate(read_lines(path), 1) if line.strip()}
+    pairs = {number: re.fullmatch(r'(.*\S)\s*\t\s*([0-9]+)', line) for number, line in lines.items()}
+    if not any(pairs.values()):
+        return list(lines.values())
+    names: dict[int, str] = {}
+    for number, pair in pairs.items():
+        if not pair or int(pair[2]) in names or int(pair[2]) >= len(pairs):
+            raise UserError(
+                f'{path}, line {number}: found {lines[number]!r}, expected a name, a tab and a number from 0 '
+                f'to {len(pairs) - 1} that no other line has.'
+            )
+        names[int(pair[2])] = pair[1]
+    return [names[index] for index in sorted(names)]
+
+
+def _read_pickled(path: Path, tokenizer: Tokenizer | str | os.PathLike | None) -> list[str]:
+    content = read_pickle(path)
+    entries = content.get('data') if isinstance(content, Mapping) else content
+    if not isinstance(entries, list | tuple):
+        raise UserError(f"{path}: expected a list of classes, or a dict that holds one as 'data'.")
+    synonyms = [isinstance(e, list | tuple) and len(e) > 0 and not isinstance(e[0], int) for e in entries]
+    if any(synonyms):
+        logger.warning(f'{path} gives some classes several names. The first of each is used.')
+    entries = [entry[0] if several else entry for entry, several in zip(entries, synonyms, strict=True)]
+    if all(isinstance(entry, str) for entry in entries):
+        return entries
+    if tokenizer is None:
+        raise UserError(
+            f'{path} holds token ids, which only a tokenizer can read. Give a text file of names.'
+        )
+    tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
+    return [_decode(entry, tokenizer, f'{path}, class {index}') for index, entry in enumerate(entries)]
+
+
+def _decode(entry: Any, tokenizer: Tokenizer, place: str) -> str:
+    """A name that encodes to the entry's ids again, so that the model sees what the file holds."""
+    ids = entry.tolist() if hasattr(entry, 'tolist') else entry
+    if not (isinstance(ids, list) and all(isinstance(i, int) and 0 <= i < tokenizer.vocab_size for i in ids)):
+        raise UserError(
+            f'{place}: found {ids!r:.80}, expected ids below {tokenizer.vocab_size}, the vocabulary.'
+        )
+    ids = ids[:-1] if ids and ids[-1] == tokenizer.eos_id else ids
+    name = tokenizer.decode(ids).strip()
+    if not name or tokenizer.encode(name) != ids:
+        raise UserError(f'{place}: the ids {ids!r:.80} were not made by this tokenizer.')
+    return name

@@ -1,0 +1,182 @@
+"""Labelled files of any media: a folder per class, a ``path label`` list or a CSV."""
+
+import hashlib
+import os
+import re
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from imoe.data.vision.lists import Entry, read_list
+from imoe.errors import UserError, suggest
+
+_MAX_CLASSES = 1_000_000
+_INDEX = re.compile(r'\+?([0-9]+)(?:[.,]0*)?')  # A spreadsheet may write 3 as 3.0.
+_NUMERIC = re.compile(r'[-+]?[0-9][-+0-9.,;\s]*')
+
+
+class LabelledFiles:
+    """Paths and labels in three arrays, so that forked workers share them however many there are.
+
+    Args:
+        entries: ``(path, label, line)``. A label is a class name or number, as text. The line, if not 0,
+            serves in messages.
+        root: The folder that relative paths start from.
+        class_names: The classes in order. By default they are the names found, sorted, or the numbers.
+        source: The file or folder that the entries come from, for messages.
+        labelled: Whether there are labels.
+
+    Attributes:
+        labels: The class of each file, or None.
+        class_names: The name of each class, where underscores in a name that was found have become spaces.
+        fingerprint: Changes with the paths and labels, but not when the root moves.
+    """
+
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        root: str | os.PathLike = '',
+        class_names: Sequence[str] | None = None,
+        source: str | os.PathLike = '',
+        labelled: bool = True,
+    ) -> None:
+        self.root = os.path.abspath(root)
+        self._text, self._ends = bytearray(), array('q', [0])
+        codes, found, lines = array('i'), dict[str, int](), dict[str, int]()
+        for path, label, line in entries:
+            self._text += path.encode('utf-8', 'surrogateescape')
+            self._ends.append(len(self._text))
+            if label not in found:
+                found[label], lines[label] = len(found), line
+            codes.append(found[label])
+
+        self.labels: np.ndarray | None = None
+        self.class_names: list[str] = []
+        digest = hashlib.blake2b(self._text, digest_size=8)
+        if labelled:
+            self.class_names, classes = _number_classes(lines, class_names, source)
+            self.labels = np.array(classes, '<i4')[np.asarray(codes)]
+            digest.update(self.labels.tobytes())
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def path(self, index: int) -> str:
+        name = self._text[self._ends[index] : self._ends[index + 1]]
+        return os.path.join(self.root, name.decode('utf-8', 'surrogateescape'))
+
+
+def read_labelled(
+    files: str | os.PathLike,
+    extensions: Collection[str],
+    root: str | os.PathLike | None = None,
+    class_names: Sequence[str] | None = None,
+    labelled: bool = True,
+) -> LabelledFiles:
+    """Read a folder with a sub-folder per class, a ``path label`` list or a CSV.
+
+    Args:
+        extensions: Those of the media, in lower case with the dot. A folder's other files are left out.
+        root: Where the paths of a list start. By default, the list's own folder.
+        class_names: The classes in order, if the files are not to decide it.
+        labelled: Without labels, a folder may have any layout and a list needs only paths.
+    """
+    source = Path(files).expanduser()
+    if not source.exists():
+        raise UserError(f'There is no folder or file {source}.')
+    if source.is_dir():
+        if root is not None:
+            raise UserError(f'{source} is a folder, so root has no effect. Set root to None.')
+        found = LabelledFiles(_scan(source, extensions, labelled), source, class_names, source, labelled)
+        if not len(found):
+            raise UserError(f'{source} holds no file that ends in {", ".join(sorted(extensions))}.')
+        return found
+
+    start = source.parent if root is None else Path(root).expanduser()
+    found = LabelledFiles(
+        read_list(source, start, extensions, labelled), start, class_names, source, labelled
+    )
+    # A few missing files are damage. If all of a sample are missing, the paths start elsewhere.
+    if not any(os.path.exists(found.path(i)) for i in range(0, len(found), len(found) // 50 + 1)):
+        raise UserError(
+            f'{source} lists files that do not exist, such as {found.path(0)}. '
+            'Set root to the folder that its paths start from.'
+        )
+    return found
+
+
+def plain_name(name: str) -> str:
+    """What two spellings of one class have in common."""
+    return ' '.join(name.replace('_', ' ').split()).casefold()
+
+
+def _scan(folder: Path, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
+    for path in _walk(str(folder), '', tuple(extensions), frozenset()):
+        label, nested, _ = path.partition('/')
+        if labelled and not nested:
+            raise UserError(
+                f'{folder / path} lies in no class folder. Move it into one, or set labelled=False if the '
+                'files have no classes.'
+            )
+        yield path, label if labelled else '', 0
+
+
+def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozenset[str]) -> Iterator[str]:
+    """Relative paths in an order that no file system changes. Links are followed, but not in circles."""
+    real = os.path.realpath(folder)
+    if real in parents:
+        return
+    with os.scandir(folder) as listing:
+        entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+    for name, is_folder in entries:
+        if name.startswith('.') or name in ('__MACOSX', '@eaDir'):
+            continue
+        if is_folder:
+            yield from _walk(f'{folder}/{name}', f'{prefix}{name}/', extensions, parents | {real})
+        elif name.lower().endswith(extensions):
+            yield prefix + name
+
+
+def _number_classes(
+    lines: dict[str, int], given: Sequence[str] | None, source: str | os.PathLike
+) -> tuple[list[str], list[int]]:
+    """The class names, and the class of each distinct label. ``lines`` says where each first stands."""
+
+    def refuse(label: str, expected: str) -> UserError:
+        place = f'{source}, line {lines[label]}' if lines[label] else source
+        return UserError(f'{place}: found the label {label!r}, expected {expected}')
+
+    numeric = [label for label in lines if _NUMERIC.fullmatch(label)]
+    listed = any(lines.values())  # The name of a folder is a name, even if it is all digits.
+    if given is not None:
+        places = {plain_name(name): index for index, name in enumerate(given)}
+        places |= {name: index for index, name in enumerate(given)}
+        matches = {label: places.get(label, places.get(plain_name(label), -1)) for label in lines}
+        unknown = [label for label, index in matches.items() if index < 0]
+        if not unknown:
+            return list(given), list(matches.values())
+        if len(numeric) < len(lines):
+            label = next((label for label in unknown if label not in numeric), unknown[0])
+            raise refuse(label, f'one of class_names. {suggest(label, given):.200}')
+    elif not (numeric and listed):
+        spaced = {label: label.replace('_', ' ') for label in lines}
+        names, spellings = sorted(set(spaced.values())), dict[str, str]()
+        for label, name in spaced.items():
+            if listed and (other := spellings.setdefault(plain_name(name), name)) != name:
+                raise refuse(label, f'the spelling {other!r}. If they are two classes, set class_names.')
+        places = {name: index for index, name in enumerate(names)}
+        return names, [places[name] for name in spaced.values()]
+    elif len(numeric) < len(lines):
+        odd = next(label for label in lines if (label in numeric) != (2 * len(numeric) >= len(lines)))
+        raise refuse(odd, 'all labels to be numbers or all to be names. For a mixture, set class_names.')
+
+    classes, limit = [], _MAX_CLASSES if given is None else len(given)
+    for label in lines:
+        match = _INDEX.fullmatch(label)
+        if not match or int(match[1]) >= limit:
+            raise refuse(label, f'a whole number from 0 to {limit - 1}.')
+        classes.append(int(match[1]))
+    return list(given or map(str, range(max(classes) + 1))), classes
