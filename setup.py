@@ -47,6 +47,7 @@ setup(
         'av>=17.1',
         'decord>=0.6; platform_machine == "x86_64" and sys_platform == "linux"',
         'filelock>=3.12',
+        'ftfy>=6.1',
         'huggingface_hub>=0.30',
         'mmcv-lite>=2.2,<3',
         'mmengine>=0.10.7,<0.11',

@@ -11,6 +11,7 @@ from imoe.data import Loader
 from imoe.data.vision import LabelledMedia
 from imoe.engine.evaluator import Evaluator
 from imoe.errors import ConfigError
+from imoe.evaluation.unreadable import UnreadableCount
 from imoe.parallel import World
 from imoe.registry import DATASETS, METRICS
 
@@ -107,7 +108,10 @@ def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator:
     """Random masks and crops of validation data ignore the run's seed, so that runs can be compared."""
     data = _read(settings, key)
     metrics = [METRICS.build(metric, f'{key}.metrics[{index}]') for index, metric in enumerate(data.metrics)]
-    return Evaluator(_build_loader(data, key, world, dict(by_epoch=True, shuffle=False)), metrics)
+    loader = _build_loader(data, key, world, dict(by_epoch=True, shuffle=False))
+    if isinstance(loader.dataset, LabelledMedia):
+        metrics.append(UnreadableCount())
+    return Evaluator(loader, metrics)
 
 
 def check_vocabulary(model: Any, loader: Loader, key: str) -> None:

@@ -1,6 +1,7 @@
-"""Tokenizers: raw bytes, or anything in the ``tokenizer.json`` format of Hugging Face."""
+"""Tokenizers: raw bytes, CLIP's BPE, or anything in the ``tokenizer.json`` format of Hugging Face."""
 
 import contextlib
+import gzip
 import hashlib
 import json
 import os
@@ -12,8 +13,12 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from imoe.data.text import clip
 from imoe.errors import UserError
 
+_FORMAT_VERSION = 1
+_MERGES_FILES = ('.txt', '.gz')
+_USUAL_BOS = ('<s>', '<|startoftext|>', '<|begin_of_text|>', '<bos>')
 _USUAL_EOS = ('</s>', '<|endoftext|>', '<|end_of_text|>', '<eos>')
 
 
@@ -22,12 +27,14 @@ class Tokenizer:
 
     Attributes:
         vocab_size: One more than the largest id.
+        bos_id: The id that starts a text, or None.
         eos_id: The id that ends a text, or None.
     """
 
     def __init__(self, definition: str, settings: dict[str, Any]) -> None:
-        self._definition = definition
-        self._backend = tokenizers.Tokenizer.from_str(definition)
+        of_clip = clip.from_json(definition)
+        self._definition, self._clean = (of_clip, clip.clean) if of_clip else (definition, str)
+        self._backend = tokenizers.Tokenizer.from_str(self._definition)
         # A saved tokenizer may remember settings that would cut a corpus short, pad it or randomise it.
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -35,16 +42,18 @@ class Tokenizer:
             self._backend.model.dropout = None
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
 
-        eos = settings.get('eos_token')
-        eos = eos.get('content') if isinstance(eos, dict) else eos
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        eos = eos or next((token for token in _USUAL_EOS if token in added), None)
-        self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
+        bos = self._special(settings.get('bos_token'), _USUAL_BOS)
+        eos = self._special(settings.get('eos_token'), _USUAL_EOS)
+        self.bos_id, self.eos_id = (self.token_id(token) if token else None for token in (bos, eos))
         # The generic class makes transformers use tokenizer.json as it is, whatever the model's type.
         self._settings = settings | {'tokenizer_class': 'PreTrainedTokenizerFast', 'eos_token': eos}
 
     def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=False).ids
+        return self._backend.encode(self._clean(text), add_special_tokens=False).ids
+
+    def token_id(self, token: str) -> int | None:
+        """The id of one entry of the vocabulary, such as ``'<|spe|>'``, or None."""
+        return self._backend.token_to_id(token)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ``ids``. An id beyond the vocabulary, from a model with spare rows, has none."""
@@ -56,6 +65,25 @@ class Tokenizer:
         Path(folder, 'tokenizer.json').write_text(self._definition, encoding='utf-8')
         Path(folder, 'tokenizer_config.json').write_text(json.dumps(self._settings, indent=2) + '\n')
 
+    def to_text(self) -> str:
+        """The whole tokenizer as JSON, for a checkpoint that must not depend on any other file."""
+        stored = {'format_version': _FORMAT_VERSION, 'tokenizer': self._definition, 'config': self._settings}
+        return json.dumps(stored, ensure_ascii=False)
+
+    @staticmethod
+    def from_text(text: str) -> 'Tokenizer':
+        """The tokenizer that ``to_text`` wrote."""
+        stored = json.loads(text)
+        if stored['format_version'] > _FORMAT_VERSION:
+            raise UserError('The tokenizer was stored by a newer imoe. Upgrade to read it.')
+        return Tokenizer(stored['tokenizer'], stored['config'])
+
+    def _special(self, named: Any, usual: Sequence[str]) -> str | None:
+        """The token that the settings name, or else the one of the usual spellings that is special here."""
+        named = named.get('content') if isinstance(named, dict) else named
+        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        return named or next((token for token in usual if token in added), None)
+
     @cached_property
     def _digest(self) -> str:
         """Tells tokenizers apart by what they do, not by where they came from."""
@@ -63,7 +91,7 @@ class Tokenizer:
 
     def _encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Unlike ``encode``, this lets other threads run."""
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self._backend.encode_batch_fast(list(map(self._clean, texts)), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
 
@@ -88,11 +116,14 @@ def load_tokenizer(name: str | os.PathLike) -> Tokenizer:
     """Load a tokenizer.
 
     Args:
-        name: ``'bytes'``, a ``tokenizer.json``, a folder with one, or a name on the Hugging Face hub.
+        name: ``'bytes'``, a ``tokenizer.json``, a folder with one, a name on the Hugging Face hub, or
+            CLIP's merges file (``.txt`` or ``.txt.gz``).
     """
     if name == 'bytes':
         return _ByteTokenizer()
     path = Path(name).expanduser()
+    if path.name.endswith(_MERGES_FILES) and path.is_file():
+        return _load(path, lambda text: Tokenizer(clip.from_merges(text), {}), "CLIP's merges file")
     if path.exists():
         file = path / 'tokenizer.json' if path.is_dir() else path
         settings = file.with_name('tokenizer_config.json')
@@ -104,11 +135,15 @@ def load_tokenizer(name: str | os.PathLike) -> Tokenizer:
     return _load(file, lambda text: Tokenizer(text, options))
 
 
-def _load(path: Path, parse: Callable[[str], Any]) -> Any:
+def _load(
+    path: Path, parse: Callable[[str], Any], form: str = "a tokenizer in Hugging Face's JSON format"
+) -> Any:
     try:
-        return parse(path.read_text(encoding='utf-8-sig'))
+        data = path.read_bytes()
+        text = (gzip.decompress(data) if data.startswith(b'\x1f\x8b') else data).decode('utf-8-sig')
+        return parse(text.replace('\r\n', '\n'))
     except Exception as error:  # The tokenizers library raises nothing more specific.
-        raise UserError(f"{path} is not a tokenizer in Hugging Face's JSON format: {error}") from None
+        raise UserError(f'{path} is not {form}: {error}') from None
 
 
 def _download(name: str | os.PathLike) -> tuple[Path, Path]:
@@ -116,10 +151,14 @@ def _download(name: str | os.PathLike) -> tuple[Path, Path]:
     import huggingface_hub  # Slow to import, and seldom needed.
 
     problem = (
-        f"found {str(name)!r}, expected 'bytes', a tokenizer.json, a folder with one, or a name on the "
-        'Hugging Face hub. There is no such file'
+        f"found {str(name)!r}, expected 'bytes', a tokenizer.json, a folder with one, CLIP's merges file, or "
+        'a name on the Hugging Face hub. There is no such file'
     )
-    if not isinstance(name, str) or name.endswith('.json') or name.startswith(('/', '.', '~')):
+    if (
+        not isinstance(name, str)
+        or name.endswith(('.json', *_MERGES_FILES))
+        or name.startswith(('/', '.', '~'))
+    ):
         raise UserError(f'{problem}.')
     try:
         file = Path(huggingface_hub.hf_hub_download(name, 'tokenizer.json'))

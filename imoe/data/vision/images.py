@@ -38,7 +38,6 @@ class LabelledImages(LabelledMedia):
     """Image files. A sample's ``pixels`` are ``[3, H, W]``; ``LabelledMedia`` describes the arguments."""
 
     extensions = (
-        '.avif',
         '.bmp',
         '.gif',
         '.jfif',
