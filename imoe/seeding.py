@@ -25,9 +25,18 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def seed_torch(*parts: int | str) -> None:
-    """What ``seed_all`` does to torch's CPU generator, in a fifth of the time."""
-    torch.default_generator.manual_seed(derive_seed(*parts))
+def mark_python_and_numpy() -> None:
+    """Put those two global generators in a known state. Reading their state would take ten times as long."""
+    random.seed(0)
+    np.random.seed(0)
+
+
+def still_marked() -> bool:
+    """Whether neither generator has been used since ``mark_python_and_numpy``. The check uses both."""
+    return (random.random(), np.random.random()) == _FIRST_DRAWS
+
+
+_FIRST_DRAWS = random.Random(0).random(), np.random.RandomState(0).random()
 
 
 def python_and_numpy_state() -> tuple:

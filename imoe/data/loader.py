@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from imoe import seeding
 from imoe.data.order import SampleOrder
 from imoe.errors import ConfigError, UserError
-from imoe.seeding import python_and_numpy_state, seed_all, seed_torch
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -174,26 +174,33 @@ class _Reader:
 
     def __init__(self, dataset: Any, order: SampleOrder, seed: int) -> None:
         self._dataset, self._order, self._seed = dataset, order, seed
+        self._first_seed = seeding.derive_seed(seed, 'sample') % 2**32
         self._on_trial = 64.0  # Samples still to be watched; infinite once one has drawn.
 
     def __getitem__(self, job: _Job) -> MicroBatch:
         if self._on_trial <= 0:
-            before, samples = python_and_numpy_state(), []
-            for position in job.positions:
-                seed_torch(self._seed, 'sample', position)
-                samples.append(self._dataset[self._order[position]])
-            batch = self._collate(samples, job)
-            if python_and_numpy_state() == before:
+            seeding.mark_python_and_numpy()
+            batch = self._collate(self._read(job.positions), job)
+            if seeding.still_marked():
                 return batch
             self._on_trial = math.inf
         return self._collate([self._read_seeded(position) for position in job.positions], job)
 
     def _read_seeded(self, position: int) -> Any:
-        seed_all(self._seed, 'sample', position)
-        before = python_and_numpy_state() if self._on_trial < math.inf else None
-        sample = self._dataset[self._order[position]]
-        self._on_trial = self._on_trial - 1 if before and python_and_numpy_state() == before else math.inf
+        seeding.seed_all(self._seed, 'sample', position)
+        before = seeding.python_and_numpy_state() if self._on_trial < math.inf else None
+        (sample,) = self._read(range(position, position + 1))
+        unused = before and seeding.python_and_numpy_state() == before
+        self._on_trial = self._on_trial - 1 if unused else math.inf
         return sample
+
+    def _read(self, positions: range) -> list[Any]:
+        samples, seed_torch = [], torch.default_generator.manual_seed
+        for position, index in zip(positions, self._order.take(positions), strict=True):
+            # An odd stride gives 2 ** 32 positions in a row a seed each, without the cost of a hash.
+            seed_torch((self._first_seed + position * 0x9E3779B9) % 2**32)
+            samples.append(self._dataset[index])
+        return samples
 
     def _collate(self, samples: list[Any], job: _Job) -> MicroBatch:
         if hasattr(self._dataset, 'collate'):

@@ -32,6 +32,19 @@ class SampleOrder:
             self._block_key, self._block = (epoch, block), self._permute(offsets, epoch).tolist()
         return self._block[within]
 
+    def take(self, positions: range) -> list[int]:
+        """The indices at consecutive positions."""
+        indices: list[int] = []
+        while (left := len(positions) - len(indices)) > 0:
+            position = positions[len(indices)]
+            first = self[position]  # Also brings in its block.
+            if self._shuffle:
+                within = position % self._size % _BLOCK
+                indices += self._block[within : within + left]
+            else:
+                indices += range(first, min(first + left, self._size))
+        return indices
+
     def _permute(self, values: np.ndarray, epoch: int) -> np.ndarray:
         keys = [np.uint64(derive_seed(self._seed, 'order', epoch, turn)) for turn in range(_ROUNDS)]
         if self._half_bits == 3:  # Tiny data sets: one pass over the whole range, rather than many walks.

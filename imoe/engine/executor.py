@@ -95,7 +95,10 @@ class Executor:
 
 def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: float) -> Tensor:
     """One micro-batch's share of the global batch's loss, times ``scale``."""
-    terms = [term * (scale / count_of(name, counts)) for name, term in losses.items()]
+    weights = [scale / count_of(name, counts) for name in losses]
+    terms = [
+        term if weight == 1 else term * weight for term, weight in zip(losses.values(), weights, strict=True)
+    ]
     return sum(terms[1:], terms[0])
 
 

@@ -44,7 +44,7 @@ def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
             'ModelOutput.'
         )
     logs = {name: value for name, value in entries.items() if name != 'loss' and _is_scalar(value)}
-    return ModelOutput({'loss': loss.reshape(())}, logs, predictions=result), rows
+    return ModelOutput({'loss': loss.reshape(()) if loss.ndim else loss}, logs, predictions=result), rows
 
 
 def count_of(name: str, counts: Mapping[str, float]) -> float:

@@ -37,6 +37,8 @@ def total_norm(gradients: Sequence[Tensor], order: float, world: World) -> float
 
 def _norm(tensors: list[Tensor], order: float) -> float:
     norms = torch._foreach_norm(tensors, order)
+    if order == 2 and norms[0].is_cpu:  # Reading the numbers is quicker than two more operators.
+        return math.hypot(*[norm.item() for norm in norms])
     return torch.linalg.vector_norm(torch.stack(norms), order).item()
 
 

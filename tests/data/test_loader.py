@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from imoe.data import Loader
 from imoe.data.order import SampleOrder
 from imoe.errors import ConfigError, UserError
-from imoe.seeding import seed_all
+from imoe.seeding import derive_seed, seed_all
 
 
 class Augmented:
@@ -36,6 +36,7 @@ def plain_loop(size, total, start, epochs, by_epoch, drop_last):
     dataset, order, updates, update = Augmented(size), SampleOrder(size, 3, True), [], []
     for position in range(start, epochs * size):
         seed_all(3, 'sample', position)
+        torch.manual_seed((derive_seed(3, 'sample') + position * 0x9E3779B9) % 2**32)
         update.append(dataset[order[position]])
         if len(update) == total or (by_epoch and (position + 1) % size == 0):
             if len(update) == total or not drop_last:

@@ -46,3 +46,12 @@ def test_any_sample_is_as_likely_to_come_first(size):
     counts = np.bincount([order[epoch * size] for epoch in range(10 * size)], minlength=size)
     chi_square, freedom = ((counts - 10) ** 2 / 10).sum(), size - 1
     assert chi_square < freedom + 4 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.parametrize('shuffle', [True, False])
+@pytest.mark.parametrize(
+    ('size', 'positions'), [(5, range(3, 21)), (5000, range(4090, 9200)), (70, range(0))]
+)
+def test_taking_many_equals_taking_each(size, positions, shuffle):
+    each = SampleOrder(size, 1, shuffle)
+    assert SampleOrder(size, 1, shuffle).take(positions) == [each[position] for position in positions]
