@@ -112,7 +112,7 @@ def test_crashes_between_periodic_saves(tmp_path, length, background):
 
 @LENGTHS
 def test_going_back_to_best_keeps_what_came_later(tmp_path, length):
-    changes = everything(**length)
+    changes = everything(**length) | dict(checkpoint_config__best_mode='max')  # So that it comes early.
     train(tmp_path / 'whole', **changes)
     train(tmp_path / 'again', **changes)
     best = Checkpoint(tmp_path / 'again/checkpoints/best')
