@@ -2,13 +2,16 @@
 
 from imoe.data.loader import Loader, MicroBatch
 from imoe.data.text import PackedText, load_tokenizer
+from imoe.data.video import LabelledVideos, MovingShapes
 from imoe.data.vision import FashionMNIST, LabelledImages, read_class_names
 
 __all__ = [
     'FashionMNIST',
     'LabelledImages',
+    'LabelledVideos',
     'Loader',
     'MicroBatch',
+    'MovingShapes',
     'PackedText',
     'load_tokenizer',
     'read_class_names',

@@ -1,0 +1,79 @@
+"""The layout in which Uni-Perceiver keeps Kinetics and Moments in Time."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from imoe.data.vision import read_class_names
+from imoe.data.vision.labelled import LabelledFiles, plain_name
+from imoe.data.vision.lists import read_lines
+from imoe.errors import UserError, suggest
+
+
+def read_annotation(
+    path: Path, subset: str, extension: str, root: Path, class_names: Sequence[str] | None, labelled: bool
+) -> LabelledFiles:
+    """The videos ``root/subset/label/name + extension`` of an ``annotation.json``.
+
+    If they lie beside it, ``category_mapping.txt`` orders the classes and ``exclude_list.txt`` names videos
+    to leave out.
+    """
+    labels = _read_labels(path, subset)
+    if (exclusions := path.with_name('exclude_list.txt')).exists():
+        excluded = {line.strip() for line in read_lines(exclusions)}
+        labels = {name: label for name, label in labels.items() if not excluded & {name, name + extension}}
+    folders = {
+        label: label if (root / subset / label).is_dir() else label.replace(' ', '_')
+        for label in set(labels.values())
+    }
+    entries = ((f'{subset}/{folders[label]}/{name}{extension}', label, 0) for name, label in labels.items())
+
+    order = class_names
+    if (mapping := path.with_name('category_mapping.txt')).exists():
+        mapped = [name.replace('_', ' ') for name in read_class_names(mapping)]
+        order = mapped if class_names is None or _rewords(class_names, mapped) else class_names
+    found = LabelledFiles(entries, root, order, path, labelled)
+    found.class_names = list(class_names or found.class_names)
+
+    if not len(found):
+        raise UserError(f'{exclusions} leaves none of the {subset} videos.')
+    if not any(os.path.exists(found.path(i)) for i in range(0, len(found), len(found) // 50 + 1)):
+        raise UserError(
+            f'{path} lists files that do not exist, such as {found.path(0)}. Set root to the folder that '
+            f'holds {subset}/, and extension if the names lack it.'
+        )
+    return found
+
+
+def _read_labels(path: Path, subset: str) -> dict[str, str]:
+    try:
+        content = json.loads('\n'.join(read_lines(path)))
+    except json.JSONDecodeError as error:
+        raise UserError(f'{path}, line {error.lineno}: this is not JSON. {error.msg}.') from None
+    database = content.get('database') if isinstance(content, dict) else None
+    if not isinstance(database, dict):
+        raise UserError(f'{path}: expected {{"database": {{name: entry, ...}}}}.')
+    labels, subsets = {}, set()
+    for name, entry in database.items():
+        match entry:
+            case {'subset': str(other)} if other != subset:
+                subsets.add(other)
+            case {'subset': str(), 'annotations': {'label': str(label)}} if label:
+                labels[name] = label
+            case _:
+                raise UserError(
+                    f'{path}, video {name!r}: found {entry!r:.200}, expected '
+                    '{"subset": ..., "annotations": {"label": ...}}.'
+                )
+    if not labels:
+        raise UserError(f'{path} has no video of the subset {subset!r}. {suggest(subset, subsets)}')
+    return labels
+
+
+def _rewords(names: Sequence[str], mapped: Sequence[str]) -> bool:
+    """Whether ``names`` are the mapped classes in their order, some perhaps in other words."""
+    places = {plain_name(name): index for index, name in enumerate(mapped)}
+    return len(names) == len(mapped) and all(
+        places.get(plain_name(name), index) == index for index, name in enumerate(names)
+    )

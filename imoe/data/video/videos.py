@@ -1,0 +1,174 @@
+"""A data set of video files."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from imoe.arguments import PositiveFloat, PositiveInt, arguments_of, construct
+from imoe.data.video.annotation import read_annotation
+from imoe.data.video.reader import Backend, read_frames
+from imoe.data.video.sampling import evaluation_clips, training_clip
+from imoe.data.vision import LabelledMedia
+from imoe.data.vision.labelled import LabelledFiles
+from imoe.data.vision.pipeline import Mean, Std
+from imoe.errors import ConfigError
+from imoe.registry import DATASETS
+
+
+@dataclass(frozen=True)
+class Views:
+    """The ``starts * crops * clips`` views of a video in evaluation, nested in that order.
+
+    Args:
+        starts: How many places, spread evenly over the video, the clips start from.
+        crops: How many squares are cut along the long side of the transformed frames. With 1, none is cut.
+        clips: How many clips share the frames from each start.
+        interleave: Whether those clips take the frames in turn, rather than follow one another.
+    """
+
+    starts: PositiveInt = 1
+    crops: PositiveInt = 1
+    clips: PositiveInt = 1
+    interleave: bool = True
+
+    def cut(self, pixels: Tensor) -> list[Tensor]:
+        if self.crops == 1:
+            return [pixels]
+        short, long = sorted(pixels.shape[-2:])
+        axis = -2 if pixels.shape[-2] == long else -1
+        offsets = (-(-crop * (long - short) // (self.crops - 1)) for crop in range(self.crops))
+        return [pixels.narrow(axis, offset, short) for offset in offsets]
+
+
+@DATASETS.register_module()
+class LabelledVideos(LabelledMedia):
+    """Video files. A sample's ``pixels`` are ``[T, 3, H, W]``, or ``[V, T, 3, H, W]`` with ``views``.
+
+    A training clip starts at a random frame, and any other at the first. ``LabelledMedia`` describes the
+    remaining arguments.
+
+    Args:
+        files: A folder per class, a list or a CSV, or an ``annotation.json`` as Uni-Perceiver has it.
+        subset: For an ``annotation.json``, the subset to read, such as ``'training'`` or ``'validation'``.
+        extension: For an ``annotation.json``, what to append to its names, such as ``'.mp4'``.
+        frames: The frames in a clip.
+        stride: The distance between them, in thirtieths of a second.
+        views: The arguments of ``Views``, for evaluation on several clips and crops of each video.
+        shuffle_frames: Put the frames of each clip in a random order, to see what a model learns from motion.
+        backend: The library that decodes. decord leaves to PyAV the files that it would misread.
+        timeout: The seconds allowed for opening a file, and again for decoding it. Then it is unreadable.
+    """
+
+    extensions = (
+        '.3gp',
+        '.avi',
+        '.flv',
+        '.gif',
+        '.m4v',
+        '.mkv',
+        '.mov',
+        '.mp4',
+        '.mpeg',
+        '.mpg',
+        '.mts',
+        '.ogv',
+        '.ts',
+        '.webm',
+        '.wmv',
+    )
+
+    def __init__(
+        self,
+        files: str | Path | None,
+        *,
+        subset: str | None = None,
+        extension: str = '',
+        frames: PositiveInt = 8,
+        stride: PositiveInt = 32,
+        views: Annotated[Mapping, arguments_of(Views)] | None = None,
+        shuffle_frames: bool = False,
+        backend: Backend = 'pyav',
+        timeout: PositiveFloat = 60,
+        mean: Mean = (0.5, 0.5, 0.5),
+        std: Std = (0.5, 0.5, 0.5),
+        training: bool = False,
+        **options: Any,
+    ) -> None:
+        if files is not None:
+            _check_annotation_keys(files, subset, extension)
+        if backend == 'decord' and not importlib.util.find_spec('decord'):
+            raise ConfigError('backend', "decord is not installed. 'pyav' gives the same frames.")
+        self._subset, self._extension, self._frames, self._stride = subset, extension, frames, stride
+        self._shuffle_frames, self._backend, self._timeout = shuffle_frames, backend, timeout
+        self._views = None if views is None else construct(Views, views, 'views')
+        super().__init__(files, mean=mean, std=std, training=training, **options)
+        if self._views:
+            self._check_views(self._views)
+
+    def prepare(self, path: str | os.PathLike) -> Tensor:
+        return self._arrange(*read_frames(path, self._choose, self._backend, self._timeout))
+
+    def _blank(self) -> Tensor:
+        places = np.zeros_like(self._choose(1, 30))
+        return self._arrange(np.zeros((1, 1024, 1024, 3), np.uint8), places).zero_()
+
+    def _choose(self, length: int, rate: float) -> np.ndarray:
+        """The frame numbers of each clip, ``[clips, T]``."""
+        settings, views = (length, rate, self._frames, self._stride), self._views or Views()
+        if self.training:
+            clips = training_clip(*settings)[None]
+        else:
+            clips = evaluation_clips(*settings, views.starts, views.clips, views.interleave)
+        if self._shuffle_frames:
+            clips = np.stack([clip[torch.randperm(len(clip)).numpy()] for clip in clips])
+        return clips
+
+    def _arrange(self, frames: np.ndarray, places: np.ndarray) -> Tensor:
+        if not self._views:
+            in_order = np.array_equal(places[0], np.arange(len(frames)))
+            return self.pipeline(frames if in_order else frames[places[0]])
+        # Each distinct frame is transformed once, however many views show it.
+        crops, starts = self._views.cut(self.pipeline(frames)), places.reshape(self._views.starts, -1)
+        pixels = torch.stack([crop[place] for start in starts.tolist() for crop in crops for place in start])
+        return pixels.unflatten(0, (-1, self._frames))
+
+    def _check_views(self, views: Views) -> None:
+        if self.training:
+            raise ConfigError('views', 'is for evaluation only. Set it to None.')
+        if views.clips > self._stride:
+            raise ConfigError('views.clips', f'found {views.clips}, expected at most stride={self._stride}.')
+        if views.clips == 1 and not views.interleave:
+            raise ConfigError('views.interleave', 'has no effect with clips=1.')
+        if views.crops > 1:
+            height, width = self.pipeline.transform(np.zeros((1, 1024, 2048, 3), np.uint8)).shape[1:3]
+            if height == width:
+                raise ConfigError(
+                    'views.crops',
+                    'would all be the same, since the transforms give squares. End them with a Resize of the '
+                    'short side.',
+                )
+
+    def _find_files(
+        self, files: str | Path, root: str | Path | None, class_names: Sequence[str] | None, labelled: bool
+    ) -> LabelledFiles:
+        if self._subset is None:
+            return super()._find_files(files, root, class_names, labelled)
+        path = Path(files).expanduser()
+        folder = path.parent if root is None else Path(root).expanduser()
+        return read_annotation(path, self._subset, self._extension, folder, class_names, labelled)
+
+
+def _check_annotation_keys(files: str | Path, subset: str | None, extension: str) -> None:
+    if Path(files).suffix.lower() == '.json':
+        if subset is None:
+            raise ConfigError('subset', f"is required with {files}; usually 'training' or 'validation'.")
+    elif subset is not None or extension:
+        key = 'extension' if subset is None else 'subset'
+        raise ConfigError(key, f'has no effect, since {files} is not an annotation.json.')
