@@ -114,7 +114,21 @@ def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator:
     return Evaluator(loader, metrics)
 
 
+def bind_datasets(model: Any, training: Loader | None, evaluation: Loader | None) -> None:
+    """Show the data sets to a model that has ``bind_datasets(training, evaluation)``. Either may be None."""
+    if hasattr(model, 'bind_datasets'):
+        model.bind_datasets(
+            *(None if loader is None else loader.dataset for loader in (training, evaluation))
+        )
+
+
 def check_vocabulary(model: Any, loader: Loader, key: str) -> None:
+    """Refuse data whose token ids or classes are not the model's."""
+    if isinstance(loader.dataset, LabelledMedia):
+        with under_key(f'{key}.dataset'):
+            loader.dataset.check_classes(
+                getattr(model, 'class_names', None), getattr(model, 'num_classes', None)
+            )
     own, needed = getattr(model, 'vocab_size', None), getattr(loader.dataset, 'vocab_size', None)
     if own and needed and own < needed:
         raise ConfigError('model.vocab_size', f'found {own}, but the tokenizer of {key} has {needed} tokens.')

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from imoe.errors import UserError
 from imoe.evaluation import Accuracy
+from imoe.evaluation.unreadable import UnreadableCount
 
 
 @given(st.integers(0, 100), st.integers(1, 6), st.integers(1, 9))
@@ -34,3 +35,22 @@ def test_mistakes_are_explained():
         Accuracy().collect(torch.eye(2), {'target': torch.zeros(2)})
     with pytest.raises(UserError, match='top_k'):
         Accuracy(top_k=[])
+    with pytest.raises(UserError, match='the label 2, but scores for 2 classes'):
+        Accuracy().collect(torch.eye(2), {'labels': torch.tensor([0, 2])})
+
+
+def test_each_class_has_its_accuracy_and_an_absent_one_does_not_count():
+    metric, guesses, labels = Accuracy(per_class=True), [[0, 1, 0], [2, 0], [1]], [[0, 0, 0], [2, 0], [-1]]
+    batches = zip(guesses, labels, strict=True)
+    found = metric.compute([metric.collect(torch.eye(3)[g], {'labels': torch.tensor(y)}) for g, y in batches])
+    expected = {'0': 0.75, '1': float('nan'), '2': 1, 'mean': 0.875, 'min': 0.75}
+    expected = {'accuracy': 0.8} | {f'accuracy_class_{name}': value for name, value in expected.items()}
+    assert found == pytest.approx(expected, nan_ok=True)
+
+
+def test_unreadable_samples_are_counted_with_and_without_labels():
+    metric, batches = (
+        UnreadableCount(),
+        [{'labels': torch.tensor([-1, 0, -1])}, {'pixels': torch.eye(3)[:, :2]}],
+    )
+    assert metric.compute([metric.collect(None, batch) for batch in batches]) == {'unreadable': 3}

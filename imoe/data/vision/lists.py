@@ -134,4 +134,5 @@ class _Form:
 
 
 def _unquote(cell: str) -> str:
-    return cell[1:-1].strip() if cell and cell[0] in '"\'' and cell[-1] == cell[0] else cell
+    quoted = cell and cell[0] in '"\'' and cell[-1] == cell[0]
+    return cell[1:-1].strip().replace('""', '"') if quoted else cell

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from imoe.arguments import NonNegativeInt, arguments_of, construct, under_key
 from imoe.data.vision.class_names import read_class_names
-from imoe.data.vision.labelled import LabelledFiles, read_labelled
+from imoe.data.vision.labelled import LabelledFiles, plain_name, read_labelled
 from imoe.data.vision.mixing import Mixup
 from imoe.data.vision.pipeline import IMAGENET_MEAN, IMAGENET_STD, Mean, Pipeline, Std, Transforms
 from imoe.errors import ConfigError, UserError
@@ -143,6 +143,22 @@ class LabelledMedia(ABC):
         if self._mixup:
             batch['pixels'], batch['labels'] = self._mixup(*batch.values(), len(self.class_names))
         return batch
+
+    def check_classes(self, names: Sequence[str] | None, count: int | None) -> None:
+        """Refuse labels that mean other classes than a model's, as when one class has no folder."""
+        own, count = self.class_names, len(names) if names else count
+        if not (own and count):
+            return
+        numbered = own == [str(index) for index in range(len(own))]
+        ours, theirs = [plain_name(name) for name in own], [plain_name(name) for name in names or ()]
+        advice = "Set it to the model's classes, in order."
+        for index, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+            if one != other and one in theirs and not numbered:
+                problem = f'{own[index]!r} is class {index} here, but {theirs.index(one)} in the model.'
+                raise ConfigError('class_names', f'{problem} {advice}')
+        aligned = (numbered or ours == theirs[: len(ours)]) and not self._mixup
+        if len(own) > count or (len(own) < count and not aligned):
+            raise ConfigError('class_names', f'the data has {len(own)} classes, the model {count}. {advice}')
 
     def _count(self, index: int, error: Unreadable) -> None:
         known, self._unreadable[index] = bool(self._unreadable[index]), True
