@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from imoe.builder.model import place_model
 from imoe.config.settings import Settings
@@ -19,7 +20,20 @@ from imoe.solver.build import Group
 class Memory(NamedTuple):
     weights: int
     gradients: int
-    optimizer: int
+    optimizer: int | None  # None if a trial step cannot tell.
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + (self.optimizer or 0)
+
+
+def move_to_meta(model: nn.Module) -> nn.Module:
+    """Free a real model's memory. Unlike ``to('meta')``, this leaves tied weights tied."""
+    for parameter in model.parameters():
+        torch.utils.swap_tensors(
+            parameter, nn.Parameter(parameter.detach().to('meta'), parameter.requires_grad)
+        )
+    return model.to('meta')
 
 
 def plan_memory(
@@ -35,14 +49,18 @@ def plan_memory(
             trainable = [
                 shards[name] for name, parameter in part.named_parameters() if parameter.requires_grad
             ]
-        optimizer = sum(_scaled(t, shard) for name, shard in shards.items() for t in state.get(name, ()))
+        optimizer = None
+        if state is not None:
+            optimizer = sum(_scaled(t, shard) for name, shard in shards.items() for t in state.get(name, ()))
         plans.append(
             Memory(sum(t.nbytes for t in shards.values()), sum(t.nbytes for t in trainable), optimizer)
         )
     return plans
 
 
-def _state_shapes(model: nn.Module, settings: Settings, groups: list[Group]) -> dict[str, list[Tensor]]:
+def _state_shapes(
+    model: nn.Module, settings: Settings, groups: list[Group]
+) -> dict[str, list[Tensor]] | None:
     """What the optimizer keeps for each parameter, from one step on a miniature with sizes of at most 2."""
     assert settings.optimizer is not None
     for parameter in model.parameters():
@@ -50,9 +68,12 @@ def _state_shapes(model: nn.Module, settings: Settings, groups: list[Group]) -> 
         torch.utils.swap_tensors(parameter, nn.Parameter(miniature, parameter.requires_grad))
         parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
     optimizer = build_optimizer(model, settings.optimizer, groups=groups)
-    optimizer.step()
+    try:
+        optimizer.step()
+    except Exception:  # It may need a GPU, sparse gradients or the true sizes.
+        return None
     return {
-        name: [value for value in optimizer.state.get(parameter, {}).values() if isinstance(value, Tensor)]
+        name: [t for t in tree_leaves(optimizer.state.get(parameter)) if isinstance(t, Tensor)]
         for name, parameter in model.named_parameters()
     }
 

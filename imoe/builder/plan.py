@@ -6,7 +6,7 @@ from typing import Any
 from imoe.builder.checking import check_config
 from imoe.builder.data import accumulation_steps
 from imoe.builder.hooks import build_hooks
-from imoe.builder.memory import Memory, plan_memory
+from imoe.builder.memory import Memory, move_to_meta, plan_memory
 from imoe.builder.model import construct_model
 from imoe.builder.world import read_layout
 from imoe.config import Config
@@ -29,8 +29,8 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     layout.check_world(size)
     try:
         model = construct_model(settings, 0, meta=True)
-    except (RuntimeError, NotImplementedError):  # A constructor that reads its tensors needs real ones.
-        model = construct_model(settings, 0)
+    except (RuntimeError, TypeError):  # A constructor that reads its tensors needs real ones.
+        model = move_to_meta(construct_model(settings, 0))
     layout.check_model(model)
     groups = plan_groups(model, settings.optimizer)
     total, active = count_parameters(model)
@@ -49,13 +49,18 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
         'batch': f'{batch_size * steps * ranks} = {batch_size} x {steps} accumulated x {ranks} data-parallel',
         'length': f'{iters:,} iterations' if iters else f'{epochs} epochs',
         'hooks': ', '.join(hook.name for hook in hooks),
-        'memory': _describe_memory(max(plan_memory(model, settings, groups, layout, size), key=sum)),
+        'memory': _describe_memory(plan_memory(model, settings, groups, layout, size)),
     }
     return '\n'.join(f'{name + ":":<12}{text}' for name, text in rows.items())
 
 
-def _describe_memory(memory: Memory) -> str:
-    parts = {**memory._asdict(), 'total': sum(memory)}
+def _describe_memory(ranks: list[Memory]) -> str:
+    memory = max(ranks, key=lambda rank: rank.total)
+    parts = {**memory._asdict(), 'total': memory.total}
     unit, scale = ('GiB', 2**30) if parts['total'] >= 2**30 else ('MiB', 2**20)
-    lines = [f'  {name + ":":<12}{n / scale:10,.2f} {unit}  ({n:,} bytes)' for name, n in parts.items()]
+    unknown = 'unknown, and not in the total: it cannot take a trial step on the CPU'
+    lines = [
+        f'  {name + ":":<12}' + (unknown if n is None else f'{n / scale:10,.2f} {unit}  ({n:,} bytes)')
+        for name, n in parts.items()
+    ]
     return '\n'.join(['of the fullest rank, without activations and the weights gathered for a pass', *lines])

@@ -8,6 +8,8 @@ import os
 import socket
 from pathlib import Path
 
+from imoe.checkpoint.folder import checkpoints
+
 
 def note_launch(work_dir: Path) -> None:
     if identity := _identity():
@@ -15,8 +17,9 @@ def note_launch(work_dir: Path) -> None:
 
 
 def is_restart(work_dir: Path) -> bool:
+    """Whether this launch has saved here before. Until it has, it starts as its command says."""
     note = work_dir / '.launch'
-    return note.is_file() and note.read_text() == _identity()
+    return note.is_file() and note.read_text() == _identity() and bool(checkpoints(work_dir / 'checkpoints'))
 
 
 def _identity() -> str:

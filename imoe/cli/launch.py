@@ -37,6 +37,10 @@ def run(args: argparse.Namespace) -> int:
         except ChildFailedError as error:
             return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
         except RuntimeError as error:
+            if 'EADDRINUSE' in str(error):
+                raise UserError(
+                    'PORT: another program, perhaps an earlier job, listens there. Set another.'
+                ) from None
             raise RunError(f'Cannot bring the machines together (MASTER_ADDR, PORT): {error}') from error
     return 0
 
@@ -49,12 +53,15 @@ def _torchrun_options(nproc: int) -> list[str]:
         )
     if nodes > 1 and node_rank and not os.environ.get('MASTER_ADDR'):
         logging.getLogger('imoe').warning('MASTER_ADDR is not set, so node 0 is sought on this machine.')
+    port = _number('PORT', 29500 if nodes > 1 else 0)
+    if port > 65535 or (nodes > 1 and not port):
+        raise UserError(f'PORT: found {port}, expected 1 to 65535.')
     options = {
         'nnodes': nodes,
         'node-rank': node_rank,
         'nproc-per-node': nproc,
         'master-addr': os.environ.get('MASTER_ADDR') or '127.0.0.1',
-        'master-port': _number('PORT', 29500 if nodes > 1 else 0) or _free_port(),
+        'master-port': port or _free_port(),
         'max-restarts': _number('MAX_RESTARTS', 0),
     }
     return [f'--{name}={value}' for name, value in options.items()]

@@ -14,6 +14,7 @@ from imoe.engine.executor import Executor, objective
 from imoe.engine.tally import Summary, Tally
 from imoe.layers import RoutingSums
 from imoe.models import ModelOutput
+from imoe.parallel.collectives import summed
 from imoe.parallel.parallelize import StagedReplica
 from imoe.parallel.stage import Job, cut_tokens
 from imoe.seeding import seed_all
@@ -28,6 +29,9 @@ class StagedExecutor(Executor):
         super().__init__(replica, dtype)
         self._stages: Sequence[Any] = replica.roots
         self._context_rank = replica.meshes.tokens.get_local_rank('context')
+        # NCCL needs all ranks in a group's first exchange. Given the shapes, a schedule does not see to that.
+        if self.world.device.type != 'meta':
+            summed(torch.zeros(1, device=self.world.device), replica.meshes.tokens.get_group('pipeline'))
         # A schedule is fixed to one number and shape of micro-batches, and holds buffers for them.
         self._schedule = functools.lru_cache(maxsize=4)(self._build_schedule)
 

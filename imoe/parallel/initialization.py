@@ -40,10 +40,12 @@ class Initializer:
     def fill(self, model: nn.Module, part: str, device: torch.device) -> None:
         """Fill the block of that name, or with ``''`` all that lies outside the blocks."""
         blocks = tuple(f'{name}.' for name in blocks_of(self._template))
+        # By identity, since a weight that the block shares may be named after another part.
+        inside = {id(tensor) for _, tensor in _tensors(self._template.get_submodule(part))}
         tensors = {
             name: tensor
             for name, tensor in _tensors(self._template)
-            if (name.startswith(f'{part}.') if part else not name.startswith(blocks))
+            if (id(tensor) in inside if part else not name.startswith(blocks))
         }
         blanks = {name: _like(tensor, _blank(tensor)) for name, tensor in tensors.items()}
         for name, tensor in tensors.items():

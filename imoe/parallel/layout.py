@@ -76,6 +76,13 @@ class Layout:
             raise ConfigError(
                 'parallel.expert', f'found {self.expert}, but the model has no MoE layer. Use 1.'
             )
+        for module in model.modules() if self.expert > 1 else ():
+            if isinstance(module, Experts) and type(module) is not Experts:
+                raise ConfigError(
+                    'parallel.expert',
+                    f'found {self.expert}, but {type(module).__name__}, a subclass of Experts, cannot be '
+                    'divided. Use 1; fsdp can shard it.',
+                )
         _must_divide('expert', self.expert, {'num_experts': [shape[0] for shape in experts]})
         if self.model_ranks == 1:
             return

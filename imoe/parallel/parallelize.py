@@ -37,7 +37,7 @@ def parallelize(
         prepare: Called with the name of each block that this rank keeps, just before the block is divided,
             and then with ``''`` for the rest. It makes that part real, so only one is ever held whole.
         dtype: The autocast type, in which FSDP then gathers the weights.
-        find_unused: Whether some parameters may get no gradient on some ranks.
+        find_unused: Whether DDP must allow for parameters without a gradient. FSDP always does.
     """
     layout = world.layout
     if world.size == 1 or not (layout.fsdp or layout.fewest_ranks > 1):
@@ -55,7 +55,7 @@ def parallelize(
         stages = [Stage(model, i, count, context) for i in range(world.pipeline_rank, count, layout.pipeline)]
         keep_only(model, stages)
 
-    sharder = Sharder(dtype if layout.fsdp else None, find_unused)
+    sharder = Sharder(model, dtype if layout.fsdp else None)
     for name, block in blocks_of(model).items():
         prepare(name)
         _divide(block, world, meshes, sharder)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, UserError
+from imoe.parallel.usage import Usage
 from imoe.parallel.world import World
 
 
@@ -45,22 +46,33 @@ class DataParallelReplica(Replica):
 
     def __init__(self, model: nn.Module, world: World, find_unused: bool) -> None:
         super().__init__(model, world)
-        self._wrapped = DistributedDataParallel(model, find_unused_parameters=find_unused)
+        self._parameters, self._find_unused, self._summed = list(model.parameters()), find_unused, 0
+        self._wrap()
+
+    def _wrap(self) -> None:
+        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        self._wrapped = DistributedDataParallel(self.model, find_unused_parameters=self._find_unused)
         self._wrapped.register_comm_hook(None, self._sum)
-        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._summed = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._wrapped if torch.is_grad_enabled() else self.model)(*args, **kwargs)
 
     def accumulating(self, last: bool) -> AbstractContextManager:
+        # DDP would never sum the gradient of a parameter that a hook has thawed since.
+        if self._trainable != [parameter.requires_grad for parameter in self._parameters]:
+            self._wrapped._remove_autograd_hooks()
+            self._wrap()
         return nullcontext() if last else self._wrapped.no_sync()
 
     def finish(self) -> None:
         summed, self._summed = self._summed, 0
-        if summed < len(self._trainable):  # DDP would notice only after this update had been applied.
+        if summed < sum(self._trainable):  # DDP would notice only after this update had been applied.
             unused = [name for name, p in self.model.named_parameters() if p.requires_grad and p.grad is None]
             which = ', '.join(unused[:5]) or 'some parameters'
+            if self._find_unused:  # DDP counts as used all that any output depends on.
+                raise UserError(
+                    f'model: {which} got no gradient. Detach the outputs that the loss does not use.'
+                )
             raise ConfigError('find_unused_parameters', f'must be True, since {which} got no gradient.')
         copy_first_buffers(self.model, dist.group.WORLD)
 
@@ -98,9 +110,9 @@ class ShardedReplica(Replica):
         holders: ProcessGroup,
     ) -> None:
         super().__init__(model, world)
-        self.roots, self._holders = roots, holders
-        self._whole = [parameter for parameter in whole if parameter.requires_grad]
+        self.roots, self._whole, self._holders = roots, whole, holders
         self._units: list[Any] = [m for root in roots for m in root.modules() if hasattr(m, 'reshard')]
+        self._usage = Usage(self._units)
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
@@ -112,14 +124,19 @@ class ShardedReplica(Replica):
     def finish(self) -> None:
         if self._holders.size() == 1:
             return
-        if self._whole:
-            gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._whole]
-            used = gradients[0].new_tensor([parameter.grad is not None for parameter in self._whole])
-            flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)])
-            dist.all_reduce(flat, group=self._holders)
-            used, *totals = flat.split([len(used), *(gradient.numel() for gradient in gradients)])
-            for parameter, total, users in zip(self._whole, totals, used.tolist(), strict=True):
-                parameter.grad = total.view_as(parameter).to(parameter.dtype) if users else None
+        whole, watched = [p for p in self._whole if p.requires_grad], self._usage.watched
+        flags = [p.grad is not None for p in whole] + [p in self._usage.used for p in watched]
+        self._usage.used.clear()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in whole]
+        used = torch.tensor(flags, dtype=torch.float32, device=self.world.device)
+        flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)])
+        dist.all_reduce(flat, group=self._holders)
+        used, *totals = flat.split([len(used), *(gradient.numel() for gradient in gradients)])
+        for parameter, total in zip(whole, totals, strict=True):
+            parameter.grad = total.view_as(parameter).to(parameter.dtype)
+        for parameter, users in zip(whole + watched, used.tolist(), strict=True):
+            if not users:
+                parameter.grad = None
         copy_first_buffers(self.model, self._holders)
 
     def rest(self) -> None:

@@ -1,5 +1,6 @@
 """FSDP2 over the ranks that hold the same weights: sharded if the layout says ``fsdp``, else replicated."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -10,24 +11,26 @@ from torch.distributed.tensor import Shard
 
 from imoe.layers import Router
 from imoe.parallel.gradients import local
+from imoe.parallel.initialization import blocks_of
 
 
 class Sharder:
     """Makes modules into FSDP units, innermost first.
 
     Scalars, vectors and routers stay whole and in fp32 on every rank. They are a sliver of the weights, FSDP
-    cannot shard a scalar, and norms and routing need the precision.
+    cannot shard a scalar, and norms and routing need the precision. So do weights that a block shares with
+    another part of the model, since a parameter can belong to one unit only.
 
     Args:
+        model: The model, before any of it is sharded.
         dtype: The type in which weights are gathered. Gradients are summed in fp32.
-        unused: Whether ranks may differ in which parameters they use.
 
     Attributes:
         whole: The parameters left whole, whose gradients the caller must sum.
     """
 
-    def __init__(self, dtype: torch.dtype | None, unused: bool) -> None:
-        self._dtype, self._unused = dtype, unused
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
+        self._dtype, self._tied = dtype, _tied_across_blocks(model)
         self._ignored: set[nn.Parameter] = set()
         self.whole: list[nn.Parameter] = []
 
@@ -37,7 +40,8 @@ class Sharder:
         if replicas * shards == 1:  # Experts of which no other rank has a copy.
             self._ignored.update(module.parameters())
             return
-        for parameter in _small_parameters(module) if keep_small else ():
+        tied = [parameter for parameter in module.parameters() if parameter in self._tied]
+        for parameter in (*_small_parameters(module), *tied) if keep_small else ():
             if parameter not in self._ignored:
                 self._ignored.add(parameter)
                 self.whole.append(parameter)
@@ -52,8 +56,7 @@ class Sharder:
         )
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum.
-        if self._unused:
-            unit.set_reduce_scatter_unused_params(True)
+        unit.set_reduce_scatter_unused_params(True)  # Else ranks that differ add up unrelated gradients.
 
     def keep_stream_in_fp32(self, model: nn.Module) -> None:
         """Autocast leaves embeddings, and so the residual stream, in fp32. Do the same for sharded ones."""
@@ -64,6 +67,19 @@ class Sharder:
 
 def _output_to_fp32(module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
     return output.float()
+
+
+def _tied_across_blocks(model: nn.Module) -> set[nn.Parameter]:
+    blocks, owners = set(blocks_of(model).values()), defaultdict(set)
+
+    def visit(module: nn.Module, part: nn.Module) -> None:
+        for parameter in module.parameters(recurse=False):
+            owners[parameter].add(part)
+        for child in module.children():
+            visit(child, child if child in blocks else part)
+
+    visit(model, model)
+    return {parameter for parameter, parts in owners.items() if len(parts) > 1}
 
 
 def _small_parameters(module: nn.Module) -> Iterable[nn.Parameter]:

@@ -76,10 +76,7 @@ def own_config(work_dir, **changes):
     [
         (dict(model=dict(type='Awkward')), [{}, dict(fsdp=True)]),
         (dict(model=dict(type='Awkward'), recompute=True), [{}, dict(fsdp=True)]),
-        (
-            dict(model=dict(type='Awkward', branch=True), find_unused_parameters=True, optimizer__momentum=0),
-            [{}, dict(fsdp=True)],
-        ),
+        (dict(model=dict(type='Awkward', branch=True), find_unused_parameters=True), [{}, dict(fsdp=True)]),
         (
             dict(model=dict(type='ToyMoE', top_k=1, normalize=False, bias=True, bias_update_rate=0.01)),
             [{}, dict(expert=2), dict(expert=2, fsdp=True), dict(expert=4)],

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -40,8 +41,8 @@ def write_config(tmp_path, name, mishap=None, **changes):
     config = lm_config(
         tmp_path / name,
         custom_imports=dict(imports=['tests.parallel.test_launching']),
-        checkpoint_config=dict(iter_period=2),
-        **dict(parallel=dict(fsdp=True, expert=2), log_level='INFO') | changes,
+        **dict(parallel=dict(fsdp=True, expert=2), log_level='INFO', checkpoint_config=dict(iter_period=2))
+        | changes,
     )
     config['custom_hooks'] += [dict(type='Mishap', **mishap)] if mishap else []
     (tmp_path / f'{name}.py').write_text(dump_config(config))
@@ -95,6 +96,28 @@ def test_a_job_whose_rank_is_killed_restarts_and_ends_identical(tmp_path):
     # A new launch is no restart, however often it is retried.
     output = finish(start('dist_train.sh', config, 2, MAX_RESTARTS=1), status=2)
     assert output.count('--resume') == 1
+
+
+def test_two_nodes_that_restart_before_their_first_save_resume_from_the_given_checkpoint(tmp_path):
+    train_all([lm_config(tmp_path / 'source', total_iters=2)])
+    never = dict(best_metric=None)
+    config = write_config(tmp_path, 'run', dict(signal_name='SIGKILL'), checkpoint_config=never)
+    shared = dict(NNODES=2, MASTER_ADDR='127.0.0.1', PORT=free_port(), MAX_RESTARTS=1)
+    nodes = [
+        start('dist_train.sh', config, 1, '--resume', tmp_path / 'source', NODE_RANK=node, **shared)
+        for node in (0, 1)
+    ]
+    log, _ = map(finish, nodes)
+    assert log.count(f'Resuming from {tmp_path / "source"}') == 2
+    assert Checkpoint(tmp_path / 'run').iteration == 5
+
+
+def test_a_port_that_cannot_be_used_is_named(tmp_path):
+    config = write_config(tmp_path, 'run')
+    assert 'PORT: found 70000' in finish(start('dist_train.sh', config, 2, PORT=70000), status=2)
+    with socket.create_server(('127.0.0.1', 0)) as taken:
+        output = finish(start('dist_train.sh', config, 2, PORT=taken.getsockname()[1]), status=2)
+    assert 'PORT: another program' in output
 
 
 def test_a_dead_rank_ends_the_job_plainly(tmp_path):

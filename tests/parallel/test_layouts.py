@@ -79,7 +79,9 @@ VARIANTS = {
     'a frozen first stage': dict(optimizer__frozen=['embedding', 'layers.0', 'layers.1']),
     'left padding': dict(train_data__dataset=dict(type='RaggedText', left_padded=True)),
     'recomputation': dict(recompute=True),
-    'short last updates': dict(total_epochs=2, train_data__dataset=dict(type='RaggedText', size=11)),
+    'short last updates': dict(
+        total_epochs=2, train_data__dataset=dict(type='RaggedText', size=11), train_data__batch_size=1
+    ),
     'an average': dict(custom_hooks=[dict(type='EMAHook', decay=0.5)]),
     'the greatest entry as norm': dict(optimizer_config=dict(grad_clip=dict(max_norm=0.05, norm_type='inf'))),
 }
@@ -88,7 +90,7 @@ VARIANTS = {
 @slow
 @pytest.mark.parametrize('variant', VARIANTS)
 def test_variants_of_the_run(tmp_path, variant):
-    compare(tmp_path, 2, ALONE, **dict(total_iters=3) | VARIANTS[variant])
+    compare(tmp_path, 2, ALONE, **dict(total_iters=3, train_data__batch_size=2) | VARIANTS[variant])
 
 
 @slow
