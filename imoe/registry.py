@@ -20,6 +20,7 @@ __all__ = [
     'MODELS',
     'OPTIMIZERS',
     'OPTIMIZER_BUILDERS',
+    'TASKS',
     'TRANSFORMS',
 ]
 
@@ -87,6 +88,7 @@ class Registry(mmengine.registry.Registry):
 
 
 MODELS = Registry('model', 'imoe.models')
+TASKS = Registry('task', 'imoe.models')
 DATASETS = Registry('dataset', 'imoe.data')
 TRANSFORMS = Registry('transform', 'imoe.data')
 METRICS = Registry('metric', 'imoe.evaluation')

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from imoe import ops
@@ -17,6 +18,7 @@ from imoe.builder.model import construct_model, place_model
 from imoe.builder.world import choose_device, joining_world
 from imoe.checkpoint import Checkpoint, load_weights
 from imoe.checkpoint.reader import find
+from imoe.checkpoint.standalone import read_header
 from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.engine.hooks import EMAHook
@@ -51,12 +53,13 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         seed_all('val')
         evaluator = data.build_evaluator(settings, key, world)
         data.check_vocabulary(executor.model, evaluator.loader, key)
+        data.bind_datasets(executor.model, None, evaluator.loader)
         logger.info(f'ops: {ops.backend(world.device)}')
         return evaluator(executor)
 
 
 def load_model(path: str | os.PathLike, *, ema: bool = False, device: str = 'cpu') -> nn.Module:
-    """The model of a checkpoint or work directory, whole and in evaluation mode.
+    """The model of a checkpoint, a work directory or a folded export, whole and in evaluation mode.
 
     A checkpoint runs no code, so import the module that registers a model class of your own first.
 
@@ -64,20 +67,33 @@ def load_model(path: str | os.PathLike, *, ema: bool = False, device: str = 'cpu
         ema: Take the average that ``EMAHook`` kept instead of the weights.
         device: As ``model_device``.
     """
-    checkpoint = Checkpoint(path, optimizer=False)
-    settings = Settings(model=checkpoint.state(at=('config', 'model')))
+    checkpoint = None if Path(path).is_file() else Checkpoint(path, optimizer=False)
+    if ema and checkpoint is None:
+        raise UserError(f'{path} is an export, and holds no average beside its weights.')
+    section = checkpoint.state(at=('config', 'model')) if checkpoint else read_header(path)['config']['model']
+    settings = Settings(model=section)
     if MODELS.get(name := settings.model['type']) is None:
         settings.model['type'] = name.rpartition('.')[2]  # A class that the config gave in place of its name.
     if MODELS.get(settings.model['type']) is None:
         raise UserError(
-            f'{checkpoint.path} holds a {name}, which is not built in, and a checkpoint runs no code. '
+            f'{path} holds a {name}, which is not built in, and a checkpoint runs no code. '
             'In Python, import the module that registers it and call imoe.builder.load_model.'
         )
     model = place_model(construct_model(settings, 0), settings, 0, World(device=choose_device(device))).model
+    if checkpoint is None:
+        model.load_state_dict(load_file(path) | read_header(path)['extra_state'])
+        return model.eval()
     checkpoint.load_model(model)
     if ema:
         _load_average(model, checkpoint.path)
     return model.eval()
+
+
+def saved_config(path: str | os.PathLike) -> dict[str, Any]:
+    """The config in whatever ``load_model`` takes."""
+    if Path(path).is_file():
+        return read_header(path)['config']
+    return Checkpoint(path, optimizer=False).state(at='config')
 
 
 def saved_tokenizer(path: str | os.PathLike) -> str | None:

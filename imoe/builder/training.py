@@ -111,6 +111,7 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
         seed_all('val')
         evaluator = data.build_evaluator(settings, key, world)
         data.check_vocabulary(network, evaluator.loader, key)
+    data.bind_datasets(network, loader, evaluator.loader if evaluator else None)
 
     balance_by_bias = bool(bias_balanced(network))
     executor = model.place_model(network, settings, config.seed, world)
@@ -135,9 +136,12 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
     logger.info(f'ops: {ops.backend(world.device)}')
 
     seed_all(config.seed, 'hooks')
+    optimizer = build_optimizer(executor.model, settings.optimizer, groups=groups)
+    if after_update := getattr(executor.model, 'after_update', None):
+        optimizer.register_step_post_hook(lambda *_: after_update())
     return Runner(
         executor,
-        build_optimizer(executor.model, settings.optimizer, groups=groups),
+        optimizer,
         loader,
         build_hooks(settings, loader.accumulation, balance_by_bias),
         total_iters=iters,

@@ -4,10 +4,11 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save
 
 from imoe.checkpoint import folder
@@ -30,7 +31,12 @@ def export_weights(
         file: Replaced only once the new file is complete.
         replace: Tensors to write in place of the saved ones of the same names.
     """
-    checkpoint, target = Checkpoint(checkpoint_path, optimizer=False), Path(file)
+    checkpoint = Checkpoint(checkpoint_path, optimizer=False)
+    write_file(Path(file), lambda partial: _stream(checkpoint.weights(), replace or {}, partial))
+
+
+def write_file(target: Path, write: Callable[[Path], None]) -> None:
+    """Has the first rank call ``write`` on a temporary name, which replaces ``target`` once it is whole."""
 
     def export() -> None:
         if target.is_dir():
@@ -40,11 +46,11 @@ def export_weights(
         partial = target.with_name(f'.{target.name}.{os.getpid()}.partial')
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            _stream(checkpoint.weights(), replace or {}, partial)
+            write(partial)
             sync(partial)
             partial.replace(target)
             sync(target.parent)
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             raise RunError(f'Cannot write {target}: {error}') from error
         finally:
             with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 import fnmatch
 import logging
 import os
+import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,15 +15,17 @@ from safetensors.torch import load_file
 from torch import nn
 
 from imoe.checkpoint.contents import model_tree
+from imoe.checkpoint.converted import Converted
 from imoe.checkpoint.part import Weights
 from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.reader import Checkpoint, all_shapes, find, hand_over, listed
 from imoe.checkpoint.shards import blocks_to_fill, window
 from imoe.errors import ConfigError, UserError, suggest
+from imoe.pickles import read_pickle
 
 logger = logging.getLogger('imoe')
 
-_SUFFIXES = ('.safetensors', '.pth', '.pt', '.bin')
+_SUFFIXES = ('.safetensors', '.pth', '.pt', '.bin', '.pkl')
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,10 @@ def load_weights(
     Args:
         model: Filled in place. If it has ``foreign_weights(path)``, that may return a mapping from the
             model's names to whole tensors, or None for a format that is not its own. If the mapping has
-            ``shape(name)``, each tensor is read once instead of twice.
-        path: A checkpoint as ``Checkpoint`` takes it, or a safetensors, ``.pth``, ``.pt`` or ``.bin`` file.
+            ``shape(name)``, each tensor is read once instead of twice. If it has
+            ``rename_weights(tensors)``, that is given what any other file holds. Its modules may make their
+            tensors from others, as ``imoe.layers.conversion`` describes.
+        path: A checkpoint as ``Checkpoint`` takes it, or a safetensors or PyTorch file.
         allow_missing: Names that need not fit, as shell patterns (``head.*``) or module names (``head``).
         strict: Refuse any misfit that ``allow_missing`` does not name.
 
@@ -76,10 +81,11 @@ def load_weights(
     else:
         source = ranks.each(lambda: _open(model, path, shapes))
 
+    converted = ranks.each(lambda: Converted(source, model))
+
     def survey() -> tuple[list[str], dict[str, tuple[int, ...]], set[str]]:
-        offered = dict.fromkeys(source)
-        shape_of = getattr(source, 'shape', lambda name: source[name].shape)
-        found = {name: tuple(shape_of(name)) for name in targets if name in offered}
+        offered = dict.fromkeys(converted)
+        found = {name: converted.shape(name) for name in targets if name in offered}
         filled = {id(targets[name]) for name in found if found[name] == shapes[name]}
         # A tied tensor is filled under all its names, though a file often has only one of them.
         return list(offered), found, {name for name, target in targets.items() if id(target) in filled}
@@ -99,17 +105,23 @@ def load_weights(
     def fill() -> None:
         fitting = {name: target for name, target in targets.items() if found.get(name) == shapes[name]}
         for name, target in fitting.items():
-            if isinstance(source, Weights):
+            if isinstance(source, Weights) and name not in converted.recipes:
                 source.read_into(name, target)
             else:
-                whole = source[name].detach()
+                whole = converted[name].detach()
                 for offset, data in blocks_to_fill(target):
                     data.copy_(whole[window(offset, data.shape)])
         hand_over(model, fitting)
 
     ranks.each(fill)
+    made = ranks.gather({name: recipe.verb for name, recipe in converted.recipes.items()})
+    verbs = {name: verb for some in made for name, verb in some.items()}
     if ranks.rank == 0:
         logger.info("Loaded %d of the model's %d tensors from %s.", len(report.loaded), len(shapes), path)
+        for verb in dict.fromkeys(verbs.values()):
+            logger.info(
+                '%s: %s.', verb.capitalize(), listed((name for name in verbs if verbs[name] == verb), 3)
+            )
         if str(report):
             logger.warning('Skipped what did not fit in %s.\n%s', path, report)
     return report
@@ -147,17 +159,19 @@ def _open(model: nn.Module, path: Path, own: Mapping[str, Any]) -> Mapping[str, 
         accepted = f'a checkpoint, a work directory, or a file ending in {", ".join(_SUFFIXES)}'
         raise UserError(f'Cannot load weights from {path}. Accepted: {accepted}.')
     content = _read(path)
-    for key in 'model', 'state_dict':
+    for key in 'model', 'state_dict', 'module':
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]
     items = content.items() if isinstance(content, Mapping) else []
     tensors = {_unwrapped(str(name), own): value for name, value in items if isinstance(value, torch.Tensor)}
     if not tensors:
-        raise UserError(f"{path} has no tensors by name, at its top or under 'model' or 'state_dict'.")
+        raise UserError(
+            f"{path} has no tensors by name, at its top or under 'model', 'state_dict' or 'module'."
+        )
     for name, tensor in tensors.items():
         if name in own and (tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided):
             raise UserError(f'{name} in {path} is not an ordinary dense tensor.')
-    return tensors
+    return model.rename_weights(tensors) if hasattr(model, 'rename_weights') else tensors  # type: ignore[operator]
 
 
 def _read(file: Path) -> Any:
@@ -167,9 +181,9 @@ def _read(file: Path) -> Any:
             return load_file(file)
         return torch.load(file, map_location='cpu', weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:  # Damaged files raise a dozen kinds.
+        if file.suffix == '.pkl' or isinstance(error, pickle.UnpicklingError) or 'weights_only' in str(error):
+            return read_pickle(file)  # It leaves other objects inert, but reads the whole file at once.
         reason = str(error).partition('\n')[0] or type(error).__name__
-        if 'weights_only' in str(error):  # Torch's own message explains how to load it unsafely.
-            reason = 'it is damaged, or holds objects other than tensors and plain data, which could run code'
         raise UserError(f'Cannot load weights from {file}: {reason.rstrip(".")}.') from error
 
 

@@ -13,12 +13,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('output', metavar='OUTPUT', help='a name ending in .safetensors, or else a folder')
     parser.add_argument('--ema', action='store_true', help="export EMAHook's average of the weights")
+    parser.add_argument('--fold', action='store_true', help='merge conditional experts into a dense model')
     parser.add_argument('--max-shard-size', metavar='SIZE', help="of a folder's weight files (5GB)")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.output.endswith('.safetensors'):
         _export_file(args)
+    elif args.fold:
+        raise UserError(
+            f'--fold writes one file: found {args.output}, expected a name ending in .safetensors.'
+        )
     else:
         _check_folder(Path(args.output), args.max_shard_size)
         _export_folder(args)
@@ -31,7 +36,23 @@ def _export_file(args: argparse.Namespace) -> None:
     from imoe.builder.testing import averaged_weights
     from imoe.checkpoint import export_weights
 
-    export_weights(args.checkpoint, args.output, averaged_weights(args.checkpoint) if args.ema else {})
+    if args.fold:
+        _export_folded(args)
+    else:
+        export_weights(args.checkpoint, args.output, averaged_weights(args.checkpoint) if args.ema else {})
+
+
+def _export_folded(args: argparse.Namespace) -> None:
+    from imoe.builder.testing import load_model, saved_config
+    from imoe.checkpoint.standalone import save_standalone
+    from imoe.models import UniPerceiver
+
+    model = load_model(args.checkpoint, ema=args.ema)
+    if not isinstance(model, UniPerceiver):
+        raise UserError(f'--fold: {args.checkpoint} holds a {type(model).__name__}, not a UniPerceiver.')
+    dense, config = model.fold(), saved_config(args.checkpoint)
+    config['model'] |= {key: dense.arguments[key] for key in ('moe', 'tasks', 'target_layers')}
+    save_standalone(dense, config, args.output)
 
 
 def _check_folder(folder: Path, max_shard_size: str | None) -> None:

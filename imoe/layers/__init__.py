@@ -2,9 +2,12 @@
 
 from imoe.layers.attention import Attention, DotProductAttention, KeyValueCache, rotary_angles
 from imoe.layers.block import Block, BlockOutput, recompute
+from imoe.layers.conditional import ConditionalAttention, ConditionalFeedForward, ExpertLinear
 from imoe.layers.experts import Experts, FeedForward
+from imoe.layers.gate import Condition, Gate
 from imoe.layers.losses import RoutingLoss
 from imoe.layers.moe import MoE, count_parameters
+from imoe.layers.patches import PatchEmbedding
 from imoe.layers.placement import MoESettings, build_feed_forwards
 from imoe.layers.router import Router, RoutingSums
 
@@ -12,12 +15,18 @@ __all__ = [
     'Attention',
     'Block',
     'BlockOutput',
+    'Condition',
+    'ConditionalAttention',
+    'ConditionalFeedForward',
     'DotProductAttention',
+    'ExpertLinear',
     'Experts',
     'FeedForward',
+    'Gate',
     'KeyValueCache',
     'MoE',
     'MoESettings',
+    'PatchEmbedding',
     'Router',
     'RoutingLoss',
     'RoutingSums',

@@ -137,13 +137,25 @@ class Attention(nn.Module):
             rotary: What ``rotary_angles`` gives for the positions of ``x``.
             cache: The keys and values of earlier calls, which this call extends.
         """
+        return self.o(self.attend(self.q(x), self.k(x), self.v(x), attention_mask, rotary, cache))
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attention_mask: Tensor | None = None,
+        rotary: tuple[Tensor, Tensor] | None = None,
+        cache: KeyValueCache | None = None,
+    ) -> Tensor:
+        """All that lies between the projections, on ``[batch, length, heads * head_size]`` tensors."""
         # The number of heads is left open, since tensor parallelism gives each rank only some.
-        q, k, v = (linear(x).unflatten(-1, (-1, self.head_size)) for linear in (self.q, self.k, self.v))
+        q, k, v = (x.unflatten(-1, (-1, self.head_size)) for x in (q, k, v))
         if rotary is not None:
             q, k = _rotate(q, *rotary), _rotate(k, *rotary)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, length, head_size]
         if cache is not None:
             k, v = cache.extend(k, v)
         if attention_mask is not None:
-            attention_mask = attention_mask.reshape(len(x), 1, -1, attention_mask.shape[-1])
-        return self.o(self.core(q, k, v, attention_mask).transpose(1, 2).flatten(2))
+            attention_mask = attention_mask.reshape(len(q), 1, -1, attention_mask.shape[-1])
+        return self.core(q, k, v, attention_mask).transpose(1, 2).flatten(2)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from imoe.errors import ConfigError
+from imoe.layers.conditional import ConditionalAttention, ConditionalFeedForward
+from imoe.layers.gate import Condition
 from imoe.layers.moe import MoE
 from imoe.layers.router import RoutingSums
 
@@ -91,28 +93,41 @@ class Block(nn.Module):
         self.feed_forward = feed_forward
         self.feed_forward_residual = Residual(hidden_size, dropout, drop_path, layer_scale)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, **attention_inputs: Any) -> BlockOutput:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        condition: Condition | None = None,
+        **attention_inputs: Any,
+    ) -> BlockOutput:
         """Transform ``x``, which is ``[batch, length, hidden_size]``.
 
         Args:
             x: The stream.
             mask: ``[batch, length]``, False for the padding that routing leaves out. It does not reach the
                 attention, because causal attention over right-padded rows is faster without a mask.
+            condition: What the gates of conditional experts read, if either branch has them.
             **attention_inputs: Passed to the attention, such as ``attention_mask``.
         """
+        if isinstance(self.attention, ConditionalAttention):
+            attention_inputs['condition'] = condition
         if self.pre_norm:
             x = self.attention_residual(x, self.attention(self.attention_norm(x), **attention_inputs))
-            branch, routing = self._feed_forward(self.feed_forward_norm(x), mask)
+            branch, routing = self._feed_forward(self.feed_forward_norm(x), mask, condition)
             x = self.feed_forward_residual(x, branch)
         else:
             x = self.attention_norm(self.attention_residual(x, self.attention(x, **attention_inputs)))
-            branch, routing = self._feed_forward(x, mask)
+            branch, routing = self._feed_forward(x, mask, condition)
             x = self.feed_forward_norm(self.feed_forward_residual(x, branch))
         return BlockOutput(x, routing, branch.detach())
 
-    def _feed_forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, RoutingSums | None]:
+    def _feed_forward(
+        self, x: Tensor, mask: Tensor | None, condition: Condition | None
+    ) -> tuple[Tensor, RoutingSums | None]:
         if isinstance(self.feed_forward, MoE):
             return self.feed_forward(x, mask)
+        if isinstance(self.feed_forward, ConditionalFeedForward):
+            return self.feed_forward(x, condition), None
         return self.feed_forward(x), None
 
 

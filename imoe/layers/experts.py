@@ -13,22 +13,33 @@ Activation = Literal['swiglu', 'gelu', 'gelu_tanh']
 
 
 class FeedForward(nn.Module):
-    """``down(silu(gate(x)) * up(x))`` for SwiGLU (Shazeer, 2020), or ``down(gelu(up(x)))``."""
+    """``down(silu(gate(x)) * up(x))`` for SwiGLU (Shazeer, 2020), or ``down(gelu(up(x)))``.
+
+    ``dropout`` acts on the input of ``down``.
+    """
 
     def __init__(
-        self, hidden_size: int, ffn_hidden_size: int, activation: Activation = 'swiglu', bias: bool = False
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        activation: Activation = 'swiglu',
+        bias: bool = False,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         check_value(activation, Activation, 'activation')
         self.activation = activation
+        self.dropout = dropout
         self.gate = nn.Linear(hidden_size, ffn_hidden_size, bias) if activation == 'swiglu' else None
         self.up = nn.Linear(hidden_size, ffn_hidden_size, bias)
         self.down = nn.Linear(ffn_hidden_size, hidden_size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate is not None:
-            return self.down(F.silu(self.gate(x)) * self.up(x))
-        return self.down(F.gelu(self.up(x), approximate='tanh' if self.activation == 'gelu_tanh' else 'none'))
+            x = F.silu(self.gate(x)) * self.up(x)
+        else:
+            x = F.gelu(self.up(x), approximate='tanh' if self.activation == 'gelu_tanh' else 'none')
+        return self.down(F.dropout(x, self.dropout) if self.training and self.dropout else x)
 
 
 class Experts(nn.Module):

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from imoe.arguments import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, check_arguments
 from imoe.errors import ConfigError
 from imoe.layers.capacity import Capacity
+from imoe.layers.conditional import ExpertLinear
+from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.experts import Activation, Experts, FeedForward
 from imoe.layers.router import Choice, Router, RoutingSums
 
@@ -146,6 +148,32 @@ class MoE(nn.Module):
             output = output + self.shared(x)
         return output, self._sums(choice, real, keep)
 
+    def conversions(self, offered: Shapes) -> dict[str, Conversion]:
+        """Each expert starts as a copy of a ``FeedForward`` (Komatsuzaki et al., 2023).
+
+        The output stays the same if the weights of a token's experts sum to 1, none is dropped, and there is
+        no shared expert.
+        """
+        swiglu = self.experts.activation == 'swiglu'
+        if swiglu != (offered('gate.weight') is not None):
+            return {}
+
+        def stack(*dense: Tensor) -> Tensor:
+            return torch.stack(dense).expand(self.num_experts, len(dense), *dense[0].shape)
+
+        def repeat(dense: Tensor) -> Tensor:
+            return dense.expand(self.num_experts, *dense.shape)
+
+        found = {}
+        for name, parameter in self.experts.named_parameters():
+            part, kind = name.split('_')
+            sources = [
+                f'{linear}.{kind}' for linear in (('gate', 'up') if swiglu and part == 'up' else (part,))
+            ]
+            if all(offered(source) == parameter.shape[2 if part == 'up' else 1 :] for source in sources):
+                found[f'experts.{name}'] = Conversion(sources, stack if part == 'up' else repeat, 'upcycled')
+        return found
+
     def whole_sequence_counts(self, counts: Tensor) -> Tensor:
         """The ``[batch, experts]`` counts of whole sequences, from those of the part that this call saw.
 
@@ -186,7 +214,7 @@ def count_parameters(model: nn.Module) -> tuple[int, int]:
     idle = sum(
         p.numel() // moe.num_experts * (moe.num_experts - moe.top_k)
         for moe in model.modules()
-        if isinstance(moe, MoE)
-        for p in moe.experts.parameters()
+        if isinstance(moe, MoE | ExpertLinear)
+        for p in (moe.experts if isinstance(moe, MoE) else moe).parameters()
     )
     return total, total - idle

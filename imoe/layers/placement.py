@@ -56,7 +56,7 @@ def build_feed_forwards(
     check_value(moe, MoESettings | None, 'moe')
     settings: dict[str, Any] = {'activation': activation, 'bias': bias, **(moe or {})}
     settings['ffn_hidden_size'] = settings.get('ffn_hidden_size') or ffn_hidden_size
-    routed = () if moe is None else _routed_layers(settings.pop('layers', None), num_layers)
+    routed = () if moe is None else routed_layers(settings.pop('layers', None), num_layers)
     return [
         construct(MoE, settings, 'moe', hidden_size=hidden_size)
         if index in routed
@@ -65,7 +65,8 @@ def build_feed_forwards(
     ]
 
 
-def _routed_layers(layers: str | Sequence[int] | None, num_layers: int) -> Sequence[int]:
+def routed_layers(layers: str | Sequence[int] | None, num_layers: int) -> Sequence[int]:
+    """The numbers of the layers that ``moe.layers`` names."""
     every = range(num_layers)
     named = {None: every, 'all': every, 'even': every[::2], 'odd': every[1::2]}
     routed = named[layers] if layers is None or isinstance(layers, str) else layers

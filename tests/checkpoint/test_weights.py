@@ -131,6 +131,5 @@ def test_a_file_runs_no_code(tmp_path):
             return os.mkdir, (str(tmp_path / 'made'),)
 
     torch.save({'model': net(0).state_dict(), 'meta': MakesFolder()}, tmp_path / 'w.pth')
-    with pytest.raises(UserError, match='could run code'):
-        load_weights(net(1), tmp_path / 'w.pth')
+    assert load_weights(net(1), tmp_path / 'w.pth', strict=True).loaded == list(net(0).state_dict())
     assert names(tmp_path) == ['w.pth']

@@ -1,0 +1,146 @@
+"""The gate of conditional experts: from what is known of some tokens to the experts that they use."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imoe.errors import ConfigError
+from imoe.layers.router import Router
+
+ConditionKind = Literal['attribute', 'task', 'modality', 'token', 'context']
+Noise = Literal['gaussian', 'gumbel', 'jitter']
+
+
+class Condition(NamedTuple):
+    """What a gate may read besides the tokens. All rows of a batch are cut into the same segments.
+
+    Attributes:
+        lengths: The tokens in each segment.
+        attributes: ``[segments, num_attributes]``, zeros and ones.
+        modalities: ``[segments]``, each one's number.
+        task: ``[1]``, the task's number.
+        mask: ``[batch, length]``, False for padding; or None.
+    """
+
+    lengths: Sequence[int]
+    attributes: Tensor
+    modalities: Tensor
+    task: Tensor
+    mask: Tensor | None = None
+
+
+class Decision(NamedTuple):
+    """The experts of each segment or, where ``lengths`` is None, of each token.
+
+    Attributes:
+        ids: ``[segments or tokens, top_k]``, best first.
+        weights: The same shape. Each row sums to 1.
+        lengths: The tokens in each segment.
+    """
+
+    ids: Tensor
+    weights: Tensor
+    lengths: Sequence[int] | None
+
+
+class Gate(nn.Module):
+    """Makes a vector of the condition and routes it, in fp32.
+
+    Args:
+        token_size: The width of the tokens, which the conditions ``token`` and ``context`` read.
+        hidden_size: The width of the vector under the other conditions.
+        num_experts: How many experts there are.
+        top_k: How many are chosen.
+        condition: What the gate reads.
+        noise: In training, ``gaussian`` is added to the logits, ``gumbel`` is added for the choice alone, and
+            ``jitter`` multiplies the vector by uniform noise around 1.
+        noise_scale: Their deviation, factor and half-width. By default ``1 / num_experts``, 1 and 0.01.
+        num_attributes: The length of an attribute row.
+        num_modalities: How many modalities there are.
+        num_tasks: How many tasks there are.
+    """
+
+    def __init__(
+        self,
+        token_size: int,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        condition: ConditionKind = 'attribute',
+        noise: Noise | None = None,
+        noise_scale: float | None = None,
+        *,
+        num_attributes: int = 8,
+        num_modalities: int = 2,
+        num_tasks: int = 1,
+    ) -> None:
+        super().__init__()
+        if noise is None and noise_scale is not None:
+            raise ConfigError('noise_scale', f'found {noise_scale}, which has no effect without noise.')
+        self.num_experts, self.top_k, self.condition, self.noise = num_experts, top_k, condition, noise
+        usual = {None: 0.0, 'gaussian': 1 / num_experts, 'gumbel': 1.0, 'jitter': 0.01}[noise]
+        self.noise_scale = usual if noise_scale is None else noise_scale
+        if condition == 'attribute':
+            self.projection = nn.Linear(num_attributes, hidden_size)
+        elif condition == 'context':
+            self.pooling = nn.Linear(token_size, 1, bias=False)
+        elif condition != 'token':
+            self.table = nn.Embedding(num_tasks if condition == 'task' else num_modalities, hidden_size)
+        if not self.reads_tokens:
+            self.norm = nn.LayerNorm(hidden_size)
+        width = {'token': token_size, 'context': 2 * token_size}.get(condition, hidden_size)
+        noise_std = self.noise_scale if noise == 'gaussian' else 0.0
+        self.router = Router(width, num_experts, top_k, noise_std=noise_std)
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether each token gets its own decision, so that weights cannot be merged."""
+        return self.condition in ('token', 'context')
+
+    def forward(self, x: Tensor, condition: Condition) -> Decision:
+        """Decide for ``x``, which is ``[batch, length, token_size]``."""
+        dtype = torch.promote_types(self.router.weight.dtype, torch.float32)
+        with torch.autocast(condition.task.device.type, enabled=False):
+            if self.reads_tokens:
+                vectors, lengths = self._of_tokens(x.to(dtype), condition.mask).flatten(0, 1), None
+            else:
+                vectors, lengths = self._of_segments(condition, dtype), condition.lengths
+        if self.condition == 'task':
+            lengths = [sum(condition.lengths)]
+        noise = self.noise if self.training else None
+        if noise == 'jitter':
+            vectors = vectors * torch.empty_like(vectors).uniform_(1 - self.noise_scale, 1 + self.noise_scale)
+        ids, scores, weights, logits, probabilities = self.router(vectors)
+        if noise == 'gumbel':
+            ids = (logits - self.noise_scale * torch.empty_like(logits).exponential_().log()).topk(
+                self.top_k
+            )[1]
+            scores, weights = probabilities.gather(-1, ids), logits.gather(-1, ids).softmax(-1)
+        if (
+            self.top_k == 1
+        ):  # A lone weight is always 1. It takes its score's gradient, or no gate would learn.
+            weights = 1 + (scores - scores.detach())
+        return Decision(ids, weights, lengths)
+
+    def _of_segments(self, condition: Condition, dtype: torch.dtype) -> Tensor:
+        if self.condition == 'attribute':
+            weight, bias = self.projection.weight.to(dtype), self.projection.bias.to(dtype)
+            vectors = F.linear(condition.attributes.to(dtype), weight, bias)
+        else:
+            vectors = self.table(condition.task if self.condition == 'task' else condition.modalities)
+        weight, bias = self.norm.weight.to(dtype), self.norm.bias.to(dtype)
+        return F.layer_norm(vectors.to(dtype), weight.shape, weight, bias, self.norm.eps)
+
+    def _of_tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if self.condition == 'token':
+            return x
+        scores = F.linear(x, self.pooling.weight.to(x.dtype))  # [batch, length, 1]
+        if mask is not None:
+            scores = scores.masked_fill(~mask[..., None], -torch.inf)
+        return torch.cat([x, (scores.softmax(1).mT @ x).expand_as(x)], -1)
+
+    def extra_repr(self) -> str:
+        return f'by {self.condition}'

@@ -1,0 +1,140 @@
+"""Images and videos, compared with the names of their classes."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from imoe.arguments import Fraction
+from imoe.errors import UserError
+from imoe.models.output import ModelOutput
+from imoe.models.uni_perceiver.targets import TargetSet
+from imoe.models.uni_perceiver.task import Attributes, Segment, Task
+from imoe.registry import TASKS
+
+if TYPE_CHECKING:
+    from imoe.models.uni_perceiver.model import UniPerceiver
+
+logger = logging.getLogger('imoe')
+
+
+@TASKS.register_module()
+class Classification(Task):
+    """Scores a picture or a clip against the ``class_names`` of its data set.
+
+    Args:
+        label_smoothing: The share of a label that is spread over all classes, in training.
+        split_targets: In training, each rank encodes a share of the names instead of all.
+
+    Attributes:
+        trained: The classes of the training data.
+        evaluated: The classes that evaluation mode uses, if they are others.
+    """
+
+    input_attributes = Attributes(input_has_vision=True, targets_have_text=True, is_visual=True)
+    target_attributes = input_attributes._replace(is_visual=False, is_text=True, is_target=True)
+
+    def __init__(self, label_smoothing: Fraction = 0.0, split_targets: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.label_smoothing, self.split_targets = label_smoothing, split_targets
+        self.trained: TargetSet | None = None
+        self.evaluated: TargetSet | None = None
+
+    @property
+    def classes(self) -> TargetSet:
+        """What the logits stand for in the present mode."""
+        classes = self.trained if self.training else self.evaluated or self.trained
+        if classes is None:
+            raise UserError(f'The task {self.name!r} has no class names yet. Call set_classes first.')
+        return classes
+
+    def set_classes(self, model: 'UniPerceiver', names: Sequence[str]) -> None:
+        """Score against these names from now on."""
+        self.trained, self.evaluated = _target_set(model, names), None
+
+    def forward(self, model: 'UniPerceiver', pixels: Tensor, labels: Tensor | None = None) -> ModelOutput:
+        """The loss, and ``predictions['logits']`` of shape ``[batch, classes]``.
+
+        Args:
+            model: The encoder.
+            pixels: Images ``[batch, 3, H, W]``, clips ``[batch, frames, 3, H, W]``, or several views of each
+                video, ``[batch, views, frames, 3, H, W]``, whose probabilities are averaged.
+            labels: Class numbers ``[batch]``, where -1 counts in no loss, or shares ``[batch, classes]``.
+                Without them there is no loss.
+        """
+        if pixels.ndim not in (4, 5, 6):
+            raise UserError(f'pixels has shape {list(pixels.shape)}, expected a batch of images or clips.')
+        tokens = model.embedding.visual(pixels.flatten(0, 1) if pixels.ndim == 6 else pixels)
+        features = model.head(model.encode(self, [Segment(tokens, self.input_attributes)])[:, 0])
+        targets = self.classes.features(model, self, self.split_targets)
+        logits = model.head.logits(features, targets, self.temperature or self.name)
+        if pixels.ndim == 6:
+            views = logits.log_softmax(-1).unflatten(0, pixels.shape[:2])
+            logits = views.logsumexp(1) - math.log(views.shape[1])
+        if labels is None:
+            return ModelOutput({}, predictions={'logits': logits})
+        smoothing, soft = self.label_smoothing if self.training else 0.0, labels.is_floating_point()
+        ignored = -100 if soft else -1  # torch accepts no other with shares.
+        loss = F.cross_entropy(
+            logits, labels, ignore_index=ignored, reduction='sum', label_smoothing=smoothing
+        )
+        hits = logits.argmax(-1) == (labels.argmax(-1) if soft else labels)
+        logs = {'accuracy': hits.float().mean()} if self.training else {}
+        return ModelOutput({self.name: self.loss_weight * loss}, logs, predictions={'logits': logits})
+
+    def loss_count(self, pixels: Tensor, labels: Tensor) -> int | Tensor:
+        return len(labels) if labels.is_floating_point() else (labels >= 0).sum()
+
+    def bind_datasets(self, model: 'UniPerceiver', training: Any, evaluation: Any) -> None:
+        trained, evaluated = (None if data is None else _names_of(data) for data in (training, evaluation))
+        if trained:
+            self.set_classes(model, trained)
+        if evaluated and self.trained is None:
+            self.set_classes(model, evaluated)
+        elif evaluated and evaluated != self.classes.names:
+            self.evaluated = _target_set(model, evaluated)
+            if trained and set(trained) != set(evaluated):
+                logger.warning(
+                    f'Training has {len(trained)} classes and evaluation has {len(evaluated)}, of which '
+                    f'{len(set(trained) & set(evaluated))} are the same. Each is scored against its own. '
+                    'For one list, give both data sets class_names.'
+                )
+
+    def describe(self) -> dict[str, Any]:
+        return {'class_names': self.trained.names} if self.trained else {}
+
+    def restore(self, model: 'UniPerceiver', description: dict[str, Any]) -> None:
+        names = description.get('class_names')
+        if names and self.trained is None:
+            self.set_classes(model, names)
+        elif names and self.trained and names != self.trained.names:
+            logger.warning(f'The class names of {self.name!r} have changed since the checkpoint.')
+
+    def train(self, mode: bool = True) -> 'Classification':
+        # Each evaluation begins here. Sharded weights can be swapped for their average without a trace.
+        for classes in filter(None, (self.trained, self.evaluated)):
+            classes.forget()
+        return super().train(mode)
+
+
+def _names_of(dataset: Any) -> list[str]:
+    if not (names := list(getattr(dataset, 'class_names', ()))):
+        raise UserError(
+            f'Classification needs labelled data, and this {type(dataset).__name__} has no class_names.'
+        )
+    return names
+
+
+def _target_set(model: 'UniPerceiver', names: Sequence[str]) -> TargetSet:
+    if isinstance(names, str) or not names or not all(name.strip() for name in names):
+        raise UserError(f'Found the class names {names!r:.80}, expected a list of names, none of them blank.')
+    ids, first = [model.vocabulary.encode(name) for name in names], dict[tuple[int, ...], int]()
+    twins = [(names[j], names[i]) for i, row in enumerate(ids) if (j := first.setdefault(tuple(row), i)) != i]
+    if twins:
+        logger.warning(
+            f'The classes {twins[0][0]!r} and {twins[0][1]!r} read the same, so they score the same.'
+        )
+    return TargetSet(names, ids)

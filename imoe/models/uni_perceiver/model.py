@@ -1,0 +1,255 @@
+"""Uni-Perceiver (Zhu et al., 2021) with the conditional experts of Uni-Perceiver-MoE (Zhu et al., 2022)."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imoe.arguments import (
+    Fraction,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    arguments_of,
+    construct,
+    satisfies,
+)
+from imoe.errors import ConfigError, UserError, suggest
+from imoe.layers import Block, Condition, PatchEmbedding, Router
+from imoe.layers.placement import routed_layers
+from imoe.models.output import ModelOutput
+from imoe.models.uni_perceiver import upstream
+from imoe.models.uni_perceiver.blocks import ExpertSettings, build_block
+from imoe.models.uni_perceiver.embedding import Embedding
+from imoe.models.uni_perceiver.folding import fold
+from imoe.models.uni_perceiver.head import SimilarityHead
+from imoe.models.uni_perceiver.task import Attributes, Segment, Task
+from imoe.models.uni_perceiver.vocabulary import Vocabulary
+from imoe.registry import MODELS, TASKS
+
+FORMAT_VERSION = 1
+
+
+def _check_tasks(tasks: Mapping[str, Any], key: str) -> None:
+    if not tasks:
+        raise ConfigError(key, "found none, expected such as dict(videos=dict(type='Classification')).")
+    for name, section in tasks.items():
+        TASKS.check(section, f'{key}.{name}')
+        for word in (name, section.get('temperature') or name):  # Both become parts of parameter names.
+            if not str(word).isidentifier() or hasattr(nn.ParameterDict(), word) or word == 'loss':
+                raise ConfigError(
+                    f'{key}.{name}', f'{word!r} is reserved or not a plain word. Use another name.'
+                )
+
+
+@MODELS.register_module()
+class UniPerceiver(nn.Module):
+    """One encoder for an input and for every candidate answer. A logit is a scaled cosine between the two.
+
+    Args:
+        vocab_size: The tokenizer's tokens, and then one that leads each sequence. A tokenizer without an
+            end-of-text token needs one more for that.
+        hidden_size: The width of the stream.
+        num_layers: How many blocks there are.
+        num_heads: Attention heads.
+        ffn_hidden_size: The width inside a feed-forward layer.
+        tasks: By name, each as ``dict(type='Classification', ...)``.
+        moe: The fields of ``ExpertSettings``. None gives a dense model.
+        tokenizer: Whatever ``imoe.data.load_tokenizer`` takes. It is read when it is first needed.
+        image_size: The side of a picture, in pixels.
+        patch_size: The side of a patch.
+        max_frames: The most frames in a clip.
+        max_text_length: The most tokens in a text.
+        position_scale: Multiplies rows and columns in the sine-cosine table of patch positions.
+        learn_spatial_positions: Whether that table is trained.
+        random_time_offset: In training, shift a batch's frames to a random place among the ``max_frames``.
+        visual_type: Add a learned vector to every patch, as text always has one.
+        share_norm: Whether text and patches go through the same norm.
+        layer_scale: The first value of a learned factor on each branch; None for no factor.
+        drop_path: The share of sequences that skip a branch in training.
+        drop_path_rises: Whether that share rises from 0 in the first layer, or is the same in all.
+        dropout: On attention weights, after the GELU and on each branch.
+        temperature: The first value of the temperatures.
+        learn_temperature: Whether they are trained.
+        target_layers: The layers where candidates have a block of their own, as they do in a folded model.
+    """
+
+    def __init__(
+        self,
+        vocab_size: PositiveInt,
+        hidden_size: Annotated[int, satisfies(lambda n: n > 0 and n % 4 == 0, 'a multiple of 4')],
+        num_layers: PositiveInt,
+        num_heads: PositiveInt,
+        ffn_hidden_size: PositiveInt,
+        tasks: Annotated[dict[str, dict], _check_tasks],
+        moe: Annotated[dict[str, Any], arguments_of(ExpertSettings)] | None = None,
+        *,
+        tokenizer: str | Path = 'bytes',
+        image_size: PositiveInt = 224,
+        patch_size: PositiveInt = 16,
+        max_frames: PositiveInt = 8,
+        max_text_length: PositiveInt = 512,
+        position_scale: PositiveFloat = 1.0,
+        learn_spatial_positions: bool = False,
+        random_time_offset: bool = False,
+        visual_type: bool = False,
+        share_norm: bool = True,
+        layer_scale: PositiveFloat | None = None,
+        drop_path: Fraction = 0.0,
+        drop_path_rises: bool = False,
+        dropout: Fraction = 0.0,
+        temperature: Annotated[float, satisfies(lambda t: t >= 0.01, 'a number of 0.01 or more')] = 0.07,
+        learn_temperature: bool = True,
+        target_layers: Sequence[NonNegativeInt] = (),
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ('self', '__class__')}
+        super().__init__()
+        self.arguments = arguments | {'tokenizer': str(tokenizer)}
+        self.vocabulary = Vocabulary(str(tokenizer), vocab_size, max_text_length)
+        self.embedding = Embedding(
+            vocab_size,
+            max_text_length,
+            PatchEmbedding(hidden_size, image_size, patch_size),
+            max_frames,
+            position_scale=position_scale,
+            learn_spatial_positions=learn_spatial_positions,
+            random_time_offset=random_time_offset,
+            visual_type=visual_type,
+            share_norm=share_norm,
+        )
+        experts = None if moe is None else construct(ExpertSettings, moe, 'moe')
+        routed = routed_layers(experts.layers, num_layers) if experts else ()
+        if max(target_layers, default=0) >= num_layers:
+            raise ConfigError('target_layers', f'found {target_layers}, expected layers below {num_layers}.')
+
+        def block(index: int) -> Block:
+            return build_block(
+                hidden_size,
+                num_heads,
+                ffn_hidden_size,
+                experts if index in routed else None,
+                num_tasks=len(tasks),
+                layer_scale=layer_scale,
+                drop_path=drop_path * (index / max(1, num_layers - 1) if drop_path_rises else 1),
+                dropout=dropout,
+            )
+
+        self.layers = nn.ModuleDict({str(index): block(index) for index in range(num_layers)})
+        self.target_layers = nn.ModuleDict({str(index): block(index) for index in target_layers})
+        _check_tasks(tasks, 'tasks')
+        built = {name: TASKS.build(section, f'tasks.{name}') for name, section in tasks.items()}
+        for number, (name, task) in enumerate(built.items()):
+            task.name, task.number = name, number
+        temperatures = dict.fromkeys(task.temperature or name for name, task in built.items())
+        self.head = SimilarityHead(hidden_size, temperatures, temperature, learn_temperature)
+        self.tasks = nn.ModuleDict(built)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialise in place, as MAE does: Xavier for matrices, and a deviation of 0.02 for tables."""
+        for module in self.modules():
+            if module is self or all(parameter.is_meta for parameter in module.parameters()):
+                continue
+            if isinstance(module, nn.Linear | Router):
+                nn.init.xavier_uniform_(module.weight)
+                if isinstance(module, nn.Linear) and module.bias is not None:
+                    module.bias.zero_()
+            elif isinstance(module, nn.Embedding):
+                module.weight.normal_(std=0.02)
+            elif hasattr(module, 'reset_parameters'):
+                module.reset_parameters()  # type: ignore[operator]
+
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding and of recomputation."""
+        return [*self.layers.values(), *self.target_layers.values()]
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.text_type.device
+
+    def task(self, name: str | None = None) -> Task:
+        """The task of that name. It may be left out where there is only one."""
+        if name is None and len(self.tasks) > 1:
+            raise UserError(f'The model has the tasks {", ".join(self.tasks)}, so one must be named.')
+        if name is not None and name not in self.tasks:
+            raise UserError(f'The model has no task {name!r}. {suggest(name, self.tasks)}')
+        return cast(Task, self.tasks[name or next(iter(self.tasks))])
+
+    def forward(self, *inputs: Any, task: str | None = None, **batch: Any) -> ModelOutput:
+        """The summed loss and the predictions of a micro-batch. The task says what it must hold."""
+        return self.task(task)(self, *inputs, **batch)
+
+    def loss_counts(self, *inputs: Any, task: str | None = None, **batch: Any) -> dict[str, int | Tensor]:
+        """How many things the loss of ``forward`` sums over."""
+        chosen = self.task(task)
+        try:
+            inspect.signature(chosen.loss_count).bind(*inputs, **batch)
+        except TypeError as error:
+            given = ', '.join(batch) or 'no keys'
+            raise UserError(f'Samples with {given} do not fit the task {chosen.name!r}: {error}.') from None
+        return {chosen.name: chosen.loss_count(*inputs, **batch)}
+
+    def encode(self, task: Task, segments: Sequence[Segment], mask: Tensor | None = None) -> Tensor:
+        """Run the blocks over the segments, after the leading token, which counts as part of the first.
+
+        Args:
+            task: Whose sequence it is.
+            segments: In order.
+            mask: ``[batch, length]`` over the segments, False for padding.
+
+        Returns:
+            ``[batch, 1 + length, hidden_size]``.
+        """
+        tokens, attributes = zip(*segments, strict=True)
+        x = torch.cat([self.embedding.lead().expand(len(tokens[0]), 1, -1), *tokens], 1)
+        mask = None if mask is None else F.pad(mask, (1, 0), value=True)
+        lengths = [part.shape[1] + (index == 0) for index, part in enumerate(tokens)]
+        condition = self.condition(task, attributes, lengths, mask)
+        for name, block in self.layers.items():
+            own = attributes[0].is_target and name in self.target_layers
+            x = (self.target_layers[name] if own else block)(
+                x, condition=condition, attention_mask=mask
+            ).hidden
+        return x
+
+    def condition(
+        self, task: Task, attributes: Sequence[Attributes], lengths: Sequence[int], mask: Tensor | None = None
+    ) -> Condition:
+        """What the gates read of a sequence."""
+        rows = torch.tensor(attributes, dtype=torch.long, device=self.device)
+        modalities = rows[:, Attributes._fields.index('is_text')]
+        return Condition(lengths, rows, modalities, rows.new_full((1,), task.number), mask)
+
+    def fold(self, task: str | None = None) -> 'UniPerceiver':
+        """A dense model for one task, with the same outputs in evaluation. It shares the unrouted tensors."""
+        return fold(self, self.task(task))
+
+    def bind_datasets(self, training: Any, evaluation: Any) -> None:
+        """Let the task read its data sets, such as for their class names. Either may be None."""
+        self.task().bind_datasets(self, training, evaluation)
+
+    def after_update(self) -> None:
+        """Called after each optimizer update."""
+        self.head.cap_scales()
+
+    def rename_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The tensors of an original Uni-Perceiver file under this model's names; any others as they are."""
+        return upstream.Weights(tensors, set(self.state_dict())) if upstream.recognizes(tensors) else tensors
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """The tokenizer and the class names, so that a checkpoint needs no other file."""
+        tasks = {name: self.task(name).describe() for name in self.tasks}
+        return {'format_version': FORMAT_VERSION, 'tokenizer': self.vocabulary.describe(), 'tasks': tasks}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        """What the config and the data sets have already given takes precedence."""
+        if (found := state.get('format_version')) != FORMAT_VERSION:
+            raise UserError(f'The saved model has format {found!r}, and this imoe reads {FORMAT_VERSION}.')
+        self.vocabulary.restore(state['tokenizer'])
+        for name in self.tasks:
+            self.task(name).restore(self, state['tasks'].get(name, {}))

@@ -1,0 +1,133 @@
+"""The weights of the original Uni-Perceiver, in its present naming and in that of its DeepSpeed days."""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from imoe.errors import UserError
+
+_OLD_TO_NEW = {
+    r'^encoder\.': 'fused_encoder.',
+    r'^predictor\.': 'loss_prepare.',
+    r'attention\.self\.qkv_proj': 'self_attn.qkv_proj',
+    r'attention\.output\.dense': 'self_attn.dense',
+    r'ffn\.dense\.': 'linear1.',
+    r'ffn\.dense2\.': 'linear2.',
+    r'LayerNormModules\.0': 'norm1',
+    r'LayerNormModules\.1': 'norm2',
+    r'attention_output\.residual_scale': 'gamma_1',
+    r'ffn_output\.residual_scale': 'gamma_2',
+    r'deepspeed_moe\.': '',
+}
+_NEW_TO_OWN = {
+    r'^token_embed\.embeddings\.': 'embedding.words.',
+    r'^token_embed\.embeddings_pos\..*': 'embedding.text_positions',
+    r'^token_embed\.embeddings_token_type\..*': 'embedding.text_type',
+    r'^token_embed\.embeddings_norm': 'embedding.norm',
+    r'^video_embed\.embeddings_norm': 'embedding.visual_norm',
+    r'^video_embed\.embeddings\.': 'embedding.patches.',
+    r'^video_embed\.embeddings_type\..*': 'embedding.visual_type',
+    r'^video_embed\.embeddings_st_pos\.(spatial|temporal)_.*': r'embedding.\1_positions',
+    r'^loss_prepare\.ln_post': 'head.norm',
+    r'^loss_prepare\.proj': 'head.projection',
+    r'^loss_prepare\.logit_scale_': 'head.log_scales.',
+    r'^fused_encoder\.': '',
+    r'\.norm1\.': '.attention_norm.',
+    r'\.norm2\.': '.feed_forward_norm.',
+    r'\.gamma_1$': '.attention_residual.scale',
+    r'\.gamma_2$': '.feed_forward_residual.scale',
+    r'self_attn\.qkv_proj\.gate': 'attention.gate',
+    r'self_attn\.(qkv_proj\.|in_proj_)': 'attention.qkv.',
+    r'self_attn\.(dense|out_proj)': 'attention.o',
+    r'linear1\.gate': 'feed_forward.gate',
+    r'linear2\.gate': 'feed_forward.down_gate',
+    r'linear1': 'feed_forward.up',
+    r'linear2': 'feed_forward.down',
+    r'tag_transform\.0': 'projection',
+    r'tag_transform\.1': 'norm',
+    r'\.wg\.': '.router.',
+}
+_EXPERT = re.compile(r'\.experts\.deepspeed_experts\.(\d+)')
+# The original stores these whether or not its settings use them.
+_OPTIONAL = re.compile(r'^visual_embed\.|\.o\.gate\.|\.down_gate\.|\.log_scales\.|\.visual_(type|norm)')
+_VISUAL_TYPE, _PATCH_BIAS = 'embedding.visual_type', 'embedding.patches.bias'
+
+
+def recognizes(names: Collection[str]) -> bool:
+    """Whether a file with these names comes from the original code."""
+    return any(name.startswith(('token_embed.', 'video_embed.', 'fused_encoder.')) for name in names)
+
+
+class Weights(Mapping[str, Tensor]):
+    """Such a file under imoe's names. Experts are stacked only when they are looked up.
+
+    Args:
+        tensors: The file.
+        own: The model's names, which tell which of the optional tensors have a use.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], own: Collection[str]) -> None:
+        plain: dict[str, Tensor] = {}
+        experts: dict[str, dict[int, Tensor]] = {}
+        for original, tensor in tensors.items():
+            for name, part in _pieces(_replace(_replace(original, _OLD_TO_NEW), _NEW_TO_OWN), tensor):
+                if match := _EXPERT.search(name):
+                    experts.setdefault(_EXPERT.sub('', name), {})[int(match[1])] = part
+                else:
+                    plain[name] = part
+        # Old models always added the visual type. Converted files have it in the bias, yet still hold it.
+        old = any(name.startswith('encoder.') for name in tensors)
+        if old and _VISUAL_TYPE not in own and {_VISUAL_TYPE, _PATCH_BIAS} <= plain.keys():
+            plain[_PATCH_BIAS] = plain[_PATCH_BIAS].float() + plain[_VISUAL_TYPE]
+
+        self._makers: dict[str, Callable[[], Tensor]] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        for name, tensor in plain.items():
+            if name in own or not (_OPTIONAL.search(name) and _is_spare(name, plain)):
+                self._makers[name], self._shapes[name] = tensor.detach, tuple(tensor.shape)
+        for name, found in experts.items():
+            if sorted(found) != list(range(len(found))) or len({t.shape for t in found.values()}) > 1:
+                raise UserError(
+                    f'The file has the experts {sorted(found)} of {name}: some are missing or odd.'
+                )
+            self._makers[name] = functools.partial(torch.stack, [found[index] for index in sorted(found)])
+            self._shapes[name] = (len(found), *found[0].shape)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._makers[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._shapes[name]
+
+
+def _replace(name: str, rules: Mapping[str, str]) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _pieces(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if '.qkv.' in name and tensor.ndim:
+        for letter, part in zip('qkv', tensor.tensor_split(3), strict=True):
+            yield name.replace('.qkv.', f'.{letter}.'), part
+    elif name.endswith('_type') and tensor.ndim == 2:  # Only the first row of either table is ever read.
+        yield name, tensor[0]
+    elif '.log_scales.' in name or name.endswith('_residual.scale'):
+        yield name, tensor.squeeze()
+    else:
+        yield name, tensor
+
+
+def _is_spare(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """A visual norm is spare only as a copy of the text's. Otherwise its loss must be reported."""
+    twin = tensors.get(name.replace('.visual_norm.', '.norm.'))
+    return '.visual_norm.' not in name or (twin is not None and torch.equal(twin, tensors[name]))
