@@ -33,7 +33,8 @@ class Tokenizer:
 
     def __init__(self, definition: str, settings: dict[str, Any]) -> None:
         of_clip = clip.from_json(definition)
-        self._definition, self._clean = (of_clip, clip.clean) if of_clip else (definition, str)
+        self._definition = of_clip or definition
+        self._clean: Callable[[str], str] = clip.clean if of_clip else str
         self._backend = tokenizers.Tokenizer.from_str(self._definition)
         # A saved tokenizer may remember settings that would cut a corpus short, pad it or randomise it.
         self._backend.no_truncation()

@@ -16,7 +16,7 @@ logger = logging.getLogger('imoe')
 
 
 def read_class_names(
-    path: str | os.PathLike, tokenizer: Tokenizer | str | os.PathLike | None = None
+    path: str | os.PathLike, tokenizer: str | os.PathLike | Tokenizer | None = None
 ) -> list[str]:
     """The names of the classes, in order.
 
@@ -60,7 +60,8 @@ def _read_pickled(path: Path, tokenizer: Tokenizer | str | os.PathLike | None) -
         return entries
     if tokenizer is None:
         raise UserError(
-            f'{path} holds token ids, which only a tokenizer can read. Give a text file of names.'
+            f'{path} holds token ids, and needs the tokenizer that made them. In a config, write '
+            'class_names=dict(path=..., tokenizer=...).'
         )
     tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
     return [_decode(entry, tokenizer, f'{path}, class {index}') for index, entry in enumerate(entries)]

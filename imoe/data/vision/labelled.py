@@ -66,7 +66,7 @@ class LabelledFiles:
 
     def path(self, index: int) -> str:
         name = self._text[self._ends[index] : self._ends[index + 1]]
-        return os.path.join(self.root, name.decode('utf-8', 'surrogateescape'))
+        return os.path.join(self.root, os.fsdecode(bytes(name)))
 
 
 def read_labelled(

@@ -34,7 +34,8 @@ def read_lines(path: str | os.PathLike) -> list[str]:
         line = data.count(b'\n', 0, error.start) + 1
         raise UserError(f'{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.') from None
     if '\0' in text:
-        raise UserError(f'{path}, line 1: this is not UTF-8 text. Save the file as UTF-8.')
+        line = text.count('\n', 0, text.index('\0')) + 1
+        raise UserError(f'{path}, line {line}: found a zero byte. Save the file as UTF-8 text.')
     return text.replace('\r\r\n', '\n').replace('\r\n', '\n').replace('\r', '\n').split('\n')
 
 

@@ -1,5 +1,7 @@
 """What data sets of images and of videos share: the files, damaged ones, and mixing."""
 
+import contextlib
+import functools
 import logging
 import os
 import random
@@ -20,6 +22,7 @@ from imoe.errors import ConfigError, UserError
 
 logger = logging.getLogger('imoe')
 
+NamesSection = Annotated[Mapping, arguments_of(read_class_names)]
 MixupSection = Annotated[Mapping, arguments_of(Mixup)]
 
 
@@ -38,7 +41,8 @@ class LabelledMedia(ABC):
         files: A folder with a sub-folder per class, a ``path label`` list or a CSV. With None there are no
             samples, and only ``prepare`` is of use.
         root: Where the paths of a list start. By default, the list's own folder.
-        class_names: The classes in order, as a list or a file. By default, the names found, sorted.
+        class_names: The classes in order, as a list, a file or the arguments of ``read_class_names``. By
+            default, the names found, sorted.
         labelled: With False, the files need no labels and samples hold only ``pixels``.
         mean: With ``std``, normalises pixels that run from 0 to 1.
         mixup: The arguments of ``Mixup``. A batch's labels are then shares, ``[batch, classes]``.
@@ -58,7 +62,7 @@ class LabelledMedia(ABC):
         files: str | Path | None,
         *,
         root: str | Path | None = None,
-        class_names: Sequence[str] | str | Path | None = None,
+        class_names: Sequence[str] | str | Path | NamesSection | None = None,
         labelled: bool = True,
         transforms: Transforms = (),
         mean: Mean = IMAGENET_MEAN,
@@ -77,7 +81,7 @@ class LabelledMedia(ABC):
         self.files = LabelledFiles((), labelled=False)
         if files is not None:
             with under_key('class_names'):
-                names = read_class_names(class_names) if isinstance(class_names, str | Path) else class_names
+                names = _names_of(class_names)
             with under_key('files'):
                 self.files = self._find_files(files, root, names, labelled)
         self.class_names, self.fingerprint = self.files.class_names, self.files.fingerprint
@@ -97,7 +101,7 @@ class LabelledMedia(ABC):
 
     @abstractmethod
     def _blank(self) -> Tensor:
-        """Zeros in the shape of a sample's pixels."""
+        """Zeros in the shape of a sample's pixels, as far as that is known without any file."""
 
     def _find_files(
         self, files: str | Path, root: str | Path | None, class_names: Sequence[str] | None, labelled: bool
@@ -119,7 +123,7 @@ class LabelledMedia(ABC):
             except Unreadable as error:
                 self._count(index, error)
             if not self.training:
-                pixels, label = self._blank(), -1
+                pixels, label = torch.zeros(self._shape, device='cpu'), -1
                 break
             index = random.randrange(len(self))
         return {'pixels': pixels} if labels is None else {'pixels': pixels, 'labels': label}
@@ -127,21 +131,18 @@ class LabelledMedia(ABC):
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Tensor]:
         """Stack samples into a batch, and mix it."""
         pixels = [sample['pixels'] for sample in samples]
-        if len({item.shape for item in pixels}) > 1:
-            shapes = {item.shape for item in pixels if item.any()} or {pixels[0].shape}
-            if len(shapes) > 1:
-                found = ' and '.join(str(list(shape)) for shape in sorted(shapes)[:2])
-                raise UserError(
-                    f'{type(self).__name__} gives samples of the shapes {found}. End its transforms with a '
-                    'crop, or a Resize to [height, width].'
-                )
-            # Where no transform fixes the size, a blank cannot know that of the files.
-            pixels = [item if item.any() else item.new_zeros(*shapes) for item in pixels]
+        if len(shapes := {item.shape for item in pixels}) > 1:
+            found = ' and '.join(str(list(shape)) for shape in sorted(shapes)[:2])
+            raise UserError(
+                f'{type(self).__name__} gives samples of the shapes {found}. End its transforms with a crop, '
+                'or a Resize to [height, width].'
+            )
         batch = {'pixels': torch.stack(pixels)}
         if 'labels' in samples[0]:
             batch['labels'] = torch.tensor([sample['labels'] for sample in samples])
         if self._mixup:
-            batch['pixels'], batch['labels'] = self._mixup(*batch.values(), len(self.class_names))
+            mixed = self._mixup(batch['pixels'], batch['labels'], len(self.class_names))
+            batch['pixels'], batch['labels'] = mixed
         return batch
 
     def check_classes(self, names: Sequence[str] | None, count: int | None) -> None:
@@ -160,6 +161,15 @@ class LabelledMedia(ABC):
         if len(own) > count or (len(own) < count and not aligned):
             raise ConfigError('class_names', f'the data has {len(own)} classes, the model {count}. {advice}')
 
+    @functools.cached_property
+    def _shape(self) -> torch.Size:
+        """That of a sample's pixels. Where no transform fixes it, only a readable file can tell."""
+        for index in range(0, len(self), len(self) // 8 + 1):
+            with contextlib.suppress(Unreadable):
+                if not self._unreadable[index]:
+                    return self._read(index).shape
+        return self._blank().shape
+
     def _count(self, index: int, error: Unreadable) -> None:
         known, self._unreadable[index] = bool(self._unreadable[index]), True
         count = int(self._unreadable.count_nonzero())
@@ -172,3 +182,9 @@ class LabelledMedia(ABC):
             ) from None
         if not known:
             logger.warning(f'{error} It is {"skipped" if self.training else "not scored"} ({count} so far).')
+
+
+def _names_of(given: Sequence[str] | str | Path | Mapping | None) -> Sequence[str] | None:
+    if isinstance(given, Mapping):
+        return read_class_names(**given)
+    return read_class_names(given) if isinstance(given, str | Path) else given

@@ -1,5 +1,6 @@
 import gzip
 import os
+import pickle
 import struct
 import sys
 
@@ -15,7 +16,7 @@ from imoe.data import FashionMNIST, LabelledImages, Loader
 from imoe.data.vision.images import read_image
 from imoe.data.vision.opencv import import_mmcv
 from imoe.errors import UserError
-from imoe.registry import MODELS
+from imoe.registry import DATASETS, MODELS
 from tests.toys import records, toy_config, train
 
 RAW = dict(mean=[0, 0, 0], std=[1, 1, 1])
@@ -109,7 +110,7 @@ def test_evaluation_blanks_a_damaged_file_and_names_it_once(folder, caplog):
 
 def test_samples_must_agree_in_shape_but_a_blank_adapts(folder):
     data = LabelledImages(folder)
-    assert data.collate([data[4], data[0]])['pixels'].shape == (2, 3, 8, 8)
+    assert data[4]['pixels'].shape == data[0]['pixels'].shape == (3, 8, 8)
     with pytest.raises(UserError, match='End its transforms'):
         data.collate([data[0], data[1]])
 
@@ -174,6 +175,15 @@ def test_a_file_is_prepared_without_the_data(folder):
     assert torch.equal(pixels, LabelledImages(folder, transforms=SMALL)[0]['pixels'])
     fashion = FashionMNIST.without_data(dict(type='FashionMNIST', split='test', root='/absent'))
     assert fashion.prepare(folder / 'blue/0.png').shape == (3, 28, 28)
+
+
+def test_class_names_come_from_a_text_file_or_pickled_ids(folder, tmp_path):
+    names = ['red', 'green', 'blue']
+    (tmp_path / 'a.txt').write_text('\n'.join(names))
+    (tmp_path / 'a.pkl').write_bytes(pickle.dumps({'data': [list(name.encode()) for name in names]}))
+    for source in (str(tmp_path / 'a.txt'), dict(path=str(tmp_path / 'a.pkl'), tokenizer='bytes')):
+        data = DATASETS.build(dict(type='LabelledImages', files=str(folder), class_names=source))
+        assert (data.class_names, data[0]['labels']) == (names, 2)
 
 
 def test_a_flat_folder_gives_pixels_alone(folder):
