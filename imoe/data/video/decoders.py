@@ -4,6 +4,7 @@ Frame n is the nth picture that decoding from the start gives. Every short cut h
 keeps that meaning. The file imports nothing of imoe, so the process starts without torch.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -42,7 +43,7 @@ class Video:
         self._codec, self._converter = stream.codec_context, VideoReformatter()
         self._codec.thread_count = 1  # Loader workers are the parallelism.
         self._size = {'width': stream.width, 'height': stream.height}
-        self._kept: list[av.Packet] | None = [] if stream.container.size <= _KEPT_BYTES else None
+        self._kept: list[av.Packet] | None = [] if 0 < stream.container.size <= _KEPT_BYTES else None
         self._times: list[Any] = []
         self._keys, shown = [], []
         self._closed_groups = self._codec.name in ('h264', 'vp9')
@@ -242,10 +243,12 @@ def _serve(backend: str) -> None:
     if backend == 'decord':
         decord = importlib.import_module('decord')
         decord.logging.set_level(decord.logging.QUIET)
+    gc.freeze()  # Makes the collection after each video cheap.
     with suppress(ConnectionError):
         _send(pipe)
         for line in pipe:
             _answer(pipe, json.loads(line), backend)
+            gc.collect()  # A frame and its side data refer to each other, and would pile up.
     os._exit(0)
 
 

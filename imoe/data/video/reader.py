@@ -25,7 +25,7 @@ from imoe.errors import RunError
 Backend = Literal['pyav', 'decord']
 Chooser = Callable[[int, float], np.ndarray]
 
-_PROGRAM = Path(__file__).with_name('decoders.py')
+_PROGRAM = str(Path(__file__).with_name('decoders.py'))
 _LAUNCH = 'import runpy, sys; sys.path[:] = sys.argv[3:]; runpy.run_path(sys.argv[2], run_name="__main__")'
 _START_SECONDS = 300  # Imports from a cold network disk are slow, and are no fault of a video.
 
@@ -74,7 +74,7 @@ class _Decoder:
         try:
             self.process = subprocess.Popen(
                 [sys.executable, '-c', _LAUNCH, backend, _PROGRAM, *map(str, sys.path)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {'OPENBLAS_NUM_THREADS': '1', 'OMP_NUM_THREADS': '1'},
             )

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from imoe.arguments import PositiveFloat, PositiveInt, arguments_of, construct
+from imoe.arguments import PositiveInt, arguments_of, construct, satisfies
 from imoe.data.video.annotation import read_annotation
 from imoe.data.video.reader import Backend, read_frames
 from imoe.data.video.sampling import evaluation_clips, training_clip
@@ -95,7 +95,7 @@ class LabelledVideos(LabelledMedia):
         views: Annotated[Mapping, arguments_of(Views)] | None = None,
         shuffle_frames: bool = False,
         backend: Backend = 'pyav',
-        timeout: PositiveFloat = 60,
+        timeout: Annotated[float, satisfies(lambda t: 0 < t <= 86400, 'seconds above 0, up to a day')] = 60,
         mean: Mean = (0.5, 0.5, 0.5),
         std: Std = (0.5, 0.5, 0.5),
         training: bool = False,

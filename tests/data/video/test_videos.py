@@ -138,6 +138,7 @@ def test_prediction_needs_none_of_the_files(folder):
     [
         (dict(backend='opencv'), 'backend'),
         (dict(frames=0), 'frames'),
+        (dict(timeout=float('inf')), 'timeout'),
         (dict(transform=[]), 'transform'),
         (dict(subset='training'), 'subset'),
         (dict(extension='.mp4'), 'extension'),
