@@ -57,7 +57,7 @@ def _read_labels(path: Path, subset: str) -> dict[str, str]:
     labels, subsets = {}, set()
     for name, entry in database.items():
         match entry:
-            case {'subset': str(other)} if other != subset:
+            case {'subset': str(other)} if plain_name(other) != plain_name(subset):
                 subsets.add(other)
             case {'subset': str(), 'annotations': {'label': str(label)}} if label:
                 labels[name] = label

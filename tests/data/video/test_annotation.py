@@ -79,3 +79,8 @@ def test_a_malformed_file_is_explained(path, text, message):
     path.write_text(text)
     with pytest.raises(ConfigError, match=rf'annotation\.json.*{message}'):
         read(path)
+
+
+def test_another_spelling_of_the_subset_loses_no_video(path):
+    path.write_bytes(path.read_bytes().replace(b'"training"', b'"Training "', 1))
+    assert len(read(path)[0]) == 2
