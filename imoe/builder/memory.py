@@ -27,15 +27,6 @@ class Memory(NamedTuple):
         return self.weights + self.gradients + (self.optimizer or 0)
 
 
-def move_to_meta(model: nn.Module) -> nn.Module:
-    """Free a real model's memory. Unlike ``to('meta')``, this leaves tied weights tied."""
-    for parameter in model.parameters():
-        torch.utils.swap_tensors(
-            parameter, nn.Parameter(parameter.detach().to('meta'), parameter.requires_grad)
-        )
-    return model.to('meta')
-
-
 def plan_memory(
     model: nn.Module, settings: Settings, groups: list[Group], layout: Layout, size: int
 ) -> list[Memory]:

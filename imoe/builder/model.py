@@ -16,7 +16,7 @@ from imoe.engine.executor import Executor
 from imoe.errors import ConfigError
 from imoe.layers import recompute
 from imoe.parallel import World
-from imoe.parallel.initialization import Initializer, blocks_of, can_initialize_by_part
+from imoe.parallel.initialization import Initializer, blocks_of, can_initialize_by_part, move_to_meta
 from imoe.parallel.parallelize import StagedReplica, parallelize
 from imoe.registry import MODELS
 from imoe.seeding import seed_all
@@ -42,10 +42,20 @@ def check_model(settings: Settings) -> None:
 
 def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Module:
     """The whole model: on the meta device if asked, or if its parts can be initialised one by one."""
-    meta = meta or can_initialize_by_part(MODELS.lookup(settings.model, 'model')[0])
-    seed_all(seed, 'model')
-    with torch.device('meta' if meta else 'cpu'):
+    model = None
+    if meta or can_initialize_by_part(MODELS.lookup(settings.model, 'model')[0]):
+        seed_all(seed, 'model')
+        try:
+            with torch.device('meta'):
+                model = MODELS.build(settings.model, 'model')
+        except (RuntimeError, TypeError) as error:  # A constructor that reads its tensors needs real ones.
+            logger.warning(
+                f'The model is built whole, since its constructor fails on the meta device: {error}'
+            )
+    if model is None:
+        seed_all(seed, 'model')
         model = MODELS.build(settings.model, 'model')
+        model = move_to_meta(model) if meta else model
     if not isinstance(model, nn.Module):
         raise ConfigError('model.type', f'built a {type(model).__name__}, expected a torch.nn.Module.')
     return model
@@ -54,7 +64,8 @@ def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Mod
 def place_model(model: nn.Module, settings: Settings, seed: int, world: World) -> Executor:
     """Give the result of ``construct_model`` its weights, and cut it down to this rank's part."""
     real, dtype = world.device.type != 'meta', autocast_dtype(settings)
-    initializer = Initializer(model, seed) if real and can_initialize_by_part(model) else None
+    unset = any(parameter.is_meta for parameter in model.parameters())
+    initializer = Initializer(model, seed) if real and unset and can_initialize_by_part(model) else None
     has_blocks = bool(blocks_of(model))
 
     def prepare(part: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from imoe.builder.checking import check_config
 from imoe.builder.data import accumulation_steps
 from imoe.builder.hooks import build_hooks
-from imoe.builder.memory import Memory, move_to_meta, plan_memory
+from imoe.builder.memory import Memory, plan_memory
 from imoe.builder.model import construct_model
 from imoe.builder.world import read_layout
 from imoe.config import Config
@@ -27,10 +27,7 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     layout = read_layout(settings)
     size = world_size or layout.fewest_ranks
     layout.check_world(size)
-    try:
-        model = construct_model(settings, 0, meta=True)
-    except (RuntimeError, TypeError):  # A constructor that reads its tensors needs real ones.
-        model = move_to_meta(construct_model(settings, 0))
+    model = construct_model(settings, 0, meta=True)
     layout.check_model(model)
     groups = plan_groups(model, settings.optimizer)
     total, active = count_parameters(model)

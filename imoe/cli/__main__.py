@@ -1,8 +1,20 @@
-"""``python -m imoe.cli``, which launchers can start where the ``imoe`` script is not on the path."""
+"""``python -m imoe.cli``, which is what the launcher starts on each rank."""
 
+import os
 import sys
+import traceback
 
 from imoe.cli import main
 
 if __name__ == '__main__':
-    sys.exit(main())
+    try:
+        status = main()
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if status in (1, 2) and 'RANK' in os.environ:
+        # A background save may still wait for the other ranks, and an orderly exit would abort in it.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

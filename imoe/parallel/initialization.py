@@ -22,6 +22,15 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
     return {names[block]: block for block in blocks}
 
 
+def move_to_meta(model: nn.Module) -> nn.Module:
+    """Free a real model's memory. Unlike ``to('meta')``, this leaves tied weights tied."""
+    for parameter in model.parameters():
+        torch.utils.swap_tensors(
+            parameter, nn.Parameter(parameter.detach().to('meta'), parameter.requires_grad)
+        )
+    return model.to('meta')
+
+
 class Initializer:
     """Fills the parts of a meta model: each block, and the rest.
 

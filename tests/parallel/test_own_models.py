@@ -168,6 +168,22 @@ class Eager(Stack):
         self.rates = torch.linspace(0, 1, 3).numpy()
 
 
+@MODELS.register_module(force=True)
+class EagerMetaStack(Eager, MetaStack):
+    pass
+
+
+def test_a_constructor_that_fails_on_the_meta_device_is_built_whole(tmp_path, caplog):
+    train_all(
+        [
+            stack_config(tmp_path / name, model__type=name, log_level='WARNING')
+            for name in ('EagerMetaStack', 'Stack')
+        ]
+    )
+    assert 'built whole' in caplog.text
+    assert_same_run(tmp_path / 'EagerMetaStack', tmp_path / 'Stack', tolerance=0)
+
+
 def test_the_dry_run_takes_a_constructor_that_reads_its_tensors(tmp_path):
     changes = dict(model__shared='weight', parallel=dict(fsdp=True))
     plans = [describe_run(stack_config(tmp_path, model__type=t, **changes), 2) for t in ('Eager', 'Stack')]
