@@ -25,10 +25,17 @@ val_data = dict(
 )
 
 by_iter = True
-total_iters = 600
-eval_iter_period = 200
-checkpoint_config = dict(iter_period=200)
+total_iters = 300
+eval_iter_period = 100
+checkpoint_config = dict(iter_period=100)
 
-optimizer = dict(type='AdamW', lr=1e-3, betas=(0.9, 0.95), weight_decay=0.01)
+optimizer = dict(
+    type='AdamW',
+    lr=1e-3,
+    betas=(0.9, 0.95),
+    weight_decay=0.01,
+    # Only this table tells the order of the frames, and it starts far smaller than the patches.
+    paramwise_cfg=dict(custom_keys=dict(temporal_positions=dict(lr_mult=50))),
+)
 optimizer_config = dict(grad_clip=dict(max_norm=1.0))
 lr_config = dict(policy='WarmupCosine', num_warmup_steps=30)
