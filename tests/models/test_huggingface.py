@@ -140,7 +140,7 @@ def test_a_failed_export_keeps_the_one_before(tiny_lm, tmp_path, monkeypatch):
 
     tiny_lm().save_pretrained(tmp_path)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    monkeypatch.setattr('imoe.models.moe_lm.huggingface.save_file', full_disk)
+    monkeypatch.setattr('imoe.models.huggingface.save_file', full_disk)
     with pytest.raises(RunError, match='No space left'):
         tiny_lm().save_pretrained(tmp_path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

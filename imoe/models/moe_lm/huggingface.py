@@ -1,26 +1,20 @@
 """Hugging Face's Mixtral folder: ``config.json`` beside one or several safetensors files."""
 
 import inspect
-import json
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from imoe.arguments import PositiveFloat, PositiveInt, check_value
-from imoe.errors import ConfigError, RunError, UserError
+from imoe.errors import ConfigError, UserError
 from imoe.layers import MoE
+from imoe.models.huggingface import CONFIG, StoredTensors, read_json, write_folder
 
 if TYPE_CHECKING:
     from imoe.models.moe_lm.model import MoELM
-
-_CONFIG, _SINGLE, _INDEX = 'config.json', 'model.safetensors', 'model.safetensors.index.json'
 
 # The settings that weights depend on: the key in imoe, and the one in config.json.
 _SETTINGS = {
@@ -52,17 +46,12 @@ _LAYER_NAMES = {
 _EXPERT_NAMES = {'up_weight': ('w1', 'w3'), 'down_weight': ('w2',)}
 
 
-def is_mixtral(path: Path) -> bool:
-    """Whether ``path`` is a folder whose ``config.json`` says so."""
-    return (path / _CONFIG).is_file() and _read_json(path / _CONFIG).get('model_type') == 'mixtral'
-
-
 def read_arguments(folder: Path) -> dict[str, Any]:
     """The arguments of the ``MoELM`` that a folder describes."""
     config = _read_config(folder)
     for key in ('router_jitter_noise', 'attention_dropout'):
         if config.get(key):
-            warnings.warn(f'{folder / _CONFIG}: imoe trains without {key} ({config[key]}).', stacklevel=3)
+            warnings.warn(f'{folder / CONFIG}: imoe trains without {key} ({config[key]}).', stacklevel=3)
     arguments = {ours: config[theirs] for ours, theirs in _SETTINGS.items()}
     moe = {name: arguments.pop(f'moe.{name}') for name in ('num_experts', 'top_k')}
     moe |= {'aux_loss': 'pooled', 'aux_loss_coef': config.get('router_aux_loss_coef', 0.001)}
@@ -84,29 +73,24 @@ class MixtralWeights(Mapping[str, Tensor]):
         for ours, value in _settings_of(model).items():
             if value != config[theirs := _SETTINGS[ours]]:
                 raise UserError(
-                    f'{folder / _CONFIG} has {theirs}={config[theirs]!r}, but model.{ours} is {value!r}.'
+                    f'{folder / CONFIG} has {theirs}={config[theirs]!r}, but model.{ours} is {value!r}.'
                 )
         self._layout = _layout(config)
-        self._files = {}
-        shapes = {}
-        for file in _weight_files(folder):
-            with _open(file) as reader:
-                for name in reader.keys():  # noqa: SIM118
-                    self._files[name], shapes[name] = file, reader.get_slice(name).get_shape()
+        self._stored = StoredTensors(folder)
+        shapes = {name: list(self._stored.shape(name)) for name in self._stored}
         for names, shape in self._layout.values():
             expected = list(shape[-2:])
             for name in names:
                 if (found := shapes.pop(name, None)) != expected:
                     problem = 'is missing' if found is None else f'has shape {found}'
-                    raise UserError(f'{folder}: tensor {name} {problem}; {_CONFIG} calls for {expected}.')
+                    raise UserError(f'{folder}: tensor {name} {problem}; {CONFIG} calls for {expected}.')
         if stray := [name for name in shapes if not name.endswith('rotary_emb.inv_freq')]:
-            raise UserError(f'{folder}: tensor {stray[0]} has no place in the model of {_CONFIG}.')
+            raise UserError(f'{folder}: tensor {stray[0]} has no place in the model of {CONFIG}.')
 
     def __getitem__(self, key: str) -> Tensor:
         names, shape = self._layout[key]
         for index, name in enumerate(names):
-            with _open(self._files[name]) as reader:
-                part = reader.get_tensor(name)
+            part = self._stored[name]
             if index == 0:
                 whole = part.new_empty(len(names), *part.shape)
             whole[index] = part
@@ -128,44 +112,14 @@ class MixtralWeights(Mapping[str, Tensor]):
 
 def save(model: 'MoELM', folder: Path, max_shard_size: int | str, extra: Mapping[str, Any]) -> None:
     """Write ``model`` to ``folder``, copying one shard at a time."""
-    from huggingface_hub import split_state_dict_into_shards_factory  # Slow to import, and seldom needed.
-
     config = _config_of(model)
-    if taken := sorted(config.keys() & extra.keys()):
-        raise ConfigError(taken[0], 'is set by the model, and cannot be given.')
     state = model.state_dict()
     tensors: dict[str, Tensor] = {}
     for ours, (names, shape) in _layout(config).items():
         tensors.update(zip(names, state[ours].reshape(-1, *shape[-2:]), strict=True))
-    split = split_state_dict_into_shards_factory(
-        tensors,
-        get_storage_size=lambda tensor: tensor.nbytes,
-        filename_pattern='model{suffix}.safetensors',
-        max_shard_size=max_shard_size,
-    )
     # Without the explicit None, transformers would take ids 1 and 2 for special tokens.
-    documents = {_CONFIG: {**config, 'bos_token_id': None, 'eos_token_id': None, **extra}}
-    if split.is_sharded:
-        documents[_INDEX] = {'metadata': split.metadata, 'weight_map': split.tensor_to_filename}
-    written = [*split.filename_to_tensors, *documents]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # An earlier export is touched only once all of the new one is on disk.
-        with tempfile.TemporaryDirectory(prefix='.partial-', dir=folder) as partial:
-            for file, names in split.filename_to_tensors.items():
-                shard = {name: tensors[name].to('cpu', copy=True) for name in names}
-                save_file(shard, Path(partial, file), metadata={'format': 'pt'})
-            for file, document in documents.items():
-                Path(partial, file).write_text(json.dumps(document, indent=2) + '\n', encoding='utf-8')
-            for file in split.filename_to_tensors:  # safetensors makes files that only their owner can read.
-                shutil.copymode(Path(partial, _CONFIG), Path(partial, file))
-            for file in written:
-                Path(partial, file).replace(folder / file)
-        for stale in [folder / _SINGLE, folder / _INDEX, *folder.glob('model-*-of-*.safetensors')]:
-            if stale.name not in written:
-                stale.unlink(missing_ok=True)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f'Could not write {folder}: {error}') from error
+    extra = {'bos_token_id': None, 'eos_token_id': None, **extra}
+    write_folder(folder, tensors, config, extra, max_shard_size)
 
 
 def _settings_of(model: 'MoELM') -> dict[str, Any]:
@@ -245,8 +199,8 @@ def _layout(config: Mapping[str, Any]) -> dict[str, tuple[list[str], tuple[int, 
 
 def _read_config(folder: Path) -> dict[str, Any]:
     """``config.json``, with every key of ``_SETTINGS`` filled in. Refuses what imoe does not compute."""
-    file = folder / _CONFIG
-    config = _read_json(file)
+    file = folder / CONFIG
+    config = read_json(file)
     rope = config.get('rope_scaling') or config.get('rope_parameters') or {}
     window, positions = config.get('sliding_window'), config.get('max_position_embeddings')
     for key, found, accepted in [
@@ -269,31 +223,3 @@ def _read_config(folder: Path) -> dict[str, Any]:
     except ConfigError as error:
         raise UserError(f'{file}: {error}') from None
     return config
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).is_file():
-        return [folder / _SINGLE]
-    if not (folder / _INDEX).is_file():
-        raise UserError(f'{folder} has neither {_SINGLE} nor {_INDEX}. Pickled .bin files are not read.')
-    files = _read_json(folder / _INDEX).get('weight_map')
-    if not isinstance(files, dict):
-        raise UserError(f'{folder / _INDEX} has no weight_map.')
-    return sorted({folder / str(file) for file in files.values()})
-
-
-def _open(file: Path) -> Any:
-    try:
-        return safe_open(file, framework='pt')
-    except (OSError, SafetensorError) as error:
-        raise UserError(f'Could not read {file}: {error}') from None
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(file.read_text(encoding='utf-8-sig'))
-    except (OSError, ValueError) as error:
-        raise UserError(f'Could not read {file}: {error}') from None
-    if not isinstance(document, dict):
-        raise UserError(f'{file} holds no JSON object.')
-    return document

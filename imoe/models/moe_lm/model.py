@@ -23,6 +23,7 @@ from imoe.layers import (
     build_feed_forwards,
     rotary_angles,
 )
+from imoe.models.huggingface import model_type
 from imoe.models.moe_lm import huggingface
 from imoe.models.moe_lm.head import IGNORE_INDEX, LMHead
 from imoe.models.moe_lm.sampling import Sampler
@@ -283,7 +284,7 @@ class MoELM(nn.Module):
 
         Returns None if ``path`` is something else.
         """
-        return huggingface.MixtralWeights(Path(path), self) if huggingface.is_mixtral(Path(path)) else None
+        return huggingface.MixtralWeights(Path(path), self) if model_type(Path(path)) == 'mixtral' else None
 
     def _check_length(self, length: int) -> None:
         if self.max_positions is not None and length > self.max_positions:

@@ -1,0 +1,134 @@
+"""Hugging Face's folders, whatever the model: ``config.json`` beside one or several safetensors files."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from imoe.errors import ConfigError, RunError, UserError
+
+CONFIG, _SINGLE, _INDEX = 'config.json', 'model.safetensors', 'model.safetensors.index.json'
+
+
+def model_type(path: Path) -> str | None:
+    """What the ``config.json`` in ``path`` calls its model, or None if ``path`` is no such folder."""
+    return read_json(path / CONFIG).get('model_type') if (path / CONFIG).is_file() else None
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """The tensors of a folder. One is read when asked for, and not kept.
+
+    Args:
+        folder: Holds ``model.safetensors``, or shards and their index.
+        rename: From a stored name to the name to offer it under, or to None to leave it out.
+    """
+
+    def __init__(self, folder: Path, rename: Callable[[str], str | None] = str) -> None:
+        self._entries: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
+        for file in _weight_files(folder):
+            with _open(file) as reader:
+                for stored in reader.keys():  # noqa: SIM118
+                    if (name := rename(stored)) is not None:
+                        self._entries[name] = file, stored, tuple(reader.get_slice(stored).get_shape())
+
+    def __getitem__(self, name: str) -> Tensor:
+        file, stored, _ = self._entries[name]
+        with _open(file) as reader:
+            return reader.get_tensor(stored)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The shape of a tensor, without reading it."""
+        return self._entries[name][2]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries  # Mapping's own would read the tensor.
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def write_folder(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    config: Mapping[str, Any],
+    extra: Mapping[str, Any],
+    max_shard_size: int | str,
+) -> None:
+    """Write or replace an export, copying one shard at a time.
+
+    Args:
+        folder: Made if need be.
+        tensors: By their stored names.
+        config: The entries of ``config.json`` that the model sets.
+        extra: Further entries, from the user.
+        max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
+    """
+    from huggingface_hub import split_state_dict_into_shards_factory  # Slow to import, and seldom needed.
+
+    if taken := sorted(config.keys() & extra.keys()):
+        raise ConfigError(taken[0], 'is set by the model, and cannot be given.')
+    split = split_state_dict_into_shards_factory(
+        dict(tensors),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern='model{suffix}.safetensors',
+        max_shard_size=max_shard_size,
+    )
+    documents = {CONFIG: {**config, **extra}}
+    if split.is_sharded:
+        documents[_INDEX] = {'metadata': split.metadata, 'weight_map': split.tensor_to_filename}
+    written = [*split.filename_to_tensors, *documents]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # An earlier export is touched only once all of the new one is on disk.
+        with tempfile.TemporaryDirectory(prefix='.partial-', dir=folder) as partial:
+            for file, names in split.filename_to_tensors.items():
+                shard = {name: tensors[name].to('cpu', copy=True).contiguous() for name in names}
+                save_file(shard, Path(partial, file), metadata={'format': 'pt'})
+            for file, document in documents.items():
+                Path(partial, file).write_text(json.dumps(document, indent=2) + '\n', encoding='utf-8')
+            for file in split.filename_to_tensors:  # safetensors makes files that only their owner can read.
+                shutil.copymode(Path(partial, CONFIG), Path(partial, file))
+            for file in written:
+                Path(partial, file).replace(folder / file)
+        for stale in [folder / _SINGLE, folder / _INDEX, *folder.glob('model-*-of-*.safetensors')]:
+            if stale.name not in written:
+                stale.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f'Could not write {folder}: {error}') from error
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / _SINGLE).is_file():
+        return [folder / _SINGLE]
+    if not (folder / _INDEX).is_file():
+        raise UserError(f'{folder} has neither {_SINGLE} nor {_INDEX}. Pickled .bin files are not read.')
+    files = read_json(folder / _INDEX).get('weight_map')
+    if not isinstance(files, dict):
+        raise UserError(f'{folder / _INDEX} has no weight_map.')
+    return sorted({folder / str(file) for file in files.values()})
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, framework='pt')
+    except (OSError, SafetensorError) as error:
+        raise UserError(f'Could not read {file}: {error}') from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(file.read_text(encoding='utf-8-sig'))
+    except (OSError, ValueError) as error:
+        raise UserError(f'Could not read {file}: {error}') from None
+    if not isinstance(document, dict):
+        raise UserError(f'{file} holds no JSON object.')
+    return document
