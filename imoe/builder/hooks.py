@@ -1,13 +1,18 @@
 """The hooks that a config asks for."""
 
+from collections.abc import Sequence
 from typing import Any
+
+from torch import nn
 
 from imoe.arguments import check_value, construct, parameters_of, under_key
 from imoe.builder.data import validation_key
 from imoe.config.settings import LogSettings, Section, Settings, refuse_replaced
 from imoe.engine import Hook, hooks
 from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
+from imoe.engine.hooks.expert_bias import bias_balanced
 from imoe.engine.hooks.optimizer import build_loss_scaler
+from imoe.engine.hooks.teacher import has_teacher
 from imoe.errors import ConfigError
 from imoe.registry import HOOKS
 from imoe.solver import check_schedule
@@ -17,7 +22,7 @@ _REPLACED = {'prefix': 'Checkpoints are named iter_N; give each run a work_dir o
 
 def check_hooks(settings: Settings) -> None:
     """Users' hooks are not built here: their constructors may have effects."""
-    _built_in_hooks(settings, accumulation=1, balance_by_bias=False)
+    _built_in_hooks(settings, accumulation=1, for_model=())
     saving = settings.checkpoint_config or {}
     if saving.get('epoch_period') and settings.by_iter:
         raise ConfigError('checkpoint_config.epoch_period', 'has no effect with by_iter. Use iter_period.')
@@ -33,9 +38,15 @@ def check_hooks(settings: Settings) -> None:
         names.append(name)
 
 
-def build_hooks(settings: Settings, accumulation: int, balance_by_bias: bool) -> list[Hook]:
+def hooks_for_model(model: nn.Module) -> list[Hook]:
+    """The hooks that the whole model cannot train without, so that no config has to name them."""
+    wanted = {hooks.ExpertBiasHook: bias_balanced(model), hooks.TeacherHook: has_teacher(model)}
+    return [hook() for hook, needed in wanted.items() if needed]
+
+
+def build_hooks(settings: Settings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
     """Built-in hooks come first, so that each precedes the users' hooks of its priority."""
-    built = _built_in_hooks(settings, accumulation, balance_by_bias)
+    built = _built_in_hooks(settings, accumulation, for_model)
     for index, entry in enumerate(settings.custom_hooks or ()):
         arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
         built.append(HOOKS.build(arguments, f'custom_hooks[{index}]'))
@@ -46,14 +57,14 @@ def build_hooks(settings: Settings, accumulation: int, balance_by_bias: bool) ->
     return built
 
 
-def _built_in_hooks(settings: Settings, accumulation: int, balance_by_bias: bool) -> list[Hook]:
+def _built_in_hooks(settings: Settings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
     log = LogSettings(**settings.log_config or {})
     refuse_replaced(settings.checkpoint_config or {}, 'checkpoint_config', _REPLACED)
     return [
         hooks.TimerHook(log.period),
         _lr_updater(settings, accumulation),
         _optimizer_hook(settings),
-        *([hooks.ExpertBiasHook()] if balance_by_bias else []),  # It must know whether the step was skipped.
+        *for_model,  # They must know whether the step was skipped.
         *([hooks.EvalHook(settings.eval_iter_period)] if validation_key(settings) else []),
         hooks.TextLoggerHook(log.period),
         hooks.JSONLoggerHook(log.period),

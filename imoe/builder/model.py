@@ -91,11 +91,12 @@ def autocast_dtype(settings: Settings) -> torch.dtype | None:
     return torch.float16 if settings.fp16 is not None else torch.bfloat16 if settings.bf16 else None
 
 
-def load_initial_weights(model: nn.Module, settings: Settings) -> None:
+def load_initial_weights(model: nn.Module, settings: Settings) -> list[str]:
+    """Read ``load_from``, and return the names that it filled."""
     section = settings.load_from if isinstance(settings.load_from, dict) else {'path': settings.load_from}
     source = construct(_LoadFrom, section, 'load_from')
     with under_key('load_from'):
-        load_weights(model, source.path, source.allow_missing, strict=source.strict)
+        return load_weights(model, source.path, source.allow_missing, strict=source.strict).loaded
 
 
 def warn_if_slow(dtype: torch.dtype | None, device: torch.device) -> None:

@@ -5,13 +5,12 @@ from typing import Any
 
 from imoe.builder.checking import check_config
 from imoe.builder.data import accumulation_steps
-from imoe.builder.hooks import build_hooks
+from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.memory import Memory, plan_memory
 from imoe.builder.model import construct_model
 from imoe.builder.world import read_layout
 from imoe.config import Config
 from imoe.engine.hook import arrange
-from imoe.engine.hooks.expert_bias import bias_balanced
 from imoe.layers import count_parameters
 from imoe.solver import build_optimizer, build_schedule, plan_groups
 
@@ -34,7 +33,7 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     ranks, batch_size = size // layout.model_ranks, settings.train_data['batch_size']
     steps = accumulation_steps(settings, ranks)
     iters, epochs = settings.length()
-    hooks = arrange(build_hooks(settings, steps, bool(bias_balanced(model))))
+    hooks = arrange(build_hooks(settings, steps, hooks_for_model(model)))
     policy = {key: value for key, value in (settings.lr_config or {}).items() if key != 'advance_on_skip'}
     if iters:  # Some of a policy's mistakes show only beside the rates and the length.
         build_schedule(policy or None, build_optimizer(model, settings.optimizer, groups=groups), iters)

@@ -13,7 +13,7 @@ import torch
 from imoe import ops
 from imoe.builder import data, model
 from imoe.builder.checking import as_config, check_config
-from imoe.builder.hooks import build_hooks
+from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.restarts import is_restart, note_launch
 from imoe.builder.work_dir import claiming, copy_records, write_config
 from imoe.builder.world import joining_world
@@ -22,7 +22,7 @@ from imoe.checkpoint.ranks import Ranks
 from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.engine import Runner
-from imoe.engine.hooks.expert_bias import bias_balanced
+from imoe.engine.hooks.teacher import has_teacher, start_teacher
 from imoe.engine.state import restore, saved_position
 from imoe.errors import ConfigError
 from imoe.layers import count_parameters
@@ -113,13 +113,15 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
         data.check_vocabulary(network, evaluator.loader, key)
     data.bind_datasets(network, loader, evaluator.loader if evaluator else None)
 
-    balance_by_bias = bool(bias_balanced(network))
+    for_model = hooks_for_model(network)
     executor = model.place_model(network, settings, config.seed, world)
     model.warn_if_slow(executor.dtype, world.device)
     if settings.load_from is not None and checkpoint:
         logger.info('The run is resumed, so load_from is not read again.')
-    elif settings.load_from is not None:
-        model.load_initial_weights(executor.model, settings)
+    elif not checkpoint:
+        loaded = () if settings.load_from is None else model.load_initial_weights(executor.model, settings)
+        if has_teacher(executor.model):
+            start_teacher(executor.model, set(loaded))
 
     iters, epochs = settings.length()
     if epochs:
@@ -143,7 +145,7 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
         executor,
         optimizer,
         loader,
-        build_hooks(settings, loader.accumulation, balance_by_bias),
+        build_hooks(settings, loader.accumulation, for_model),
         total_iters=iters,
         work_dir=Path(config.work_dir),
         evaluator=evaluator,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from imoe.errors import UserError
 from imoe.models import ModelOutput
+from imoe.models.output import Spread
 from imoe.parallel import World
 
 ROWS = '*'  # The key of the count of rows, which serves every term of a model without loss_counts.
@@ -65,8 +66,11 @@ class Tally:
         for name, value in output.losses.items():
             self._add(('loss', name), value, factor)
         for name, value in output.logs.items():
-            self._add(('log', name), value, rows)
-            self._add(('rows', name), rows)
+            if isinstance(value, Spread):
+                self._add(('spread', name), value.sums)
+            else:
+                self._add(('log', name), value, rows)
+                self._add(('rows', name), rows)
         for layer, sums in output.routing.items():
             for field in Load._fields:
                 self._add(('routing', layer, field), getattr(sums, field))
@@ -81,6 +85,7 @@ class Tally:
             key[1]: total / count_of(key[1], counts) for key, total in totals.items() if key[0] == 'loss'
         }
         logs = {key[1]: total / totals['rows', key[1]] for key, total in totals.items() if key[0] == 'log'}
+        logs |= {key[1]: float(Spread(torch.tensor(t))) for key, t in totals.items() if key[0] == 'spread'}
         layers = dict.fromkeys(key[1] for key in totals if key[0] == 'routing')
         routing = {name: Load(*(totals['routing', name, field] for field in Load._fields)) for name in layers}
         loss = sum(terms.values())

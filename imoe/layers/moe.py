@@ -209,11 +209,16 @@ def balancing_loss(counts: Tensor, probabilities: Tensor, top_k: int) -> Tensor:
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
-    """How many parameters ``model`` has, and how many of them are left without a token's idle experts."""
-    total = sum(p.numel() for p in model.parameters())
+    """How many parameters ``model`` has, and how many of them are left without a token's idle experts.
+
+    A module that sets ``is_copy``, such as a teacher that averages the student, is not counted.
+    """
+    copies = {part for m in model.modules() if getattr(m, 'is_copy', False) for part in m.modules()}
+    counted = [module for module in model.modules() if module not in copies]
+    total = sum(p.numel() for p in {p for module in counted for p in module.parameters(recurse=False)})
     idle = sum(
         p.numel() // moe.num_experts * (moe.num_experts - moe.top_k)
-        for moe in model.modules()
+        for moe in counted
         if isinstance(moe, MoE | ExpertLinear)
         for p in (moe.experts if isinstance(moe, MoE) else moe).parameters()
     )

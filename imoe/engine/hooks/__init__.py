@@ -11,6 +11,7 @@ from imoe.engine.hooks.lr_updater import LrUpdaterHook
 from imoe.engine.hooks.mlperf import MLPerfLoggerHook
 from imoe.engine.hooks.optimizer import Fp16OptimizerHook, OptimizerHook
 from imoe.engine.hooks.profiler import ProfilerHook
+from imoe.engine.hooks.teacher import TeacherHook
 from imoe.engine.hooks.tensorboard_logger import TensorboardLoggerHook
 from imoe.engine.hooks.text_logger import TextLoggerHook
 from imoe.engine.hooks.timer import TimerHook
@@ -29,6 +30,7 @@ __all__ = [
     'MLPerfLoggerHook',
     'OptimizerHook',
     'ProfilerHook',
+    'TeacherHook',
     'TensorboardLoggerHook',
     'TextLoggerHook',
     'TimerHook',

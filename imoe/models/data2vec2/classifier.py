@@ -1,0 +1,121 @@
+"""Fine-tuning: classify or score a sentence, or a pair of them."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imoe.arguments import Fraction, PositiveInt
+from imoe.errors import ConfigError
+from imoe.layers import MoE
+from imoe.models.data2vec2.encoder import TextEncoder
+from imoe.models.output import ModelOutput
+from imoe.registry import MODELS
+
+
+class SentenceHead(nn.Module):
+    """``output(tanh(hidden(x)))``, or ``output(x)`` alone."""
+
+    def __init__(self, hidden_size: int, num_classes: int, dropout: float, linear: bool) -> None:
+        super().__init__()
+        self.hidden = None if linear else nn.Linear(hidden_size, hidden_size)
+        self.output = nn.Linear(hidden_size, num_classes)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.hidden is not None:
+            x = self.hidden(self.dropout(x)).tanh()
+        return self.output(self.dropout(x))
+
+
+@MODELS.register_module()
+class Data2VecTextClassifier(TextEncoder):
+    """The student of ``Data2VecText`` under a head. It takes the arguments of ``TextEncoder`` too.
+
+    Args:
+        num_classes: 1 gives a regression by squared error, and more a classification by cross-entropy.
+        pooling: Whether the head reads the first token, or the mean of the real ones.
+        head_dropout: Dropout before each map of the head.
+        linear_probe: Freeze the encoder, in evaluation mode, under a head of one linear map.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_classes: PositiveInt,
+        pooling: Literal['first', 'mean'] = 'first',
+        head_dropout: Fraction = 0.0,
+        linear_probe: bool = False,
+        **encoder: Any,
+    ) -> None:
+        super().__init__(**encoder)
+        self.num_classes, self.pooling, self.linear_probe = num_classes, pooling, linear_probe
+        if linear_probe:
+            self.requires_grad_(False)
+            for module in self.modules():
+                if isinstance(module, MoE):
+                    module.bias_update_rate = 0  # The selection bias is frozen with the rest.
+        self.head = SentenceHead(self.hidden_size, num_classes, head_dropout, linear_probe)
+        self.reset_parameters()
+        self.train()
+
+    def train(self, mode: bool = True) -> 'Data2VecTextClassifier':
+        super().train(mode)
+        if self.linear_probe:
+            self.layers.eval()
+        return self
+
+    def forward(
+        self, input_ids: Tensor, labels: Tensor | None = None, lengths: Tensor | None = None
+    ) -> ModelOutput:
+        """The summed loss, and ``logits`` of ``[batch, num_classes]`` among the predictions.
+
+        Args:
+            input_ids: ``[batch, length]``.
+            labels: ``[batch]``, classes or scores. Negative classes are left out. None gives no loss.
+            lengths: ``[batch]``, the real tokens of rows that are padded on the right.
+        """
+        real = self._real_tokens(input_ids, lengths)
+        x, routing = self._encode(self._embed(input_ids, real), real)
+        if self.pooling == 'mean':
+            pooled = (x * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
+        else:
+            pooled = x[:, 0]
+        logits = self.head(pooled)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        losses = {}
+        if labels is not None and self.num_classes == 1:
+            losses['squared_error'] = F.mse_loss(logits[:, 0], labels.to(logits.dtype), reduction='sum')
+        elif labels is not None:
+            losses['cross_entropy'] = F.cross_entropy(
+                logits, labels.clamp(min=-1), ignore_index=-1, reduction='sum'
+            )
+        if self.layers.training:
+            losses |= self.routing_loss(routing.values())
+        return ModelOutput(losses, routing=routing, predictions={'logits': logits.detach()})
+
+    def loss_counts(
+        self, input_ids: Tensor, labels: Tensor, lengths: Tensor | None = None
+    ) -> dict[str, int | Tensor]:
+        """How many things each term of ``forward`` sums over."""
+        tokens = self._real_tokens(input_ids, lengths).sum()
+        routed = self.routing_loss.counts(tokens) if self.layers.training else {}
+        if self.num_classes == 1:
+            return {'squared_error': len(labels), **routed}
+        return {'cross_entropy': (labels >= 0).sum(), **routed}
+
+    def bind_datasets(self, training: Any, evaluation: Any) -> None:
+        """Refuse data with other classes than the head's, or than each other's."""
+        super().bind_datasets(training, evaluation)
+        sets = {'train_data': training, 'val_data': evaluation}
+        names = {key: data.class_names for key, data in sets.items() if hasattr(data, 'class_names')}
+        for key, classes in names.items():
+            if (needed := 1 if classes is None else len(classes)) != self.num_classes:
+                kind = 'holds scores, which need 1' if classes is None else f'has {needed} classes'
+                raise ConfigError('model.num_classes', f'found {self.num_classes}, but {key} {kind}.')
+        if len({tuple(classes or ()) for classes in names.values()}) > 1:
+            raise ConfigError(
+                'val_data.dataset',
+                f'has the classes {names["val_data"]}, but train_data has {names["train_data"]}.',
+            )

@@ -1,0 +1,233 @@
+"""The text encoder that pre-training and fine-tuning share. It has RoBERTa's form (Liu et al., 2019)."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imoe.arguments import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, arguments_of, construct
+from imoe.errors import ConfigError, UserError
+from imoe.layers import (
+    Attention,
+    Block,
+    DotProductAttention,
+    FeedForward,
+    MoESettings,
+    RoutingLoss,
+    RoutingSums,
+    build_feed_forwards,
+)
+from imoe.models.data2vec2 import fairseq, roberta
+
+_PAD_POSITION = 1  # Real tokens start after it. Row 0 is never used.
+
+
+@dataclass(frozen=True)
+class Dropouts:
+    """The keys of ``dropout``.
+
+    Attributes:
+        embedding: After the embedding's norm. The teacher sees it too.
+        input: Before the student's first block.
+        attention: On the attention weights.
+        attention_output: On the attention branch.
+        activation: On the outputs of both maps of a dense feed-forward layer.
+        feed_forward: On the feed-forward branch.
+        layer: The chance that a micro-batch passes a block by (Fan et al., 2020).
+    """
+
+    embedding: Fraction = 0.1
+    input: Fraction = 0.0
+    attention: Fraction = 0.1
+    attention_output: Fraction = 0.1
+    activation: Fraction = 0.0
+    feed_forward: Fraction = 0.1
+    layer: Fraction = 0.0
+
+
+class TextEmbedding(nn.Module):
+    """The normalised sum of a token's vector and its position's. Padding has a fixed row in each table."""
+
+    def __init__(self, vocab_size: int, hidden_size: int, max_positions: int, pad_id: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, hidden_size, pad_id)
+        self.positions = nn.Embedding(max_positions + _PAD_POSITION + 1, hidden_size, _PAD_POSITION)
+        self.norm = nn.LayerNorm(hidden_size)
+
+    def forward(self, input_ids: Tensor, real: Tensor) -> Tensor:
+        assert self.tokens.padding_idx is not None
+        tokens = self.tokens(input_ids.masked_fill(~real, self.tokens.padding_idx))
+        return self.norm(tokens + self.positions(real.cumsum(1) * real + _PAD_POSITION))
+
+
+class TextEncoder(nn.Module):
+    """An embedding and post-norm blocks, with no final norm. The defaults are the base model's.
+
+    Args:
+        vocab_size: How many tokens there are.
+        hidden_size: The width of the stream.
+        num_layers: How many blocks there are.
+        num_heads: Attention heads.
+        ffn_hidden_size: The width inside a feed-forward layer; by default 4 times ``hidden_size``.
+        moe: Arguments of ``imoe.layers.MoE``, and the ``layers`` that get one. None gives a dense model.
+        max_positions: The most tokens in a row.
+        pad_id: The padding token.
+        norm_eps: That of the blocks' norms.
+        dropout: The keys of ``Dropouts``, or one share for the four of them that are on by default.
+        init_std: The standard deviation of the initial embeddings and linear maps.
+    """
+
+    def __init__(
+        self,
+        vocab_size: PositiveInt = 50265,
+        hidden_size: PositiveInt = 768,
+        num_layers: PositiveInt = 12,
+        num_heads: PositiveInt = 12,
+        ffn_hidden_size: PositiveInt | None = None,
+        moe: MoESettings | None = None,
+        max_positions: PositiveInt = 512,
+        pad_id: NonNegativeInt = 1,
+        norm_eps: PositiveFloat = 1e-5,
+        dropout: Fraction | Annotated[dict[str, Any], arguments_of(Dropouts)] = 0.1,
+        init_std: PositiveFloat = 0.02,
+    ) -> None:
+        super().__init__()
+        if pad_id >= vocab_size:
+            raise ConfigError('pad_id', f'found {pad_id}, expected less than vocab_size ({vocab_size}).')
+        self.vocab_size, self.hidden_size = vocab_size, hidden_size
+        self.num_layers, self.num_heads = num_layers, num_heads
+        self.ffn_hidden_size = ffn_hidden_size or 4 * hidden_size
+        self.moe = None if moe is None else dict(moe)
+        self.max_positions, self.pad_id = max_positions, pad_id
+        self.norm_eps, self.init_std = norm_eps, init_std
+        if not isinstance(dropout, Mapping):
+            dropout = dict.fromkeys(('embedding', 'attention', 'attention_output', 'feed_forward'), dropout)
+        self.dropouts = construct(Dropouts, dropout, 'dropout')
+        if moe is not None and self.dropouts.activation:
+            raise ConfigError('dropout.activation', 'experts have no dropout inside. Use 0, or moe=None.')
+
+        self.embedding = TextEmbedding(vocab_size, hidden_size, max_positions, pad_id)
+        self.layers = nn.ModuleList(self._build_blocks())
+        self.routing_loss = RoutingLoss(self.layers)
+
+    def _build_blocks(self) -> list[Block]:
+        width, rates, blocks = self.hidden_size, self.dropouts, []
+        norm = functools.partial(nn.LayerNorm, eps=self.norm_eps)
+        for feed_forward in build_feed_forwards(
+            self.num_layers, width, self.ffn_hidden_size, self.moe, activation='gelu', bias=True
+        ):
+            core = DotProductAttention(dropout=rates.attention)
+            attention = Attention(width, self.num_heads, bias=True, core=core)
+            block = Block(width, attention, feed_forward, norm=norm, pre_norm=False)
+            block.attention_residual.dropout = rates.attention_output
+            # Two dropouts in a row are one, which keeps what both would.
+            block.feed_forward_residual.dropout = 1 - (1 - rates.activation) * (1 - rates.feed_forward)
+            if isinstance(feed_forward, FeedForward):
+                feed_forward.dropout = rates.activation
+            blocks.append(block)
+        return blocks
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialise in place. Parts on the meta device draw nothing."""
+        for child in self.children():
+            if not getattr(child, 'is_copy', False):
+                child.apply(self._reset)
+
+    def _reset(self, module: nn.Module) -> None:
+        own = {name: p for name, p in module.named_parameters(recurse=False) if not p.is_meta}
+        if own and isinstance(module, nn.LayerNorm | nn.Conv1d):
+            module.reset_parameters()
+            return
+        for name, parameter in own.items():
+            if name.endswith('bias'):
+                parameter.zero_()
+            else:
+                parameter.normal_(std=self.init_std)
+        if own and isinstance(module, nn.Embedding):
+            module.weight[module.padding_idx] = 0
+        for buffer in module.buffers(recurse=False):  # A router's selection bias.
+            buffer.zero_()
+
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding and of recomputation."""
+        return list(self.layers)
+
+    def features(self, input_ids: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """``[batch, length, hidden_size]``, the last block's output with nothing masked.
+
+        Args:
+            input_ids: ``[batch, length]``.
+            lengths: ``[batch]``, the real tokens of rows that are padded on the right. ``pad_id`` marks
+                padding too.
+        """
+        real = self._real_tokens(input_ids, lengths)
+        return self._encode(self._embed(input_ids, real), real)[0]
+
+    def _real_tokens(self, input_ids: Tensor, lengths: Tensor | None) -> Tensor:
+        if input_ids.ndim != 2 or not input_ids.numel():
+            raise UserError(f'input_ids has shape {list(input_ids.shape)}, expected [batch, length].')
+        batch, length = input_ids.shape
+        if length > self.max_positions:
+            raise UserError(
+                f"{length} tokens in a row exceed the model's max_positions, {self.max_positions}."
+            )
+        real = input_ids != self.pad_id
+        if lengths is None:
+            return real
+        if lengths.shape != (batch,):
+            raise UserError(
+                f'lengths has shape {list(lengths.shape)}, expected [{batch}] to match input_ids.'
+            )
+        return real & (torch.arange(length, device=lengths.device) < lengths[:, None])
+
+    def _embed(self, input_ids: Tensor, real: Tensor) -> Tensor:
+        return F.dropout(self.embedding(input_ids, real), self.dropouts.embedding, self.layers.training)
+
+    def _encode(self, x: Tensor, real: Tensor) -> tuple[Tensor, dict[str, RoutingSums]]:
+        """The student's last hidden states, and the sums of each ``MoE`` by its name."""
+        training, keys, routing = self.layers.training, visible_keys(real), {}
+        x = F.dropout(x, self.dropouts.input, training)
+        for index, block in enumerate(self.layers):
+            output, sums = block(x, real, attention_mask=keys)[:2]
+            if training and self.dropouts.layer:  # The block runs anyway, since other ranks may wait for it.
+                output = torch.where(torch.rand((), device=x.device) < self.dropouts.layer, x, output)
+            if sums is not None:
+                routing[f'layers.{index}.feed_forward'] = sums
+            x = output
+        return x, routing
+
+    def bind_datasets(self, training: Any, evaluation: Any) -> None:
+        """Refuse data that pads with another token."""
+        for key, dataset in (('train_data', training), ('val_data', evaluation)):
+            if (pad_id := getattr(dataset, 'pad_id', None)) not in (None, self.pad_id):
+                raise ConfigError('model.pad_id', f'found {self.pad_id}, but {key} pads with {pad_id}.')
+
+    def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
+        """The weights of a fairseq checkpoint or a Hugging Face RoBERTa folder; None for anything else."""
+        return roberta.read(Path(path), self) if Path(path).is_dir() else fairseq.read(Path(path), self)
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], max_shard_size: int | str = '5GB', **config: Any
+    ) -> None:
+        """Write a dense model as a folder that transformers loads as RoBERTa, with the same outputs.
+
+        Args:
+            folder: Made if need be. An earlier export in it is replaced.
+            max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
+            **config: Further entries of ``config.json``, such as ``eos_token_id``.
+        """
+        roberta.save(self, Path(folder), max_shard_size, config)
+
+
+def visible_keys(real: Tensor) -> Tensor | None:
+    """The attention mask. A row of nothing but padding sees all of itself, since no keys would give NaN."""
+    if real.is_cpu and real.all():  # Attention is faster without a mask, but a GPU would have to be awaited.
+        return None
+    return real | ~real.any(1, keepdim=True)
