@@ -1,6 +1,8 @@
 """Text corpora: finding and reading files, tokenising them once, and packing the tokens into rows."""
 
+from imoe.data.text.blocks import TextBlocks
+from imoe.data.text.labelled import LabelledText
 from imoe.data.text.packed import PackedText
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 
-__all__ = ['PackedText', 'Tokenizer', 'load_tokenizer']
+__all__ = ['LabelledText', 'PackedText', 'TextBlocks', 'Tokenizer', 'load_tokenizer']

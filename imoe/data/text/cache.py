@@ -26,6 +26,7 @@ from imoe.data.text.progress import byte_progress
 from imoe.data.text.readers import PIECE_LENGTH, Piece, is_json_lines, read_pieces
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
 from imoe.data.text.tokenizer import Tokenizer
+from imoe.data.text.vocabulary import Vocabulary
 from imoe.errors import RunError, UserError
 
 logger = logging.getLogger('imoe')
@@ -56,11 +57,13 @@ class TokenCache:
         tokenizer: Turns text into ids.
         text_key: The field of a JSON line that holds the text.
         separator: An id to put after each document.
+        by_line: Store each line as a document, and an empty one after each paragraph.
     """
 
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | Vocabulary
     text_key: str = 'text'
     separator: int | None = None
+    by_line: bool = False
 
     def get(self, sources: Sequence[Path]) -> list[TokenFile]:
         """The tokens of each source, made now if they are missing. Many processes may ask at once."""
@@ -84,7 +87,7 @@ class TokenCache:
     def _name(self, source: Path) -> str:
         text_key = self.text_key if is_json_lines(source) else None
         recipe = [FORMAT_VERSION, _stamp(source), self.tokenizer._digest, text_key, self.separator]
-        return f'{_digest(recipe)}.tokens'
+        return f'{_digest(recipe)}.{"lines" if self.by_line else "tokens"}'
 
     def _make(self, targets: dict[Path, Path], scratch: Path) -> dict[Path, TokenFile]:
         sizes = [source.stat().st_size for source in targets]
@@ -115,7 +118,7 @@ class TokenCache:
         for source in sources:
             yield source, []
             batch, length = [], 0
-            for piece in read_pieces(source, self.text_key):
+            for piece in read_pieces(source, self.text_key, self.by_line):
                 batch.append(piece)
                 length += len(piece.text)
                 if length >= PIECE_LENGTH // 2:

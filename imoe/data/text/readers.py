@@ -7,6 +7,7 @@ byte-order mark, line ends, blank lines) has no effect on the pieces.
 import codecs
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
@@ -52,17 +53,22 @@ def is_json_lines(path: Path) -> bool:
     return suffix_of(path) in JSON_SUFFIXES
 
 
-def read_pieces(path: Path, text_key: str) -> Iterator[Piece]:
-    """The text of ``path``. Empty documents are left out; a bad line raises ``UserError``."""
+def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Piece]:
+    """The text of ``path``. Empty documents are left out; a bad line raises ``UserError``.
+
+    Args:
+        by_line: Give each line, stripped, as if it were a document, and an empty one after each paragraph.
+    """
     try:
         with path.open('rb') as file, _decode(file) as stream:
-            documents: Iterable[Iterable[str]] = (
-                ([text] for text in _json_texts(stream, path, text_key))
-                if is_json_lines(path)
-                else [_plain_blocks(stream, path)]
-            )
-            for blocks in documents:
-                for text, is_last in _cut(blocks):
+            documents: Iterable[Iterable[str]]
+            if is_json_lines(path):
+                texts = _json_texts(stream, path, text_key)
+                documents = (text.split('\n') if by_line else [text] for text in texts)
+            else:
+                documents = [_plain_lines(stream, path) if by_line else _plain_blocks(stream, path)]
+            for parts in documents:
+                for text, is_last in _cut_lines(parts) if by_line else _cut(parts):
                     yield Piece(text, is_last, file.tell())
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f'{path} is a truncated or damaged gzip file: {error}.') from None
@@ -107,6 +113,12 @@ def _plain_blocks(stream: TextIO, path: Path) -> Iterator[str]:
         yield pending.partition('\n')[0] + '\n'
 
 
+def _plain_lines(stream: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(stream, 1):
+        _check_text(line, path, number)
+        yield line.lstrip('\ufeff')
+
+
 def _json_texts(stream: TextIO, path: Path, text_key: str) -> Iterator[str]:
     for number, line in enumerate(stream, 1):
         if not (line := line.lstrip('\ufeff').strip()):
@@ -119,7 +131,8 @@ def _json_texts(stream: TextIO, path: Path, text_key: str) -> Iterator[str]:
         yield text
 
 
-def _parse(line: str, text_key: str) -> str:
+def parse_object(line: str, text_key: str) -> dict[str, Any]:
+    """One JSON line. ``text_key`` serves as the example in messages."""
     expected = f'Expected one object to a line, such as {{"{text_key}": "..."}}.'
     if line.startswith('['):
         raise UserError(f"found a JSON array. {expected} jq -c '.[]' converts an array.")
@@ -129,14 +142,32 @@ def _parse(line: str, text_key: str) -> str:
         raise UserError(f'not valid JSON ({getattr(error, "msg", error)}). {expected}') from None
     if not isinstance(record, dict):
         raise UserError(f'found {line:.40}. {expected}')
+    return record
+
+
+def _parse(line: str, text_key: str) -> str:
+    record = parse_object(line, text_key)
     if text_key not in record:
         raise UserError(f'no field {text_key!r}; text_key selects another. {suggest(text_key, record)}')
     text = record[text_key]
     if not isinstance(text, str):
         raise UserError(f'field {text_key!r} holds {json.dumps(text):.40}, expected a string.')
+    return check_characters(text, text_key)
+
+
+def check_characters(text: str, text_key: str) -> str:
+    """Refuse what JSON can spell but no tokenizer takes."""
     if half := _SURROGATE.search(text):
         raise UserError(f'field {text_key!r} holds {half.group()!a}, which is half of a character.')
     return text
+
+
+def _cut_lines(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    for filled, paragraph in itertools.groupby(map(str.strip, lines), bool):
+        if filled:
+            for line in paragraph:
+                yield from _cut([line])
+            yield '', True
 
 
 def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:

@@ -5,9 +5,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from imoe.data.classes import plain_name
+from imoe.data.lines import read_lines
 from imoe.data.vision import read_class_names
-from imoe.data.vision.labelled import LabelledFiles, plain_name
-from imoe.data.vision.lists import read_lines
+from imoe.data.vision.labelled import LabelledFiles
 from imoe.errors import UserError, suggest
 
 

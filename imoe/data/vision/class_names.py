@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from imoe.data.lines import read_lines
 from imoe.data.text import Tokenizer, load_tokenizer
-from imoe.data.vision.lists import read_lines
 from imoe.errors import UserError
 from imoe.pickles import read_pickle
 

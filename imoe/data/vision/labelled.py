@@ -2,19 +2,15 @@
 
 import hashlib
 import os
-import re
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from imoe.data.classes import number_classes
 from imoe.data.vision.lists import Entry, read_list
-from imoe.errors import UserError, suggest
-
-_MAX_CLASSES = 1_000_000
-_INDEX = re.compile(r'\+?([0-9]+)(?:[.,]0*)?')  # A spreadsheet may write 3 as 3.0.
-_NUMERIC = re.compile(r'[-+]?[0-9][-+0-9.,;\s]*')
+from imoe.errors import UserError
 
 
 class LabelledFiles:
@@ -56,7 +52,8 @@ class LabelledFiles:
         self.class_names: list[str] = []
         digest = hashlib.blake2b(self._text, digest_size=8)
         if labelled:
-            self.class_names, classes = _number_classes(lines, class_names, source)
+            places = {label: (source, line) for label, line in lines.items()}
+            self.class_names, classes = number_classes(places, class_names)
             self.labels = np.array(classes, '<i4')[np.asarray(codes)]
             digest.update(self.labels.tobytes())
         self.fingerprint = digest.hexdigest()
@@ -108,11 +105,6 @@ def read_labelled(
     return found
 
 
-def plain_name(name: str) -> str:
-    """What two spellings of one class have in common."""
-    return ' '.join(name.replace('_', ' ').split()).casefold()
-
-
 def _scan(folder: Path, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
     for path in _walk(str(folder), '', tuple(extensions), frozenset()):
         label, nested, _ = path.partition('/')
@@ -138,45 +130,3 @@ def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozen
             yield from _walk(f'{folder}/{name}', f'{prefix}{name}/', extensions, parents | {real})
         elif name.lower().endswith(extensions):
             yield prefix + name
-
-
-def _number_classes(
-    lines: dict[str, int], given: Sequence[str] | None, source: str | os.PathLike
-) -> tuple[list[str], list[int]]:
-    """The class names, and the class of each distinct label. ``lines`` says where each first stands."""
-
-    def refuse(label: str, expected: str) -> UserError:
-        place = f'{source}, line {lines[label]}' if lines[label] else source
-        return UserError(f'{place}: found the label {label!r}, expected {expected}')
-
-    numeric = [label for label in lines if _NUMERIC.fullmatch(label)]
-    listed = any(lines.values())  # The name of a folder is a name, even if it is all digits.
-    if given is not None:
-        places = {plain_name(name): index for index, name in enumerate(given)}
-        places |= {name: index for index, name in enumerate(given)}
-        matches = {label: places.get(label, places.get(plain_name(label), -1)) for label in lines}
-        unknown = [label for label, index in matches.items() if index < 0]
-        if not unknown:
-            return list(given), list(matches.values())
-        if len(numeric) < len(lines):
-            label = next((label for label in unknown if label not in numeric), unknown[0])
-            raise refuse(label, f'one of class_names. {suggest(label, given):.200}')
-    elif not (numeric and listed):
-        spaced = {label: label.replace('_', ' ') for label in lines}
-        names, spellings = sorted(set(spaced.values())), dict[str, str]()
-        for label, name in spaced.items():
-            if listed and (other := spellings.setdefault(plain_name(name), name)) != name:
-                raise refuse(label, f'the spelling {other!r}. If they are two classes, set class_names.')
-        places = {name: index for index, name in enumerate(names)}
-        return names, [places[name] for name in spaced.values()]
-    elif len(numeric) < len(lines):
-        odd = next(label for label in lines if (label in numeric) != (2 * len(numeric) >= len(lines)))
-        raise refuse(odd, 'all labels to be numbers or all to be names. For a mixture, set class_names.')
-
-    classes, limit = [], _MAX_CLASSES if given is None else len(given)
-    for label in lines:
-        match = _INDEX.fullmatch(label)
-        if not match or int(match[1]) >= limit:
-            raise refuse(label, f'a whole number from 0 to {limit - 1}.')
-        classes.append(int(match[1]))
-    return list(given or map(str, range(max(classes) + 1))), classes

@@ -1,6 +1,5 @@
 """Read a ``path label`` list or a CSV, however an editor or a spreadsheet saved it."""
 
-import codecs
 import csv
 import logging
 import os
@@ -8,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from imoe.data.lines import BLANK, DELIMITERS, read_lines
 from imoe.errors import UserError
 
 logger = logging.getLogger('imoe')
@@ -15,28 +15,7 @@ logger = logging.getLogger('imoe')
 Entry = tuple[str, str, int]
 """A path, its label as written, and the number of its line (0 if it has none)."""
 
-_DELIMITERS = '\t;,|'
-_BLANK = _DELIMITERS + ' "\xa0\x1a\ufeff'
 _LABEL_COLUMNS = ('label', 'labels', 'class', 'category', 'target')
-_MARKS = {codecs.BOM_UTF32_LE: 'utf-32', codecs.BOM_UTF16_LE: 'utf-16', codecs.BOM_UTF16_BE: 'utf-16'}
-
-
-def read_lines(path: str | os.PathLike) -> list[str]:
-    """The lines of a text file in UTF-8, or in UTF-16 with its mark, with any line ending."""
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise UserError(f'Cannot read {path}: {error.strerror}.') from None
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), 'utf-8-sig')
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b'\n', 0, error.start) + 1
-        raise UserError(f'{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.') from None
-    if '\0' in text:
-        line = text.count('\n', 0, text.index('\0')) + 1
-        raise UserError(f'{path}, line {line}: found a zero byte. Save the file as UTF-8 text.')
-    return text.replace('\r\r\n', '\n').replace('\r\n', '\n').replace('\r', '\n').split('\n')
 
 
 def read_list(path: Path, root: Path, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
@@ -49,7 +28,7 @@ def read_list(path: Path, root: Path, extensions: Collection[str], labelled: boo
     """
     lines = read_lines(path)
     ending = re.compile(f'(?:{"|".join(map(re.escape, extensions))})(?=$|[\\s"\',;|])', re.IGNORECASE)
-    numbers = (n for n, line in enumerate(lines, 1) if line.strip(_BLANK) and not line.startswith('# '))
+    numbers = (n for n, line in enumerate(lines, 1) if line.strip(BLANK) and not line.startswith('# '))
     above = []
     for first in numbers:
         line = lines[first - 1].strip()
@@ -79,9 +58,9 @@ class _Form:
         match = ending.search(first)
         after = first[match.end() :].lstrip('"\' ') if match else ''
         if after:
-            candidates = [after[0]] if after[0] in _DELIMITERS else []
+            candidates = [after[0]] if after[0] in DELIMITERS else []
         else:  # The path comes last, or alone.
-            candidates = [d for d in _DELIMITERS if d in first and (labelled or d in header)]
+            candidates = [d for d in DELIMITERS if d in first and (labelled or d in header)]
         self._delimiter = candidates[0] if candidates else ''
         self._path, self._label, self._width = 0, 1, 2
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from imoe.arguments import NonNegativeInt, arguments_of, construct, under_key
+from imoe.data.classes import plain_name
 from imoe.data.vision.class_names import read_class_names
-from imoe.data.vision.labelled import LabelledFiles, plain_name, read_labelled
+from imoe.data.vision.labelled import LabelledFiles, read_labelled
 from imoe.data.vision.mixing import Mixup
 from imoe.data.vision.pipeline import IMAGENET_MEAN, IMAGENET_STD, Mean, Pipeline, Std, Transforms
 from imoe.errors import ConfigError, UserError

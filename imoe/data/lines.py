@@ -1,0 +1,35 @@
+"""The lines of a list or a table, however an editor or a spreadsheet saved it."""
+
+import codecs
+import gzip
+import os
+import zlib
+from pathlib import Path
+
+from imoe.errors import UserError
+
+DELIMITERS = '\t;,|'
+BLANK = DELIMITERS + ' "\xa0\x1a\ufeff'
+
+_MARKS = {codecs.BOM_UTF32_LE: 'utf-32', codecs.BOM_UTF16_LE: 'utf-16', codecs.BOM_UTF16_BE: 'utf-16'}
+
+
+def read_lines(path: str | os.PathLike) -> list[str]:
+    """The lines of a text file in UTF-8, or in UTF-16 with its mark, with any line ending, gzipped or not."""
+    try:
+        data = Path(path).read_bytes()
+        data = gzip.decompress(data) if data.startswith(b'\x1f\x8b') else data
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f'{path} is a truncated or damaged gzip file: {error}.') from None
+    except OSError as error:
+        raise UserError(f'Cannot read {path}: {error.strerror}.') from None
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), 'utf-8-sig')
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b'\n', 0, error.start) + 1
+        raise UserError(f'{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.') from None
+    if '\0' in text:
+        line = text.count('\n', 0, text.index('\0')) + 1
+        raise UserError(f'{path}, line {line}: found a zero byte. Save the file as UTF-8 text.')
+    return text.replace('\r\r\n', '\n').replace('\r\n', '\n').replace('\r', '\n').split('\n')

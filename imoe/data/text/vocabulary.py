@@ -1,0 +1,139 @@
+"""The ids that a text encoder sees, which must be the same in pre-training and in fine-tuning."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from imoe.arguments import under_key
+from imoe.data.text.dictionary import BOS, EOS, PAD, UNKNOWN, Dictionary
+from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
+from imoe.errors import ConfigError, UserError
+
+
+class Vocabulary:
+    """A tokenizer with ids for start, end and padding. Those that it lacks follow its own.
+
+    Args:
+        tokenizer: As for ``load_tokenizer``. By default ``'bytes'``, or the words of ``dictionary``.
+        dictionary: fairseq's ``dict.txt``, which then decides all ids. Together with ``tokenizer``, its
+            symbols are that tokenizer's ids in decimal, as in RoBERTa's corpora.
+
+    Attributes:
+        tokenizer: One that gives these very ids, or None where they take a second look-up.
+    """
+
+    def __init__(
+        self, tokenizer: str | os.PathLike | None = None, dictionary: str | os.PathLike | None = None
+    ) -> None:
+        with under_key('dictionary'):
+            self.dictionary = None if dictionary is None else Dictionary.read(Path(dictionary).expanduser())
+        if self.dictionary and tokenizer is None:
+            self._splitter = self.dictionary.word_tokenizer()
+        else:
+            with under_key('tokenizer'):
+                self._splitter = load_tokenizer('bytes' if tokenizer is None else tokenizer)
+
+        self._table: np.ndarray | None = None
+        if self.dictionary:
+            self.bos_id, self.pad_id, self.eos_id = BOS, PAD, EOS
+            self.vocab_size = self.dictionary.vocab_size
+            if tokenizer is not None:
+                self._table = _second_look_up(self._splitter, self.dictionary)
+        else:
+            spare = itertools.count(self._splitter.vocab_size)
+            self.bos_id, self.pad_id, self.eos_id = (
+                next(spare) if own is None else own for own in _special_ids(self._splitter)
+            )
+            self.vocab_size = next(spare)
+        self.tokenizer = self._splitter if self._table is None else None
+
+    @cached_property
+    def _digest(self) -> str:
+        table = b'' if self._table is None else self._table.tobytes()
+        return hashlib.sha256(self._splitter._digest.encode() + table).hexdigest()
+
+    def _encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
+        parts = self._splitter._encode_many(texts)
+        return parts if self._table is None else [self._table[part] for part in parts]
+
+
+class EncoderText(Dataset[dict[str, Tensor]]):
+    """Rows of any length, each of which begins with the start token.
+
+    Attributes:
+        vocab_size: One more than the largest id, special ones included.
+        bos_id: With ``pad_id`` and ``eos_id``, the ids of start, padding and end.
+    """
+
+    def __init__(self, tokenizer: str | os.PathLike | None, dictionary: str | os.PathLike | None) -> None:
+        self._vocabulary_arguments = tokenizer, dictionary
+        ids = self._vocabulary
+        self.vocab_size, self.bos_id, self.pad_id, self.eos_id = (
+            ids.vocab_size,
+            ids.bos_id,
+            ids.pad_id,
+            ids.eos_id,
+        )
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(*self._vocabulary_arguments)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that gives the ids of the rows, or None if a dictionary renumbers them."""
+        return self._vocabulary.tokenizer
+
+    def collate(self, samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """Pad the rows on the right to the longest of them."""
+        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+        ids = pad_sequence(columns.pop('input_ids'), batch_first=True, padding_value=self.pad_id)
+        return {'input_ids': ids} | {key: torch.stack(values) for key, values in columns.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Loader workers need no tokenizer, which can be megabytes. A copy that does loads it again."""
+        return {name: value for name, value in vars(self).items() if name != '_vocabulary'}
+
+
+def _special_ids(tokenizer: Tokenizer) -> tuple[int | None, int | None, int | None]:
+    """Its own ids for start, padding and end. BERT's tokenizers call two of them ``cls`` and ``sep``."""
+
+    def find(role: str, *usual: str) -> int | None:
+        token = tokenizer._special(tokenizer._settings.get(f'{role}_token'), usual)
+        return tokenizer.token_id(token) if token else None
+
+    bos = find('cls', '[CLS]') if tokenizer.bos_id is None else tokenizer.bos_id
+    eos = find('sep', '[SEP]') if tokenizer.eos_id is None else tokenizer.eos_id
+    pad = find('pad', '<pad>', '[PAD]')
+    # A model does not train the embedding of padding, so no other token may share it.
+    return bos, None if pad in (bos, eos) else pad, eos
+
+
+def _second_look_up(tokenizer: Tokenizer, dictionary: Dictionary) -> np.ndarray:
+    """The dictionary's id for each id of the tokenizer."""
+    if _special_ids(tokenizer) == (BOS, PAD, EOS):
+        raise ConfigError(
+            'dictionary',
+            "the tokenizer already gives fairseq's ids, as RoBERTa's does. Set dictionary to None, or name "
+            "the tokenizer that the corpus was encoded with, such as 'openai-community/gpt2'.",
+        )
+    numbers = [int(symbol) for symbol in dictionary.ids if symbol.isdecimal()]
+    with under_key('tokenizer'):
+        if 2 * len(numbers) < dictionary.size - 12:  # All but the implicit symbols and the filling.
+            raise UserError(f'the symbols of {dictionary.path} are words, not ids. Set tokenizer to None.')
+        if max(numbers, default=0) >= tokenizer.vocab_size:
+            raise UserError(
+                f'has {tokenizer.vocab_size} tokens, but {dictionary.path} lists the id {max(numbers)}. '
+                'Name the tokenizer that the corpus was encoded with.'
+            )
+    return np.array([dictionary.ids.get(str(own), UNKNOWN) for own in range(tokenizer.vocab_size)], '<u4')
