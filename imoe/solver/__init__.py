@@ -3,6 +3,7 @@
 from imoe.solver import (  # noqa: F401 (they register)
     adam,
     constructor,
+    fairseq_policies,
     muon,
     nemo_policies,
     policies,

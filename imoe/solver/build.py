@@ -120,10 +120,12 @@ def _instantiate(filled: list[tuple[Group, list[Entry]]]) -> Optimizer:
         held = {'params': [e.param for e in entries], 'param_names': [e.names[0] for e in entries]}
         by_recipe.setdefault(group.recipe, []).append({**held, **group.settings})
     built = {recipe: recipe.build(groups) for recipe, groups in by_recipe.items()}
-    if len(built) == 1:
+    policies = {optimizer: recipe.policy for recipe, optimizer in built.items() if recipe.policy}
+    if len(built) == 1 and not policies:
         return next(iter(built.values()))
     remaining = {recipe: iter(optimizer.param_groups) for recipe, optimizer in built.items()}
-    return CompositeOptimizer([(next(remaining[group.recipe]), built[group.recipe]) for group, _ in filled])
+    owned = [(next(remaining[group.recipe]), built[group.recipe]) for group, _ in filled]
+    return CompositeOptimizer(owned, policies)
 
 
 def _assign_recipes(model: nn.Module, entries: list[Entry], recipes: list[Recipe]) -> dict[Entry, Recipe]:

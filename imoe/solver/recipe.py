@@ -22,7 +22,9 @@ from imoe.arguments import (
 from imoe.errors import ConfigError, suggest
 from imoe.registry import OPTIMIZER_BUILDERS, OPTIMIZERS
 from imoe.solver.base import Betas
+from imoe.solver.composite import OwnPolicy
 from imoe.solver.muon import Muon
+from imoe.solver.schedule import check_own_policy
 
 _REFUSED: dict[Any, str] = {
     torch.optim.LBFGS: 'it evaluates the loss several times in a step, and an iteration does so once',
@@ -43,6 +45,7 @@ class Recipe:
         key: Where the config describes it.
         patterns: The parameters that it claims, or None for all that are left.
         fallback: Muon's companion, for the parameters that are not hidden matrices.
+        policy: Its own ``lr_config``, if it has one.
     """
 
     target: Any
@@ -51,6 +54,7 @@ class Recipe:
     name: Any
     patterns: list[str] | None = None
     fallback: 'Recipe | None' = None
+    policy: OwnPolicy | None = None
 
     @property
     def cfg(self) -> dict[str, Any]:
@@ -105,7 +109,7 @@ class Recipe:
             for argument, value in optimizer.defaults.items()
             if (open_ended or argument in accepted) and value not in (None, unchanged.get(argument))
         }
-        recipe = Recipe(target, {**arguments, **changed}, self.key, name)
+        recipe = Recipe(target, {**arguments, **changed}, self.key, name, policy=self.policy)
         recipe.check()
         return recipe
 
@@ -166,8 +170,15 @@ def read_config(cfg: Any, key: str) -> tuple[Options, list[Recipe]]:
         where, group = join_keys(key, f'groups.{name}'), dict(group)
         patterns = group.pop('params', None)
         check_value(patterns, Patterns, f'{where}.params')
-        recipes.append(_read_recipe(group, where, ['params']))
-        recipes[-1].patterns = patterns
+        policy = group.pop('lr_config', None)
+        recipe = _read_recipe(group, where, ['params', 'lr_config'])
+        recipe.patterns = patterns
+        if policy is not None:
+            recipe.policy = OwnPolicy(policy, f'{where}.lr_config')
+            check_own_policy(recipe.policy)
+            if recipe.fallback:
+                recipe.fallback.policy = recipe.policy
+        recipes.append(recipe)
     with under_key(key):
         options.make_constructor(recipes[0])
     return options, recipes

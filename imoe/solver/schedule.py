@@ -17,13 +17,23 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from imoe.arguments import check_arguments, check_value, construct, join_keys, parameters_of
 from imoe.errors import ConfigError, UserError
 from imoe.registry import LR_SCHEDULERS
+from imoe.solver.composite import CompositeOptimizer, OwnPolicy
 from imoe.solver.policies import Milestones, Policy, plain_rate
 from imoe.solver.torch_policies import TORCH_RANGES
 
 logger = logging.getLogger('imoe')
 
 FORMAT_VERSION = 1
-_LENGTHS = ('max_iters', 'max_steps', 'num_training_steps', 't_total', 'T_max', 'total_iters', 'total_steps')
+_LENGTHS = (
+    'max_iters',
+    'max_steps',
+    'max_update',
+    'num_training_steps',
+    't_total',
+    'T_max',
+    'total_iters',
+    'total_steps',
+)
 _NESTING = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
 
 
@@ -32,6 +42,7 @@ class Schedule:
 
     Attributes:
         metric: The validation metric that the policy follows, or None if it follows none.
+        others: The schedules of groups with a policy of their own, which move with this one.
     """
 
     metric: str | None = None
@@ -39,12 +50,17 @@ class Schedule:
     def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler = scheduler
         self._step = 0
+        self.others: list[Schedule] = []
         # A policy's rates come straight from the step, unless a user's subclass computes them its own way.
         direct = type(scheduler).get_lr is Policy.get_lr
         self._policy = scheduler if isinstance(scheduler, Policy) and direct else None
 
     def apply(self, step: int) -> None:
         """Set the rates for the update that follows ``step`` advances. ``step`` never decreases."""
+        for schedule in (self, *self.others):
+            schedule._move_to(step)
+
+    def _move_to(self, step: int) -> None:
         if self._policy is not None:
             for group, rate in zip(
                 self._policy.optimizer.param_groups, self._policy.rates(step), strict=True
@@ -90,7 +106,7 @@ class PlateauSchedule(Schedule):
         self._key = join_keys(key, 'metric')
         self._history: list[float] = []
 
-    def apply(self, step: int) -> None:
+    def _move_to(self, step: int) -> None:
         """The rates change only in ``report``."""
 
     def check_metrics(self, names: Collection[str]) -> None:
@@ -149,10 +165,40 @@ def check_schedule(cfg: Mapping[str, Any] | None, key: str = 'lr_config') -> Non
             _check_member(target, *LR_SCHEDULERS.lookup(member, where), where)
 
 
+def check_own_policy(policy: OwnPolicy) -> None:
+    """As ``check_schedule``, for the policy of one of ``optimizer.groups``."""
+    check_value(policy.cfg, dict, policy.key)
+    check_schedule(*policy)
+    if _is(LR_SCHEDULERS.lookup(*policy)[0], ReduceLROnPlateau):
+        raise ConfigError(policy.key, "only the run's own lr_config can follow a metric.")
+
+
 def build_schedule(
     cfg: Mapping[str, Any] | None, optimizer: Optimizer, total_iters: int, key: str = 'lr_config'
 ) -> Schedule:
     """Build the schedule that ``cfg`` describes, for a run of ``total_iters`` updates. None is constant."""
+    if not (isinstance(optimizer, CompositeOptimizer) and optimizer.policies):
+        return _build_schedule(cfg, optimizer, total_iters, key)
+    if cfg is None:
+        own = next(iter(optimizer.policies.values())).key
+        advice = "dict(policy='ConstantSchedule') keeps the other rates as they are."
+        raise ConfigError(key, f'is required beside {own}. {advice}')
+    schedules = [
+        _build_schedule(own.cfg, owner, total_iters, own.key) for owner, own in optimizer.policies.items()
+    ]
+    if rest := optimizer.without_own_policy():
+        schedules.insert(0, _build_schedule(cfg, rest, total_iters, key))
+    elif cfg != {'policy': 'ConstantSchedule'}:
+        raise ConfigError(
+            key, "has no effect, since all groups have their own. Use dict(policy='ConstantSchedule')."
+        )
+    schedules[0].others = schedules[1:]
+    return schedules[0]
+
+
+def _build_schedule(
+    cfg: Mapping[str, Any] | None, optimizer: Optimizer, total_iters: int, key: str
+) -> Schedule:
     cfg = {'policy': 'ConstantSchedule'} if cfg is None else cfg
     check_schedule(cfg, key)
     for group in optimizer.param_groups:
