@@ -7,6 +7,7 @@ from imoe.arguments import construct
 from imoe.builder.data import check_data
 from imoe.builder.hooks import check_hooks
 from imoe.builder.model import check_model
+from imoe.builder.rates import check_scaling
 from imoe.config import Config, dump_config
 from imoe.config.imports import import_modules
 from imoe.config.loading import explain_stray_keys
@@ -42,5 +43,6 @@ def _check(values: dict[str, Any], training: bool) -> Settings:
             if getattr(settings, key) is None:
                 raise ConfigError(key, 'is required for training.')
         settings.length()
+        check_scaling(settings)
         dump_config(values)
     return settings

@@ -8,6 +8,7 @@ from imoe.builder.data import accumulation_steps
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.memory import Memory, plan_memory
 from imoe.builder.model import construct_model
+from imoe.builder.rates import scaled_optimizer
 from imoe.builder.world import read_layout
 from imoe.config import Config
 from imoe.engine.hook import arrange
@@ -28,7 +29,8 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     layout.check_world(size)
     model = construct_model(settings, 0, meta=True)
     layout.check_model(model)
-    groups = plan_groups(model, settings.optimizer)
+    solver = scaled_optimizer(settings, size // layout.model_ranks)
+    groups = plan_groups(model, solver)
     total, active = count_parameters(model)
     ranks, batch_size = size // layout.model_ranks, settings.train_data['batch_size']
     steps = accumulation_steps(settings, ranks)
@@ -36,7 +38,7 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     hooks = arrange(build_hooks(settings, steps, hooks_for_model(model)))
     policy = {key: value for key, value in (settings.lr_config or {}).items() if key != 'advance_on_skip'}
     if iters:  # Some of a policy's mistakes show only beside the rates and the length.
-        build_schedule(policy or None, build_optimizer(model, settings.optimizer, groups=groups), iters)
+        build_schedule(policy or None, build_optimizer(model, solver, groups=groups), iters)
     rows = {
         'model': type(model).__name__,
         'parameters': f'{total:,} in total, {active:,} active',

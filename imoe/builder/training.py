@@ -14,6 +14,7 @@ from imoe import ops
 from imoe.builder import data, model
 from imoe.builder.checking import as_config, check_config
 from imoe.builder.hooks import build_hooks, hooks_for_model
+from imoe.builder.rates import scaled_optimizer
 from imoe.builder.restarts import is_restart, note_launch
 from imoe.builder.work_dir import claiming, copy_records, write_config
 from imoe.builder.world import joining_world
@@ -97,10 +98,10 @@ def _find_checkpoint(
 
 
 def _assemble(settings: Settings, config: Config, world: World, checkpoint: Checkpoint | None) -> Runner:
-    assert settings.optimizer is not None
+    solver = scaled_optimizer(settings, world.data_ranks)
     network = model.construct_model(settings, config.seed)
     world.layout.check_model(network)
-    groups = plan_groups(network, settings.optimizer)  # On the whole model, before any of it is sharded.
+    groups = plan_groups(network, solver)  # On the whole model, before any of it is sharded.
     total, active = count_parameters(network)
 
     seed_all(config.seed, 'data')
@@ -135,10 +136,12 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
     logger.info(f'layout: {world.layout.describe(world.size)}, {torch.get_num_threads()} threads each')
     logger.info(f'model: {type(network).__name__}, {total:,} parameters, {active:,} active')
     logger.info(f'data: {loader.size:,} samples, {loader.global_batch_size} an update, {iters:,} updates')
+    if settings.auto_scale_lr:
+        logger.info(f'rate: {solver["lr"]:g}, scaled to that batch size')
     logger.info(f'ops: {ops.backend(world.device)}')
 
     seed_all(config.seed, 'hooks')
-    optimizer = build_optimizer(executor.model, settings.optimizer, groups=groups)
+    optimizer = build_optimizer(executor.model, solver, groups=groups)
     if after_update := getattr(executor.model, 'after_update', None):
         optimizer.register_step_post_hook(lambda *_: after_update())
     return Runner(

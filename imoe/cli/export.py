@@ -1,6 +1,8 @@
 """Write a checkpoint's weights as one safetensors file, or as a Hugging Face folder."""
 
 import argparse
+import functools
+import inspect
 import re
 from pathlib import Path
 
@@ -14,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('output', metavar='OUTPUT', help='a name ending in .safetensors, or else a folder')
     parser.add_argument('--ema', action='store_true', help="export EMAHook's average of the weights")
     parser.add_argument('--fold', action='store_true', help='merge conditional experts into a dense model')
+    parser.add_argument('--average-experts', action='store_true', help='for a format that has no experts')
     parser.add_argument('--max-shard-size', metavar='SIZE', help="of a folder's weight files (5GB)")
 
 
@@ -31,8 +34,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _export_file(args: argparse.Namespace) -> None:
-    if args.max_shard_size:
-        raise UserError('--max-shard-size applies to a folder, not to a single file.')
+    if args.max_shard_size or args.average_experts:
+        option = '--max-shard-size' if args.max_shard_size else '--average-experts'
+        raise UserError(f'{option} applies to a folder, not to a single file.')
     from imoe.builder.testing import averaged_weights
     from imoe.checkpoint import export_weights
 
@@ -75,6 +79,10 @@ def _export_folder(args: argparse.Namespace) -> None:
     save = getattr(model, 'save_pretrained', None)
     if save is None:
         raise UserError(f'{type(model).__name__} has no Hugging Face format. Export to a .safetensors file.')
+    if args.average_experts:
+        if 'average_experts' not in inspect.signature(save).parameters:
+            raise UserError(f'--average-experts does not apply to a {type(model).__name__}.')
+        save = functools.partial(save, average_experts=True)
     name = saved_tokenizer(args.checkpoint)
     with under_key('train_data.dataset.tokenizer'):
         tokenizer = load_tokenizer(name) if name else None

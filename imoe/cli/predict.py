@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             status = 2
             continue
         with torch.no_grad():
-            logits = model(pixels=pixels[None].to(model.device)).predictions['logits'][0]
+            logits = model(pixels=pixels[None].to(next(model.parameters()).device)).predictions['logits'][0]
         best = logits.softmax(-1).topk(min(args.top_k, len(names)))
         classes = [names[index] for index in best.indices.tolist()]
         if args.json:
@@ -66,13 +66,17 @@ def _load(args: argparse.Namespace) -> tuple[Any, list[str]]:
     from imoe.arguments import under_key
     from imoe.builder import load_model
     from imoe.data import read_class_names
-    from imoe.models import UniPerceiver
+    from imoe.models import UniPerceiver, ViTClassifier
     from imoe.models.uni_perceiver import Classification
 
     try:
         model = load_model(args.model, ema=args.ema, device=args.device)
     except ConfigError as error:
         raise ConfigError('--device' if error.key == 'model_device' else error.key, error.problem) from None
+    if isinstance(model, ViTClassifier):
+        if args.classes or args.classes_file:
+            raise UserError(f'{args.model} holds a ViTClassifier, whose classes are fixed by its training.')
+        return model, model.class_names or [str(index) for index in range(model.num_classes)]
     if not (isinstance(model, UniPerceiver) and isinstance(task := model.task(), Classification)):
         raise UserError(f'{args.model} holds a {type(model).__name__}, which labels no images or videos.')
     if args.classes:

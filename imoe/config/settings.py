@@ -39,6 +39,7 @@ class Settings:
 
     optimizer: Section | None = None
     optimizer_config: Section | None = None
+    auto_scale_lr: Section | None = None
     lr_config: Section | None = None
     is_lr_accumulation: bool = True
     gradient_accumulation_steps: PositiveInt | None = None

@@ -3,7 +3,7 @@
 from imoe.data.loader import Loader, MicroBatch
 from imoe.data.text import LabelledText, PackedText, TextBlocks, load_tokenizer
 from imoe.data.video import LabelledVideos, MovingShapes
-from imoe.data.vision import FashionMNIST, LabelledImages, read_class_names
+from imoe.data.vision import FashionMNIST, LabelledImages, Stripes, read_class_names
 
 __all__ = [
     'FashionMNIST',
@@ -14,6 +14,7 @@ __all__ = [
     'MicroBatch',
     'MovingShapes',
     'PackedText',
+    'Stripes',
     'TextBlocks',
     'load_tokenizer',
     'read_class_names',

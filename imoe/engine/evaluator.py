@@ -39,7 +39,7 @@ class Evaluator:
         world, tally = executor.world, Tally()
         counts: Counter = Counter()
         collected = []
-        with _evaluating(executor), closing(self.loader.updates(0, batches)) as updates:
+        with evaluating(executor), closing(self.loader.updates(0, batches)) as updates:
             for (batch,), _, end in updates:
                 seed_all('val', end, batch.slot, device=world.device)
                 counts.update(executor.count([batch]))
@@ -58,7 +58,8 @@ class Evaluator:
 
 
 @contextmanager
-def _evaluating(executor: Executor) -> Iterator[None]:
+def evaluating(executor: Executor) -> Iterator[None]:
+    """Evaluation mode without gradients. What happens inside leaves no trace on the training."""
     modes = [(module, module.training) for module in executor.model.modules()]
     executor.model.eval()
     try:

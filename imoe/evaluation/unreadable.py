@@ -6,7 +6,7 @@ from imoe.evaluation.metric import Metric
 
 
 class UnreadableCount(Metric):
-    """``unreadable``: the samples with the label -1 or, without labels, with zeros for pixels.
+    """``unreadable``: the samples with the label -1 or, without labels, with ``readable`` False.
 
     The builder adds it for every data set of images or videos.
     """
@@ -14,7 +14,7 @@ class UnreadableCount(Metric):
     def collect(self, predictions: Any, batch: Any) -> int:
         if 'labels' in batch:
             return int((batch['labels'] < 0).sum())
-        return int((batch['pixels'].flatten(1) == 0).all(1).sum())
+        return int((~batch['readable']).sum())
 
     def compute(self, results: list[int]) -> dict[str, float]:
         return {'unreadable': sum(results)}

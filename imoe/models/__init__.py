@@ -1,8 +1,17 @@
 """The model families."""
 
 from imoe.models.data2vec2 import Data2VecText, Data2VecTextClassifier
+from imoe.models.mae import MAE, ViTClassifier
 from imoe.models.moe_lm import MoELM
 from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver import UniPerceiver
 
-__all__ = ['Data2VecText', 'Data2VecTextClassifier', 'MoELM', 'ModelOutput', 'UniPerceiver']
+__all__ = [
+    'MAE',
+    'Data2VecText',
+    'Data2VecTextClassifier',
+    'MoELM',
+    'ModelOutput',
+    'UniPerceiver',
+    'ViTClassifier',
+]

@@ -14,7 +14,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from imoe.arguments import check_arguments, check_value, construct, join_keys, parameters_of
+from imoe.arguments import NonNegativeFloat, check_arguments, check_value, construct, join_keys, parameters_of
 from imoe.errors import ConfigError, UserError
 from imoe.registry import LR_SCHEDULERS
 from imoe.solver.composite import CompositeOptimizer, OwnPolicy
@@ -34,6 +34,7 @@ _LENGTHS = (
     'total_iters',
     'total_steps',
 )
+_WARMUPS = ('num_warmup_steps', 'warmup_iterations', 'warmup_iters', 'warmup_steps', 'warmup_updates')
 _NESTING = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
 
 
@@ -174,20 +175,28 @@ def check_own_policy(policy: OwnPolicy) -> None:
 
 
 def build_schedule(
-    cfg: Mapping[str, Any] | None, optimizer: Optimizer, total_iters: int, key: str = 'lr_config'
+    cfg: Mapping[str, Any] | None,
+    optimizer: Optimizer,
+    total_iters: int,
+    key: str = 'lr_config',
+    epoch_iters: float = 0,
 ) -> Schedule:
-    """Build the schedule that ``cfg`` describes, for a run of ``total_iters`` updates. None is constant."""
+    """Build the schedule that ``cfg`` describes, for a run of ``total_iters`` updates. None is constant.
+
+    ``epoch_iters``, the updates in an epoch, turns a ``warmup_epochs`` into steps.
+    """
     if not (isinstance(optimizer, CompositeOptimizer) and optimizer.policies):
-        return _build_schedule(cfg, optimizer, total_iters, key)
+        return _build_schedule(cfg, optimizer, total_iters, key, epoch_iters)
     if cfg is None:
         own = next(iter(optimizer.policies.values())).key
         advice = "dict(policy='ConstantSchedule') keeps the other rates as they are."
         raise ConfigError(key, f'is required beside {own}. {advice}')
     schedules = [
-        _build_schedule(own.cfg, owner, total_iters, own.key) for owner, own in optimizer.policies.items()
+        _build_schedule(own.cfg, owner, total_iters, own.key, epoch_iters)
+        for owner, own in optimizer.policies.items()
     ]
     if rest := optimizer.without_own_policy():
-        schedules.insert(0, _build_schedule(cfg, rest, total_iters, key))
+        schedules.insert(0, _build_schedule(cfg, rest, total_iters, key, epoch_iters))
     elif cfg != {'policy': 'ConstantSchedule'}:
         raise ConfigError(
             key, "has no effect, since all groups have their own. Use dict(policy='ConstantSchedule')."
@@ -197,14 +206,14 @@ def build_schedule(
 
 
 def _build_schedule(
-    cfg: Mapping[str, Any] | None, optimizer: Optimizer, total_iters: int, key: str
+    cfg: Mapping[str, Any] | None, optimizer: Optimizer, total_iters: int, key: str, epoch_iters: float
 ) -> Schedule:
     cfg = {'policy': 'ConstantSchedule'} if cfg is None else cfg
     check_schedule(cfg, key)
     for group in optimizer.param_groups:
         if group.get('t_total', -1) is None:  # BertAdam's built-in schedule.
             group['t_total'] = total_iters
-    scheduler = _build(cfg, optimizer, total_iters, key)
+    scheduler = _build(cfg, optimizer, total_iters, key, epoch_iters)
     # Otherwise torch warns when the schedule moves before the first update, as it does on a resume.
     optimizer._opt_called = True  # type: ignore[attr-defined]
     if isinstance(scheduler, ReduceLROnPlateau):
@@ -212,12 +221,22 @@ def _build_schedule(
     return Schedule(scheduler)
 
 
-def _read(cfg: Mapping[str, Any], length: int, key: str) -> tuple[Any, dict[str, Any]]:
+def _read(
+    cfg: Mapping[str, Any], length: int, key: str, epoch_iters: float = 0
+) -> tuple[Any, dict[str, Any]]:
     """The scheduler's class and its checked arguments, with ``length`` filled in."""
     target, arguments = LR_SCHEDULERS.lookup(cfg, key)
     accepted = parameters_of(target)[0]
     if _is(target, ReduceLROnPlateau) and 'metric' not in accepted:
         check_value(arguments.pop('metric', None), str | None, join_keys(key, 'metric'))
+    if 'warmup_epochs' not in accepted and (epochs := arguments.pop('warmup_epochs', None)) is not None:
+        where = join_keys(key, 'warmup_epochs')
+        check_value(epochs, NonNegativeFloat, where)
+        if (steps := next((name for name in _WARMUPS if name in accepted), None)) is None:
+            raise ConfigError(where, f'found {epochs}, but {target.__name__} has no warm-up in steps.')
+        if arguments.get(steps) is not None:
+            raise ConfigError(where, f'found {epochs} as well as {steps}. Set one of the two to None.')
+        arguments[steps] = round(epochs * epoch_iters)
     for name in _LENGTHS:
         if name in accepted and arguments.get(name) is None:
             unset = accepted[name].default in (None, inspect.Parameter.empty)
@@ -242,15 +261,17 @@ def _check_member(outer: Any, target: Any, arguments: dict[str, Any], key: str) 
         raise ConfigError(key, 'this policy sets the rate outright, undoing the others. Use SequentialLR.')
 
 
-def _build(cfg: Mapping[str, Any], optimizer: Optimizer, length: int, key: str) -> LRScheduler:
-    target, arguments = _read(cfg, length, key)
+def _build(
+    cfg: Mapping[str, Any], optimizer: Optimizer, length: int, key: str, epoch_iters: float
+) -> LRScheduler:
+    target, arguments = _read(cfg, length, key, epoch_iters)
     if target in _NESTING:
         members = arguments['schedulers']
         lengths = [end - start for start, end in pairwise([0, *arguments.get('milestones', ()), length])]
         if target is lr_scheduler.ChainedScheduler:
             lengths *= len(members)
         arguments['schedulers'] = [
-            _build(member, optimizer, lengths[index], join_keys(key, f'schedulers[{index}]'))
+            _build(member, optimizer, lengths[index], join_keys(key, f'schedulers[{index}]'), epoch_iters)
             for index, member in enumerate(members)
         ]
     if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR) and plain_rate(optimizer):

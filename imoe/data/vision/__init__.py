@@ -4,5 +4,6 @@ from imoe.data.vision import augment, transforms  # noqa: F401 (they register th
 from imoe.data.vision.class_names import read_class_names
 from imoe.data.vision.images import FashionMNIST, LabelledImages
 from imoe.data.vision.media import LabelledMedia, Unreadable
+from imoe.data.vision.stripes import Stripes
 
-__all__ = ['FashionMNIST', 'LabelledImages', 'LabelledMedia', 'Unreadable', 'read_class_names']
+__all__ = ['FashionMNIST', 'LabelledImages', 'LabelledMedia', 'Stripes', 'Unreadable', 'read_class_names']

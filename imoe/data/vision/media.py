@@ -44,7 +44,8 @@ class LabelledMedia(ABC):
         root: Where the paths of a list start. By default, the list's own folder.
         class_names: The classes in order, as a list, a file or the arguments of ``read_class_names``. By
             default, the names found, sorted.
-        labelled: With False, the files need no labels and samples hold only ``pixels``.
+        labelled: With False, the files need no labels. In their place a sample has ``readable``, and a
+            ``seed`` for whatever the model draws for it, such as a mask.
         mean: With ``std``, normalises pixels that run from 0 to 1.
         mixup: The arguments of ``Mixup``. A batch's labels are then shares, ``[batch, classes]``.
         max_unreadable: How many different unreadable files a rank skips before it ends the training.
@@ -127,7 +128,13 @@ class LabelledMedia(ABC):
                 pixels, label = torch.zeros(self._shape, device='cpu'), -1
                 break
             index = random.randrange(len(self))
-        return {'pixels': pixels} if labels is None else {'pixels': pixels, 'labels': label}
+        if labels is None:
+            return {
+                'pixels': pixels,
+                'seed': int(torch.randint(2**32, (), device='cpu')),
+                'readable': label >= 0,
+            }
+        return {'pixels': pixels, 'labels': label}
 
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Tensor]:
         """Stack samples into a batch, and mix it."""
@@ -139,8 +146,9 @@ class LabelledMedia(ABC):
                 'or a Resize to [height, width].'
             )
         batch = {'pixels': torch.stack(pixels)}
-        if 'labels' in samples[0]:
-            batch['labels'] = torch.tensor([sample['labels'] for sample in samples])
+        batch |= {
+            key: torch.tensor([sample[key] for sample in samples]) for key in samples[0] if key != 'pixels'
+        }
         if self._mixup:
             mixed = self._mixup(batch['pixels'], batch['labels'], len(self.class_names))
             batch['pixels'], batch['labels'] = mixed

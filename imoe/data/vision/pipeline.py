@@ -74,3 +74,7 @@ class Pipeline:
         for step in self._late:
             pixels = step(pixels)
         return pixels
+
+    def denormalize(self, pixels: Tensor) -> Tensor:
+        """Bring ``[..., 3, H, W]`` on the CPU back to the scale of 0 to 255."""
+        return pixels / torch.from_numpy(self._scale) + torch.from_numpy(self._mean)

@@ -10,6 +10,7 @@ from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.hooks.lr_updater import LrUpdaterHook
 from imoe.engine.hooks.mlperf import MLPerfLoggerHook
 from imoe.engine.hooks.optimizer import Fp16OptimizerHook, OptimizerHook
+from imoe.engine.hooks.pictures import PictureHook
 from imoe.engine.hooks.profiler import ProfilerHook
 from imoe.engine.hooks.teacher import TeacherHook
 from imoe.engine.hooks.tensorboard_logger import TensorboardLoggerHook
@@ -29,6 +30,7 @@ __all__ = [
     'LrUpdaterHook',
     'MLPerfLoggerHook',
     'OptimizerHook',
+    'PictureHook',
     'ProfilerHook',
     'TeacherHook',
     'TensorboardLoggerHook',

@@ -28,7 +28,11 @@ class LrUpdaterHook(Hook):
         self._step = 0
 
     def prepare(self, runner: Runner) -> None:
-        self._schedule = build_schedule(self._policy, runner.optimizer, runner.total_iters * self._stride)
+        loader, length = runner.loader, runner.total_iters * self._stride
+        epoch = loader.count_updates(0, 1) if loader.by_epoch else loader.size / loader.global_batch_size
+        self._schedule = build_schedule(
+            self._policy, runner.optimizer, length, epoch_iters=epoch * self._stride
+        )
         self._groups = runner.optimizer.param_groups
         self._configured = [dict(group) for group in self._groups]
         if self._schedule.metric is not None:

@@ -186,9 +186,9 @@ def test_class_names_come_from_a_text_file_or_pickled_ids(folder, tmp_path):
         assert (data.class_names, data[0]['labels']) == (names, 2)
 
 
-def test_a_flat_folder_gives_pixels_alone(folder):
+def test_a_flat_folder_needs_no_labels(folder):
     data = LabelledImages(folder / 'red', labelled=False, transforms=SMALL)
-    assert list(data.collate([data[0], data[3]])) == ['pixels']
+    assert list(data.collate([data[0], data[3]])) == ['pixels', 'seed', 'readable']
     with pytest.raises(UserError, match='mixup: is for training'):
         LabelledImages(folder, mixup=dict(alpha=1))
 

@@ -1,0 +1,42 @@
+"""``auto_scale_lr``: rates that follow the global batch size (Goyal et al., 2017)."""
+
+from dataclasses import dataclass
+
+from imoe.arguments import PositiveInt, construct
+from imoe.builder.data import accumulation_steps
+from imoe.config.settings import Section, Settings
+from imoe.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class _AutoScale:
+    base_batch_size: PositiveInt
+
+
+def check_scaling(settings: Settings) -> None:
+    if settings.auto_scale_lr is not None:
+        construct(_AutoScale, settings.auto_scale_lr, 'auto_scale_lr')
+        _scaled(settings.optimizer or {}, 1, 'optimizer')
+
+
+def scaled_optimizer(settings: Settings, data_ranks: int) -> Section:
+    """The ``optimizer`` section, with the rates that this many data-parallel ranks train at."""
+    assert settings.optimizer is not None and settings.train_data is not None
+    if settings.auto_scale_lr is None:
+        return settings.optimizer
+    base = settings.auto_scale_lr['base_batch_size']
+    batch_size = settings.train_data['batch_size'] * accumulation_steps(settings, data_ranks) * data_ranks
+    return _scaled(settings.optimizer, batch_size / base, 'optimizer')
+
+
+def _scaled(section: Section, factor: float, key: str) -> Section:
+    if section.get('lr') is None:
+        raise ConfigError(f'{key}.lr', 'is required, since auto_scale_lr multiplies it.')
+    scaled = section | {'lr': section['lr'] * factor}
+    if 'lr' in section.get('adamw', {}):  # Muon's companion.
+        scaled['adamw'] = _scaled(section['adamw'], factor, f'{key}.adamw')
+    if groups := section.get('groups'):
+        scaled['groups'] = {
+            name: _scaled(group, factor, f'{key}.groups.{name}') for name, group in groups.items()
+        }
+    return scaled

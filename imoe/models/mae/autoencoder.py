@@ -1,0 +1,233 @@
+"""The masked autoencoder."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imoe.arguments import Fraction, PositiveFloat, PositiveInt
+from imoe.errors import ConfigError, UserError
+from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
+from imoe.models.mae import huggingface
+from imoe.models.mae.patches import pick, seeded_noise, to_pixels
+from imoe.models.mae.transformer import Activation, Decoder, Encoder, Init, Style
+from imoe.models.output import ModelOutput
+from imoe.registry import MODELS
+
+_AUX_LOSS_COEF = 0.001  # A tenth of MoE's own, as this loss is about a tenth of a cross-entropy.
+
+
+@MODELS.register_module()
+class MAE(nn.Module):
+    """Encodes a few patches of a picture, and predicts the pixels of the rest (He et al., 2022).
+
+    The defaults are the original's ViT-B/16.
+
+    Args:
+        moe: Arguments of ``imoe.layers.MoE``, and the ``layers`` of the encoder that get one. Here
+            ``aux_loss_coef`` is 0.001 by default.
+        mask_ratio: The share of patches that is hidden.
+        norm_pix_loss: Whether each patch of the target is brought to mean 0 and variance 1.
+        unbiased_variance: Whether that variance divides by one less than the number of values.
+        qkv_bias: Whether queries, keys and values have biases. All other linear maps do.
+        skip_from_norm: Whether a skip connection starts after the norm instead of before it.
+        dropout: On the output of each feed-forward layer.
+        attention_dropout: On the attention weights.
+        drop_path: That of a stack's last block. It rises evenly from 0 in the first.
+        init: Whose initial weights to draw.
+        init_std: The standard deviation of the initial class and mask tokens.
+    """
+
+    def __init__(
+        self,
+        *,
+        image_size: PositiveInt = 224,
+        patch_size: PositiveInt = 16,
+        channels: PositiveInt = 3,
+        hidden_size: PositiveInt = 768,
+        num_layers: PositiveInt = 12,
+        num_heads: PositiveInt = 12,
+        ffn_hidden_size: PositiveInt = 3072,
+        moe: MoESettings | None = None,
+        decoder_hidden_size: PositiveInt = 512,
+        decoder_num_layers: PositiveInt = 8,
+        decoder_num_heads: PositiveInt = 16,
+        decoder_ffn_hidden_size: PositiveInt = 2048,
+        mask_ratio: Fraction = 0.75,
+        norm_pix_loss: bool = True,
+        unbiased_variance: bool = True,
+        activation: Activation = 'gelu',
+        norm_eps: PositiveFloat = 1e-6,
+        qkv_bias: bool = True,
+        skip_from_norm: bool = False,
+        dropout: Fraction = 0.0,
+        attention_dropout: Fraction = 0.0,
+        drop_path: Fraction = 0.0,
+        init: Init = 'original',
+        init_std: PositiveFloat = 0.02,
+    ) -> None:
+        super().__init__()
+        patches = PatchEmbedding(hidden_size, image_size, patch_size, channels)
+        self.num_patches = patches.grid**2
+        self.num_visible = int((1 - mask_ratio) * self.num_patches)
+        if not 0 < self.num_visible < self.num_patches:
+            problem = (
+                f'found {mask_ratio}, which leaves {self.num_visible} of {self.num_patches} patches visible.'
+            )
+            raise ConfigError('mask_ratio', f'{problem} At least one must be visible, and one hidden.')
+        if not (norm_pix_loss or unbiased_variance):
+            raise ConfigError(
+                'unbiased_variance', 'has no effect with norm_pix_loss=False. Leave it at True.'
+            )
+        if norm_pix_loss and channels * patch_size == 1:
+            raise ConfigError('norm_pix_loss', 'needs more than one value in a patch. Set it to False.')
+        self.mask_ratio, self.norm_pix_loss, self.unbiased_variance = (
+            mask_ratio,
+            norm_pix_loss,
+            unbiased_variance,
+        )
+        style = Style(
+            activation,
+            norm_eps,
+            qkv_bias,
+            skip_from_norm,
+            dropout,
+            attention_dropout,
+            drop_path,
+            init,
+            init_std,
+        )
+        moe = None if moe is None else {'aux_loss_coef': _AUX_LOSS_COEF, **moe}
+        self.encoder = Encoder(patches, num_layers, num_heads, ffn_hidden_size, moe, style)
+        try:
+            self.decoder = Decoder(
+                self.encoder,
+                decoder_hidden_size,
+                decoder_num_layers,
+                decoder_num_heads,
+                decoder_ffn_hidden_size,
+            )
+        except ConfigError as error:
+            raise ConfigError(
+                f'decoder_{error.key}', error.problem.replace(' hidden_', ' decoder_hidden_')
+            ) from None
+        self.routing_loss = RoutingLoss(self)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.encoder.reset_parameters()
+        self.decoder.reset_parameters()
+
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding and of recomputation."""
+        return [*self.encoder.layers, *self.decoder.layers]
+
+    def forward(
+        self,
+        pixels: Tensor,
+        seed: Tensor | None = None,
+        readable: Tensor | None = None,
+        noise: Tensor | None = None,
+    ) -> ModelOutput:
+        """The summed loss terms of a micro-batch.
+
+        In evaluation mode there are predictions too: ``patches``, ``[batch, patches, values]``, and ``mask``,
+        ``[batch, patches]``, which is True for the hidden ones.
+
+        Args:
+            pixels: ``[batch, channels, size, size]``.
+            seed: ``[batch]`` integers, each of which decides its picture's mask. Without these and ``noise``,
+                masks come from the global generator.
+            readable: ``[batch]``, False for a picture that counts in no loss.
+            noise: ``[batch, patches]``, instead of ``seed``. The patches with the lowest stay visible.
+        """
+        patches, kept = self.encoder.cut(pixels), self.num_visible
+        order = self._shuffle(pixels, seed, noise)
+        patches = pick(patches, order)
+        features, routing = self.encoder(patches[:, :kept], order[:, :kept], readable)
+        predicted = self.decoder(features, order, kept if self.training else 0)
+        target = patches[:, kept:]
+        if self.norm_pix_loss:
+            mean, std = self._statistics(target)
+            target = (target - mean) / std
+        errors = (predicted[:, kept - self.num_patches :] - target).square().mean(-1).sum(-1)
+        losses = {'reconstruction': (errors if readable is None else errors * readable).sum()}
+        if self.training:
+            return ModelOutput(losses | self.routing_loss(routing.values()), routing=routing)
+        ranks = order.argsort(1)
+        predictions = {'patches': pick(predicted, ranks), 'mask': ranks >= kept}
+        return ModelOutput(losses, routing=routing, predictions=predictions)
+
+    def loss_counts(
+        self, pixels: Tensor, readable: Tensor | None = None, **masks: Any
+    ) -> dict[str, int | Tensor]:
+        """How many things each term of ``forward`` sums over."""
+        rows = len(pixels) if readable is None else readable.sum()
+        routed = self.routing_loss.counts(rows * (1 + self.num_visible)) if self.training else {}
+        return {'reconstruction': rows * (self.num_patches - self.num_visible), **routed}
+
+    def pictures(self, predictions: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """For ``PictureHook``: the input, what the encoder saw, and that with the predictions filled in.
+
+        A normalised prediction is given the mean and the variance of the true patch.
+        """
+        patches, predicted = self.encoder.cut(batch['pixels']), predictions['patches']
+        if self.norm_pix_loss:
+            mean, std = self._statistics(patches)
+            predicted = predicted * std + mean
+        hidden = predictions['mask'][..., None]
+        views = {
+            'original': patches,
+            'masked': patches.masked_fill(hidden, 0),
+            'reconstructed': torch.where(hidden, predicted, patches),
+        }
+        return {name: to_pixels(view, self.encoder.patch_size) for name, view in views.items()}
+
+    def bind_datasets(self, training: Any, evaluation: Any) -> None:
+        for key, dataset in (('train_data', training), ('val_data', evaluation)):
+            if getattr(dataset, 'class_names', None):
+                raise ConfigError(f'{key}.dataset.labelled', 'must be False, since MAE reads no labels.')
+
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str]) -> 'MAE':
+        """Build the model of a Hugging Face ViTMAE folder, on the CPU and in evaluation mode."""
+        return huggingface.load(cls, Path(folder)).eval()
+
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        max_shard_size: int | str = '5GB',
+        *,
+        average_experts: bool = False,
+    ) -> None:
+        """Write a folder that transformers loads as ``ViTMAEForPreTraining``, with the same predictions.
+
+        Args:
+            folder: Made if need be. An earlier export in it is replaced.
+            max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
+            average_experts: The format has no experts. This stores the mean of each layer's instead of
+                refusing, which changes the predictions as far as the experts have come to differ.
+        """
+        huggingface.save_autoencoder(self, Path(folder), max_shard_size, average_experts)
+
+    def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
+        """The weights of a Hugging Face ViTMAE folder under this model's names, or None for anything else."""
+        return huggingface.weights_for(Path(path), huggingface.autoencoder_settings(self))
+
+    def _shuffle(self, pixels: Tensor, seed: Tensor | None, noise: Tensor | None) -> Tensor:
+        shape = len(pixels), self.num_patches
+        if noise is None:
+            noise = torch.rand(shape, device=pixels.device) if seed is None else seeded_noise(seed, shape[1])
+        if noise.shape != shape:
+            raise UserError(
+                f'The noise has shape {list(noise.shape)}, expected {list(shape)}: one for each patch.'
+            )
+        return noise.argsort(dim=1, stable=True)
+
+    def _statistics(self, patches: Tensor) -> tuple[Tensor, Tensor]:
+        mean = patches.mean(-1, keepdim=True)
+        squares = (patches - mean).square().sum(-1, keepdim=True)  # Far faster than torch.var on a CPU.
+        return mean, (squares / (patches.shape[-1] - self.unbiased_variance) + 1e-6).sqrt()

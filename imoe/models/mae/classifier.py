@@ -1,0 +1,162 @@
+"""MAE's encoder with a linear head: for fine-tuning, and as a linear probe."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imoe.arguments import Fraction, PositiveFloat, PositiveInt
+from imoe.errors import ConfigError
+from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
+from imoe.models.mae import huggingface
+from imoe.models.mae.transformer import Activation, Encoder, Style
+from imoe.models.output import ModelOutput
+from imoe.registry import MODELS
+
+
+@MODELS.register_module()
+class ViTClassifier(nn.Module):
+    """A Vision Transformer whose encoder has the names of ``MAE``'s, and its arguments.
+
+    Args:
+        num_classes: How many classes there are.
+        pool: ``'mean'`` averages the patches and then applies a new norm. ``'class'`` takes the class token
+            after the encoder's own norm.
+        batch_norm: Whether the head's input is standardised, as a linear probe's is.
+        label_smoothing: The share of a label that is spread over all classes, in training.
+
+    Attributes:
+        class_names: Those of the training data, if it has any.
+    """
+
+    def __init__(
+        self,
+        num_classes: PositiveInt,
+        *,
+        image_size: PositiveInt = 224,
+        patch_size: PositiveInt = 16,
+        channels: PositiveInt = 3,
+        hidden_size: PositiveInt = 768,
+        num_layers: PositiveInt = 12,
+        num_heads: PositiveInt = 12,
+        ffn_hidden_size: PositiveInt = 3072,
+        moe: MoESettings | None = None,
+        pool: Literal['mean', 'class'] = 'mean',
+        batch_norm: bool = False,
+        label_smoothing: Fraction = 0.0,
+        activation: Activation = 'gelu',
+        norm_eps: PositiveFloat = 1e-6,
+        qkv_bias: bool = True,
+        skip_from_norm: bool = False,
+        dropout: Fraction = 0.0,
+        attention_dropout: Fraction = 0.0,
+        drop_path: Fraction = 0.0,
+    ) -> None:
+        super().__init__()
+        self.num_classes, self.pool, self.label_smoothing = num_classes, pool, label_smoothing
+        self.class_names: list[str] = []
+        style = Style(
+            activation,
+            norm_eps,
+            qkv_bias,
+            skip_from_norm,
+            dropout,
+            attention_dropout,
+            drop_path,
+            'original',
+            0.02,
+        )
+        patches = PatchEmbedding(hidden_size, image_size, patch_size, channels)
+        self.encoder = Encoder(
+            patches,
+            num_layers,
+            num_heads,
+            ffn_hidden_size,
+            moe,
+            style,
+            learned_positions=True,
+            final_norm=pool == 'class',
+        )
+        self.norm = nn.LayerNorm(hidden_size, norm_eps) if pool == 'mean' else None
+        self.batch_norm = nn.BatchNorm1d(hidden_size, 1e-6, affine=False) if batch_norm else None
+        self.head = nn.Linear(hidden_size, num_classes)
+        self.routing_loss = RoutingLoss(self)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for module in filter(None, (self.encoder, self.norm, self.batch_norm)):
+            module.reset_parameters()
+        # In fine-tuning, a head near zero keeps the first gradients from undoing the pre-training.
+        nn.init.normal_(self.head.weight, std=0.01 if self.batch_norm else 2e-5)
+        nn.init.zeros_(self.head.bias)
+
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding, of recomputation and of layer-wise decay."""
+        return list(self.encoder.layers)
+
+    def forward(self, pixels: Tensor, labels: Tensor | None = None) -> ModelOutput:
+        """The summed loss terms, and the predictions ``logits`` and ``features``, the head's input.
+
+        Args:
+            pixels: ``[batch, channels, size, size]``.
+            labels: Class numbers ``[batch]``, where -1 counts in no loss, or shares ``[batch, classes]``.
+                Without them there is no loss.
+        """
+        hidden, routing = self.encoder(self.encoder.cut(pixels))
+        features = hidden[:, 0] if self.norm is None else self.norm(hidden[:, 1:].mean(1))
+        if self.batch_norm is not None:
+            if self.training and len(features) == 1:
+                problem = 'leaves one picture in a micro-batch, and model.batch_norm needs two or more.'
+                raise ConfigError('train_data.batch_size', f'{problem} Raise it, or set drop_last=True.')
+            features = self.batch_norm(features)
+        logits = self.head(features)
+        predictions = {'logits': logits, 'features': features}
+        if labels is None:
+            return ModelOutput({}, routing=routing, predictions=predictions)
+        loss = F.cross_entropy(
+            logits,
+            labels,
+            ignore_index=-100 if labels.is_floating_point() else -1,  # torch accepts no other with shares.
+            reduction='sum',
+            label_smoothing=self.label_smoothing if self.training else 0.0,
+        )
+        losses = {'cross_entropy': loss} | (self.routing_loss(routing.values()) if self.training else {})
+        return ModelOutput(losses, routing=routing, predictions=predictions)
+
+    def loss_counts(self, pixels: Tensor, labels: Tensor) -> dict[str, int | Tensor]:
+        """How many things each term of ``forward`` sums over."""
+        routed = self.routing_loss.counts(len(pixels) * (1 + self.encoder.grid**2)) if self.training else {}
+        return {'cross_entropy': len(labels) if labels.is_floating_point() else (labels >= 0).sum(), **routed}
+
+    def bind_datasets(self, training: Any, evaluation: Any) -> None:
+        for key, dataset in (('train_data', training), ('val_data', evaluation)):
+            if getattr(dataset, 'class_names', None) == []:
+                raise ConfigError(f'{key}.dataset.labelled', 'must be True, since a classifier needs labels.')
+        if len(names := getattr(training, 'class_names', ())) == self.num_classes:
+            self.class_names = list(names)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {'format_version': 1, 'class_names': self.class_names}
+
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+        self.class_names = self.class_names or list(state['class_names'])
+
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        max_shard_size: int | str = '5GB',
+        *,
+        average_experts: bool = False,
+    ) -> None:
+        """Write a folder that transformers' ``AutoModelForImageClassification`` loads, with the same logits.
+
+        The arguments are those of ``MAE.save_pretrained``.
+        """
+        huggingface.save_classifier(self, Path(folder), max_shard_size, average_experts)
+
+    def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
+        """The encoder in a Hugging Face ViTMAE folder under this model's names, or None for anything else."""
+        return huggingface.weights_for(Path(path), huggingface.encoder_settings(self.encoder))
