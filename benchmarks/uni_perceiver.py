@@ -4,15 +4,18 @@ Each pass encodes the clips and 400 class names of up to 9 tokens. On a CPU it n
 """
 
 import argparse
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import describe_machine, markdown_table, time_interleaved
 
 from imoe.config import load_config
 from imoe.registry import MODELS
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
+from benchmarks.harness import describe_machine, markdown_table, time_interleaved
 
 RECIPE = Path(__file__).parents[1] / 'configs' / 'uni_perceiver' / 'kinetics400.py'
 

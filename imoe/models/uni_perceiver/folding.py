@@ -1,6 +1,6 @@
 """Merge a model's experts for one task, once and for all."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -40,9 +40,8 @@ def fold(model: 'UniPerceiver', task: Task) -> 'UniPerceiver':
             module.training = training
 
     tasks = {task.name: model.arguments['tasks'][task.name]}
+    changes = dict[str, Any](moe=None, tasks=tasks, target_layers=[*map(int, doubled)])
     with torch.device('meta'):
-        dense = type(model)(
-            **model.arguments | dict(moe=None, tasks=tasks, target_layers=[*map(int, doubled)])
-        )
+        dense = type(model)(**model.arguments | changes)
     dense.load_state_dict({name: state[name] for name in dense.state_dict()}, assign=True)
     return dense.eval()

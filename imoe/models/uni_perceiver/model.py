@@ -108,7 +108,7 @@ class UniPerceiver(nn.Module):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ('self', '__class__')}
         super().__init__()
-        self.arguments = arguments | {'tokenizer': str(tokenizer)}
+        self.arguments: dict[str, Any] = arguments | {'tokenizer': str(tokenizer)}
         self.vocabulary = Vocabulary(str(tokenizer), vocab_size, max_text_length)
         self.embedding = Embedding(
             vocab_size,
