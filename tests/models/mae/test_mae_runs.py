@@ -1,0 +1,146 @@
+"""Whole runs: resuming, several ranks, pictures and rates."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from imoe.builder import build_runner, evaluate_checkpoint, load_model
+from imoe.checkpoint import Checkpoint
+from imoe.config import load_config
+from imoe.errors import ConfigError
+from tests.models.mae.tiny import MOE, RECIPES, run_config
+from tests.parallel.runs import assert_identical_run, assert_same_run, on_ranks, train_all
+from tests.toys import records, train
+
+
+def picture(work_dir, iteration):
+    return np.asarray(Image.open(work_dir / 'pictures' / f'iter_{iteration}.png')).astype(int)
+
+
+@pytest.mark.parametrize('labelled', [False, True])
+@pytest.mark.parametrize('moe', [None, MOE])
+def test_resume_is_exact(tmp_path, labelled, moe):
+    changes = dict(model__moe=moe, model__drop_path=0.2, optimizer=dict(type='AdamW', lr=0.01))
+    if labelled:
+        changes |= dict(model__batch_norm=True, train_data__dataset__mixup=dict(alpha=1.0))
+    train_all([run_config(tmp_path / 'whole', labelled, **changes)])
+    train_all([run_config(tmp_path / 'cut', labelled, **changes)])
+    for name in ('iter_4', 'best'):
+        shutil.rmtree(tmp_path / 'cut' / 'checkpoints' / name)
+    train_all([run_config(tmp_path / 'cut', labelled, **changes)], resume=True)
+    assert_identical_run(tmp_path / 'cut', tmp_path / 'whole')
+
+
+def test_masks_do_not_depend_on_the_batch_split_or_on_the_hook(tmp_path):
+    changes = dict(train_data__batch_size=8, val_data__batch_size=512, custom_hooks=[], recompute=True)
+    train_all(
+        [run_config(tmp_path / 'a', model__moe=MOE), run_config(tmp_path / 'b', model__moe=MOE, **changes)]
+    )
+    assert_same_run(tmp_path / 'a', tmp_path / 'b')
+
+
+@pytest.mark.slow
+def test_two_ranks_equal_one(tmp_path):
+    layouts = [{}, dict(fsdp=True), dict(expert=2), dict(fsdp=True, expert=2)]
+    runs = []
+    for number, (labelled, moe) in enumerate([(False, None), (False, MOE), (True, None), (True, MOE)]):
+        train_all([run_config(single := tmp_path / str(number), labelled, model__moe=moe)])
+        for index, layout in enumerate(layouts[: 4 if moe else 2]):
+            folder = tmp_path / f'{number}_{index}'
+            runs.append((folder, single, run_config(folder, labelled, model__moe=moe, parallel=layout)))
+    on_ranks(2, train_all, [config for _, _, config in runs])
+    for folder, single, config in runs:
+        assert_same_run(folder, single)
+        if config['custom_hooks']:
+            assert abs(picture(folder, 4) - picture(single, 4)).max() <= 1
+
+
+def test_bf16_stays_near_fp32(tmp_path):
+    for name, bf16 in (('full', False), ('half', True)):
+        train_all([run_config(tmp_path / name, model__moe=MOE, bf16=bf16, val_data=None, total_iters=2)])
+    assert records(tmp_path / 'half')[1]['loss'] == pytest.approx(
+        records(tmp_path / 'full')[1]['loss'], rel=0.02
+    )
+
+
+def test_pictures_go_to_files_and_to_tensorboard(tmp_path):
+    files = tmp_path / 'files'
+    files.mkdir()
+    Image.new('RGB', (32, 32), (200, 30, 90)).save(files / 'a.png')
+    dataset = dict(type='LabelledImages', files=str(files), labelled=False)
+    train_all([run_config(tmp_path / 'run', val_data__dataset=dataset, log_config__tensorboard=True)])
+    sheet = picture(tmp_path / 'run', 3)
+    assert sheet.shape == (3 * 96 + 4, 96, 3)
+    assert (sheet[:96] == (200, 30, 90)).all()
+    assert (sheet[98:194] == (200, 30, 90)).all(-1).mean() == 0.25
+    events = EventAccumulator(str(tmp_path / 'run' / 'tensorboard')).Reload()
+    assert [image.step for image in events.Images('pictures')] == [3, 4]
+
+    before = records(tmp_path / 'run', 'val')[-1]
+    (files / 'b.png').write_text('damaged')
+    after = evaluate_checkpoint(run_config(tmp_path / 'run', val_data__dataset=dataset), tmp_path / 'run')
+    assert after == pytest.approx(dict(loss=before['loss'], unreadable=1))
+
+
+def test_a_probe_changes_only_its_head_and_keeps_the_class_names(tmp_path):
+    train_all([run_config(tmp_path / 'mae', val_data=None)])
+    probe = dict(model__pool='class', model__batch_norm=True, optimizer__frozen=['encoder.*'])
+    train_all([run_config(tmp_path / 'probe', True, load_from=str(tmp_path / 'mae'), **probe)])
+    before, model = Checkpoint(tmp_path / 'mae').weights(), load_model(tmp_path / 'probe')
+    assert all(
+        torch.equal(value, before[f'encoder.{name}']) for name, value in model.encoder.state_dict().items()
+    )
+    assert model.head.bias.any()
+    assert model.class_names == ['vertical', 'rising', 'horizontal', 'falling']
+
+
+@pytest.mark.parametrize(
+    ('labelled', 'changes', 'message'),
+    [
+        (False, dict(train_data__dataset__labelled=True), 'train_data.dataset.labelled: must be False'),
+        (True, dict(val_data__dataset__labelled=False), 'val_data.dataset.labelled: must be True'),
+        (True, dict(custom_hooks=[dict(type='PictureHook')]), 'ViTClassifier has none'),
+        (True, dict(model__batch_norm=True, train_data__batch_size=1), 'batch_norm needs two'),
+        (True, dict(auto_scale_lr=dict(base_batch_size=0)), 'auto_scale_lr.base_batch_size'),
+        (True, dict(auto_scale_lr=dict(base_batch_size=1), optimizer=dict(type='Adam')), 'optimizer.lr'),
+        (True, dict(lr_config=dict(policy='ConstantSchedule', warmup_epochs=1)), 'has no warm-up'),
+        (True, dict(lr_config=dict(policy='WarmupCosine', warmup_epochs=-1)), 'lr_config.warmup_epochs'),
+        (
+            True,
+            dict(lr_config=dict(policy='WarmupCosine', warmup_epochs=1, num_warmup_steps=1)),
+            'as well as',
+        ),
+    ],
+)
+def test_mistakes(tmp_path, labelled, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        train_all([run_config(tmp_path, labelled, **changes)])
+
+
+@pytest.mark.parametrize(('length', 'warmup'), [(dict(total_epochs=4), 6), (dict(total_iters=12), 5)])
+def test_rates_follow_the_batch_size_and_the_epochs(tmp_path, length, warmup):
+    """20 samples in updates of 8: an epoch is 3 updates, or 2.5 where they run across its end."""
+    runner = train(
+        tmp_path,
+        train_data__dataset__size=20,
+        gradient_accumulation_steps=2,
+        optimizer=dict(type='SGD', lr=0.01, groups=dict(bias=dict(params=['bias'], type='SGD', lr=0.03))),
+        auto_scale_lr=dict(base_batch_size=2),
+        lr_config=dict(policy='WarmupCosine', warmup_epochs=2),
+        **length,
+    )
+    cosine = [(1 + math.cos(math.pi * step / (12 - warmup))) / 2 for step in range(12 - warmup)]
+    expected = [0.04 * factor for factor in [step / warmup for step in range(warmup)] + cosine]
+    assert [line['lr'] for line in records(tmp_path, 'train')] == pytest.approx(expected)
+    assert runner.optimizer.param_groups[1]['lr'] == pytest.approx(3 * expected[-1])
+
+
+@pytest.mark.slow
+def test_the_quickstart_learns(tmp_path):
+    build_runner(load_config(RECIPES / 'quickstart.py', {'work_dir': str(tmp_path)})).train()
+    assert records(tmp_path, 'val')[-1]['loss'] < 0.3  # Each picture's mean colour gives about 0.8.
