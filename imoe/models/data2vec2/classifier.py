@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, PositiveInt
+from imoe.arguments import Fraction, PositiveInt, under_key
 from imoe.errors import ConfigError
 from imoe.layers import MoE
 from imoe.models.data2vec2.encoder import TextEncoder
@@ -106,16 +106,25 @@ class Data2VecTextClassifier(TextEncoder):
         return {'cross_entropy': (labels >= 0).sum(), **routed}
 
     def bind_datasets(self, training: Any, evaluation: Any) -> None:
-        """Refuse data with other classes than the head's, or than each other's."""
+        """Number the classes of both alike, and refuse data whose labels do not suit the head."""
         super().bind_datasets(training, evaluation)
-        sets = {'train_data': training, 'val_data': evaluation}
-        names = {key: data.class_names for key, data in sets.items() if hasattr(data, 'class_names')}
-        for key, classes in names.items():
-            if (needed := 1 if classes is None else len(classes)) != self.num_classes:
-                kind = 'holds scores, which need 1' if classes is None else f'has {needed} classes'
-                raise ConfigError('model.num_classes', f'found {self.num_classes}, but {key} {kind}.')
-        if len({tuple(classes or ()) for classes in names.values()}) > 1:
-            raise ConfigError(
-                'val_data.dataset',
-                f'has the classes {names["val_data"]}, but train_data has {names["train_data"]}.',
-            )
+        if getattr(training, 'class_names', None) and hasattr(evaluation, 'use_classes'):
+            with under_key('val_data.dataset'):
+                evaluation.use_classes(training.class_names)
+        for key, dataset in (('train_data', training), ('val_data', evaluation)):
+            if not hasattr(dataset, 'class_names'):
+                continue
+            if dataset.class_names is None and not getattr(dataset, 'regression', True):
+                raise ConfigError(
+                    f'{key}.dataset.label_key', 'found None, expected the column of the labels.'
+                )
+            if dataset.class_names is None and self.num_classes != 1:
+                raise ConfigError(
+                    'model.num_classes', f'found {self.num_classes}, but the scores of {key} need 1.'
+                )
+            if dataset.class_names is not None and len(dataset.class_names) != self.num_classes:
+                raise ConfigError(
+                    'model.num_classes',
+                    f'found {self.num_classes}, but {key} has {len(dataset.class_names)} classes. '
+                    f'If its files lack some, list all in {key}.dataset.class_names.',
+                )

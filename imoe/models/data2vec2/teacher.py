@@ -39,7 +39,7 @@ class Averaging:
     """The keys of ``ema``: the decay moves in a line from ``decay`` to ``end_decay``, and stays there."""
 
     decay: Fraction = 0.9999
-    end_decay: Fraction = 1.0
+    end_decay: Fraction = 0.99999
     anneal_iters: PositiveInt = 100_000
 
     def decay_at(self, updates: int) -> float:
