@@ -99,6 +99,8 @@ def saved_config(path: str | os.PathLike) -> dict[str, Any]:
 def saved_tokenizer(path: str | os.PathLike) -> str | None:
     """The tokenizer that a checkpoint's training data names, or else the default of its data set class."""
     section = Checkpoint(path, optimizer=False).state(at=('config', 'train_data', 'dataset'))
+    if section.get('dictionary'):  # It renumbers the tokens, so the tokenizer's ids are not the model's.
+        return None
     cls = DATASETS.get(section['type'])
     parameter = parameters_of(cls)[0].get('tokenizer') if cls else None
     name = section.get('tokenizer', parameter and parameter.default)

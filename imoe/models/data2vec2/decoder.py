@@ -24,7 +24,7 @@ class ConvDecoder(nn.Module):
         projection_layers: The linear maps at the end, with a GELU between each two.
         projection_ratio: The width between them, over ``hidden_size``.
         input_dropout: Dropout on the encoder's output.
-        noise_std: The standard deviation of the noise that stands at the hidden positions.
+        noise_std: The standard deviation of the noise that stands at the hidden positions in training.
     """
 
     def __init__(
@@ -71,6 +71,6 @@ class ConvDecoder(nn.Module):
         """``[copies, length, input_size]``: each vector back in its place, and noise in between."""
         encoded = F.dropout(encoded, self.input_dropout, self.training)
         noise = encoded.new_zeros(len(encoded), length, encoded.shape[-1])
-        if self.noise_std:
+        if self.training and self.noise_std:  # Evaluation then gives the same in any layout.
             noise.normal_(std=self.noise_std)
         return torch.scatter(noise, 1, kept[..., None].expand_as(encoded), encoded)

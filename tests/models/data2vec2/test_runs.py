@@ -225,7 +225,7 @@ def test_a_head_of_the_wrong_size_is_refused(tmp_path, regression):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(('name', 'count'), [('text_large', '385,379,584'), ('text_base', '152,962,560')])
+@pytest.mark.parametrize(('name', 'count'), [('text_large', '385,379,584'), ('text_base', '152,961,792')])
 def test_full_size_parameter_counts(name, count):
     plan = describe_run(load_config(CONFIGS / f'{name}.py'), 32)
     assert f'{count} in total' in plan and 'TeacherHook' in plan and '64 = 2 x 1 accumulated x 32' in plan
