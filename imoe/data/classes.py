@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 from imoe.errors import UserError, suggest
@@ -16,7 +17,7 @@ _NUMERIC = re.compile(r'[-+]?[0-9][-+0-9.,;\s]*')
 
 def plain_name(name: str) -> str:
     """What two spellings of one class have in common."""
-    return ' '.join(name.replace('_', ' ').split()).casefold()
+    return ' '.join(unicodedata.normalize('NFKC', name).replace('_', ' ').split()).casefold()
 
 
 def number_classes(lines: Mapping[str, Place], given: Sequence[str] | None) -> tuple[list[str], list[int]]:

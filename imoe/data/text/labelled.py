@@ -30,6 +30,7 @@ ClassNames = Annotated[
 ]
 
 _ROWS_AT_ONCE = 4096
+_FRACTION = re.compile(r'[-+]?\d*[.,]0*[1-9]\d*')
 _DECIMAL_COMMA = re.compile(r'[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))')  # 1,234 may be a thousand times more.
 
 
@@ -122,6 +123,11 @@ class LabelledText(EncoderText):
         self._first_places: dict[str, Place] = {}
         for row in rows:
             self._first_places.setdefault(row.cells[-1], (row.source, row.line))
+        if names is None and (score := next(filter(_FRACTION.fullmatch, self._first_places), None)):
+            source, line = self._first_places[score]
+            raise UserError(
+                f'{source}, line {line}: found the label {score!r}. For scores, set regression=True.'
+            )
         numbers = {label: number for number, label in enumerate(self._first_places)}
         self._spellings = np.array([numbers[row.cells[-1]] for row in rows], np.int32)
         self.class_names, classes = number_classes(self._first_places, names)

@@ -18,6 +18,7 @@ _TOP = 30  # The rows that decide the delimiter, and among which the header stan
 # A cell as a spreadsheet writes it. One with both tabs and line ends is rather rows between stray quotes.
 _CELL = r'(?:"(?:[^"\t]|"")*"|"(?:[^"\n]|"")*"|[^"\t\n]*)'
 _QUOTED_ROW = re.compile(f'(?:{_CELL}\t)*{_CELL}\n')
+_SPACE_AFTER_CELL = re.compile(r'([^"](?:"")*)" +$')
 
 _Record = tuple[int, list[str]]
 
@@ -40,7 +41,8 @@ def read_table(path: Path, columns: Sequence[str | int], header: bool) -> list[R
     lines = [line.lstrip('\ufeff') for line in read_lines(path)]
     if is_json_lines(path):
         return list(_json_rows(path, lines, columns))
-    records = _records(path, lines, _delimiter(path, lines))
+    is_list = len(columns) == 1 and suffix_of(path) != '.csv'  # Bare sentences, whose commas are text.
+    records = _records(path, lines, '\t' if is_list else _delimiter(path, lines))
     top = list(itertools.islice(records, _TOP))
     if not top:
         return []
@@ -48,14 +50,17 @@ def read_table(path: Path, columns: Sequence[str | int], header: bool) -> list[R
     first = _find_header(top, names) if names else 0
     titles = top[first][1]
     places = [_place(path, top[first], column) for column in columns]
+    has_header = bool(names or header)
+    # Without a header, a first row that is wider than the others may have a delimiter in its text.
+    needed = max(places if has_header else [*places, *(place for place, cell in enumerate(titles) if cell)])
     rows = []
-    for number, cells in itertools.chain(top[first + bool(names or header) :], records):
-        if len(cells) <= max(places) or any(cells[len(titles) :]):
+    for number, cells in itertools.chain(top[first + has_header :], records):
+        if len(cells) <= needed or any(cells[len(titles) :]):
             raise UserError(
                 f'{path}, line {number}: found {len(cells)} column(s) in {lines[number - 1]!r:.200}, '
                 f'expected {len(titles)} as in line {top[first][0]}. Quote a text that holds the delimiter.'
             )
-        if not (names or header) or cells != titles:  # Files that were joined repeat the header.
+        if not has_header or cells != titles:  # Files that were joined repeat the header.
             rows.append(Row([cells[place] for place in places], path, number))
     return rows
 
@@ -119,7 +124,7 @@ def _is_quoted(text: str) -> bool:
 
 
 def _csv_records(path: Path, lines: Sequence[str], delimiter: str) -> Iterator[_Record]:
-    ended = (line.rstrip(' ') + '\n' for line in lines)
+    ended = (_SPACE_AFTER_CELL.sub(r'\1"', line) + '\n' for line in lines)
     reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = 1
     try:

@@ -24,7 +24,7 @@ def reads(monkeypatch):
     """The names of the sources that get tokenised."""
     names, read_pieces = [], cache_module.read_pieces
     monkeypatch.setattr(
-        cache_module, 'read_pieces', lambda path, key: names.append(path.name) or read_pieces(path, key)
+        cache_module, 'read_pieces', lambda path, *how: names.append(path.name) or read_pieces(path, *how)
     )
     return names
 
@@ -96,7 +96,9 @@ def test_a_bad_line_keeps_the_work_done_before_it(write, reads):
 
 def test_a_source_that_changes_meanwhile_is_not_cached(write, cache, monkeypatch):
     source, read_pieces = write('a.txt', 'one\n'), cache_module.read_pieces
-    monkeypatch.setattr(cache_module, 'read_pieces', lambda _, key: read_pieces(write('a.txt', 'two\n'), key))
+    monkeypatch.setattr(
+        cache_module, 'read_pieces', lambda _, *how: read_pieces(write('a.txt', 'two\n'), *how)
+    )
     with pytest.raises(UserError, match='changed while it was being read'):
         PackedText(source, 4)
     assert not list(cache.glob('*.tokens'))
