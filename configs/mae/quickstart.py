@@ -14,6 +14,7 @@ model = dict(
     decoder_num_layers=2,
     decoder_num_heads=4,
     decoder_ffn_hidden_size=128,
+    mask_ratio=0.5,  # With more hidden, a model this small takes far longer to start learning.
     norm_pix_loss=False,
 )
 
@@ -27,6 +28,6 @@ eval_iter_period = 250
 checkpoint_config = dict(iter_period=500)
 
 optimizer = dict(
-    type='AdamW', lr=3e-3, betas=(0.9, 0.95), weight_decay=0.05, paramwise_cfg=dict(flat_decay_mult=0)
+    type='AdamW', lr=1.5e-3, betas=(0.9, 0.95), weight_decay=0.05, paramwise_cfg=dict(flat_decay_mult=0)
 )
 lr_config = dict(policy='WarmupCosine', num_warmup_steps=50)

@@ -87,8 +87,9 @@ class ViTClassifier(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for module in filter(None, (self.encoder, self.norm, self.batch_norm)):
-            module.reset_parameters()
+        for module in (self.encoder, self.norm, self.batch_norm):
+            if module is not None:
+                module.reset_parameters()
         # In fine-tuning, a head near zero keeps the first gradients from undoing the pre-training.
         nn.init.normal_(self.head.weight, std=0.01 if self.batch_norm else 2e-5)
         nn.init.zeros_(self.head.bias)

@@ -68,6 +68,7 @@ class Stack(nn.Module):
     """Blocks, and a table of positions whose row 0 is that of the class token."""
 
     positions: Tensor
+    layers: nn.ModuleList
 
     def __init__(
         self, hidden_size: int, num_heads: int, ffn_hidden_size: int, grid: int, style: Style
@@ -173,7 +174,7 @@ class Encoder(Stack):
         x = F.linear(patches, self.patches.weight.permute(0, 2, 3, 1).flatten(1), self.patches.bias)
         x = x + (table if places is None else table[places])
         x = torch.cat([(self.class_token + self.positions[:, :1]).expand(len(x), -1, -1), x], 1)
-        x = x.to(torch.promote_types(x.dtype, self.patches.bias.dtype))  # FSDP may have rounded the table.
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # FSDP may have rounded the table.
         mask, routing = None if rows is None else rows[:, None].expand(x.shape[:2]), {}
         for index, block in enumerate(self.layers):
             x, sums, _ = block(x, mask)

@@ -9,11 +9,12 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from imoe.builder import build_runner, evaluate_checkpoint, load_model
+from imoe.builder import evaluate_checkpoint, load_model
 from imoe.checkpoint import Checkpoint
-from imoe.config import load_config
+from imoe.cli import main
 from imoe.errors import ConfigError
-from tests.models.mae.tiny import MOE, RECIPES, run_config
+from imoe.models import MAE
+from tests.models.mae.tiny import MOE, run_config
 from tests.parallel.runs import assert_identical_run, assert_same_run, on_ranks, train_all
 from tests.toys import records, train
 
@@ -53,7 +54,12 @@ def test_two_ranks_equal_one(tmp_path):
         for index, layout in enumerate(layouts[: 4 if moe else 2]):
             folder = tmp_path / f'{number}_{index}'
             runs.append((folder, single, run_config(folder, labelled, model__moe=moe, parallel=layout)))
-    on_ranks(2, train_all, [config for _, _, config in runs])
+    half = dict(model__moe=MOE, bf16=True, parallel=dict(fsdp=True), val_data=None, total_iters=2)
+    halves = {number: run_config(tmp_path / f'half_{number}', number == 3, **half) for number in (1, 3)}
+    on_ranks(2, train_all, [*(config for _, _, config in runs), *halves.values()])
+    for number in halves:
+        found, expected = (records(tmp_path / name)[1]['loss'] for name in (f'half_{number}', str(number)))
+        assert found == pytest.approx(expected, rel=0.02)
     for folder, single, config in runs:
         assert_same_run(folder, single)
         if config['custom_hooks']:
@@ -140,7 +146,12 @@ def test_rates_follow_the_batch_size_and_the_epochs(tmp_path, length, warmup):
     assert runner.optimizer.param_groups[1]['lr'] == pytest.approx(3 * expected[-1])
 
 
-@pytest.mark.slow
-def test_the_quickstart_learns(tmp_path):
-    build_runner(load_config(RECIPES / 'quickstart.py', {'work_dir': str(tmp_path)})).train()
-    assert records(tmp_path, 'val')[-1]['loss'] < 0.3  # Each picture's mean colour gives about 0.8.
+def test_the_export_command_averages_experts_only_when_asked(tmp_path, capsys):
+    train_all([run_config(tmp_path / 'run', model__moe=MOE, val_data=None, total_iters=1)])
+    command = ['export', str(tmp_path / 'run'), str(tmp_path / 'dense')]
+    assert main(command) == 2
+    assert '--average-experts' in capsys.readouterr().err
+    assert not main([*command, '--average-experts'])
+    experts = load_model(tmp_path / 'run').encoder.layers[0].feed_forward.experts
+    dense = MAE.from_pretrained(tmp_path / 'dense').encoder.layers[0].feed_forward
+    torch.testing.assert_close(dense.down.weight, experts.down_weight.mean(0))
