@@ -65,11 +65,11 @@ class Tally:
         """Count one micro-batch, whose losses become sums when multiplied by ``factor``."""
         for name, value in output.losses.items():
             self._add(('loss', name), value, factor)
-        for name, value in output.logs.items():
-            if isinstance(value, Spread):
-                self._add(('spread', name), value.sums)
+        for name, log in output.logs.items():
+            if isinstance(log, Spread):
+                self._add(('spread', name), log.sums)
             else:
-                self._add(('log', name), value, rows)
+                self._add(('log', name), log, rows)
                 self._add(('rows', name), rows)
         for layer, sums in output.routing.items():
             for field in Load._fields:

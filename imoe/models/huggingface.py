@@ -9,9 +9,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from imoe.errors import ConfigError, RunError, UserError
+from imoe.layers import MoE
 
 CONFIG, _SINGLE, _INDEX = 'config.json', 'model.safetensors', 'model.safetensors.index.json'
 
@@ -104,6 +105,47 @@ def write_folder(
                 stale.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise RunError(f'Could not write {folder}: {error}') from error
+
+
+def dense_tensors(
+    model: nn.Module, average_experts: bool, activation: str, ffn_hidden_size: int
+) -> dict[str, Tensor]:
+    """The tensors of ``model`` for a format with dense feed-forward layers of that kind and width."""
+    tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
+    if bool(layers) != average_experts:
+        advice = "Export to a .safetensors file, or store the mean of each layer's with --average-experts."
+        raise UserError(
+            f"Hugging Face's format has no experts. {advice}"
+            if layers
+            else 'The model has no experts to average.'
+        )
+    for prefix, layer in layers.items():
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(f'{prefix}.')}
+        tensors |= {
+            f'{prefix}.{name}': tensor
+            for name, tensor in _mean_expert(layer, activation, ffn_hidden_size).items()
+        }
+    return tensors
+
+
+def _mean_expert(layer: MoE, activation: str, ffn_hidden_size: int) -> dict[str, Tensor]:
+    """The tensors of one dense layer. It equals ``layer`` for as long as all experts are the same."""
+    experts, router = layer.experts, layer.router
+    for key, found, needed in [
+        ('activation', experts.activation, activation),
+        ('ffn_hidden_size', experts.down_weight.shape[-1], ffn_hidden_size),
+        ('bias', experts.up_bias is not None, True),
+        ('num_shared_experts', 0 if layer.shared is None else 'some', 0),
+        ('normalize', router.normalize, True),
+        ('scale', router.scale, 1),
+    ]:
+        if found != needed:
+            raise ConfigError(
+                f'model.moe.{key}', f'found {found!r}, but only {needed!r} averages to a dense layer.'
+            )
+    means = {name.replace('_', '.'): tensor.detach().mean(0) for name, tensor in experts.named_parameters()}
+    return {name: mean[0] if name.startswith('up') else mean for name, mean in means.items()}
 
 
 def _weight_files(folder: Path) -> list[Path]:

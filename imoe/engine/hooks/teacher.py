@@ -1,7 +1,7 @@
 """Drive the teacher of a self-distilling model, and stop a run that collapses."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -9,6 +9,7 @@ from torch import nn
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
+from imoe.models import Data2VecText
 from imoe.parallel.gradients import local, total_norm
 
 
@@ -40,7 +41,7 @@ class TeacherHook(Hook):
         self.updates = 0
 
     def prepare(self, runner: Runner) -> None:
-        self._model: Any = runner.model
+        self._model = cast(Data2VecText, runner.model)
         _, self._averages, self._weights = zip(*self._model.teacher_pairs(), strict=True)
         self._loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
 

@@ -214,16 +214,22 @@ class TextEncoder(nn.Module):
         return roberta.read(Path(path), self) if Path(path).is_dir() else fairseq.read(Path(path), self)
 
     def save_pretrained(
-        self, folder: str | os.PathLike[str], max_shard_size: int | str = '5GB', **config: Any
+        self,
+        folder: str | os.PathLike[str],
+        max_shard_size: int | str = '5GB',
+        *,
+        average_experts: bool = False,
+        **config: Any,
     ) -> None:
-        """Write a dense model as a folder that transformers loads as RoBERTa, with the same outputs.
+        """Write the student as a folder that transformers loads as RoBERTa, with the same outputs.
 
         Args:
             folder: Made if need be. An earlier export in it is replaced.
             max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
+            average_experts: The format has no experts. This stores the mean of each layer's instead.
             **config: Further entries of ``config.json``, such as ``eos_token_id``.
         """
-        roberta.save(self, Path(folder), max_shard_size, config)
+        roberta.save(self, Path(folder), max_shard_size, average_experts, config)
 
 
 def visible_keys(real: Tensor) -> Tensor | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from imoe.errors import ConfigError, UserError
-from imoe.models.huggingface import CONFIG, StoredTensors, model_type, read_json, write_folder
+from imoe.models.huggingface import CONFIG, StoredTensors, dense_tensors, model_type, read_json, write_folder
 
 if TYPE_CHECKING:
     from imoe.models.data2vec2.encoder import TextEncoder
@@ -78,17 +78,21 @@ def read(folder: Path, model: 'TextEncoder') -> dict[str, Tensor] | None:
     return weights
 
 
-def save(model: 'TextEncoder', folder: Path, max_shard_size: int | str, extra: Mapping[str, Any]) -> None:
+def save(
+    model: 'TextEncoder',
+    folder: Path,
+    max_shard_size: int | str,
+    average_experts: bool,
+    extra: Mapping[str, Any],
+) -> None:
     """Write the student, and its head if it has one."""
     advice = 'Export to a .safetensors file.'
-    if model.moe is not None:
-        raise ConfigError('model.moe', f"RoBERTa's format has no experts. {advice}")
     for key, fixed in (('linear_probe', False), ('pooling', 'first'), ('norm_eps', _NORM_EPS)):
         if (found := getattr(model, key, fixed)) != fixed:
             raise ConfigError(
                 f'model.{key}', f'found {found!r}, but only {fixed!r} can be exported as RoBERTa. {advice}'
             )
-    state = model.state_dict()
+    state = dense_tensors(model, average_experts, 'gelu', model.ffn_hidden_size)
     table = state[_POSITIONS]
     state[_POSITIONS] = torch.cat([table.new_zeros(model.pad_id, model.hidden_size), table[1:]])
     tensors = {stored: tensor for name, tensor in state.items() if (stored := _translate(name, _MODULES))}

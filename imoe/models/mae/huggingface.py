@@ -11,8 +11,7 @@ from torch import Tensor
 
 from imoe.arguments import construct
 from imoe.errors import ConfigError, UserError
-from imoe.layers import MoE
-from imoe.models.huggingface import CONFIG, StoredTensors, model_type, read_json, write_folder
+from imoe.models.huggingface import CONFIG, StoredTensors, dense_tensors, model_type, read_json, write_folder
 from imoe.models.mae.transformer import Encoder, Stack
 
 if TYPE_CHECKING:
@@ -201,38 +200,10 @@ def _read_arguments(folder: Path) -> dict[str, Any]:
 
 
 def _stored_tensors(model: 'MAE | ViTClassifier', average_experts: bool) -> dict[str, Tensor]:
-    tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
-    if bool(layers) != average_experts:
-        advice = "Export to a .safetensors file, or store the mean of each layer's with --average-experts."
-        raise UserError(
-            f"Hugging Face's format has no experts. {advice}"
-            if layers
-            else 'The model has no experts to average.'
-        )
-    for prefix, layer in layers.items():
-        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(f'{prefix}.')}
-        tensors |= {f'{prefix}.{name}': tensor for name, tensor in _mean_expert(layer, model.encoder).items()}
+    tensors = dense_tensors(
+        model, average_experts, model.encoder.style.activation, model.encoder.ffn_hidden_size
+    )
     return {_stored_name(name): tensor for name, tensor in tensors.items()}
-
-
-def _mean_expert(layer: MoE, encoder: Encoder) -> dict[str, Tensor]:
-    """The tensors of one dense layer. It equals ``layer`` for as long as all experts are the same."""
-    experts, router = layer.experts, layer.router
-    for key, found, needed in [
-        ('activation', experts.activation, encoder.style.activation),
-        ('ffn_hidden_size', experts.down_weight.shape[-1], encoder.ffn_hidden_size),
-        ('bias', experts.up_bias is not None, True),
-        ('num_shared_experts', 0 if layer.shared is None else 'some', 0),
-        ('normalize', router.normalize, True),
-        ('scale', router.scale, 1),
-    ]:
-        if found != needed:
-            raise ConfigError(
-                f'model.moe.{key}', f'found {found!r}, but only {needed!r} averages to a dense layer.'
-            )
-    means = {name.replace('_', '.'): tensor.detach().mean(0) for name, tensor in experts.named_parameters()}
-    return {name: mean[0] if name.startswith('up') else mean for name, mean in means.items()}
 
 
 def _stored_name(name: str) -> str:

@@ -73,13 +73,21 @@ def test_the_exported_classifier_gives_the_same_loss_and_loads_back(tmp_path, la
     torch.testing.assert_close(again(inputs['input_ids']).predictions, output.predictions)
 
 
-@pytest.mark.parametrize(
-    'change', [dict(moe=MOE), dict(pooling='mean'), dict(linear_probe=True), dict(norm_eps=1e-6)]
-)
+@pytest.mark.parametrize('change', [dict(pooling='mean'), dict(linear_probe=True), dict(norm_eps=1e-6)])
 def test_what_the_format_cannot_hold_is_refused(tmp_path, change):
     with pytest.raises(UserError, match=f'model.{next(iter(change))}: '):
         Data2VecTextClassifier(num_classes=2, **SIZES, **change).save_pretrained(tmp_path / 'out')
     assert not (tmp_path / 'out').exists()
+
+
+def test_experts_are_exported_only_as_their_mean(stored, tmp_path):
+    (folder, reference), model = stored, tiny(pad_id=1, moe=MOE)
+    load_weights(model, folder)
+    with pytest.raises(UserError, match='--average-experts'):
+        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, average_experts=True)
+    found = transformers.AutoModel.from_pretrained(tmp_path)(**batch(1))
+    torch.testing.assert_close(found.last_hidden_state, reference(**batch(1)).last_hidden_state)
 
 
 @pytest.mark.slow

@@ -144,7 +144,29 @@ def test_two_ranks_match_one_process_and_resume_exactly(tmp_path, corpus, moe):
         assert_identical_run(tmp_path / 'cut' / name, tmp_path / 'whole' / name)
 
 
-@pytest.fixture(scope='module')
+@pytest.mark.slow
+def test_fsdp_in_half_precision_loads_and_averages_in_fp32(tmp_path, corpus, dense):
+    changes = dict(model__moe=MOE, load_from=str(dense), bf16=True, recompute=True, total_iters=1)
+    configs = [
+        run_config(
+            tmp_path / name,
+            corpus,
+            **changes,
+            parallel=dict(fsdp=True),
+            model__ema=dict(decay=d, end_decay=d),
+        )
+        for name, d in (('still', 1), ('moved', 0.999))
+    ]
+    on_ranks(2, train_all, configs)
+    start, end = (dict(Checkpoint(tmp_path / name).weights()) for name in ('still', 'moved'))
+    for name in (name for name in end if name.startswith('teacher.')):
+        expected = 0.999 * start[name] + 0.001 * end[name.replace('teacher', 'layers')]
+        torch.testing.assert_close(end[name], expected, rtol=1e-6, atol=1e-8)
+    assert torch.equal(*(w['teacher.0.attention.q.weight'] for w in (start, Checkpoint(dense).weights())))
+    assert start['teacher.0.feed_forward.router.weight'].any()
+
+
+@pytest.fixture
 def dense(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp('dense')
     train(folder, corpus)
