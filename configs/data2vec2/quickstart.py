@@ -10,22 +10,31 @@ model = dict(
     num_layers=2,
     num_heads=4,
     dropout=0.0,
-    num_masks=4,
+    num_masks=2,
     mask_ratio=0.4,
     decoder=dict(hidden_size=64, num_layers=2, kernel_size=7, input_dropout=0.0),
-    ema=dict(decay=0.999, end_decay=0.9999, anneal_iters=1000),
+    ema=dict(anneal_iters=500),
     guards=dict(after_iters=100),
 )
 
-_dataset = dict(type='TextBlocks', seq_len=64)
+_dataset = dict(type='TextBlocks', seq_len=32)
 train_data = dict(dataset=dict(_dataset, files='stdlib:train'), batch_size=16)
 val_data = dict(dataset=dict(_dataset, files='stdlib:val'), batch_size=64)
 
 by_iter = True
-total_iters = 1000
-eval_iter_period = 500
-checkpoint_config = dict(iter_period=500)
+total_iters = 500
+eval_iter_period = 250
+checkpoint_config = dict(iter_period=250)
+custom_hooks = [dict(type='InitialEvalHook')]
 
-optimizer = dict(type='FairseqAdam', lr=4e-3, betas=(0.9, 0.98), eps=1e-6, weight_decay=0.01)
+optimizer = dict(
+    type='FairseqAdam',
+    lr=4e-3,
+    betas=(0.9, 0.98),
+    eps=1e-6,
+    weight_decay=0.01,
+    # The teacher reads the student's embedding. At so high a rate, that would move the targets too fast.
+    paramwise_cfg=dict(custom_keys={'embedding.': dict(lr_mult=0.02)}),
+)
 optimizer_config = dict(grad_clip=dict(max_norm=1.0))
 lr_config = dict(policy='FairseqCosine', warmup_updates=50)
