@@ -46,6 +46,7 @@ class TextBlocks(EncoderText):
 
     Attributes:
         fingerprint: Changes when the rows do. Of a large ``.bin`` file it sees only samples.
+        longest_row: The most tokens that a row has.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class TextBlocks(EncoderText):
         seq_len: Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')],
         tokenizer: str | os.PathLike | None = None,
         dictionary: str | os.PathLike | None = None,
-        mode: Mode = 'none',
+        mode: Mode | None = 'none',
         text_key: str = 'text',
     ) -> None:
         self.seq_len = seq_len
@@ -77,7 +78,9 @@ class TextBlocks(EncoderText):
             logger.warning(f'No text in {len(empty)} of {len(sources)} files, such as {empty[0]}')
         self._offsets = list(itertools.accumulate((shard.num_tokens for shard in self._shards), initial=0))
 
-        self._starts, self._lengths = self._cut(mode)
+        self._starts, self._lengths = self._cut(mode or 'none')  # --cfg-options reads none as None.
+        longest_block = self._offsets[-1] if self._lengths is None else int(self._lengths.max())
+        self.longest_row = min(seq_len, 1 + longest_block)
         digest = hashlib.blake2b(
             repr((checksums, self._offsets, seq_len, self.bos_id)).encode(), digest_size=8
         )

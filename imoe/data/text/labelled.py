@@ -55,6 +55,7 @@ class LabelledText(EncoderText):
     Attributes:
         class_names: The name of each class, or None without classes.
         fingerprint: Changes when the samples do.
+        longest_row: The most tokens that a row has.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class LabelledText(EncoderText):
             raise ConfigError('header', 'has no effect on JSON lines. Set it to None.')
         super().__init__(tokenizer, dictionary)
         self._ids, self._ends = self._encode(rows, len(texts))
+        self.longest_row = int(np.diff(self._ends).max())
 
     @property
     def fingerprint(self) -> str:

@@ -1,5 +1,6 @@
 """Fine-tuning: classify or score a sentence, or a pair of them."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -38,6 +39,9 @@ class Data2VecTextClassifier(TextEncoder):
         pooling: Whether the head reads the first token, or the mean of the real ones.
         head_dropout: Dropout before each map of the head.
         linear_probe: Freeze the encoder, in evaluation mode, under a head of one linear map.
+
+    Attributes:
+        class_names: Those of the training data, if it has any.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Data2VecTextClassifier(TextEncoder):
     ) -> None:
         super().__init__(**encoder)
         self.num_classes, self.pooling, self.linear_probe = num_classes, pooling, linear_probe
+        self.class_names: list[str] = []
         if linear_probe:
             self.requires_grad_(False)
             for module in self.modules():
@@ -108,9 +113,10 @@ class Data2VecTextClassifier(TextEncoder):
     def bind_datasets(self, training: Any, evaluation: Any) -> None:
         """Number the classes of both alike, and refuse data whose labels do not suit the head."""
         super().bind_datasets(training, evaluation)
-        if getattr(training, 'class_names', None) and hasattr(evaluation, 'use_classes'):
+        self.class_names = list(getattr(training, 'class_names', None) or self.class_names)
+        if self.class_names and hasattr(evaluation, 'use_classes'):
             with under_key('val_data.dataset'):
-                evaluation.use_classes(training.class_names)
+                evaluation.use_classes(self.class_names)
         for key, dataset in (('train_data', training), ('val_data', evaluation)):
             if not hasattr(dataset, 'class_names'):
                 continue
@@ -128,3 +134,9 @@ class Data2VecTextClassifier(TextEncoder):
                     f'found {self.num_classes}, but {key} has {len(dataset.class_names)} classes. '
                     f'If its files lack some, list all in {key}.dataset.class_names.',
                 )
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {'format_version': 1, 'class_names': self.class_names}
+
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+        self.class_names = self.class_names or list(state['class_names'])

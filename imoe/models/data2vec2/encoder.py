@@ -23,6 +23,7 @@ from imoe.layers import (
     RoutingSums,
     build_feed_forwards,
 )
+from imoe.layers.conversion import Conversion, Shapes
 from imoe.models.data2vec2 import fairseq, roberta
 
 _PAD_POSITION = 1  # Real tokens start after it. Row 0 is never used.
@@ -64,6 +65,20 @@ class TextEmbedding(nn.Module):
         assert self.tokens.padding_idx is not None
         tokens = self.tokens(input_ids.masked_fill(~real, self.tokens.padding_idx))
         return self.norm(tokens + self.positions(real.cumsum(1) * real + _PAD_POSITION))
+
+    def conversions(self, offered: Shapes) -> dict[str, Conversion]:
+        """A table for another ``max_positions`` is cut, or repeated as by Beltagy et al. (2020)."""
+        name, own, first = 'positions.weight', self.positions.weight.shape, _PAD_POSITION + 1
+        shape = offered(name)
+        if shape is None or shape == own or shape[1:] != own[1:] or shape[0] <= first:
+            return {}
+
+        def resize(table: Tensor) -> Tensor:
+            return torch.cat(
+                [table[:first], table[first + torch.arange(own[0] - first) % (shape[0] - first)]]
+            )
+
+        return {name: Conversion([name], resize, 'resized')}
 
 
 class TextEncoder(nn.Module):
@@ -204,10 +219,13 @@ class TextEncoder(nn.Module):
         return x, routing
 
     def bind_datasets(self, training: Any, evaluation: Any) -> None:
-        """Refuse data that pads with another token."""
+        """Refuse data that pads with another token, or has a row that would fail only when it is reached."""
         for key, dataset in (('train_data', training), ('val_data', evaluation)):
             if (pad_id := getattr(dataset, 'pad_id', None)) not in (None, self.pad_id):
                 raise ConfigError('model.pad_id', f'found {self.pad_id}, but {key} pads with {pad_id}.')
+            if (longest := getattr(dataset, 'longest_row', 0)) > self.max_positions:
+                problem = f'gives a row of {longest} tokens, but model.max_positions is {self.max_positions}.'
+                raise ConfigError(f'{key}.dataset.seq_len', f'{problem} Set it to that or less.')
 
     def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
         """The weights of a fairseq checkpoint or a Hugging Face RoBERTa folder; None for anything else."""

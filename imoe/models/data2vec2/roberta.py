@@ -114,6 +114,8 @@ def save(
             name if name.startswith('classifier.') else f'roberta.{name}': t for name, t in tensors.items()
         }
         config |= {'architectures': ['RobertaForSequenceClassification'], 'num_labels': classes}
+    if names := getattr(model, 'class_names', None):
+        config['id2label'] = dict(enumerate(names))
     write_folder(folder, tensors, config, extra, max_shard_size)
 
 

@@ -43,6 +43,7 @@ def corpus(golden_dir, tmp_path):
     ('mode', 'lengths'),
     [
         ('none', [17, 17, 17, 12]),
+        (None, [17, 17, 17, 12]),
         ('complete', [8, 17, 2, 21, 16]),
         ('complete_doc', [8, 17, 21, 16]),
         ('eos', [8, 13, 5, 2, 21, 9, 8]),

@@ -1,6 +1,7 @@
 """Whole runs: the teacher's hook, resuming, layouts, starting from other weights, and the shipped configs."""
 
 import itertools
+import json
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,7 @@ def assemble(config):
 
 
 def copy_of(module):
-    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    return {name: value.clone() for name, value in module.state_dict().items() if torch.is_tensor(value)}
 
 
 @HOOKS.register_module()
@@ -190,6 +191,13 @@ def test_weights_without_a_teacher_start_it_from_the_loaded_student(tmp_path, co
         assert torch.equal(average, weights[name.replace('teacher', 'layers')])
 
 
+@pytest.mark.parametrize('rows', [[*range(11)], [*range(14), 2, 3, 4]])
+def test_positions_survive_another_max_positions(tmp_path, dense, rows):
+    model = assemble(fine_tuning(tmp_path, load_from=str(dense), model__max_positions=len(rows) - 2)).model
+    stored = Checkpoint(dense).weights()['embedding.positions.weight']
+    assert torch.equal(model.embedding.positions.weight, stored[rows])
+
+
 def test_data_with_other_padding_is_refused(tmp_path, corpus):
     with pytest.raises(ConfigError, match=r'model\.pad_id: found 1, but train_data pads with 257'):
         train(tmp_path, corpus, model__pad_id=1)
@@ -223,6 +231,22 @@ def test_fine_tuning_learns(tmp_path, dense, regression, metric, moe):
     config = fine_tuning(tmp_path, regression, load_from=str(dense), model__moe=moe)
     train_all([config])
     assert evaluate_checkpoint(config, tmp_path / 'run')[metric] > 0.95
+
+
+def test_checkpoints_and_exports_keep_the_class_names(tmp_path):
+    train_all([fine_tuning(tmp_path, total_iters=1)])
+    load_model(tmp_path / 'run').save_pretrained(tmp_path / 'out')
+    config = json.loads((tmp_path / 'out' / 'config.json').read_text())
+    assert config['id2label'] == {'0': 'none', '1': 'some'}
+
+
+def test_rows_that_are_too_long_are_refused_before_training(tmp_path, corpus):
+    with pytest.raises(ConfigError, match=r'train_data\.dataset\.seq_len: .* 9 tokens, .* is 8'):
+        build_runner(fine_tuning(tmp_path, model__max_positions=8))
+    for mode in 'none', 'complete':
+        blocks = dict(type='TextBlocks', files=corpus, seq_len=13, mode=mode)
+        with pytest.raises(ConfigError, match=r'val_data\.dataset\.seq_len: .* 13 tokens'):
+            build_runner(run_config(tmp_path / mode, corpus, val_data__dataset=blocks))
 
 
 def test_a_probe_moves_only_its_head(tmp_path, dense):
