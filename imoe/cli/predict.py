@@ -85,7 +85,9 @@ def _load(args: argparse.Namespace) -> tuple[Any, list[str]]:
     elif args.classes_file:
         with under_key('--classes-file'):
             task.set_classes(model, read_class_names(args.classes_file, model.vocabulary.tokenizer))
-    return model, task.classes.names
+    if len(names := task.classes.names) == 1:
+        raise UserError(f'Found only the class {names[0]!r:.80}, expected two or more to choose from.')
+    return model, names
 
 
 def _dataset(path: str) -> 'LabelledMedia':

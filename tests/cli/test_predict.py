@@ -83,6 +83,8 @@ def test_mistakes(imoe, run, trained, tmp_path):
         'no file': ('predict', model, tmp_path / 'missing.jpg'),
         '--top-k': ('predict', model, file, '--top-k', 0),
         '--classes': ('predict', model, file, '--classes', ' '),
+        "only the class 'red,blue'": ('predict', model, file, '--classes', 'red,blue'),
+        'not UTF-8': ('predict', model, file, '--classes', 'gr\udcfcn', 'red'),
         '--device': ('predict', model, file, '--device', 'abacus'),
         'only weights': ('predict', tmp_path / 'plain.safetensors', file),
         'neither a checkpoint': ('predict', file, file),
@@ -91,3 +93,9 @@ def test_mistakes(imoe, run, trained, tmp_path):
         'ending in .safetensors': ('export', model, tmp_path / 'folder', '--fold'),
     }.items():
         assert message in imoe(*arguments, status=2)
+
+
+def test_classes_that_are_only_numbers_get_a_warning(run, capsys):
+    for names, warned in ((['0', '1'], True), (['0', 'red'], False)):
+        assert main(['predict', str(run / 'run'), str(run / 'red.jpg'), '--classes', *names]) == 0
+        assert ('only numbers' in capsys.readouterr().err) == warned

@@ -92,6 +92,8 @@ def read_labelled(
             raise UserError(f'{source} holds no file that ends in {", ".join(sorted(extensions))}.')
         return found
 
+    if source.suffix.lower() in extensions:
+        raise UserError(f'{source} is a single sample, expected a folder, a list or a CSV.')
     start = source.parent if root is None else Path(root).expanduser()
     found = LabelledFiles(
         read_list(source, start, extensions, labelled), start, class_names, source, labelled
@@ -121,8 +123,11 @@ def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozen
     real = os.path.realpath(folder)
     if real in parents:
         return
-    with os.scandir(folder) as listing:
-        entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+    except OSError as error:
+        raise UserError(f'Cannot read {error.filename or folder}: {error.strerror}.') from None
     for name, is_folder in entries:
         if name.startswith('.') or name in ('__MACOSX', '@eaDir'):
             continue

@@ -125,12 +125,22 @@ def _names_of(dataset: Any) -> list[str]:
         raise UserError(
             f'Classification needs labelled data, and this {type(dataset).__name__} has no class_names.'
         )
+    if len(names) == 1:
+        raise UserError(
+            f'This {type(dataset).__name__} has only the class {names[0]!r:.80}, which would always score '
+            '100%. Give it class_names with two or more.'
+        )
     return names
 
 
 def _target_set(model: 'UniPerceiver', names: Sequence[str]) -> TargetSet:
     if isinstance(names, str) or not names or not all(name.strip() for name in names):
         raise UserError(f'Found the class names {names!r:.80}, expected a list of names, none of them blank.')
+    if list(names) == [str(index) for index in range(len(names))]:
+        logger.warning(
+            f"The classes have only numbers, so inputs are compared with the texts '0' to {names[-1]!r}. "
+            'To compare them with words, give the data set class_names.'
+        )
     ids, first = [model.vocabulary.encode(name) for name in names], dict[tuple[int, ...], int]()
     twins = [(names[j], names[i]) for i, row in enumerate(ids) if (j := first.setdefault(tuple(row), i)) != i]
     if twins:

@@ -1,5 +1,7 @@
 """The tokenizer, and the two tokens that the model needs beside its own."""
 
+import re
+
 from imoe.arguments import under_key
 from imoe.data.text import Tokenizer, load_tokenizer
 from imoe.errors import UserError
@@ -25,6 +27,8 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """The ids of ``text``, and the one that ends it."""
+        if re.search('[\ud800-\udfff]', text):  # How Python keeps the stray bytes of a folder's name.
+            raise UserError(f'{text!r:.80} is not UTF-8 text. Rename it.')
         end = self.tokenizer.eos_id
         ids = [*self.tokenizer.encode(text), self._size - 2 if end is None else end]
         if len(ids) > self._max_length:

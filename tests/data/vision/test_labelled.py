@@ -135,3 +135,12 @@ def test_no_python_object_is_kept_per_sample(read):
     found = read(text)
     gc.collect(0)
     assert sys.getallocatedblocks() - before < 2000 < len(found)
+
+
+def test_a_single_sample_and_a_folder_that_cannot_be_listed_are_named(tmp_path):
+    touch(tmp_path, 'cat/a.JPG')
+    with pytest.raises(UserError, match=r'a\.JPG is a single sample'):
+        read_labelled(tmp_path / 'cat/a.JPG', EXTENSIONS)
+    (tmp_path / 'knot').symlink_to('knot')
+    with pytest.raises(UserError, match=r'Cannot read .*knot'):
+        read_labelled(tmp_path, EXTENSIONS)

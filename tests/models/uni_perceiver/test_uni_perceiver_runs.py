@@ -7,6 +7,7 @@ import torch
 
 from imoe.builder import build_runner, evaluate_checkpoint, load_model
 from imoe.config import load_config
+from imoe.errors import UserError
 from tests.models.uni_perceiver.tiny import MOE, NAMES, RECIPES, logits, run_config
 from tests.parallel.runs import assert_identical_run, assert_same_run, on_ranks, train_all
 from tests.toys import records
@@ -83,6 +84,12 @@ def test_load_from_takes_the_weights_and_leaves_the_classes(alone, tmp_path):
     runner.model.train()
     runner.train()
     assert load_model(tmp_path).task().classes.names == ['dog', 'cat']
+
+
+@pytest.mark.parametrize('split', ['train', 'val'])
+def test_data_of_one_class_is_refused(tmp_path, split):
+    with pytest.raises(UserError, match="only the class 'cat'"):
+        build_runner(run_config(tmp_path, **{f'{split}_data__dataset__class_names': ['cat']}))
 
 
 def test_a_run_keeps_its_scale_under_the_cap(tmp_path):
