@@ -5,14 +5,18 @@ about 6 GB of memory.
 """
 
 import argparse
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import transformers
-from harness import describe_machine, markdown_table, time_interleaved
 from torch import Tensor, nn
 
 from imoe.models import MAE
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
+from benchmarks.harness import describe_machine, markdown_table, time_interleaved
 
 
 def update_of(model: nn.Module, loss: Callable[[], Tensor], device: str) -> Callable[[], None]:
