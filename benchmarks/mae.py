@@ -40,7 +40,7 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.batch_size, args.rounds) < 1:
         parser.error('--batch-size and --rounds must be at least 1')
-    config = transformers.ViTMAEConfig(norm_pix_loss=True, attn_implementation='sdpa')
+    config = transformers.ViTMAEConfig(norm_pix_loss=True, attn_implementation='sdpa')  # type: ignore[call-arg]
     with torch.device(args.device):
         ours, theirs = MAE(), transformers.ViTMAEForPreTraining(config)
         pixels, seed = torch.randn(args.batch_size, 3, 224, 224), torch.arange(args.batch_size)

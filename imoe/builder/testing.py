@@ -47,7 +47,12 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         model = construct_model(settings, 0)
         world.layout.check_model(model)
         executor = place_model(model, settings, 0, world)
-        load_weights(executor.model, path, strict=True)
+        if hasattr(model, 'class_names') and find(
+            Path(path)
+        ):  # The data must have the classes it was taught.
+            Checkpoint(path, optimizer=False).load_model(executor.model)
+        else:
+            load_weights(executor.model, path, strict=True)
         if _evaluates_average(settings) and find(Path(path)):
             _load_average(executor.model, path)
         seed_all('val')

@@ -1,5 +1,6 @@
 """One pass over a validation set."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from imoe.data import Loader
 from imoe.engine.executor import Executor
-from imoe.engine.tally import Tally
+from imoe.engine.tally import ROWS, Tally
 from imoe.evaluation import Metric
 from imoe.seeding import preserving_random_state, seed_all
 
@@ -48,7 +49,10 @@ class Evaluator:
                     data = executor.to_device(batch.data)
                     results = [metric.collect(predictions, data) for metric in self.metrics]
                     collected.append(((end, batch.slot), tree_map_only(Tensor, Tensor.cpu, results)))
-        values: dict[str, Any] = tally.summarize(world.sum(counts), world).metrics
+        totals = world.sum(counts)
+        values: dict[str, Any] = tally.summarize(totals, world).metrics
+        if len(totals) > 1 and not any(count for name, count in totals.items() if name != ROWS):
+            values['loss'] = math.nan  # Nothing was scored, and a loss of 0 would become the best.
         ordered = sorted(
             (item for part in world.gather(collected) for item in part), key=lambda item: item[0]
         )

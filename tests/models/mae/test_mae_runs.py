@@ -155,3 +155,16 @@ def test_the_export_command_averages_experts_only_when_asked(tmp_path, capsys):
     experts = load_model(tmp_path / 'run').encoder.layers[0].feed_forward.experts
     dense = MAE.from_pretrained(tmp_path / 'dense').encoder.layers[0].feed_forward
     torch.testing.assert_close(dense.down.weight, experts.down_weight.mean(0))
+
+
+def test_testing_refuses_data_whose_classes_stand_elsewhere_than_in_training(tmp_path):
+    config = run_config(tmp_path, True)
+    train_all([config])
+    names = load_model(tmp_path).class_names
+    config['val_data'] = config['val_data'] | dict(
+        dataset=dict(type='LabelledImages', files=str(tmp_path / 'pictures'), class_names=names[::-1])
+    )
+    (tmp_path / 'pictures' / names[0]).mkdir(parents=True)
+    Image.new('RGB', (8, 8)).save(tmp_path / 'pictures' / names[0] / 'one.png')
+    with pytest.raises(ConfigError, match='in the model'):
+        evaluate_checkpoint(config, tmp_path)
