@@ -38,9 +38,9 @@ def _private_cache(tmp_path_factory):
 def _restore_logger():
     """A run sets the level and the handlers for its whole process."""
     logger = logging.getLogger('imoe')
-    level, handlers = logger.level, list(logger.handlers)
+    handlers = list(logger.handlers)
+    logger.setLevel(logging.NOTSET)  # A fixture of a wider scope may have trained already.
     yield
-    logger.setLevel(level)
     logger.handlers[:] = handlers
 
 

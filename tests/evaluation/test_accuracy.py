@@ -51,6 +51,6 @@ def test_each_class_has_its_accuracy_and_an_absent_one_does_not_count():
 def test_unreadable_samples_are_counted_with_and_without_labels():
     metric, batches = (
         UnreadableCount(),
-        [{'labels': torch.tensor([-1, 0, -1])}, {'pixels': torch.eye(3)[:, :2]}],
+        [{'labels': torch.tensor([-1, 0, -1])}, {'readable': torch.tensor([True, True, False])}],
     )
     assert metric.compute([metric.collect(None, batch) for batch in batches]) == {'unreadable': 3}

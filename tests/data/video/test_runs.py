@@ -21,7 +21,7 @@ class ToyVideoModel(toys.ToyModel):
 
 
 @HOOKS.register_module(force=True)
-class SignalGroup(Hook):
+class SignalVideoRun(Hook):
     def after_train_iter(self, runner):
         if runner.iter == 2:
             os.killpg(os.getpid(), signal.SIGTERM)  # The run leads a group of its own.
@@ -37,7 +37,7 @@ def test_a_signal_to_the_group_loses_no_video_and_leaves_no_process(tmp_path, wo
     )
     settings = dict(model=dict(type='ToyVideoModel'), val_data=None, total_iters=8)
     settings |= dict(train_data=dict(dataset=dataset, batch_size=2, num_workers=workers))
-    config = toys.toy_config(tmp_path / 'run', **settings, custom_hooks=[dict(type='SignalGroup')])
+    config = toys.toy_config(tmp_path / 'run', **settings, custom_hooks=[dict(type='SignalVideoRun')])
     config['custom_imports'] = dict(imports=['tests.data.video.test_runs'])
     (tmp_path / 'config.py').write_text('\n'.join(f'{key} = {value!r}' for key, value in config.items()))
 
