@@ -29,10 +29,10 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     layout.check_world(size)
     model = construct_model(settings, 0, meta=True)
     layout.check_model(model)
-    solver = scaled_optimizer(settings, size // layout.model_ranks)
+    ranks, batch_size = size // layout.model_ranks, settings.train_data['batch_size']
+    solver = scaled_optimizer(settings, ranks)
     groups = plan_groups(model, solver)
     total, active = count_parameters(model)
-    ranks, batch_size = size // layout.model_ranks, settings.train_data['batch_size']
     steps = accumulation_steps(settings, ranks)
     iters, epochs = settings.length()
     hooks = arrange(build_hooks(settings, steps, hooks_for_model(model)))

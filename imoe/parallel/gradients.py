@@ -17,16 +17,14 @@ def local(tensor: Tensor) -> Tensor:
 
 def total_norm(gradients: Sequence[Tensor], order: float, world: World) -> float:
     """The norm of all ranks' gradients as one vector, each entry counted once. A collective."""
-    if world.size == 1 and not any(gradient.is_sparse for gradient in gradients):
-        return _norm([local(g) for g in gradients if g.numel()], order) if gradients else 0.0
-    by_copies = defaultdict(list)
-    for gradient in gradients:
-        if local(gradient).numel():
-            values = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
-            by_copies[_copies(gradient, world)].append(values)
-    norms = {copies: _norm(shards, order) for copies, shards in by_copies.items()}
+    held = [gradient for gradient in gradients if local(gradient).numel()]
+    shards = [gradient.coalesce().values() if gradient.is_sparse else local(gradient) for gradient in held]
     if world.size == 1:
-        return norms.get(1, 0.0)
+        return _norm(shards, order) if shards else 0.0
+    by_copies = defaultdict(list)
+    for gradient, shard in zip(held, shards, strict=True):
+        by_copies[_copies(gradient, world)].append(shard)
+    norms = {copies: _norm(group, order) for copies, group in by_copies.items()}
     parts = [part for norms_of_rank in world.gather(norms) for part in norms_of_rank.items()]
     if not all(math.isfinite(norm) for _, norm in parts):
         return sum(norm for _, norm in parts)

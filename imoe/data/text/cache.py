@@ -35,9 +35,9 @@ _SMALL_FILE_BYTES = 1 << 20
 _MAX_THREADS = 16
 
 
-def cache_dir() -> Path:
+def cache_dir(kind: str = 'text') -> Path:
     root = os.environ.get('IMOE_CACHE_DIR') or Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'imoe')
-    return Path(root).expanduser().absolute() / 'text'
+    return Path(root).expanduser().absolute() / kind
 
 
 class _Run(NamedTuple):

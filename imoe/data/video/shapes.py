@@ -99,7 +99,7 @@ def _write(folder: Path, split: str) -> None:
 
 def _folder(split: str) -> Path:
     """The clips of ``split``, written now if they are missing. Many processes may ask at once."""
-    folder = cache_dir().with_name('video') / f'moving-shapes-v{FORMAT_VERSION}' / split
+    folder = cache_dir('video') / f'moving-shapes-v{FORMAT_VERSION}' / split
     if folder.is_dir():
         return folder
     try:
