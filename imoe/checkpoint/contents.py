@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from imoe.checkpoint.base import Base
 from imoe.checkpoint.shards import local
 from imoe.checkpoint.tree import describe, walk
 from imoe.errors import RunError, UserError
@@ -22,12 +23,14 @@ class Contents:
         state: A tree of plain data and tensors that is the same on all ranks, except that its dicts may
             have different keys on different pipeline stages.
         rank_state: A tree that differs from rank to rank, such as the state of random generators.
+        base: Where the model's frozen weights came from. Those that are unchanged are then left out.
     """
 
     model: nn.Module
     optimizer: torch.optim.Optimizer | None = None
     state: Any = field(default_factory=dict)
     rank_state: Any = None
+    base: Base | None = None
 
 
 def model_tree(model: nn.Module) -> dict[str, Any]:

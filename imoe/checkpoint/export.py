@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save
+from torch import nn
 
 from imoe.checkpoint import folder
 from imoe.checkpoint.manifest import sync
@@ -23,6 +24,7 @@ def export_weights(
     checkpoint_path: str | os.PathLike[str],
     file: str | os.PathLike[str],
     replace: Mapping[str, torch.Tensor] | None = None,
+    model: nn.Module | None = None,
 ) -> None:
     """Writes the model's tensors to ``file``, holding one at a time in memory. Needs no launcher.
 
@@ -30,9 +32,10 @@ def export_weights(
         checkpoint_path: A checkpoint of any layout, or a folder whose newest whole one is taken.
         file: Replaced only once the new file is complete.
         replace: Tensors to write in place of the saved ones of the same names.
+        model: As in ``Checkpoint.weights``. It may be on the meta device.
     """
     checkpoint = Checkpoint(checkpoint_path, optimizer=False)
-    write_file(Path(file), lambda partial: _stream(checkpoint.weights(), replace or {}, partial))
+    write_file(Path(file), lambda partial: _stream(checkpoint.weights(model), replace or {}, partial))
 
 
 def write_file(target: Path, write: Callable[[Path], None]) -> None:

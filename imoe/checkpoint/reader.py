@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from imoe.checkpoint import folder, tree
+from imoe.checkpoint.base import Base, open_weights
 from imoe.checkpoint.contents import model_tree, optimized
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from imoe.checkpoint.part import Part, Weights
@@ -29,6 +30,7 @@ class Checkpoint:
         path: A checkpoint, or a ``checkpoints`` folder or work directory, whose newest whole one is taken.
         optimizer: False leaves the optimizer's files unread until ``load_optimizer`` is called, so they may
             even be absent.
+        base: Where to look for the frozen weights of a checkpoint without them, if they have been moved.
 
     Attributes:
         path: The checkpoint's own folder.
@@ -39,7 +41,13 @@ class Checkpoint:
         UserError: There is no checkpoint, it is damaged, or a later release wrote it.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        optimizer: bool = True,
+        base: str | os.PathLike[str] | None = None,
+    ) -> None:
         given, ranks = Path(path), Ranks()
         candidates = ranks.first(lambda: find(given))
         if not candidates:
@@ -65,29 +73,40 @@ class Checkpoint:
         self.world_size = manifest.world_size
         self._manifest = manifest
         self._unread = unread
+        self._moved = None if base is None else next(iter(ranks.first(lambda: find(Path(base)))), Path(base))
 
     def __repr__(self) -> str:
         return f'Checkpoint({str(self.path)!r})'
 
-    def weights(self) -> Weights:
-        """A lazy mapping from names to whole tensors, also with ``shape(name)``. Needs no other rank."""
-        return Weights(self.path)
+    def weights(self, model: nn.Module | None = None) -> Weights:
+        """A lazy mapping from names to whole tensors, also with ``shape(name)``. Needs no other rank.
+
+        ``model`` is needed only where frozen weights were left in a file that has other names than its own.
+        """
+        return open_weights(self.path, self.base(), model)
+
+    def base(self) -> Base | None:
+        """The frozen weights that were left out, and where they are now. None if it holds them all."""
+        base = Base.read(self.path)
+        if base and self._moved and not Path(base.path).exists():
+            return Base(str(self._moved.resolve()), base.tensors)
+        return base
 
     def load_model(self, model: nn.Module) -> None:
         """Fills the model in place. Its names, over all ranks, and its shapes must be the checkpoint's."""
         ranks = Ranks()
         part, targets = ranks.each(lambda: (Part(self.path, 'model'), model_tree(model)))
-        nodes = tree.entries(part.tree)
-        keys = {name: key for name, node in nodes.items() if (key := tree.tensor_key(node)) is not None}
+        nodes, weights = tree.entries(part.tree), ranks.each(lambda: self.weights(model))
+        saved = dict.fromkeys([*nodes, *weights])
         shapes = all_shapes(targets, ranks)
         reshaped = [
-            f'{name} (saved {part.shape(keys[name]) if name in keys else None}, model {shape})'
+            f'{name} (saved {weights.shape(name) if name in weights else None}, model {shape})'
             for name, shape in shapes.items()
-            if name in nodes and shape is not None and (name not in keys or part.shape(keys[name]) != shape)
+            if name in saved and shape is not None and (name not in weights or weights.shape(name) != shape)
         ]
         differences = {
-            'Not in the checkpoint': [name for name in shapes if name not in nodes],
-            'Not in the model': [name for name in nodes if name not in shapes],
+            'Not in the checkpoint': [name for name in shapes if name not in saved],
+            'Not in the model': [name for name in saved if name not in shapes],
             'Of another shape': reshaped,
         }
         if any(differences.values()):
@@ -99,7 +118,7 @@ class Checkpoint:
                 if shapes[name] is None:
                     targets[name] = part.decode(nodes[name])
                 else:
-                    part.read_into(keys[name], target)
+                    weights.read_into(name, target)
             hand_over(model, targets)
 
         ranks.each(fill)

@@ -72,6 +72,12 @@ def blocks_to_fill(tensor: torch.Tensor) -> list[Block]:
     return blocks(tensor)
 
 
+def fill(target: torch.Tensor, whole: torch.Tensor) -> None:
+    """Copies this rank's share of ``whole`` into ``target``."""
+    for offset, data in blocks_to_fill(target):
+        data.copy_(whole.detach()[window(offset, data.shape)])
+
+
 def reduced(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with any pending sum over ranks carried out, which is a collective."""
     if isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements):

@@ -3,29 +3,23 @@
 import fnmatch
 import logging
 import os
-import pickle
-import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 from imoe.checkpoint.contents import model_tree
 from imoe.checkpoint.converted import Converted
+from imoe.checkpoint.files import open_file
 from imoe.checkpoint.part import Weights
 from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.reader import Checkpoint, all_shapes, find, hand_over, listed
-from imoe.checkpoint.shards import blocks_to_fill, window
+from imoe.checkpoint.shards import fill
 from imoe.errors import ConfigError, UserError, suggest
-from imoe.pickles import read_pickle
 
 logger = logging.getLogger('imoe')
-
-_SUFFIXES = ('.safetensors', '.pth', '.pt', '.bin', '.pkl')
 
 
 @dataclass(frozen=True)
@@ -37,12 +31,16 @@ class LoadReport:
         missing: Names that only the model has.
         unexpected: Names that only the file has.
         wrong_shape: The shapes in the file and in the model, for names that both have.
+        converted: Those of ``loaded`` that were made from other tensors.
+        path: What was read: for a work directory, its newest checkpoint.
     """
 
     loaded: list[str]
     missing: list[str]
     unexpected: list[str]
     wrong_shape: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+    converted: list[str] = field(default_factory=list, compare=False)
+    path: Path | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         reshaped = [f'{name} (file {found}, model {own})' for name, (found, own) in self.wrong_shape.items()]
@@ -77,9 +75,9 @@ def load_weights(
     source: Mapping[str, torch.Tensor]
     if ranks.first(lambda: bool(find(Path(path)))):
         checkpoint = Checkpoint(path, optimizer=False)
-        source, path = ranks.each(checkpoint.weights), checkpoint.path
+        source, path = ranks.each(lambda: checkpoint.weights(model)), checkpoint.path
     else:
-        source = ranks.each(lambda: _open(model, path, shapes))
+        source = ranks.each(lambda: open_file(model, path, shapes))
 
     converted = ranks.each(lambda: Converted(source, model))
 
@@ -94,28 +92,28 @@ def load_weights(
     offered = dict.fromkeys(name for names, _, _ in surveys for name in names)
     found = {name: shape for _, some, _ in surveys for name, shape in some.items()}
     filled = {name for _, _, names in surveys for name in names}
+    made = ranks.gather({name: recipe.verb for name, recipe in converted.recipes.items()})
+    verbs = {name: verb for some in made for name, verb in some.items()}
     report = LoadReport(
         loaded=[name for name in shapes if name in filled],
         missing=[name for name in shapes if name not in filled and name not in found],
         unexpected=[name for name in offered if name not in shapes],
         wrong_shape={name: (shape, shapes[name]) for name, shape in found.items() if shape != shapes[name]},
+        converted=list(verbs),
+        path=path,
     )
     _judge(report, path, patterns, strict)
 
-    def fill() -> None:
+    def read() -> None:
         fitting = {name: target for name, target in targets.items() if found.get(name) == shapes[name]}
         for name, target in fitting.items():
             if isinstance(source, Weights) and name not in converted.recipes:
                 source.read_into(name, target)
             else:
-                whole = converted[name].detach()
-                for offset, data in blocks_to_fill(target):
-                    data.copy_(whole[window(offset, data.shape)])
+                fill(target, converted[name])
         hand_over(model, fitting)
 
-    ranks.each(fill)
-    made = ranks.gather({name: recipe.verb for name, recipe in converted.recipes.items()})
-    verbs = {name: verb for some in made for name, verb in some.items()}
+    ranks.each(read)
     if ranks.rank == 0:
         logger.info("Loaded %d of the model's %d tensors from %s.", len(report.loaded), len(shapes), path)
         for verb in dict.fromkeys(verbs.values()):
@@ -146,51 +144,3 @@ def _judge(report: LoadReport, path: Path, patterns: list[str], strict: bool) ->
         raise UserError(
             f'{path} does not fit the model, and allow_missing lacks {listed(refused)}.\n{report}'
         )
-
-
-def _open(model: nn.Module, path: Path, own: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:
-    """The weights of anything but a checkpoint, under the model's names."""
-    reader = getattr(model, 'foreign_weights', None)
-    if reader is not None and (foreign := reader(path)) is not None:
-        return foreign
-    if not path.exists():
-        raise UserError(f'Cannot load weights from {path}: it does not exist.')
-    if path.is_dir() or path.suffix not in _SUFFIXES:
-        accepted = f'a checkpoint, a work directory, or a file ending in {", ".join(_SUFFIXES)}'
-        raise UserError(f'Cannot load weights from {path}. Accepted: {accepted}.')
-    content = _read(path)
-    for key in 'model', 'state_dict', 'module':
-        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
-            content = content[key]
-    items = content.items() if isinstance(content, Mapping) else []
-    tensors = {_unwrapped(str(name), own): value for name, value in items if isinstance(value, torch.Tensor)}
-    if not tensors:
-        raise UserError(
-            f"{path} has no tensors by name, at its top or under 'model', 'state_dict' or 'module'."
-        )
-    for name, tensor in tensors.items():
-        if name in own and (tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided):
-            raise UserError(f'{name} in {path} is not an ordinary dense tensor.')
-    return model.rename_weights(tensors) if hasattr(model, 'rename_weights') else tensors  # type: ignore[operator]
-
-
-def _read(file: Path) -> Any:
-    """Maps the file into memory, so that a tensor is read only when it is used."""
-    try:
-        if file.suffix == '.safetensors':
-            return load_file(file)
-        return torch.load(file, map_location='cpu', weights_only=True, mmap=zipfile.is_zipfile(file))
-    except Exception as error:  # Damaged files raise a dozen kinds.
-        if file.suffix == '.pkl' or isinstance(error, pickle.UnpicklingError) or 'weights_only' in str(error):
-            return read_pickle(file)  # It leaves other objects inert, but reads the whole file at once.
-        reason = str(error).partition('\n')[0] or type(error).__name__
-        raise UserError(f'Cannot load weights from {file}: {reason.rstrip(".")}.') from error
-
-
-def _unwrapped(name: str, own: Mapping[str, Any]) -> str:
-    """The name without what DDP and ``torch.compile`` add, unless the model itself has that."""
-    if name not in own:
-        name = name.replace('_orig_mod.', '')
-    while name not in own and name.startswith('module.'):
-        name = name.removeprefix('module.')
-    return name

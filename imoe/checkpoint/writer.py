@@ -6,7 +6,7 @@ a tree and an index of its tensors, beside safetensors files with the blocks of 
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner, HuggingFaceStorageW
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from imoe.checkpoint import tree
+from imoe.checkpoint import base, tree
 from imoe.checkpoint.contents import Contents, model_tree, optimizer_tree, refuse_non_finite
 from imoe.checkpoint.manifest import FORMAT_VERSION, fingerprint, sync
 from imoe.checkpoint.ranks import Ranks
@@ -100,7 +100,12 @@ def make_plan(contents: Contents, ranks: Ranks) -> Plan:
     def split() -> list[_Part]:
         weights = model_tree(contents.model)
         moments = optimizer_tree(weights, contents.optimizer)
-        parts = [_Part('model', weights), _Part('optimizer', moments), _Part('state', contents.state)]
+        parts = [_Part('optimizer', moments), _Part('state', contents.state)]
+        if contents.base:
+            kept = contents.base.unchanged(weights)
+            weights = {name: value for name, value in weights.items() if name not in kept.tensors}
+            parts.append(_Part(base.PART, asdict(kept)))
+        parts.insert(0, _Part('model', weights))
         tree.check_state(contents.rank_state, 'rank_state')
         parts.append(_Part(rank_part(ranks.rank), contents.rank_state))
         refuse_non_finite(weights, moments)

@@ -1,0 +1,130 @@
+"""Checkpoints that leave out frozen weights, and read them from where the run first got them."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from imoe.checkpoint.files import open_file
+from imoe.checkpoint.folder import is_checkpoint
+from imoe.checkpoint.part import Part, Weights
+from imoe.checkpoint.shards import fill
+from imoe.checkpoint.tree import dtype_name
+from imoe.errors import UserError
+
+PART = 'base'
+
+
+@dataclass(frozen=True)
+class Base:
+    """Weights that lie elsewhere.
+
+    Attributes:
+        path: What ``load_weights`` read them from.
+        tensors: By the model's names, the ``dtype``, ``shape`` and ``crc32`` of each.
+    """
+
+    path: str
+    tensors: dict[str, dict[str, Any]]
+
+    @classmethod
+    def of(cls, model: nn.Module, path: Path, names: Iterable[str]) -> 'Base':
+        """The frozen parameters among ``names``, which have just been read from ``path``. A collective."""
+        where = path.resolve() if path.exists() else path  # It may be the name of a model on a hub.
+        return cls(str(where), _fingerprints(model.named_parameters(remove_duplicate=False), set(names)))
+
+    @classmethod
+    def read(cls, folder: Path) -> 'Base | None':
+        """That of a checkpoint, unless the checkpoint is whole."""
+        if not (folder / f'{PART}.json').exists():
+            return None
+        part = Part(folder, PART)
+        return cls(**part.decode(part.tree))
+
+    def unchanged(self, weights: Mapping[str, Any]) -> 'Base':
+        """Without what has been thawed or written to since, as a teacher's weights are. A collective."""
+        now = _fingerprints(weights.items(), set(self.tensors))
+        return Base(self.path, {name: found for name, found in now.items() if found == self.tensors[name]})
+
+
+def open_weights(folder: Path, base: Base | None, model: nn.Module | None) -> Weights:
+    """All the tensors of a checkpoint. ``model`` translates the names of a base in a foreign format."""
+    return Weights(folder) if base is None else _Completed(folder, base, model)
+
+
+class _Completed(Weights):
+    """A checkpoint's own tensors and those of its base, each of which is verified as it is read."""
+
+    def __init__(self, folder: Path, base: Base, model: nn.Module | None) -> None:
+        super().__init__(folder)
+        self._folder, self._omitted, self._model = folder, base.tensors, model
+        self._path = Path(base.path)
+
+    @cached_property
+    def _source(self) -> Mapping[str, Tensor]:
+        if is_checkpoint(self._path):
+            return open_weights(self._path, Base.read(self._path), self._model)
+        try:
+            return open_file(self._model, self._path, self._omitted)
+        except UserError as error:
+            raise self._lost(str(error)) from error
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._omitted:
+            return super().__getitem__(name)
+        # A file often has a tied tensor under one of its names only.
+        wanted = self._omitted[name]
+        twins = (other for other, found in self._omitted.items() if found == wanted)
+        for stored in name, *twins:
+            if stored in self._source:
+                tensor = self._source[stored].detach().to(self.dtype(name))
+                if _fingerprint(tensor) == wanted:
+                    return tensor
+        raise self._lost(f'Its {name} is not the one that the run started from.')
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._omitted or super().__contains__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*super().__iter__(), *self._omitted])
+
+    def __len__(self) -> int:
+        return super().__len__() + len(self._omitted)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._omitted[name]['shape']) if name in self._omitted else super().shape(name)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, self._omitted[name]['dtype']) if name in self._omitted else super().dtype(name)
+
+    def read_into(self, name: str, target: Tensor) -> None:
+        if name in self._omitted:
+            fill(target, self[name])
+        else:
+            super().read_into(name, target)
+
+    def _lost(self, problem: str) -> UserError:
+        return UserError(
+            f'The checkpoint {self._folder} holds only the tuned weights, and needs the others from '
+            f'{self._path}. {problem} Put the original back, or resume with load_from set to its new place.'
+        )
+
+
+def _fingerprints(weights: Iterable[tuple[str, Any]], names: set[str]) -> dict[str, dict[str, Any]]:
+    return {
+        name: _fingerprint(value)
+        for name, value in weights
+        if name in names and isinstance(value, nn.Parameter) and not value.requires_grad
+    }
+
+
+def _fingerprint(tensor: Tensor) -> dict[str, Any]:
+    whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+    data = whole.contiguous().reshape(-1).view(torch.uint8).numpy().data
+    return {'dtype': dtype_name(whole.dtype), 'shape': list(whole.shape), 'crc32': zlib.crc32(data)}
