@@ -41,10 +41,18 @@ def check_optimizer(cfg: Mapping[str, Any], key: str = 'optimizer') -> None:
 
 
 def freeze(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer') -> None:
-    """Turn off the gradients of the parameters that ``cfg['frozen']`` names. Call it before sharding."""
-    options, _ = read_config(cfg, key)
-    for entry in select(list_parameters(model), options.frozen, join_keys(key, 'frozen')):
-        entry.param.requires_grad_(False)
+    """Turn off the gradients that ``frozen`` names or ``trainable`` leaves out. Call it before sharding."""
+    (options, _), entries = read_config(cfg, key), list_parameters(model)
+    select(entries, options.frozen, join_keys(key, 'frozen'))  # Both refuse a pattern that matches nothing.
+    select(entries, options.trainable or (), join_keys(key, 'trainable'))
+    for entry in entries:
+        if _is_frozen(entry, cfg):
+            entry.param.requires_grad_(False)
+
+
+def _is_frozen(entry: Entry, cfg: Mapping[str, Any]) -> bool:
+    chosen = any(map(entry.matches, cfg.get('trainable') or ['*']))
+    return not chosen or any(map(entry.matches, cfg.get('frozen', ())))
 
 
 def plan_groups(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer') -> list[Group]:
@@ -104,7 +112,7 @@ def build_optimizer(
         if entry.names[0] in index_of:
             mesh = getattr(entry.param, 'device_mesh', None)
             by_mesh[index_of[entry.names[0]]].setdefault(mesh, []).append(entry)
-        elif any(map(entry.matches, cfg.get('frozen', ()))):
+        elif _is_frozen(entry, cfg):
             entry.param.requires_grad_(False)
         elif entry.param.requires_grad:
             raise ConfigError(key, f'the parameter {entry.names[0]} is in none of the planned groups.')

@@ -147,6 +147,7 @@ class Options:
     training_encoder_lr_multiply: NonNegativeFloat = 1.0
     frozen: list[str] = field(default_factory=list)
     groups: dict[str, dict] = field(default_factory=dict)
+    trainable: Patterns | None = None
 
     def make_constructor(self, recipe: Recipe) -> Any:
         target = OPTIMIZER_BUILDERS.get(self.constructor)

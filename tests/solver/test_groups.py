@@ -103,6 +103,11 @@ def test_frozen():
     assert set(settings(**cfg)) == dict(model.named_parameters()).keys() - frozen
 
 
+def test_trainable_freezes_the_rest():
+    assert set(settings(type='SGD', trainable=['head'])) == {'head.weight', 'head.bias'}
+    assert set(settings(type='SGD', trainable=['head'], frozen=['bias'])) == {'head.weight'}
+
+
 def test_tied_parameter():
     model = Model()
     model.head.weight = model.table.weight
@@ -205,6 +210,7 @@ def test_users_optimizer(register):
     ('cfg', 'message'),
     [
         (dict(frozen=['wieght']), "optimizer.frozen: 'wieght' matches no parameter.*weight, bias"),
+        (dict(trainable=['wieght']), "optimizer.trainable: 'wieght' matches no parameter"),
         (dict(frozen=['*']), 'no parameter left'),
         (
             dict(paramwise_cfg=dict(custom_keys={'x': {}})),
