@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal
 import filelock
 import numpy as np
 
+from imoe.arguments import NonNegativeInt
+from imoe.data.fraction import Share
 from imoe.data.text.cache import cache_dir
 from imoe.data.video.reader import Backend
 from imoe.data.video.videos import LabelledVideos
@@ -45,6 +47,8 @@ class MovingShapes(LabelledVideos):
         labelled: bool = True,
         transforms: Transforms = ({'type': 'Resize', 'size': (SIZE, SIZE)},),
         mixup: MixupSection | None = None,
+        fraction: Share = 1,
+        fraction_seed: NonNegativeInt = 0,
         training: bool = False,
     ) -> None:
         super().__init__(
@@ -56,6 +60,8 @@ class MovingShapes(LabelledVideos):
             labelled=labelled,
             transforms=transforms,
             mixup=mixup,
+            fraction=fraction,
+            fraction_seed=fraction_seed,
             training=training,
         )
 

@@ -15,7 +15,7 @@ from imoe.arguments import PositiveInt, arguments_of, construct, satisfies
 from imoe.data.video.annotation import read_annotation
 from imoe.data.video.reader import Backend, read_frames
 from imoe.data.video.sampling import evaluation_clips, training_clip
-from imoe.data.vision import LabelledMedia
+from imoe.data.vision import LabelledMedia, Media
 from imoe.data.vision.labelled import LabelledFiles
 from imoe.data.vision.pipeline import Mean, Std
 from imoe.errors import ConfigError
@@ -47,17 +47,12 @@ class Views:
         return [pixels.narrow(axis, offset, short) for offset in offsets]
 
 
-@DATASETS.register_module()
-class LabelledVideos(LabelledMedia):
-    """Video files. A sample's ``pixels`` are ``[T, 3, H, W]``, or ``[V, T, 3, H, W]`` with ``views``.
+class Videos(Media):
+    """The decoding of video files: ``pixels`` are ``[T, 3, H, W]``, or ``[V, T, 3, H, W]`` with ``views``.
 
-    A training clip starts at a random frame, and any other at the first. ``LabelledMedia`` describes the
-    remaining arguments.
+    A training clip starts at a random frame, and any other at the first.
 
     Args:
-        files: A folder per class, a list or a CSV, or an ``annotation.json`` as Uni-Perceiver has it.
-        subset: For an ``annotation.json``, the subset to read, such as ``'training'`` or ``'validation'``.
-        extension: For an ``annotation.json``, what to append to its names, such as ``'.mp4'``.
         frames: The frames in a clip.
         stride: The distance between them, in thirtieths of a second.
         views: The arguments of ``Views``, for evaluation on several clips and crops of each video.
@@ -86,10 +81,7 @@ class LabelledVideos(LabelledMedia):
 
     def __init__(
         self,
-        files: str | Path | None,
         *,
-        subset: str | None = None,
-        extension: str = '',
         frames: PositiveInt = 8,
         stride: PositiveInt = 32,
         views: Annotated[Mapping, arguments_of(Views)] | None = None,
@@ -101,14 +93,12 @@ class LabelledVideos(LabelledMedia):
         training: bool = False,
         **options: Any,
     ) -> None:
-        if files is not None:
-            _check_annotation_keys(files, subset, extension)
         if backend == 'decord' and not importlib.util.find_spec('decord'):
             raise ConfigError('backend', "decord is not installed. 'pyav' gives the same frames.")
-        self._subset, self._extension, self._frames, self._stride = subset, extension, frames, stride
+        self._frames, self._stride = frames, stride
         self._shuffle_frames, self._backend, self._timeout = shuffle_frames, backend, timeout
         self._views = None if views is None else construct(Views, views, 'views')
-        super().__init__(files, mean=mean, std=std, training=training, **options)
+        super().__init__(mean=mean, std=std, training=training, **options)
         if self._views:
             self._check_views(self._views)
 
@@ -154,6 +144,25 @@ class LabelledVideos(LabelledMedia):
                     'would all be the same, since the transforms give squares. End them with a Resize of the '
                     'short side.',
                 )
+
+
+@DATASETS.register_module()
+class LabelledVideos(Videos, LabelledMedia):
+    """Video files with classes. ``Videos`` and ``LabelledMedia`` describe the remaining arguments.
+
+    Args:
+        files: A folder per class, a list or a CSV, or an ``annotation.json`` as Uni-Perceiver has it.
+        subset: For an ``annotation.json``, the subset to read, such as ``'training'`` or ``'validation'``.
+        extension: For an ``annotation.json``, what to append to its names, such as ``'.mp4'``.
+    """
+
+    def __init__(
+        self, files: str | Path | None, *, subset: str | None = None, extension: str = '', **options: Any
+    ) -> None:
+        if files is not None:
+            _check_annotation_keys(files, subset, extension)
+        self._subset, self._extension = subset, extension
+        super().__init__(files=files, **options)
 
     def _find_files(
         self, files: str | Path, root: str | Path | None, class_names: Sequence[str] | None, labelled: bool

@@ -3,7 +3,15 @@
 from imoe.data.vision import augment, transforms  # noqa: F401 (they register the transforms)
 from imoe.data.vision.class_names import read_class_names
 from imoe.data.vision.images import FashionMNIST, LabelledImages
-from imoe.data.vision.media import LabelledMedia, Unreadable
+from imoe.data.vision.media import LabelledMedia, Media, Unreadable
 from imoe.data.vision.stripes import Stripes
 
-__all__ = ['FashionMNIST', 'LabelledImages', 'LabelledMedia', 'Stripes', 'Unreadable', 'read_class_names']
+__all__ = [
+    'FashionMNIST',
+    'LabelledImages',
+    'LabelledMedia',
+    'Media',
+    'Stripes',
+    'Unreadable',
+    'read_class_names',
+]

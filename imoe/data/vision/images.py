@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imoe.arguments import NonNegativeInt
+from imoe.data.fraction import Share
 from imoe.data.vision.labelled import LabelledFiles
-from imoe.data.vision.media import LabelledMedia, MixupSection, Unreadable
+from imoe.data.vision.media import LabelledMedia, Media, MixupSection, Unreadable
 from imoe.data.vision.opencv import import_mmcv
 from imoe.data.vision.pipeline import Mean, Std, Transforms
 from imoe.errors import ConfigError
@@ -22,20 +24,23 @@ from imoe.registry import DATASETS
 
 def read_image(path: str | os.PathLike) -> np.ndarray:
     """An upright RGB picture, uint8 ``[H, W, 3]``. As in the original recipes, alpha is dropped."""
-    mmcv = import_mmcv()
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise Unreadable(f'Cannot read {path}: {error.strerror}.') from None
+    return _decode(data, path)
+
+
+def _decode(data: bytes, path: str | os.PathLike) -> np.ndarray:
+    mmcv = import_mmcv()
     try:
         return mmcv.imfrombytes(data, channel_order='rgb', backend='cv2')
     except Exception as error:  # Each decoder fails in ways of its own.
         raise Unreadable(f'Cannot read {path}: it is damaged, or not an image.') from error
 
 
-@DATASETS.register_module()
-class LabelledImages(LabelledMedia):
-    """Image files. A sample's ``pixels`` are ``[3, H, W]``; ``LabelledMedia`` describes the arguments."""
+class Images(Media):
+    """The decoding of image files, whatever goes with them."""
 
     extensions = (
         '.bmp',
@@ -54,8 +59,16 @@ class LabelledImages(LabelledMedia):
     def prepare(self, path: str | os.PathLike) -> Tensor:
         return self.pipeline(read_image(path)[None])[0]
 
+    def _prepare_bytes(self, data: bytes, name: str) -> Tensor:
+        return self.pipeline(_decode(data, name)[None])[0]
+
     def _blank(self) -> Tensor:
         return torch.zeros_like(self.pipeline(np.zeros((1, 1024, 1024, 3), np.uint8))[0])
+
+
+@DATASETS.register_module()
+class LabelledImages(Images, LabelledMedia):
+    """Image files. A sample's ``pixels`` are ``[3, H, W]``; ``LabelledMedia`` describes the arguments."""
 
 
 @DATASETS.register_module()
@@ -90,6 +103,8 @@ class FashionMNIST(LabelledImages):
         mean: Mean = (0.286, 0.286, 0.286),
         std: Std = (0.353, 0.353, 0.353),
         mixup: MixupSection | None = None,
+        fraction: Share = 1,
+        fraction_seed: NonNegativeInt = 0,
         training: bool = False,
     ) -> None:
         if split is not None:
@@ -99,7 +114,7 @@ class FashionMNIST(LabelledImages):
             if len(self._images) != len(self._labels):
                 raise ConfigError('root', f'has {len(self._images)} images for {len(self._labels)} labels.')
         options = dict[str, Any](transforms=transforms, mean=mean, std=std, mixup=mixup, training=training)
-        super().__init__(split, labelled=labelled, **options)
+        super().__init__(split, labelled=labelled, fraction=fraction, fraction_seed=fraction_seed, **options)
         self.class_names = list(self._NAMES) if labelled else []
 
     def prepare(self, path: str | os.PathLike) -> Tensor:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from imoe.data.classes import number_classes
+from imoe.data.strings import Strings
 from imoe.data.vision.lists import Entry, read_list
 from imoe.errors import UserError
 
@@ -39,18 +40,17 @@ class LabelledFiles:
         labelled: bool = True,
     ) -> None:
         self.root = os.path.abspath(root)
-        self._text, self._ends = bytearray(), array('q', [0])
+        self._paths = Strings()
         codes, found, lines = array('i'), dict[str, int](), dict[str, int]()
         for path, label, line in entries:
-            self._text += path.encode('utf-8', 'surrogateescape')
-            self._ends.append(len(self._text))
+            self._paths.append(path)
             if label not in found:
                 found[label], lines[label] = len(found), line
             codes.append(found[label])
 
         self.labels: np.ndarray | None = None
         self.class_names: list[str] = []
-        digest = hashlib.blake2b(self._text, digest_size=8)
+        digest = hashlib.blake2b(self._paths.data, digest_size=8)
         if labelled:
             places = {label: (source, line) for label, line in lines.items()}
             self.class_names, classes = number_classes(places, class_names)
@@ -59,11 +59,10 @@ class LabelledFiles:
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._paths)
 
     def path(self, index: int) -> str:
-        name = self._text[self._ends[index] : self._ends[index + 1]]
-        return os.path.join(self.root, os.fsdecode(bytes(name)))
+        return os.path.join(self.root, self._paths[index])
 
 
 def read_labelled(

@@ -16,6 +16,7 @@ Entry = tuple[str, str, int]
 """A path, its label as written, and the number of its line (0 if it has none)."""
 
 _LABEL_COLUMNS = ('label', 'labels', 'class', 'category', 'target')
+_IMAGENET_22K = re.compile(r'\s*(n[0-9]{8})\s+([0-9]+)\s+([0-9]+)\s*')  # Synset, picture, class.
 
 
 def read_list(path: Path, root: Path, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
@@ -27,6 +28,10 @@ def read_list(path: Path, root: Path, extensions: Collection[str], labelled: boo
         labelled: Whether each entry must have a label. Otherwise the labels given are empty.
     """
     lines = read_lines(path)
+    if _IMAGENET_22K.fullmatch(next(filter(str.strip, lines), '')):
+        for index, line in enumerate(lines):
+            if short := _IMAGENET_22K.fullmatch(line):
+                lines[index] = f'{short[1]}/{short[1]}_{short[2]}.JPEG {short[3]}'
     ending = re.compile(f'(?:{"|".join(map(re.escape, extensions))})(?=$|[\\s"\',;|])', re.IGNORECASE)
     numbers = (n for n, line in enumerate(lines, 1) if line.strip(BLANK) and not line.startswith('# '))
     above = []

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from torch import Tensor
 
+from imoe.arguments import NonNegativeInt
+from imoe.data.fraction import Share
 from imoe.data.vision.images import LabelledImages, read_image
 from imoe.data.vision.labelled import LabelledFiles
 from imoe.data.vision.media import MixupSection
@@ -42,10 +44,20 @@ class Stripes(LabelledImages):
         labelled: bool = True,
         transforms: Transforms = (),
         mixup: MixupSection | None = None,
+        fraction: Share = 1,
+        fraction_seed: NonNegativeInt = 0,
         training: bool = False,
     ) -> None:
         self._split = str(split)
-        super().__init__(split, labelled=labelled, transforms=transforms, mixup=mixup, training=training)
+        super().__init__(
+            split,
+            labelled=labelled,
+            transforms=transforms,
+            mixup=mixup,
+            fraction=fraction,
+            fraction_seed=fraction_seed,
+            training=training,
+        )
 
     def prepare(self, path: str | os.PathLike) -> Tensor:
         """Any picture is first made 32 x 32, like those of the data set."""

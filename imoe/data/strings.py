@@ -1,0 +1,23 @@
+"""Many strings in little memory."""
+
+from array import array
+from collections.abc import Iterable
+
+
+class Strings:
+    """A list of strings in two arrays. Reading a Python object writes to it, so workers would copy those."""
+
+    def __init__(self, strings: Iterable[str] = ()) -> None:
+        self.data, self.ends = bytearray(), array('q', [0])
+        for string in strings:
+            self.append(string)
+
+    def append(self, string: str) -> None:
+        self.data += string.encode('utf-8', 'surrogateescape')
+        self.ends.append(len(self.data))
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def __getitem__(self, index: int) -> str:
+        return self.data[self.ends[index] : self.ends[index + 1]].decode('utf-8', 'surrogateescape')
