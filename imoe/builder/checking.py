@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from imoe.arguments import construct
-from imoe.builder.data import check_data
+from imoe.builder.data import check_data, task_names
 from imoe.builder.hooks import check_hooks
 from imoe.builder.model import check_model
 from imoe.builder.rates import check_scaling
@@ -42,6 +42,8 @@ def _check(values: dict[str, Any], training: bool) -> Settings:
         for key in ('train_data', 'optimizer'):
             if getattr(settings, key) is None:
                 raise ConfigError(key, 'is required for training.')
+        if task_names(settings, 'train_data') and not settings.by_iter:
+            raise ConfigError('by_iter', 'must be True, with total_iters: a mix of tasks has no epochs.')
         settings.length()
         check_scaling(settings)
         dump_config(values)

@@ -1,21 +1,27 @@
 """The sections ``train_data``, ``val_data`` and ``test_data``."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from imoe.arguments import NonNegativeInt, PositiveInt, construct, under_key
+from imoe.arguments import NonNegativeInt, PositiveInt, construct, satisfies, under_key
 from imoe.config.settings import Section, Settings, refuse_replaced
 from imoe.data import Loader
+from imoe.data.loader import check_dataset
+from imoe.data.mixture import Mixture, Sampling, Source
 from imoe.data.vision import LabelledMedia
-from imoe.engine.evaluator import Evaluator
+from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.errors import ConfigError
 from imoe.evaluation.unreadable import UnreadableCount
 from imoe.parallel import World
 from imoe.registry import DATASETS, METRICS
+from imoe.seeding import seed_all
 
 logger = logging.getLogger('imoe')
+
+Datasets = Mapping[str | None, Any]  # By task. A section without tasks has its one data set under None.
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,39 @@ class _TestData(_ValData):
     is_run_eval: bool = True
 
 
-_SCHEMAS = {'train_data': _TrainData, 'val_data': _ValData, 'test_data': _TestData}
+@dataclass(frozen=True)
+class _TrainTask:
+    dataset: Section
+    batch_size: PositiveInt
+    weight: Annotated[float, satisfies(lambda x: 0 < x < math.inf, 'a number above 0')] = 1.0
+    shuffle: bool = True
+
+
+@dataclass(frozen=True)
+class _Tasks:
+    tasks: dict[str, Section | None]  # None takes out a task that a base config has.
+
+
+@dataclass(frozen=True)
+class _TrainTasks(_Tasks):
+    sampling: Sampling = 'weighted'
+    together: bool = False
+    global_micro_batches: PositiveInt | None = None
+    num_workers: NonNegativeInt = 0
+    pin_memory: bool | None = None
+
+
+@dataclass(frozen=True)
+class _TestTasks(_Tasks):
+    is_run_eval: bool = True
+
+
+# The schemas of a section with one data set, of a section with tasks, and of each of those tasks.
+SECTIONS = {
+    'train_data': (_TrainData, _TrainTasks, _TrainTask),
+    'val_data': (_ValData, _Tasks, _ValData),
+    'test_data': (_TestData, _TestTasks, _ValData),
+}
 _REPLACED = {
     'samples_per_gpu': 'Use batch_size.',
     'workers_per_gpu': 'Use num_workers.',
@@ -53,16 +91,53 @@ _REPLACED = {
 
 
 def check_data(settings: Settings) -> None:
-    for key in _SCHEMAS:
-        if getattr(settings, key) is not None:
-            data = _read(settings, key)
-            DATASETS.check(data.dataset, f'{key}.dataset', _supplied(data, key))
+    for key in SECTIONS:
+        for task, data in read_parts(settings, key).items() if getattr(settings, key) is not None else ():
+            where = _where(key, task)
+            DATASETS.check(data.dataset, f'{where}.dataset', _supplied(data, where))
             for index, metric in enumerate(getattr(data, 'metrics', ())):
-                METRICS.check(metric, f'{key}.metrics[{index}]')
+                METRICS.check(metric, f'{where}.metrics[{index}]')
+            if getattr(data, 'weight', 1) != 1 and read_section(settings, key).sampling == 'round_robin':
+                raise ConfigError(f'{where}.weight', "has no effect with sampling='round_robin'. Use 1.")
     if settings.by_iter and (settings.train_data or {}).get('drop_last'):
         raise ConfigError('train_data.drop_last', 'has no effect with by_iter, where every update is full.')
     if settings.eval_iter_period and not validation_key(settings):
         raise ConfigError('eval_iter_period', 'has no effect without val_data. Set it to None.')
+
+
+def read_section(settings: Settings, key: str) -> Any:
+    section = getattr(settings, key)
+    refuse_replaced(section, key, _REPLACED)
+    if 'tasks' not in section:
+        return construct(SECTIONS[key][0], section, key)
+    for name in sorted(section.keys() & {'dataset', 'batch_size', 'metrics', 'shuffle'}):
+        problem = 'cannot stand beside tasks: give each task its own. _delete_=True drops what a base has.'
+        raise ConfigError(f'{key}.{name}', problem)
+    if key == 'train_data' and 'global_batch_size' in section:
+        raise ConfigError(f'{key}.global_batch_size', 'varies with the tasks. Use global_micro_batches.')
+    return construct(SECTIONS[key][1], section, key)
+
+
+def read_parts(settings: Settings, key: str) -> dict[Any, Any]:
+    """What describes each data set of a section, by task, or under None."""
+    data = read_section(settings, key)
+    if not isinstance(data, _Tasks):
+        return {None: data}
+    tasks = {name: section for name, section in data.tasks.items() if section is not None}
+    if not tasks:
+        raise ConfigError(
+            f'{key}.tasks', 'found none, expected dict(NAME=dict(dataset=..., batch_size=...)).'
+        )
+    for name, section in tasks.items():
+        if not (isinstance(name, str) and name) or '/' in name:
+            raise ConfigError(f'{key}.tasks', f'found the name {name!r}, expected a string without a slash.')
+        refuse_replaced(section, _where(key, name), _REPLACED)
+    return {name: construct(SECTIONS[key][2], section, _where(key, name)) for name, section in tasks.items()}
+
+
+def task_names(settings: Settings, key: str) -> list[str]:
+    """Empty for a section with one data set, or none."""
+    return list(read_parts(settings, key)) if 'tasks' in (getattr(settings, key) or {}) else []
 
 
 def validation_key(settings: Settings) -> str | None:
@@ -74,93 +149,117 @@ def validation_key(settings: Settings) -> str | None:
 
 def accumulation_steps(settings: Settings, data_ranks: int) -> int:
     """Micro-batches per rank and update."""
-    data, given = _read(settings, 'train_data'), settings.gradient_accumulation_steps
-    if data.global_batch_size is None:
+    data, given = read_section(settings, 'train_data'), settings.gradient_accumulation_steps
+    name, at_once, product = 'global_micro_batches', data_ranks, f'{data_ranks} data-parallel ranks'
+    if not isinstance(data, _Tasks):
+        name, at_once = 'global_batch_size', data.batch_size * data_ranks
+        product = f'batch_size {data.batch_size} x {product}'
+    if (total := getattr(data, name)) is None:
         return given or 1
-    at_once = data.batch_size * data_ranks
-    steps, rest = divmod(data.global_batch_size, at_once)
-    product = f'batch_size {data.batch_size} x {data_ranks} data-parallel ranks'
+    steps, rest = divmod(total, at_once)
     if rest:
         fitting = ' or '.join(str(n * at_once) for n in (steps, steps + 1) if n)
-        problem = f'found {data.global_batch_size}, expected a multiple of {product}, such as {fitting}.'
-        raise ConfigError('train_data.global_batch_size', problem)
+        problem = f'found {total}, expected a multiple of {product}, such as {fitting}.'
+        raise ConfigError(f'train_data.{name}', problem)
     if given not in (None, steps):
-        problem = (
-            f'found {given}, but global_batch_size {data.global_batch_size} over {product} makes {steps}.'
-        )
+        problem = f'found {given}, but {name} {total} over {product} makes {steps}.'
         raise ConfigError('gradient_accumulation_steps', f'{problem} Set one of the two to None.')
     return steps
 
 
-def build_train_loader(settings: Settings, seed: int, world: World) -> Loader:
-    data = _read(settings, 'train_data')
+def build_train_loader(settings: Settings, seed: int, world: World) -> Loader | Mixture:
+    key = 'train_data'
+    data = read_section(settings, key)
     options = dict(
-        accumulation=accumulation_steps(settings, world.data_ranks),
-        by_epoch=not settings.by_iter,
-        shuffle=data.shuffle,
-        drop_last=data.drop_last,
-        seed=seed,
+        accumulation=accumulation_steps(settings, world.data_ranks), seed=seed, **_reading(data, key, world)
     )
-    return _build_loader(data, 'train_data', world, options)
+    if not isinstance(data, _TrainTasks):
+        options |= dict(by_epoch=not settings.by_iter, shuffle=data.shuffle, drop_last=data.drop_last)
+        dataset = _build_dataset(data, key)
+        with under_key(key):
+            return Loader(dataset, data.batch_size, **options)
+    sources = {}
+    for task, part in read_parts(settings, key).items():
+        seed_all(seed, 'data', task)
+        dataset = _build_dataset(part, _where(key, task))
+        sources[task] = Source(dataset, part.batch_size, part.weight, part.shuffle)
+    return Mixture(sources, sampling=data.sampling, together=data.together, **options)
 
 
-def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator:
+def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator | TaskEvaluator:
     """Random masks and crops of validation data ignore the run's seed, so that runs can be compared."""
-    data = _read(settings, key)
-    metrics = [METRICS.build(metric, f'{key}.metrics[{index}]') for index, metric in enumerate(data.metrics)]
-    loader = _build_loader(data, key, world, dict(by_epoch=True, shuffle=False))
-    if isinstance(loader.dataset, LabelledMedia):
-        metrics.append(UnreadableCount())
-    return Evaluator(loader, metrics)
-
-
-def bind_datasets(model: Any, training: Loader | None, evaluation: Loader | None) -> None:
-    """Show the data sets to a model that has ``bind_datasets(training, evaluation)``. Either may be None."""
-    if hasattr(model, 'bind_datasets'):
-        model.bind_datasets(
-            *(None if loader is None else loader.dataset for loader in (training, evaluation))
+    evaluators = {}
+    for task, data in read_parts(settings, key).items():
+        seed_all('val')
+        where = _where(key, task)
+        metrics = [METRICS.build(metric, f'{where}.metrics[{i}]') for i, metric in enumerate(data.metrics)]
+        dataset = _build_dataset(data, where)
+        loader = Loader(
+            dataset, data.batch_size, by_epoch=True, shuffle=False, **_reading(data, where, world)
         )
+        if isinstance(dataset, LabelledMedia):
+            metrics.append(UnreadableCount())
+        evaluators[task] = Evaluator(loader, metrics, task)
+    return evaluators.get(None) or TaskEvaluator(evaluators)
 
 
-def check_vocabulary(model: Any, loader: Loader, key: str) -> None:
+def datasets_of(reader: Loader | Mixture | Evaluator | TaskEvaluator | None) -> Datasets:
+    if isinstance(reader, Mixture):
+        return {task: source.dataset for task, source in reader.sources.items()}
+    if isinstance(reader, TaskEvaluator):
+        return {task: evaluator.loader.dataset for task, evaluator in reader.evaluators.items()}
+    if isinstance(reader, Evaluator):
+        return {None: reader.loader.dataset}
+    return {} if reader is None else {None: reader.dataset}
+
+
+def bind_datasets(model: Any, training: Datasets, evaluation: Datasets) -> None:
+    """Show the data sets to a model that has ``bind_datasets(training, evaluation)``, task by task."""
+    for task in {**training, **evaluation} if hasattr(model, 'bind_datasets') else ():
+        named = {} if task is None else {'task': task}
+        model.bind_datasets(training.get(task), evaluation.get(task), **named)
+
+
+def check_vocabulary(model: Any, datasets: Datasets, key: str) -> None:
     """Refuse data whose token ids or classes are not the model's."""
-    if isinstance(loader.dataset, LabelledMedia):
-        with under_key(f'{key}.dataset'):
-            loader.dataset.check_classes(
-                getattr(model, 'class_names', None), getattr(model, 'num_classes', None)
-            )
-    own, needed = getattr(model, 'vocab_size', None), getattr(loader.dataset, 'vocab_size', None)
-    if own and needed and own < needed:
-        raise ConfigError('model.vocab_size', f'found {own}, but the tokenizer of {key} has {needed} tokens.')
+    for task, dataset in datasets.items():
+        where = _where(key, task)
+        if isinstance(dataset, LabelledMedia):
+            with under_key(f'{where}.dataset'):
+                dataset.check_classes(
+                    getattr(model, 'class_names', None), getattr(model, 'num_classes', None)
+                )
+        own, needed = getattr(model, 'vocab_size', None), getattr(dataset, 'vocab_size', None)
+        if own and needed and own < needed:
+            problem = f'found {own}, but the tokenizer of {where} has {needed} tokens.'
+            raise ConfigError('model.vocab_size', problem)
 
 
-def _read(settings: Settings, key: str) -> Any:
-    refuse_replaced(getattr(settings, key), key, _REPLACED)
-    return construct(_SCHEMAS[key], getattr(settings, key), key)
+def _where(key: str, task: str | None) -> str:
+    return key if task is None else f'{key}.tasks.{task}'
 
 
-def _supplied(data: _Data, key: str) -> dict[str, bool]:
+def _supplied(data: Any, where: str) -> dict[str, bool]:
     """Images and videos are read differently for training, and the section already says which it is."""
-    target, _ = DATASETS.lookup(data.dataset, f'{key}.dataset')
+    target, _ = DATASETS.lookup(data.dataset, f'{where}.dataset')
     is_media = isinstance(target, type) and issubclass(target, LabelledMedia)
-    return {'training': key == 'train_data'} if is_media else {}
+    return {'training': where.startswith('train_data')} if is_media else {}
 
 
-def _build_loader(data: _Data, key: str, world: World, options: dict[str, Any]) -> Loader:
+def _build_dataset(data: Any, where: str) -> Any:
     try:
-        dataset = DATASETS.build(data.dataset, f'{key}.dataset', **_supplied(data, key))
+        dataset = DATASETS.build(data.dataset, f'{where}.dataset', **_supplied(data, where))
     except OSError as error:
-        raise ConfigError(f'{key}.dataset', str(error)) from error
+        raise ConfigError(f'{where}.dataset', str(error)) from error
+    with under_key(where):
+        check_dataset(dataset)
+    return dataset
+
+
+def _reading(data: Any, where: str, world: World) -> dict[str, Any]:
     if data.pin_memory and not data.num_workers:
-        logger.warning(f'{key}.pin_memory has no effect without num_workers.')
+        logger.warning(f'{where}.pin_memory has no effect without num_workers.')
     pin_memory = world.device.type == 'cuda' if data.pin_memory is None else data.pin_memory
-    with under_key(key):
-        return Loader(
-            dataset,
-            data.batch_size,
-            num_workers=data.num_workers,
-            pin_memory=pin_memory,
-            rank=world.data_rank,
-            ranks=world.data_ranks,
-            **options,
-        )
+    return dict(
+        num_workers=data.num_workers, pin_memory=pin_memory, rank=world.data_rank, ranks=world.data_ranks
+    )

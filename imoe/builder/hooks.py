@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from imoe.arguments import check_value, construct, parameters_of, under_key
-from imoe.builder.data import validation_key
+from imoe.builder.data import task_names, validation_key
 from imoe.config.settings import LogSettings, Section, Settings, refuse_replaced
 from imoe.engine import Hook, hooks
 from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
@@ -60,12 +60,14 @@ def build_hooks(settings: Settings, accumulation: int, for_model: Sequence[Hook]
 def _built_in_hooks(settings: Settings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
     log = LogSettings(**settings.log_config or {})
     refuse_replaced(settings.checkpoint_config or {}, 'checkpoint_config', _REPLACED)
+    tasks = task_names(settings, 'train_data')
     return [
         hooks.TimerHook(log.period),
         _lr_updater(settings, accumulation),
         _optimizer_hook(settings),
         *for_model,  # They must know whether the step was skipped.
         *([hooks.EvalHook(settings.eval_iter_period)] if validation_key(settings) else []),
+        *([hooks.TaskMeansHook(tasks, log.period)] if tasks else []),
         hooks.TextLoggerHook(log.period),
         hooks.JSONLoggerHook(log.period),
         *([hooks.TensorboardLoggerHook(log.period)] if log.tensorboard else []),

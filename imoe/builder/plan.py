@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from imoe.builder.checking import check_config
-from imoe.builder.data import accumulation_steps
+from imoe.builder.data import accumulation_steps, read_parts, read_section
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.memory import Memory, plan_memory
 from imoe.builder.model import construct_model
 from imoe.builder.rates import scaled_optimizer
+from imoe.builder.tasks import check_tasks
 from imoe.builder.world import read_layout
 from imoe.config import Config
+from imoe.config.settings import Settings
 from imoe.engine.hook import arrange
 from imoe.layers import count_parameters
 from imoe.solver import build_optimizer, build_schedule, plan_groups
@@ -23,13 +25,14 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
         world_size: By default, the fewest ranks that the layout takes.
     """
     settings = check_config(config)
-    assert settings.optimizer is not None and settings.train_data is not None
+    assert settings.optimizer is not None
     layout = read_layout(settings)
     size = world_size or layout.fewest_ranks
     layout.check_world(size)
     model = construct_model(settings, 0, meta=True)
     layout.check_model(model)
-    ranks, batch_size = size // layout.model_ranks, settings.train_data['batch_size']
+    check_tasks(model, settings, layout, size)
+    ranks = size // layout.model_ranks
     solver = scaled_optimizer(settings, ranks)
     groups = plan_groups(model, solver)
     total, active = count_parameters(model)
@@ -44,12 +47,26 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
         'parameters': f'{total:,} in total, {active:,} active',
         'optimizer': f'{settings.optimizer["type"]}, parameter groups: {len(groups)}',
         'layout': layout.describe(size),
-        'batch': f'{batch_size * steps * ranks} = {batch_size} x {steps} accumulated x {ranks} data-parallel',
+        **_describe_batch(settings, steps, ranks),
         'length': f'{iters:,} iterations' if iters else f'{epochs} epochs',
         'hooks': ', '.join(hook.name for hook in hooks),
         'memory': _describe_memory(plan_memory(model, settings, groups, layout, size)),
     }
     return '\n'.join(f'{name + ":":<12}{text}' for name, text in rows.items())
+
+
+def _describe_batch(settings: Settings, steps: int, ranks: int) -> dict[str, str]:
+    data, parts = read_section(settings, 'train_data'), read_parts(settings, 'train_data')
+    split = f'{steps} accumulated x {ranks} data-parallel'
+    if None in parts:
+        return {'batch': f'{data.batch_size * steps * ranks} = {data.batch_size} x {split}'}
+    total, width = sum(part.weight for part in parts.values()), max(map(len, parts)) + 2
+    lines = [
+        f'  {task + ":":<{width}}{own.weight / total:6.1%} of the micro-batches, batch size {own.batch_size}'
+        for task, own in parts.items()
+    ]
+    sampling = f'{data.sampling}, one for each {"update" if data.together else "micro-batch"}'
+    return {'batch': f'{steps * ranks} micro-batches = {split}', 'tasks': '\n'.join([sampling, *lines])}
 
 
 def _describe_memory(ranks: list[Memory]) -> str:

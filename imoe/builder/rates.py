@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from imoe.arguments import PositiveInt, construct
-from imoe.builder.data import accumulation_steps
+from imoe.builder.data import accumulation_steps, read_parts
 from imoe.config.settings import Section, Settings
 from imoe.errors import ConfigError
 
@@ -17,16 +17,25 @@ def check_scaling(settings: Settings) -> None:
     if settings.auto_scale_lr is not None:
         construct(_AutoScale, settings.auto_scale_lr, 'auto_scale_lr')
         _scaled(settings.optimizer or {}, 1, 'optimizer')
+        _batch_size(settings)
 
 
 def scaled_optimizer(settings: Settings, data_ranks: int) -> Section:
     """The ``optimizer`` section, with the rates that this many data-parallel ranks train at."""
-    assert settings.optimizer is not None and settings.train_data is not None
+    assert settings.optimizer is not None
     if settings.auto_scale_lr is None:
         return settings.optimizer
     base = settings.auto_scale_lr['base_batch_size']
-    batch_size = settings.train_data['batch_size'] * accumulation_steps(settings, data_ranks) * data_ranks
+    batch_size = _batch_size(settings) * accumulation_steps(settings, data_ranks) * data_ranks
     return _scaled(settings.optimizer, batch_size / base, 'optimizer')
+
+
+def _batch_size(settings: Settings) -> int:
+    size, *others = sorted({part.batch_size for part in read_parts(settings, 'train_data').values()})
+    if others:
+        problem = f'needs one batch size, but those of the tasks run from {size} to {others[-1]}.'
+        raise ConfigError('auto_scale_lr', f'{problem} Set it to None, and choose optimizer.lr yourself.')
+    return size
 
 
 def _scaled(section: Section, factor: float, key: str) -> Section:

@@ -15,6 +15,7 @@ from imoe.arguments import parameters_of
 from imoe.builder import data
 from imoe.builder.checking import check_config
 from imoe.builder.model import construct_model, place_model
+from imoe.builder.tasks import check_task_names
 from imoe.builder.world import choose_device, joining_world
 from imoe.checkpoint import Checkpoint, load_weights
 from imoe.checkpoint.reader import find
@@ -26,7 +27,6 @@ from imoe.errors import ConfigError, UserError
 from imoe.logs import log_to_console
 from imoe.parallel import World
 from imoe.registry import DATASETS, HOOKS, MODELS
-from imoe.seeding import seed_all
 
 logger = logging.getLogger('imoe')
 
@@ -46,6 +46,7 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
         model = construct_model(settings, 0)
         world.layout.check_model(model)
+        check_task_names(model, settings, key, world.layout)
         executor = place_model(model, settings, 0, world)
         if hasattr(model, 'class_names') and find(
             Path(path)
@@ -55,10 +56,9 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
             load_weights(executor.model, path, strict=True)
         if _evaluates_average(settings) and find(Path(path)):
             _load_average(executor.model, path)
-        seed_all('val')
         evaluator = data.build_evaluator(settings, key, world)
-        data.check_vocabulary(executor.model, evaluator.loader, key)
-        data.bind_datasets(executor.model, None, evaluator.loader)
+        data.check_vocabulary(executor.model, data.datasets_of(evaluator), key)
+        data.bind_datasets(executor.model, {}, data.datasets_of(evaluator))
         logger.info(f'ops: {ops.backend(world.device)}')
         return evaluator(executor)
 
@@ -103,8 +103,9 @@ def saved_config(path: str | os.PathLike) -> dict[str, Any]:
 
 def saved_tokenizer(path: str | os.PathLike) -> str | None:
     """The tokenizer that a checkpoint's training data names, or else the default of its data set class."""
-    section = Checkpoint(path, optimizer=False).state(at=('config', 'train_data', 'dataset'))
-    if section.get('dictionary'):  # It renumbers the tokens, so the tokenizer's ids are not the model's.
+    section = Checkpoint(path, optimizer=False).state(at=('config', 'train_data')).get('dataset')
+    # Tasks may each have their own, and a dictionary renumbers the tokens.
+    if section is None or section.get('dictionary'):
         return None
     cls = DATASETS.get(section['type'])
     parameter = parameters_of(cls)[0].get('tokenizer') if cls else None

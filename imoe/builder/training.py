@@ -1,5 +1,6 @@
 """Build a Runner that starts or continues the run of a config."""
 
+import dataclasses
 import logging
 import os
 import secrets
@@ -16,12 +17,15 @@ from imoe.builder.checking import as_config, check_config
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.rates import scaled_optimizer
 from imoe.builder.restarts import is_restart, note_launch
+from imoe.builder.tasks import check_tasks
 from imoe.builder.work_dir import claiming, copy_records, write_config
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, CheckpointStore
 from imoe.checkpoint.ranks import Ranks
 from imoe.config import Config
 from imoe.config.settings import Settings
+from imoe.data import Loader
+from imoe.data.mixture import Mixture
 from imoe.engine import Runner
 from imoe.engine.hooks.teacher import has_teacher, start_teacher
 from imoe.engine.state import restore, saved_position
@@ -101,18 +105,20 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
     solver = scaled_optimizer(settings, world.data_ranks)
     network = model.construct_model(settings, config.seed)
     world.layout.check_model(network)
+    check_tasks(network, settings, world.layout, world.size)
     groups = plan_groups(network, solver)  # On the whole model, before any of it is sharded.
     total, active = count_parameters(network)
 
     seed_all(config.seed, 'data')
     loader = data.build_train_loader(settings, config.seed, world)
-    data.check_vocabulary(network, loader, 'train_data')
+    data.check_vocabulary(network, data.datasets_of(loader), 'train_data')
     evaluator = None
     if key := data.validation_key(settings):
-        seed_all('val')
         evaluator = data.build_evaluator(settings, key, world)
-        data.check_vocabulary(network, evaluator.loader, key)
-    data.bind_datasets(network, loader, evaluator.loader if evaluator else None)
+        data.check_vocabulary(network, data.datasets_of(evaluator), key)
+    data.bind_datasets(network, data.datasets_of(loader), data.datasets_of(evaluator))
+    if isinstance(loader, Mixture):  # A task leaves the parameters of the others without a gradient.
+        settings = dataclasses.replace(settings, find_unused_parameters=True)
 
     for_model = hooks_for_model(network)
     executor = model.place_model(network, settings, config.seed, world)
@@ -125,7 +131,7 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
             start_teacher(executor.model, set(loaded))
 
     iters, epochs = settings.length()
-    if epochs:
+    if epochs and isinstance(loader, Loader):
         done, position = saved_position(checkpoint, loader) if checkpoint else (0, 0)
         iters = done + loader.count_updates(position, epochs)
     assert iters is not None
@@ -136,6 +142,12 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
     logger.info(f'layout: {world.layout.describe(world.size)}, {torch.get_num_threads()} threads each')
     logger.info(f'model: {type(network).__name__}, {total:,} parameters, {active:,} active')
     logger.info(f'data: {loader.size:,} samples, {loader.global_batch_size} an update, {iters:,} updates')
+    if isinstance(loader, Mixture):
+        for task, source in loader.sources.items():
+            share = f'{loader.shares[task]:.1%} of the micro-batches'
+            logger.info(
+                f'task {task}: {len(source.dataset):,} samples, {source.batch_size} at a time, {share}'
+            )
     if settings.auto_scale_lr:
         logger.info(f'rate: {solver["lr"]:g}, scaled to that batch size')
     logger.info(f'ops: {ops.backend(world.device)}')

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,11 +29,27 @@ class MicroBatch(NamedTuple):
     rows: int
     slot: int
 
+    @property
+    def task(self) -> None:
+        """It belongs to none, unlike a ``TaskBatch``."""
+
+
+class TaskBatch(NamedTuple):
+    """A ``MicroBatch`` of one task among several. The model is told which, as ``task=name``."""
+
+    data: Any
+    rows: int
+    slot: int
+    task: str
+
+
+Batch = MicroBatch | TaskBatch
+
 
 class Update(NamedTuple):
     """This rank's micro-batches for one update, the samples on all ranks, and the position afterwards."""
 
-    micro_batches: list[MicroBatch]
+    micro_batches: Sequence[Batch]
     samples: int
     end: int
 
@@ -69,10 +85,7 @@ class Loader:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        if not (hasattr(dataset, '__len__') and hasattr(type(dataset), '__getitem__')):
-            raise ConfigError(
-                'dataset', 'needs __len__ and __getitem__: an exact resume jumps to a position.'
-            )
+        check_dataset(dataset)
         self.dataset, self.batch_size, self.accumulation, self.by_epoch = (
             dataset,
             batch_size,
@@ -81,13 +94,11 @@ class Loader:
         )
         self.size = len(dataset)
         self.global_batch_size = batch_size * accumulation * ranks
-        if not self.size:
-            raise ConfigError('dataset', 'has no samples.')
         if drop_last and by_epoch and self.size < self.global_batch_size:
             raise ConfigError('drop_last', f'leaves nothing: {self.size} samples do not fill one update.')
         self._drop_last, self._num_workers, self._pin_memory = drop_last, num_workers, pin_memory
         self._rank, self._ranks = rank, ranks
-        self._reader = _Reader(dataset, SampleOrder(self.size, seed, shuffle), seed)
+        self._reader = Reader(dataset, seed, shuffle)
 
     def count_updates(self, start: int, epochs: int) -> int:
         """How many updates lead from position ``start`` to the end of epoch number ``epochs``."""
@@ -99,7 +110,7 @@ class Loader:
     def updates(self, start: int, count: int) -> Generator[Update, None, None]:
         """Read ``count`` updates from position ``start`` on. Nothing before it is touched."""
         jobs = (job for span in self._spans(start, count) for job in self._jobs(*span[:2]))
-        batches = self._read_in_workers(jobs) if self._num_workers else (self._reader[job] for job in jobs)
+        batches = read_jobs(self._reader, jobs, self._num_workers, self.accumulation, self._pin_memory)
         try:
             for first, stop, end in self._spans(start, count):
                 yield Update([next(batches) for _ in self._slots(stop - first)], stop - first, end)
@@ -125,59 +136,80 @@ class Loader:
         rounds = -(-samples // (self.batch_size * self._ranks))
         return range(self._rank, rounds * self._ranks, self._ranks)
 
-    def _jobs(self, start: int, stop: int) -> Iterator['_Job']:
+    def _jobs(self, start: int, stop: int) -> Iterator['Job']:
         for slot in self._slots(stop - start):
             positions = range(start, stop)[slot * self.batch_size :][: self.batch_size]
-            yield _Job(positions or range(start, stop)[: self.batch_size], len(positions), slot)
-
-    def _read_in_workers(self, jobs: Iterable['_Job']) -> Generator[MicroBatch, None, None]:
-        loader: DataLoader = DataLoader(
-            _Guarded(self._reader),  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=jobs,
-            collate_fn=_unchanged,
-            num_workers=self._num_workers,
-            prefetch_factor=max(2, -(-2 * self.accumulation // self._num_workers)),
-            pin_memory=self._pin_memory,
-            worker_init_fn=_ignore_signals,
-            generator=torch.Generator(),
-        )
-        # Workers inherit the mask, so a signal cannot end one before it has come to ignore them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        try:
-            results: Any = iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        try:
-            for result in results:
-                if isinstance(result, UserError):
-                    raise result
-                yield result
-        finally:
-            results._shutdown_workers()  # A traceback may keep it alive, and it would report the kills below.
-            for worker in results._workers:  # A stuck one ignores the SIGTERM with which torch would end it.
-                worker.kill()
+            yield Job(positions or range(start, stop)[: self.batch_size], len(positions), slot)
 
 
-class _Job(NamedTuple):
+def check_dataset(dataset: Any) -> None:
+    if not (hasattr(dataset, '__len__') and hasattr(type(dataset), '__getitem__')):
+        raise ConfigError('dataset', 'needs __len__ and __getitem__: an exact resume jumps to a position.')
+    if not len(dataset):
+        raise ConfigError('dataset', 'has no samples.')
+
+
+class Job(NamedTuple):
+    """A micro-batch that is yet to be read."""
+
     positions: range
     rows: int
     slot: int
+    task: str = ''
 
 
-class _Reader:
+def read_jobs(
+    read: Callable[[Job], MicroBatch],
+    jobs: Iterable[Job],
+    num_workers: int,
+    accumulation: int,
+    pin_memory: bool,
+) -> Generator[MicroBatch, None, None]:
+    """``read(job)`` for each, in order. Workers keep about two updates ahead."""
+    if not num_workers:
+        yield from map(read, jobs)
+        return
+    loader: DataLoader = DataLoader(
+        _Guarded(read),  # type: ignore[arg-type]
+        batch_size=None,
+        sampler=jobs,
+        collate_fn=_unchanged,
+        num_workers=num_workers,
+        prefetch_factor=max(2, -(-2 * accumulation // num_workers)),
+        pin_memory=pin_memory,
+        worker_init_fn=_ignore_signals,
+        generator=torch.Generator(),
+    )
+    # Workers inherit the mask, so a signal cannot end one before it has come to ignore them.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        results: Any = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            yield result
+    finally:
+        results._shutdown_workers()  # A traceback may keep it alive, and it would report the kills below.
+        for worker in results._workers:  # A stuck one ignores the SIGTERM with which torch would end it.
+            worker.kill()
+
+
+class Reader:
     """Turns positions into a micro-batch, here or in a worker.
 
     Seeding Python and NumPy costs more than reading a cheap sample. It stops once the first samples have
     used neither, and if a later one does after all, its micro-batch is read again and seeding resumes.
     """
 
-    def __init__(self, dataset: Any, order: SampleOrder, seed: int) -> None:
-        self._dataset, self._order, self._seed = dataset, order, seed
+    def __init__(self, dataset: Any, seed: int, shuffle: bool) -> None:
+        self._dataset, self._order, self._seed = dataset, SampleOrder(len(dataset), seed, shuffle), seed
         self._first_seed = seeding.derive_seed(seed, 'sample') % 2**32
         self._on_trial = 64.0  # Samples still to be watched; infinite once one has drawn.
 
-    def __getitem__(self, job: _Job) -> MicroBatch:
+    def __call__(self, job: Job) -> MicroBatch:
         if self._on_trial <= 0:
             seeding.mark_python_and_numpy()
             batch = self._collate(self._read(job.positions), job)
@@ -202,7 +234,7 @@ class _Reader:
             samples.append(self._dataset[index])
         return samples
 
-    def _collate(self, samples: list[Any], job: _Job) -> MicroBatch:
+    def _collate(self, samples: list[Any], job: Job) -> MicroBatch:
         if hasattr(self._dataset, 'collate'):
             return MicroBatch(self._dataset.collate(samples), job.rows, job.slot)
         try:
@@ -217,12 +249,12 @@ class _Reader:
 class _Guarded:
     """Carries a user's mistake out of a worker as it is; torch would wrap it in a traceback."""
 
-    def __init__(self, reader: _Reader) -> None:
-        self._reader = reader
+    def __init__(self, read: Callable[[Job], MicroBatch]) -> None:
+        self._read = read
 
-    def __getitem__(self, job: _Job) -> MicroBatch | UserError:
+    def __getitem__(self, job: Job) -> MicroBatch | UserError:
         try:
-            return self._reader[job]
+            return self._read(job)
         except UserError as error:
             return error
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from imoe.data import Loader
+from imoe.data.loader import Loader, TaskBatch
 from imoe.engine.executor import Executor
-from imoe.engine.tally import ROWS, Tally
+from imoe.engine.tally import ROWS, Summary, Tally, join_tasks
 from imoe.evaluation import Metric
 from imoe.seeding import preserving_random_state, seed_all
 
@@ -22,10 +22,11 @@ class Evaluator:
 
     Args:
         loader: Reads by epoch, without shuffling or accumulation.
+        task: What the model is given as ``task``, if anything.
     """
 
-    def __init__(self, loader: Loader, metrics: Sequence[Metric] = ()) -> None:
-        self.loader, self.metrics = loader, metrics
+    def __init__(self, loader: Loader, metrics: Sequence[Metric] = (), task: str | None = None) -> None:
+        self.loader, self.metrics, self.task = loader, metrics, task
         self._names: list[str] = []
 
     def __call__(self, executor: Executor) -> dict[str, float]:
@@ -42,6 +43,8 @@ class Evaluator:
         collected = []
         with evaluating(executor), closing(self.loader.updates(0, batches)) as updates:
             for (batch,), _, end in updates:
+                if self.task is not None:
+                    batch = TaskBatch(batch.data, batch.rows, batch.slot, self.task)
                 seed_all('val', end, batch.slot, device=world.device)
                 counts.update(executor.count([batch]))
                 predictions = executor.evaluate(batch, tally)
@@ -59,6 +62,25 @@ class Evaluator:
         for index, metric in enumerate(self.metrics):
             values |= metric.compute([results[index] for _, results in ordered])
         return {name: float(value) for name, value in values.items()}
+
+
+class TaskEvaluator:
+    """Evaluates one task after another. It gives each value as ``TASK/name``, and their mean ``loss``."""
+
+    def __init__(self, evaluators: Mapping[str, Evaluator]) -> None:
+        self.evaluators = evaluators
+
+    def __call__(self, executor: Executor) -> dict[str, float]:
+        summaries = {task: Summary(evaluator(executor), {}) for task, evaluator in self.evaluators.items()}
+        return join_tasks(summaries, dict.fromkeys(summaries, 1 / len(summaries))).metrics
+
+    def names(self, executor: Executor) -> list[str]:
+        """The keys of the result, found by evaluating a single batch of each task. A collective."""
+        parts = self.evaluators.items()
+        return [
+            'loss',
+            *(f'{task}/{name}' for task, evaluator in parts for name in evaluator.names(executor)),
+        ]
 
 
 @contextmanager

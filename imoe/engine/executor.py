@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from imoe.data import MicroBatch
-from imoe.engine.tally import ROWS, Summary, Tally, as_output, count_of
+from imoe.data.loader import Batch
+from imoe.engine.tally import ROWS, Summary, Tally, as_output, count_of, join_tasks
 from imoe.errors import ConfigError
 from imoe.models import ModelOutput
 from imoe.parallel.replica import Replica
@@ -30,42 +30,48 @@ class Executor:
     def __init__(self, replica: Replica, dtype: torch.dtype | None = None) -> None:
         self.replica, self.dtype = replica, dtype
         self.model, self.world = replica.model, replica.world
-        self._checked = False
+        self._checked: set[str | None] = set()
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float, seed: int) -> Summary:
+    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Summary:
         """Add to each ``.grad`` the gradient of the global batch's loss, times ``loss_scale``.
 
         Each summed term is divided by its count over all micro-batches and ranks, so the result does not
         depend on how the batch was split. Neither does dropout, which is seeded by ``seed`` and the slot.
+        With several tasks, each is counted apart, and weighs as much as its share of the micro-batches.
         """
-        if not self._checked:
-            self._check_arguments(micro_batches[0].data)
-        counts, tally = self.world.sum(self.count(micro_batches)), Tally()
+        for batch in micro_batches:
+            if batch.task not in self._checked:
+                self._check_arguments(batch)
+        counts, shares = self._count_by_task(micro_batches)
+        tallies = {task: Tally() for task in counts}
         for batch in micro_batches:
             seed_all(seed, batch.slot, device=self.world.device)
-            with self.replica.accumulating(last=batch is micro_batches[-1]):
+            with self.replica.accumulating(last=batch is micro_batches[-1]), self.replica.running(batch.task):
                 output, factor = self._forward(batch)
-                objective(output.losses, counts, loss_scale * factor if batch.rows else 0.0).backward()
+                scale = loss_scale * factor * shares[batch.task] if batch.rows else 0.0
+                objective(output.losses, counts[batch.task], scale).backward()
             if batch.rows:
-                tally.add(output, factor, batch.rows)
+                tallies[batch.task].add(output, factor, batch.rows)
         self.replica.finish()
-        return tally.summarize(counts, self.world)
+        return join_tasks(
+            {task: tallies[task].summarize(counts[task], self.world) for task in counts}, shares
+        )
 
-    def evaluate(self, batch: MicroBatch, tally: Tally) -> Any:
+    def evaluate(self, batch: Batch, tally: Tally) -> Any:
         """Add one batch's losses to ``tally``, and return its predictions."""
         output, factor = self._forward(batch)
         if batch.rows:
             tally.add(output, factor, batch.rows)
         return output.predictions
 
-    def count(self, micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
+    def count(self, micro_batches: Sequence[Batch]) -> dict[str, float]:
         """This rank's contribution to what each loss term sums over."""
         counts: dict[str, float] = defaultdict(float)
         loss_counts = getattr(self.model, 'loss_counts', None)
         for batch in micro_batches:
             if batch.rows and self.world.leads_data_rank:
                 counts[ROWS] += batch.rows
-                for name, count in _call(loss_counts, batch.data).items() if loss_counts else ():
+                for name, count in _call(loss_counts, batch.data, batch.task).items() if loss_counts else ():
                     counts[name] += float(count)
         return counts
 
@@ -77,20 +83,37 @@ class Executor:
             return data
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.world.device, non_blocking=True), data)
 
-    def _check_arguments(self, data: Any) -> None:
-        self._checked = True
+    def _count_by_task(self, micro_batches: Sequence[Batch]) -> tuple[dict[Any, dict], dict[Any, float]]:
+        """Over all ranks, and in the same order on each: every task's counts, and its share of the slots."""
+        own: dict[tuple[str | None, str | None], float] = defaultdict(float)
+        for batch in micro_batches:
+            own[batch.task, None] += 1
+            for name, count in self.count([batch]).items():
+                own[batch.task, name] += count
+        counts: dict[Any, dict] = defaultdict(dict)
+        for (task, term), total in self.world.sum(own).items():
+            counts[task][term] = total
+        slots = {task: counts[task].pop(None) for task in sorted(counts)}
+        return {task: counts[task] for task in slots}, {
+            task: n / sum(slots.values()) for task, n in slots.items()
+        }
+
+    def _check_arguments(self, batch: Batch) -> None:
+        data, task = batch.data, batch.task
+        self._checked.add(task)
         try:
-            _call(functools.partial(inspect.signature(type(self.model).forward).bind, self.model), data)
+            _call(functools.partial(inspect.signature(type(self.model).forward).bind, self.model), data, task)
         except TypeError as error:
             given = f'the keys {", ".join(map(str, data))}' if isinstance(data, Mapping) else 'no keys'
             name = type(self.model).__name__
+            key = 'train_data.dataset' if task is None else f'train_data.tasks.{task}.dataset'
             raise ConfigError(
-                'train_data.dataset', f'its samples, with {given}, do not fit {name}.forward: {error}.'
+                key, f'its samples, with {given}, do not fit {name}.forward: {error}.'
             ) from None
 
-    def _forward(self, batch: MicroBatch) -> tuple[ModelOutput, int]:
+    def _forward(self, batch: Batch) -> tuple[ModelOutput, int]:
         with self.autocast():
-            return as_output(_call(self.replica, self.to_device(batch.data)), batch.rows)
+            return as_output(_call(self.replica, self.to_device(batch.data), batch.task), batch.rows)
 
 
 def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: float) -> Tensor:
@@ -102,8 +125,10 @@ def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: 
     return sum(terms[1:], terms[0])
 
 
-def _call(function: Callable[..., Any], data: Any) -> Any:
+def _call(function: Callable[..., Any], data: Any, task: str | None) -> Any:
     """A dict becomes keyword arguments, and a tuple positional ones."""
+    if task is not None:
+        function = functools.partial(function, task=task)
     if isinstance(data, Mapping):
         return function(**data)
     return function(*data) if isinstance(data, list | tuple) else function(data)

@@ -3,7 +3,7 @@
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 from mmengine.config import Config
 from torch.optim import Optimizer
 
-from imoe.data.loader import Loader, MicroBatch, Update
-from imoe.engine.evaluator import Evaluator
+from imoe.data.loader import Batch, Loader, Update
+from imoe.data.mixture import Mixture
+from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.engine.executor import Executor
 from imoe.engine.hook import STAGES, Hook, arrange
 from imoe.engine.signals import catching_signals
@@ -29,7 +30,7 @@ class Runner:
     Attributes:
         model: The model, without any wrapper.
         iter: Updates done, skipped ones included.
-        position: The place in the stream of samples at which the next update starts.
+        position: The place in the stream of samples at which the next update starts. With tasks, the sum.
         samples: How many the current update has, over all ranks.
         micro_batches: This rank's data for the current update.
         metrics: The current update's values over all ranks, such as ``loss``, ``lr`` and ``grad_norm``.
@@ -49,12 +50,12 @@ class Runner:
         self,
         executor: Executor,
         optimizer: Optimizer,
-        loader: Loader,
+        loader: Loader | Mixture,
         hooks: Iterable[Hook],
         *,
         total_iters: int,
         work_dir: Path,
-        evaluator: Evaluator | None = None,
+        evaluator: Evaluator | TaskEvaluator | None = None,
         seed: int = 0,
         cfg: Config | None = None,
     ) -> None:
@@ -63,7 +64,7 @@ class Runner:
         self.total_iters, self.work_dir, self.seed, self.cfg = total_iters, work_dir, seed, cfg or Config()
         self.logger = logging.getLogger('imoe')
         self.iter = self.position = self.samples = self.stop_signal = 0
-        self.micro_batches: list[MicroBatch] = []
+        self.micro_batches: Sequence[Batch] = []
         self.metrics: dict[str, Any] = {}
         self.routing: dict[str, Load] = {}
         self.timing: dict[str, float] = {}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import pipelining
 
-from imoe.data import MicroBatch
+from imoe.data.loader import Batch
 from imoe.engine.executor import Executor, objective
 from imoe.engine.tally import Summary, Tally
 from imoe.layers import RoutingSums
@@ -35,7 +35,7 @@ class StagedExecutor(Executor):
         # A schedule is fixed to one number and shape of micro-batches, and holds buffers for them.
         self._schedule = functools.lru_cache(maxsize=4)(self._build_schedule)
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss_scale: float, seed: int) -> Summary:
+    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Summary:
         counts, tally = self.world.sum(self.count(micro_batches)), Tally()
         shape = self._queue(
             micro_batches,
@@ -54,7 +54,7 @@ class StagedExecutor(Executor):
         self.replica.finish()
         return tally.summarize(counts, self.world)
 
-    def evaluate(self, batch: MicroBatch, tally: Tally) -> None:
+    def evaluate(self, batch: Batch, tally: Tally) -> None:
         shape = self._queue([batch], tally, 0, lambda losses, rows: losses['cross_entropy'])
         if self.world.layout.pipeline == 1:
             self._stages[0]()
@@ -63,7 +63,7 @@ class StagedExecutor(Executor):
 
     def _queue(
         self,
-        micro_batches: Sequence[MicroBatch],
+        micro_batches: Sequence[Batch],
         tally: Tally,
         seed: int,
         loss_of: Callable[[dict[str, Tensor], int], Tensor],

@@ -5,6 +5,7 @@ from typing import Any
 from imoe.checkpoint import Checkpoint, Contents
 from imoe.config.dump import differences, to_plain
 from imoe.data import Loader
+from imoe.data.mixture import Mixture
 from imoe.engine.hooks.ema import EMAHook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError, UserError
@@ -44,6 +45,8 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
         runner.logger.info('The run is complete. To go on, raise total_iters or total_epochs.')
     runner.val_metrics = state['run']['val_metrics']
     _compare_data(runner, state['run']['data'])
+    if isinstance(runner.loader, Mixture):
+        runner.loader.seek(runner.iter, state['run']['data'].get('positions', {}))
     old, new = (
         {key: value for key, value in config.items() if key not in _LOCATIONS}
         for config in (state['config'], to_plain(runner.cfg.to_dict()))
@@ -61,7 +64,7 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
         runner.logger.warning(f'The checkpoint has state for {name}, which is not among the hooks.')
 
 
-def saved_position(checkpoint: Checkpoint, loader: Loader) -> tuple[int, int]:
+def saved_position(checkpoint: Checkpoint, loader: Loader | Mixture) -> tuple[int, int]:
     """The updates done, and the position in ``loader``. Between epochs the data's size may change."""
     run = checkpoint.state(at='run')
     size = run['data']['size']
@@ -96,6 +99,8 @@ def _hook_states(runner: Runner, per_rank: bool) -> dict[str, Any]:
 
 def _data(runner: Runner) -> dict[str, Any]:
     loader = runner.loader
+    if isinstance(loader, Mixture):
+        return {'size': loader.size, 'positions': loader.positions, 'mixture': _mixture(loader)}
     return {
         'size': loader.size,
         'fingerprint': getattr(loader.dataset, 'fingerprint', None),
@@ -103,8 +108,31 @@ def _data(runner: Runner) -> dict[str, Any]:
     }
 
 
+def _mixture(mixture: Mixture) -> dict[str, Any]:
+    """All that decides which samples an update gets."""
+    facts: dict[str, Any] = {
+        'tasks': list(mixture.sources),
+        'sampling': mixture.sampling,
+        'together': mixture.together,
+    }
+    facts['micro-batches an update'] = mixture.slots
+    for task, (dataset, batch_size, weight, shuffle) in mixture.sources.items():
+        own = dict(batch_size=batch_size, weight=weight, shuffle=shuffle, samples=len(dataset))
+        own['fingerprint'] = getattr(dataset, 'fingerprint', None)
+        facts |= {f'{task}/{name}': value for name, value in own.items()}
+    return facts
+
+
 def _compare_data(runner: Runner, old: dict[str, Any]) -> None:
     new = _data(runner)
+    if 'mixture' in old or 'mixture' in new:
+        then, now = (data.get('mixture', {'tasks': []}) for data in (old, new))
+        if changes := [f'{k} was {then[k]} and is {now[k]}' for k in now if k in then and then[k] != now[k]]:
+            runner.logger.warning(
+                f'The mix of tasks has changed since the checkpoint: {"; ".join(changes)}. Each task goes on '
+                'where it stopped, but the run will differ from an unbroken one.'
+            )
+        return
     if (old['size'], old['fingerprint']) != (new['size'], new['fingerprint']):
         runner.logger.warning(
             f'The training data has changed since the checkpoint ({old["size"]} samples then, {new["size"]} '

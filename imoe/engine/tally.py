@@ -1,5 +1,6 @@
 """Add up what a model returns, over micro-batches and ranks."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -95,6 +96,19 @@ class Tally:
         self._parts.setdefault(key, []).append(
             (value.detach() if isinstance(value, Tensor) else value, factor)
         )
+
+
+def join_tasks(summaries: Mapping[Any, Summary], shares: Mapping[Any, float]) -> Summary:
+    """Each task's values under its name, and as ``loss`` the sum of their losses times their shares."""
+    if None in summaries:
+        return summaries[None]
+    metrics = {'loss': sum(shares[task] * summary.metrics['loss'] for task, summary in summaries.items())}
+    routing: dict[str, Load] = {}
+    for task, summary in summaries.items():
+        metrics |= {f'{task}/{name}': value for name, value in summary.metrics.items()}
+        for layer, load in summary.routing.items():
+            routing[layer] = Load(*map(operator.add, routing[layer], load)) if layer in routing else load
+    return Summary(metrics, routing)
 
 
 def routing_metrics(routing: Mapping[str, Load]) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from imoe.errors import ConfigError, UserError
+from imoe.parallel.experts import SplitExperts
+from imoe.parallel.lockstep import Lockstep
 from imoe.parallel.usage import Usage
 from imoe.parallel.world import World
 
@@ -32,6 +34,10 @@ class Replica:
 
     def accumulating(self, last: bool) -> AbstractContextManager:
         """Goes around one micro-batch's two passes. ``last`` marks the last of an update."""
+        return nullcontext()
+
+    def running(self, task: str | None) -> AbstractContextManager:
+        """Goes around the same two passes, where other ranks may be on another task."""
         return nullcontext()
 
     def finish(self) -> None:
@@ -113,6 +119,7 @@ class ShardedReplica(Replica):
         self.roots, self._whole, self._holders = roots, whole, holders
         self._units: list[Any] = [m for root in roots for m in root.modules() if hasattr(m, 'reshard')]
         self._usage = Usage(self._units)
+        self._lockstep: Lockstep | None = None
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
@@ -120,6 +127,15 @@ class ShardedReplica(Replica):
         for unit in () if self.world.layout.fsdp else self._units:
             unit.set_requires_gradient_sync(last, recurse=False)
         yield
+
+    def running(self, task: str | None) -> AbstractContextManager:
+        if task is None:
+            return nullcontext()
+        if self._lockstep is None:
+            modules = self.model.named_modules()
+            parts = {name: m for name, m in modules if m in self._units or isinstance(m, SplitExperts)}
+            self._lockstep = Lockstep(parts, self.world)
+        return self._lockstep.running(task)
 
     def finish(self) -> None:
         if self._holders.size() == 1:

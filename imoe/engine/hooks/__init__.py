@@ -12,6 +12,7 @@ from imoe.engine.hooks.mlperf import MLPerfLoggerHook
 from imoe.engine.hooks.optimizer import Fp16OptimizerHook, OptimizerHook
 from imoe.engine.hooks.pictures import PictureHook
 from imoe.engine.hooks.profiler import ProfilerHook
+from imoe.engine.hooks.task_means import TaskMeansHook
 from imoe.engine.hooks.teacher import TeacherHook
 from imoe.engine.hooks.tensorboard_logger import TensorboardLoggerHook
 from imoe.engine.hooks.text_logger import TextLoggerHook
@@ -32,6 +33,7 @@ __all__ = [
     'OptimizerHook',
     'PictureHook',
     'ProfilerHook',
+    'TaskMeansHook',
     'TeacherHook',
     'TensorboardLoggerHook',
     'TextLoggerHook',

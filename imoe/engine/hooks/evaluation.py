@@ -3,6 +3,8 @@
 import math
 from typing import Literal
 
+from imoe.data import Loader
+from imoe.engine.evaluator import TaskEvaluator
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError, suggest
@@ -36,6 +38,13 @@ class InitialEvalHook(Hook):
     def before_train(self, runner: Runner) -> None:
         if runner.iter == 0:
             runner.evaluate()
+
+
+def single_loaders(runner: Runner, hook: Hook) -> tuple[Loader, Loader | None]:
+    """The loaders of training and of validation, for a hook that cannot work with a mix of tasks."""
+    if not isinstance(runner.loader, Loader) or isinstance(runner.evaluator, TaskEvaluator):
+        raise ConfigError('custom_hooks', f'{hook.name} needs data sections with one dataset, not tasks.')
+    return runner.loader, runner.evaluator.loader if runner.evaluator else None
 
 
 class Goal:

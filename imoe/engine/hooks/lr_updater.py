@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from imoe.data import Loader
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
@@ -29,7 +30,9 @@ class LrUpdaterHook(Hook):
 
     def prepare(self, runner: Runner) -> None:
         loader, length = runner.loader, runner.total_iters * self._stride
-        epoch = loader.count_updates(0, 1) if loader.by_epoch else loader.size / loader.global_batch_size
+        epoch = loader.size / loader.global_batch_size
+        if isinstance(loader, Loader) and loader.by_epoch:
+            epoch = loader.count_updates(0, 1)
         self._schedule = build_schedule(
             self._policy, runner.optimizer, length, epoch_iters=epoch * self._stride
         )

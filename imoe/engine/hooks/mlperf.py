@@ -6,6 +6,7 @@ from typing import Any
 
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.early_stopping import EarlyStoppingHook
+from imoe.engine.hooks.evaluation import single_loaders
 from imoe.engine.hooks.json_logger import append_line
 from imoe.engine.runner import Runner
 from imoe.registry import HOOKS
@@ -36,10 +37,13 @@ class MLPerfLoggerHook(Hook):
         self._loss: float | None = None
         self._started = False
 
+    def prepare(self, runner: Runner) -> None:
+        self._training, self._validation = single_loaders(runner, self)
+
     def before_train(self, runner: Runner) -> None:
         if runner.rank == 0 and not runner.iter:
             (runner.work_dir / 'mlperf_compliance.log').write_text('')
-        sample = runner.loader.dataset[0]
+        sample = self._training.dataset[0]
         self._row_length = (
             len(sample['input_ids']) if isinstance(sample, dict) and 'input_ids' in sample else 1
         )
@@ -82,7 +86,7 @@ class MLPerfLoggerHook(Hook):
         return {
             **{f'submission_{name}': value for name, value in self._submission.items()},
             'global_batch_size': runner.loader.global_batch_size,
-            'eval_samples': runner.evaluator.loader.size * self._row_length if runner.evaluator else 0,
+            'eval_samples': self._validation.size * self._row_length if self._validation else 0,
             'seed': runner.seed,
             'opt_learning_rate_warmup_factor': warmup,
             'opt_learning_rate_training_steps': runner.total_iters,

@@ -12,6 +12,7 @@ from imoe.arguments import PositiveInt
 from imoe.data import Loader
 from imoe.engine.evaluator import evaluating
 from imoe.engine.hook import Hook
+from imoe.engine.hooks.evaluation import single_loaders
 from imoe.engine.hooks.tensorboard_logger import TensorboardLoggerHook
 from imoe.engine.runner import Runner
 from imoe.engine.tally import Tally
@@ -40,11 +41,13 @@ class PictureHook(Hook):
         if not hasattr(runner.model, 'pictures'):
             name = type(runner.model).__name__
             raise ConfigError('custom_hooks', f'PictureHook needs a pictures method, and {name} has none.')
+        training, validation = single_loaders(runner, self)
+        self._dataset = (validation or training).dataset
 
     def after_train_iter(self, runner: Runner) -> None:
         if not (runner.every(self._period) or runner.iter == runner.total_iters):
             return
-        dataset = (runner.evaluator.loader if runner.evaluator else runner.loader).dataset
+        dataset = self._dataset
         with evaluating(runner.executor):  # On all ranks, since the weights may be sharded.
             (((batch,), _, _),) = Loader(dataset, min(self._count, len(dataset))).updates(0, 1)
             predictions = runner.executor.evaluate(batch, Tally())

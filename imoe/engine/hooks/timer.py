@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import torch
 
-from imoe.data import MicroBatch
+from imoe.data.loader import Batch
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 
@@ -66,9 +66,12 @@ class TimerHook(Hook):
             )
 
 
-def count_tokens(batch: MicroBatch) -> int:
-    """The tokens in a batch of text, without padding if it states ``lengths``; 0 for other data."""
-    data = batch.data if batch.rows and isinstance(batch.data, Mapping) else {}
+def count_tokens(batch: Batch) -> int:
+    """The tokens in a batch of text, without padding if it states ``lengths``; 0 for other data.
+
+    A mix of tasks is measured in samples, since only some of them may have tokens.
+    """
+    data = batch.data if batch.rows and batch.task is None and isinstance(batch.data, Mapping) else {}
     if not isinstance(data.get('input_ids'), torch.Tensor):
         return 0
     return int(torch.as_tensor(data['lengths']).sum()) if 'lengths' in data else data['input_ids'].numel()

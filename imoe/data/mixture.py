@@ -1,0 +1,119 @@
+"""Train on several data sets at once: each micro-batch belongs to one task."""
+
+import bisect
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from imoe.data.loader import Job, MicroBatch, Reader, TaskBatch, Update, read_jobs
+from imoe.seeding import derive_seed
+
+Sampling = Literal['weighted', 'round_robin']
+
+
+class Source(NamedTuple):
+    """The training data of one task."""
+
+    dataset: Any
+    batch_size: int
+    weight: float = 1.0
+    shuffle: bool = True
+
+
+class Mixture:
+    """Gives each slot of an update a task, as a function of (seed, iteration, slot), and reads its samples.
+
+    Each task has a stream of its own, as a ``Loader`` would read it, and slots take from it in their order.
+    Every rank works out all slots and reads only its own. One pool of workers serves all tasks.
+
+    Args:
+        sources: By the names of the tasks.
+        sampling: Draw tasks in proportion to their weights, or take them in turn.
+        together: Give all slots of an update the same task.
+        accumulation: Micro-batches per rank and update.
+        rank: This rank's place among the ``ranks`` data-parallel ones.
+
+    Attributes:
+        slots: Micro-batches per update, over all ranks.
+        shares: The share of the slots that each task gets in the long run.
+        size: The samples of all tasks.
+        global_batch_size: The samples in an update, on average.
+        iteration: The update that is read next.
+        positions: Where each task's stream stands before that update.
+    """
+
+    by_epoch = False
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        *,
+        sampling: Sampling = 'weighted',
+        together: bool = False,
+        accumulation: int = 1,
+        seed: int = 0,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        self.sources, self.sampling, self.together = dict(sources), sampling, together
+        self.accumulation, self.slots = accumulation, accumulation * ranks
+        weights = {name: source.weight if sampling == 'weighted' else 1 for name, source in sources.items()}
+        self.shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
+        self.size = sum(len(source.dataset) for source in sources.values())
+        mean = sum(self.shares[name] * source.batch_size for name, source in sources.items())
+        self.global_batch_size = round(mean * self.slots)
+        self._names, self._bounds = list(sources), list(itertools.accumulate(self.shares.values()))[:-1]
+        self._seed, self._rank, self._ranks = seed, rank, ranks
+        self._num_workers, self._pin_memory = num_workers, pin_memory
+        self._readers = {
+            name: Reader(source.dataset, derive_seed(seed, 'task', name), source.shuffle)
+            for name, source in sources.items()
+        }
+        self.seek(0, {})
+
+    def seek(self, iteration: int, positions: Mapping[str, int]) -> None:
+        """Go on from there. A task without a position starts at its beginning."""
+        self.iteration = iteration
+        self.positions = {name: positions.get(name, 0) for name in self.sources}
+
+    def task_at(self, iteration: int, slot: int) -> str:
+        """Checkpoints rely on this function: it must never change."""
+        if self.sampling == 'round_robin':
+            turn = iteration if self.together else iteration * self.slots + slot
+            return self._names[turn % len(self._names)]
+        draw = derive_seed(self._seed, 'slot', iteration, 0 if self.together else slot) / 2**63
+        return self._names[bisect.bisect_right(self._bounds, draw)]
+
+    def updates(self, start: int, count: int) -> Generator[Update, None, None]:
+        """Read the next ``count`` updates. ``start`` is the number of samples that all tasks have had."""
+        iterations = range(self.iteration, self.iteration + count)
+        # Workers read ahead, so their jobs are planned apart from the positions that a checkpoint takes.
+        ahead = self._plan(iterations, dict(self.positions))
+        jobs = (job for update in ahead for job in update[self._rank :: self._ranks])
+        batches = read_jobs(self._read, jobs, self._num_workers, self.accumulation, self._pin_memory)
+        positions = dict(self.positions)
+        try:
+            for update in self._plan(iterations, positions):
+                own = [TaskBatch(*next(batches), job.task) for job in update[self._rank :: self._ranks]]
+                samples = sum(job.rows for job in update)
+                start += samples
+                self.seek(self.iteration + 1, positions)
+                yield Update(own, samples, start)
+        finally:
+            batches.close()
+
+    def _plan(self, iterations: range, positions: dict[str, int]) -> Iterator[list[Job]]:
+        """All slots of each update. It moves ``positions`` on."""
+        for iteration in iterations:
+            jobs = []
+            for slot in range(self.slots):
+                task = self.task_at(iteration, slot)
+                first, rows = positions[task], self.sources[task].batch_size
+                jobs.append(Job(range(first, first + rows), rows, slot, task))
+                positions[task] += rows
+            yield jobs
+
+    def _read(self, job: Job) -> MicroBatch:
+        return self._readers[job.task](job)
