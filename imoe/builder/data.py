@@ -11,7 +11,7 @@ from imoe.config.settings import Section, Settings, refuse_replaced
 from imoe.data import Loader
 from imoe.data.loader import check_dataset
 from imoe.data.mixture import Mixture, Sampling, Source
-from imoe.data.vision import LabelledMedia
+from imoe.data.vision import LabelledMedia, Media
 from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.errors import ConfigError
 from imoe.evaluation.unreadable import UnreadableCount
@@ -197,7 +197,7 @@ def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator | T
         loader = Loader(
             dataset, data.batch_size, by_epoch=True, shuffle=False, **_reading(data, where, world)
         )
-        if isinstance(dataset, LabelledMedia):
+        if isinstance(dataset, Media):
             metrics.append(UnreadableCount())
         evaluators[task] = Evaluator(loader, metrics, task)
     return evaluators.get(None) or TaskEvaluator(evaluators)
@@ -242,7 +242,7 @@ def _where(key: str, task: str | None) -> str:
 def _supplied(data: Any, where: str) -> dict[str, bool]:
     """Images and videos are read differently for training, and the section already says which it is."""
     target, _ = DATASETS.lookup(data.dataset, f'{where}.dataset')
-    is_media = isinstance(target, type) and issubclass(target, LabelledMedia)
+    is_media = isinstance(target, type) and issubclass(target, Media)
     return {'training': where.startswith('train_data')} if is_media else {}
 
 
