@@ -51,6 +51,11 @@ class KeyValueCache:
         self.length = end
         return self._store[0, :, :, :end], self._store[1, :, :, :end]
 
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows of the batch, which may repeat, as a beam search does."""
+        if self._store is not None:
+            self._store = self._store.index_select(1, rows)
+
 
 class DotProductAttention(nn.Module):
     """The default attention core, on PyTorch's fused kernels.
@@ -128,6 +133,7 @@ class Attention(nn.Module):
         attention_mask: Tensor | None = None,
         rotary: tuple[Tensor, Tensor] | None = None,
         cache: KeyValueCache | None = None,
+        prompt: Tensor | None = None,
     ) -> Tensor:
         """Attend over ``x``, which is ``[batch, length, hidden_size]``.
 
@@ -136,8 +142,11 @@ class Attention(nn.Module):
             attention_mask: True for what may be seen: ``[batch, keys]`` or ``[batch, queries, keys]``.
             rotary: What ``rotary_angles`` gives for the positions of ``x``.
             cache: The keys and values of earlier calls, which this call extends.
+            prompt: ``[1, vectors, hidden_size]``, which give further keys and values that every query sees.
+                A cache keeps them, so only its first call takes a prompt.
         """
-        return self.o(self.attend(self.q(x), self.k(x), self.v(x), attention_mask, rotary, cache))
+        extra = None if prompt is None else (self.k(prompt), self.v(prompt))
+        return self.o(self.attend(self.q(x), self.k(x), self.v(x), attention_mask, rotary, cache, extra))
 
     def attend(
         self,
@@ -147,6 +156,7 @@ class Attention(nn.Module):
         attention_mask: Tensor | None = None,
         rotary: tuple[Tensor, Tensor] | None = None,
         cache: KeyValueCache | None = None,
+        extra: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """All that lies between the projections, on ``[batch, length, heads * head_size]`` tensors."""
         # The number of heads is left open, since tensor parallelism gives each rank only some.
@@ -154,6 +164,12 @@ class Attention(nn.Module):
         if rotary is not None:
             q, k = _rotate(q, *rotary), _rotate(k, *rotary)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, length, head_size]
+        if extra is not None:
+            keys, values = (x.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for x in extra)
+            k = torch.cat([keys.expand(len(k), -1, -1, -1), k], 2)
+            v = torch.cat([values.expand(len(v), -1, -1, -1), v], 2)
+            if attention_mask is not None:
+                attention_mask = F.pad(attention_mask, (keys.shape[2], 0), value=True)
         if cache is not None:
             k, v = cache.extend(k, v)
         if attention_mask is not None:

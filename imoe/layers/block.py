@@ -98,6 +98,7 @@ class Block(nn.Module):
         x: Tensor,
         mask: Tensor | None = None,
         condition: Condition | None = None,
+        prompt: Tensor | None = None,
         **attention_inputs: Any,
     ) -> BlockOutput:
         """Transform ``x``, which is ``[batch, length, hidden_size]``.
@@ -107,10 +108,13 @@ class Block(nn.Module):
             mask: ``[batch, length]``, False for the padding that routing leaves out. It does not reach the
                 attention, because causal attention over right-padded rows is faster without a mask.
             condition: What the gates of conditional experts read, if either branch has them.
+            prompt: ``[1, vectors, hidden_size]``, which the attention sees as if they were in the stream.
             **attention_inputs: Passed to the attention, such as ``attention_mask``.
         """
         if isinstance(self.attention, ConditionalAttention):
             attention_inputs['condition'] = condition
+        if prompt is not None:
+            attention_inputs['prompt'] = self.attention_norm(prompt) if self.pre_norm else prompt
         if self.pre_norm:
             x = self.attention_residual(x, self.attention(self.attention_norm(x), **attention_inputs))
             branch, routing = self._feed_forward(self.feed_forward_norm(x), mask, condition)

@@ -78,10 +78,17 @@ class ConditionalAttention(Attention):
             setattr(self, name, ExpertLinear(hidden_size, hidden_size, gate.num_experts, gate.top_k))
         self.gate = gate
 
-    def forward(self, x: Tensor, condition: Condition, **inputs: Any) -> Tensor:  # type: ignore[override]
-        """``inputs`` are those of ``Attention``."""
+    def forward(  # type: ignore[override]
+        self, x: Tensor, condition: Condition, prompt: Tensor | None = None, **inputs: Any
+    ) -> Tensor:
+        """The arguments are those of ``Attention``. A prompt uses the experts of the first segment."""
         decision = self.gate(x, condition)
         q, k, v = (linear(x, decision) for linear in (self.q, self.k, self.v))
+        if prompt is not None:
+            own = Decision(decision.ids[:1], decision.weights[:1], [prompt.shape[1]])
+            if self.gate.reads_tokens:  # Then it is routed as a sequence of its own.
+                own = self.gate(prompt, condition._replace(mask=None, summaries=None))
+            inputs['extra'] = self.k(prompt, own), self.v(prompt, own)
         return self.o(self.attend(q, k, v, **inputs), decision)
 
     def gates(self) -> dict[str, Gate]:

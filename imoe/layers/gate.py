@@ -22,7 +22,9 @@ class Condition(NamedTuple):
         attributes: ``[segments, num_attributes]``, zeros and ones.
         modalities: ``[segments]``, each one's number.
         task: ``[1]``, the task's number.
-        mask: ``[batch, length]``, False for padding; or None.
+        mask: ``[batch, length]``, False for what no summary may include, such as padding; or None.
+        summaries: For decoding. Each gate leaves here its summary of the first tokens that it is given, and
+            uses that for later ones. Their batch may repeat each row, as a beam search does.
     """
 
     lengths: Sequence[int]
@@ -30,6 +32,7 @@ class Condition(NamedTuple):
     modalities: Tensor
     task: Tensor
     mask: Tensor | None = None
+    summaries: dict[nn.Module, Tensor] | None = None
 
 
 class Decision(NamedTuple):
@@ -105,7 +108,7 @@ class Gate(nn.Module):
         dtype = torch.promote_types(self.router.weight.dtype, torch.float32)
         with torch.autocast(condition.task.device.type, enabled=False):
             if self.reads_tokens:
-                vectors, lengths = self._of_tokens(x.to(dtype), condition.mask).flatten(0, 1), None
+                vectors, lengths = self._of_tokens(x.to(dtype), condition).flatten(0, 1), None
             else:
                 vectors, lengths = self._of_segments(condition, dtype), condition.lengths
         if self.condition == 'task':
@@ -134,13 +137,22 @@ class Gate(nn.Module):
         weight, bias = self.norm.weight.to(dtype), self.norm.bias.to(dtype)
         return F.layer_norm(vectors.to(dtype), weight.shape, weight, bias, self.norm.eps)
 
-    def _of_tokens(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def _of_tokens(self, x: Tensor, condition: Condition) -> Tensor:
         if self.condition == 'token':
             return x
+        kept = {} if condition.summaries is None else condition.summaries
+        if self not in kept:
+            kept[self] = self._summary(x, condition.mask)
+        summary = kept[self]
+        if len(summary) < len(x):
+            summary = summary.repeat_interleave(len(x) // len(summary), 0)
+        return torch.cat([x, summary.expand_as(x)], -1)
+
+    def _summary(self, x: Tensor, mask: Tensor | None) -> Tensor:
         scores = F.linear(x, self.pooling.weight.to(x.dtype))  # [batch, length, 1]
         if mask is not None:
             scores = scores.masked_fill(~mask[..., None], -torch.inf)
-        return torch.cat([x, (scores.softmax(1).mT @ x).expand_as(x)], -1)
+        return scores.softmax(1).mT @ x
 
     def extra_repr(self) -> str:
         return f'by {self.condition}'

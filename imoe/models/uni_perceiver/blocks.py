@@ -17,7 +17,7 @@ from imoe.layers import (
     Gate,
 )
 from imoe.layers.gate import ConditionKind, Noise
-from imoe.models.uni_perceiver.task import Attributes
+from imoe.models.uni_perceiver.attributes import Attributes
 
 Branches = Annotated[
     Sequence[Literal['attention', 'feed_forward']],

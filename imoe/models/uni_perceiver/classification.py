@@ -5,14 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from imoe.arguments import Fraction
 from imoe.errors import UserError
 from imoe.models.output import ModelOutput
+from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.targets import TargetSet
-from imoe.models.uni_perceiver.task import Attributes, Segment, Task
+from imoe.models.uni_perceiver.task import Task
 from imoe.registry import TASKS
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class Classification(Task):
     target_attributes = input_attributes._replace(is_visual=False, is_text=True, is_target=True)
 
     def __init__(self, label_smoothing: Fraction = 0.0, split_targets: bool = False, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.label_smoothing, self.split_targets = label_smoothing, split_targets
+        super().__init__(label_smoothing=label_smoothing, **kwargs)
+        self.split_targets = self.needs_all_ranks = split_targets
         self.trained: TargetSet | None = None
         self.evaluated: TargetSet | None = None
 
@@ -70,20 +70,11 @@ class Classification(Task):
         tokens = model.embedding.visual(pixels.flatten(0, 1) if pixels.ndim == 6 else pixels)
         features = model.head(model.encode(self, [Segment(tokens, self.input_attributes)])[:, 0])
         targets = self.classes.features(model, self, self.split_targets)
-        logits = model.head.logits(features, targets, self.temperature or self.name)
+        logits = self.logits(model, features, targets)
         if pixels.ndim == 6:
             views = logits.log_softmax(-1).unflatten(0, pixels.shape[:2])
             logits = views.logsumexp(1) - math.log(views.shape[1])
-        if labels is None:
-            return ModelOutput({}, predictions={'logits': logits})
-        smoothing, soft = self.label_smoothing if self.training else 0.0, labels.is_floating_point()
-        ignored = -100 if soft else -1  # torch accepts no other with shares.
-        loss = F.cross_entropy(
-            logits, labels, ignore_index=ignored, reduction='sum', label_smoothing=smoothing
-        )
-        hits = logits.argmax(-1) == (labels.argmax(-1) if soft else labels)
-        logs = {'accuracy': hits.float().mean()} if self.training else {}
-        return ModelOutput({self.name: self.loss_weight * loss}, logs, predictions={'logits': logits})
+        return self.output(logits, labels)
 
     def loss_count(self, pixels: Tensor, labels: Tensor) -> int | Tensor:
         return len(labels) if labels.is_floating_point() else (labels >= 0).sum()
@@ -112,12 +103,6 @@ class Classification(Task):
             self.set_classes(model, names)
         elif names and self.trained and names != self.trained.names:
             logger.warning(f'The class names of {self.name!r} have changed since the checkpoint.')
-
-    def train(self, mode: bool = True) -> 'Classification':
-        # Each evaluation begins here. Sharded weights can be swapped for their average without a trace.
-        for classes in filter(None, (self.trained, self.evaluated)):
-            classes.forget()
-        return super().train(mode)
 
 
 def _names_of(dataset: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """From text and pictures to tokens of one width."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,14 @@ from imoe.errors import UserError
 from imoe.layers import PatchEmbedding
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.patches import resize_positions, sincos_positions
+
+
+def pad(rows: Sequence[Sequence[int]], device: torch.device | str) -> tuple[Tensor, Tensor]:
+    """``[rows, longest]`` ids, and a mask that is False for the zeros that fill them up."""
+    longest = max(map(len, rows))
+    ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], device=device)
+    lengths = torch.tensor([len(row) for row in rows], device=device)
+    return ids, torch.arange(longest, device=device) < lengths[:, None]
 
 
 class Embedding(nn.Module):
@@ -29,6 +38,7 @@ class Embedding(nn.Module):
         random_time_offset: bool,
         visual_type: bool,
         share_norm: bool,
+        token_bias: bool = False,
     ) -> None:
         super().__init__()
         width = patches.out_channels
@@ -43,6 +53,7 @@ class Embedding(nn.Module):
         self.temporal_positions = nn.Parameter(torch.empty(max_frames, width))
         self.visual_type = nn.Parameter(torch.empty(width)) if visual_type else None
         self.visual_norm = None if share_norm else nn.LayerNorm(width)
+        self.prompt_bias = nn.Parameter(torch.empty(width)) if token_bias else None
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -50,15 +61,18 @@ class Embedding(nn.Module):
             if table is not None:
                 table.normal_(std=0.02)
         self.spatial_positions.copy_(self._computed_table())
+        if self.prompt_bias is not None:
+            self.prompt_bias.zero_()
 
     def lead(self) -> Tensor:
         """``[hidden_size]``, the first token of every sequence. It has neither a position nor a type."""
         last = torch.full((1,), self.words.num_embeddings - 1, device=self.text_type.device)
-        return self.norm(self.words(last))[0]
+        return self.norm(self._look_up(last))[0]
 
-    def text(self, ids: Tensor) -> Tensor:
-        """From ``[batch, length]`` ids to ``[batch, length, hidden_size]``."""
-        return self.norm(self.words(ids) + self.text_positions[: ids.shape[1]] + self.text_type)
+    def text(self, ids: Tensor, start: int = 0) -> Tensor:
+        """From ``[batch, length]`` ids, the first at position ``start``, to their tokens."""
+        positions = self.text_positions[start : start + ids.shape[1]]
+        return self.norm(self._look_up(ids) + positions + self.text_type)
 
     def visual(self, pixels: Tensor) -> Tensor:
         """The tokens of images ``[batch, 3, H, W]``, or of clips ``[batch, frames, 3, H, W]`` by frame."""
@@ -90,6 +104,11 @@ class Embedding(nn.Module):
             if self._keeps_own_table:  # position_scale has already laid it over the old grid, and exactly.
                 found[name] = Conversion([name], lambda _: self._computed_table(), 'recomputed')
         return found
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        if self.prompt_bias is None:
+            return self.words(ids)
+        return self.words(ids) + (ids == self.words.num_embeddings - 1)[..., None] * self.prompt_bias
 
     def _computed_table(self) -> Tensor:
         return sincos_positions(self.patches.grid, self.patches.out_channels, self.position_scale)

@@ -25,6 +25,10 @@ def fold(model: 'UniPerceiver', task: Task) -> 'UniPerceiver':
         raise UserError(
             f'Experts chosen by {gate.condition} differ from token to token, and cannot be folded.'
         )
+    if task.mixes_attributes and gate.condition != 'task':
+        raise UserError(
+            f'The task {task.name!r} cannot be folded: the parts of its input use different experts.'
+        )
     doubled = sorted({*model.target_layers, *(() if gate.condition == 'task' else routed)}, key=int)
 
     modes = {module: module.training for module in model.modules()}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from imoe.arguments import (
@@ -17,17 +16,21 @@ from imoe.arguments import (
     arguments_of,
     construct,
     satisfies,
+    under_key,
 )
 from imoe.errors import ConfigError, UserError, suggest
 from imoe.layers import Block, Condition, PatchEmbedding, Router
 from imoe.layers.placement import routed_layers
 from imoe.models.output import ModelOutput
-from imoe.models.uni_perceiver import upstream
+from imoe.models.uni_perceiver import inference, upstream
+from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.blocks import ExpertSettings, build_block
-from imoe.models.uni_perceiver.embedding import Embedding
+from imoe.models.uni_perceiver.embedding import Embedding, pad
 from imoe.models.uni_perceiver.folding import fold
 from imoe.models.uni_perceiver.head import SimilarityHead
-from imoe.models.uni_perceiver.task import Attributes, Segment, Task
+from imoe.models.uni_perceiver.prompts import Prompts, PromptSettings
+from imoe.models.uni_perceiver.search import Memory
+from imoe.models.uni_perceiver.task import Task
 from imoe.models.uni_perceiver.vocabulary import Vocabulary
 from imoe.registry import MODELS, TASKS
 
@@ -76,6 +79,7 @@ class UniPerceiver(nn.Module):
         temperature: The first value of the temperatures.
         learn_temperature: Whether they are trained.
         target_layers: The layers where candidates have a block of their own, as they do in a folded model.
+        prompts: The fields of ``PromptSettings``.
     """
 
     def __init__(
@@ -105,11 +109,13 @@ class UniPerceiver(nn.Module):
         temperature: Annotated[float, satisfies(lambda t: t >= 0.01, 'a number of 0.01 or more')] = 0.07,
         learn_temperature: bool = True,
         target_layers: Sequence[NonNegativeInt] = (),
+        prompts: Annotated[dict[str, Any], arguments_of(PromptSettings)] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ('self', '__class__')}
         super().__init__()
         self.arguments: dict[str, Any] = arguments | {'tokenizer': str(tokenizer)}
         self.vocabulary = Vocabulary(str(tokenizer), vocab_size, max_text_length)
+        prompting = construct(PromptSettings, prompts or {}, 'prompts')
         self.embedding = Embedding(
             vocab_size,
             max_text_length,
@@ -120,6 +126,7 @@ class UniPerceiver(nn.Module):
             random_time_offset=random_time_offset,
             visual_type=visual_type,
             share_norm=share_norm,
+            token_bias=prompting.token_bias,
         )
         experts = None if moe is None else construct(ExpertSettings, moe, 'moe')
         routed = routed_layers(experts.layers, num_layers) if experts else ()
@@ -143,10 +150,13 @@ class UniPerceiver(nn.Module):
         _check_tasks(tasks, 'tasks')
         built = {name: TASKS.build(section, f'tasks.{name}') for name, section in tasks.items()}
         for number, (name, task) in enumerate(built.items()):
-            task.name, task.number = name, number
+            task.name, task.number, task.vocabulary = name, number, self.vocabulary
+            with under_key(f'tasks.{name}'):
+                task.fit_lengths(max_text_length)
         temperatures = dict.fromkeys(task.temperature or name for name, task in built.items())
         self.head = SimilarityHead(hidden_size, temperatures, temperature, learn_temperature)
         self.tasks = nn.ModuleDict(built)
+        self.prompts = Prompts(prompting, hidden_size, num_layers)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -194,27 +204,68 @@ class UniPerceiver(nn.Module):
             raise UserError(f'Samples with {given} do not fit the task {chosen.name!r}: {error}.') from None
         return {chosen.name: chosen.loss_count(*inputs, **batch)}
 
-    def encode(self, task: Task, segments: Sequence[Segment], mask: Tensor | None = None) -> Tensor:
+    def embed_texts(self, texts: Sequence[str], max_length: int | None = None) -> tuple[Tensor, Tensor]:
+        """The tokens ``[batch, length, hidden_size]`` of texts cut to ``max_length``, and their mask."""
+        ids, mask = pad([self.vocabulary.encode(text, max_length) for text in texts], self.device)
+        return self.embedding.text(ids), mask
+
+    def encode(
+        self,
+        task: Task,
+        segments: Sequence[Segment],
+        mask: Tensor | None = None,
+        *,
+        candidates: Tensor | None = None,
+        memory: Memory | None = None,
+    ) -> Tensor:
         """Run the blocks over the segments, after the leading token, which counts as part of the first.
 
         Args:
             task: Whose sequence it is.
             segments: In order.
-            mask: ``[batch, length]`` over the segments, False for padding.
+            mask: Over the segments: ``[batch, length]``, False for padding, or ``[batch, length, length]``,
+                True where a token sees another. The leading token sees, and is seen, as the first one.
+            candidates: For the rows of a target set, their numbers in it.
+            memory: Keeps what ``resume`` needs to go on with the sequence.
 
         Returns:
             ``[batch, 1 + length, hidden_size]``.
         """
         tokens, attributes = zip(*segments, strict=True)
-        x = torch.cat([self.embedding.lead().expand(len(tokens[0]), 1, -1), *tokens], 1)
-        mask = None if mask is None else F.pad(mask, (1, 0), value=True)
-        lengths = [part.shape[1] + (index == 0) for index, part in enumerate(tokens)]
-        condition = self.condition(task, attributes, lengths, mask)
-        for name, block in self.layers.items():
-            own = attributes[0].is_target and name in self.target_layers
-            x = (self.target_layers[name] if own else block)(
-                x, condition=condition, attention_mask=mask
-            ).hidden
+        is_target, lead = attributes[0].is_target, self.embedding.lead().expand(len(tokens[0]), 1, -1)
+        front = self.prompts.follow(lead, is_target, candidates)
+        added = front.shape[1]
+        lengths = [part.shape[1] + added * (index == 0) for index, part in enumerate(tokens)]
+        pooled = None
+        if mask is not None and mask.ndim == 2:
+            mask = pooled = torch.cat([mask.new_ones(len(mask), added), mask], 1)
+        elif mask is not None:
+            places = torch.arange(-added, mask.shape[1], device=mask.device).clamp(min=0)
+            mask = mask[:, places][:, :, places]
+            pooled = mask.all(1)  # A gate's summary reaches every token, so it has only what all may see.
+        condition = self.condition(task, attributes, lengths, pooled)
+        x = self._run_blocks(torch.cat([front, *tokens], 1), condition, mask, is_target, memory)
+        return x if added == 1 else torch.cat([x[:, :1], x[:, added:]], 1)
+
+    def resume(self, task: Task, segment: Segment, memory: Memory) -> Tensor:
+        """The states of further tokens of an input. Each sees what ``memory`` holds, and no later token."""
+        batch, length, _ = segment.tokens.shape
+        mask = torch.ones(length, memory.length + length, dtype=torch.bool, device=self.device)
+        condition = self.condition(task, [segment.attributes], [length])
+        return self._run_blocks(
+            segment.tokens, condition, mask.tril(memory.length).expand(batch, -1, -1), False, memory
+        )
+
+    def _run_blocks(
+        self, x: Tensor, condition: Condition, mask: Tensor | None, is_target: bool, memory: Memory | None
+    ) -> Tensor:
+        if memory is not None:
+            condition = condition._replace(summaries=memory.summaries)
+        for name, shared in self.layers.items():
+            block = self.target_layers[name] if is_target and name in self.target_layers else shared
+            cache = None if memory is None else memory.cache(name, x.shape[1] + self.prompts.settings.deep)
+            prompt = None if cache and cache.length else self.prompts.for_layer(name, is_target, x.dtype)
+            x = block(x, condition=condition, prompt=prompt, attention_mask=mask, cache=cache).hidden
         return x
 
     def condition(
@@ -229,9 +280,18 @@ class UniPerceiver(nn.Module):
         """A dense model for one task, with the same outputs in evaluation. It shares the unrouted tensors."""
         return fold(self, self.task(task))
 
-    def bind_datasets(self, training: Any, evaluation: Any) -> None:
-        """Let the task read its data sets, such as for their class names. Either may be None."""
-        self.task().bind_datasets(self, training, evaluation)
+    def caption(self, pixels: Tensor, task: str | None = None) -> list[str]:
+        """A caption for each image or clip. ``task`` may be left out if only one is a ``Captioning``."""
+        return inference.caption(self, pixels, task)
+
+    def rank(self, pixels: Tensor, texts: Sequence[str], task: str | None = None) -> Tensor:
+        """Logits ``[batch, texts]``, by default of the one ``Retrieval``, or else ``Classification``."""
+        return inference.rank(self, pixels, texts, task)
+
+    def bind_datasets(self, training: Any, evaluation: Any, task: str | None = None) -> None:
+        """Let a task read its data sets, such as for their class names. Either may be None."""
+        self.task(task).bind_datasets(self, training, evaluation)
+        _ = self.vocabulary.tokenizer  # Read now, so that every rank's checkpoints hold it.
 
     def after_update(self) -> None:
         """Called after each optimizer update."""

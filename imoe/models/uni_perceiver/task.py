@@ -1,59 +1,64 @@
-"""What a task is, and how it describes its tokens to the gates."""
+"""What a task is."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import PositiveFloat
+from imoe.arguments import Fraction, PositiveFloat, satisfies
+from imoe.errors import ConfigError, UserError
 from imoe.models.output import ModelOutput
+from imoe.models.uni_perceiver.attributes import Attributes
+from imoe.models.uni_perceiver.targets import TargetSet
+from imoe.models.uni_perceiver.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
 
-
-class Attributes(NamedTuple):
-    """Four facts about a task and four about some of its tokens, in the order that released gates read."""
-
-    input_has_vision: bool = False
-    input_has_text: bool = False
-    targets_have_vision: bool = False
-    targets_have_text: bool = False
-    is_visual: bool = False
-    is_text: bool = False
-    is_target: bool = False
-    is_causal: bool = False
-
-
-class Segment(NamedTuple):
-    """Embedded tokens, ``[batch, length, hidden_size]``, that have the same attributes."""
-
-    tokens: Tensor
-    attributes: Attributes
+TextLength = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')]
 
 
 class Task(nn.Module, ABC):
     """Turns a batch into sequences for the encoder, and what comes out into a loss.
 
+    In training, a task calls the encoder twice: for the input, and then for the targets. Under FSDP, ranks
+    that run different tasks rely on that.
+
     Args:
         temperature: The name of its learned temperature; by default the task's own name. Tasks may share one.
         loss_weight: The coefficient of its loss.
+        label_smoothing: The share of a label that is spread over all candidates, in training.
 
     Attributes:
         input_attributes: Those of the input sequence.
         target_attributes: Those of the candidates that it is compared with.
+        needs_all_ranks: Whether it exchanges tensors in training, so that all ranks must run it together.
+        mixes_attributes: Whether its input has segments with other attributes too, which prevents folding.
+        max_length: The tokens that its texts are cut to; by default the model's ``max_text_length``.
         name: Its key in the model's ``tasks``, and the name of its loss term. The model sets it.
         number: Its place there.
+        vocabulary: The model's, for ``loss_count`` too.
     """
 
     input_attributes: Attributes
     target_attributes: Attributes
+    needs_all_ranks = False
+    mixes_attributes = False
+    max_length: int | None = None
     name: str
     number: int
+    vocabulary: Vocabulary
 
-    def __init__(self, temperature: str | None = None, loss_weight: PositiveFloat = 1.0) -> None:
+    def __init__(
+        self,
+        temperature: str | None = None,
+        loss_weight: PositiveFloat = 1.0,
+        label_smoothing: Fraction = 0.0,
+    ) -> None:
         super().__init__()
-        self.temperature, self.loss_weight = temperature, loss_weight
+        self.temperature, self.loss_weight, self.label_smoothing = temperature, loss_weight, label_smoothing
 
     @abstractmethod
     def forward(self, model: 'UniPerceiver', *args: Any, **batch: Any) -> ModelOutput:
@@ -62,6 +67,33 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def loss_count(self, *args: Any, **batch: Any) -> int | Tensor:
         """How many things that loss sums over."""
+
+    def logits(self, model: 'UniPerceiver', inputs: Tensor, targets: Tensor) -> Tensor:
+        """``[inputs, targets]`` from the features of both, with this task's temperature."""
+        return model.prompts.adjust(model.head.logits(inputs, targets, self.temperature or self.name), inputs)
+
+    def output(self, logits: Tensor, labels: Tensor | None) -> ModelOutput:
+        """The cross-entropy, ``accuracy`` in training, and ``predictions['logits']``.
+
+        Args:
+            logits: ``[rows, candidates]``.
+            labels: Numbers ``[rows]``, where -1 counts in no loss, or shares ``[rows, candidates]``. Without
+                them there is no loss.
+        """
+        if labels is None:
+            return ModelOutput({}, predictions={'logits': logits})
+        smoothing, soft = self.label_smoothing if self.training else 0.0, labels.is_floating_point()
+        ignored = -100 if soft else -1  # torch accepts no other with shares.
+        loss = F.cross_entropy(
+            logits, labels, ignore_index=ignored, reduction='sum', label_smoothing=smoothing
+        )
+        hits = logits.argmax(-1) == (labels.argmax(-1) if soft else labels)
+        logs = {'accuracy': hits.float().mean().nan_to_num()} if self.training else {}
+        return ModelOutput({self.name: self.loss_weight * loss}, logs, predictions={'logits': logits})
+
+    def fit_lengths(self, max_text_length: int) -> None:
+        """Settle the lengths that depend on the model's, which calls this as it is built."""
+        self.max_length = length_within('max_length', self.max_length, max_text_length)
 
     def bind_datasets(self, model: 'UniPerceiver', training: Any, evaluation: Any) -> None:
         """Take what the task needs from its data sets. Either may be None."""
@@ -72,3 +104,24 @@ class Task(nn.Module, ABC):
 
     def restore(self, model: 'UniPerceiver', description: dict[str, Any]) -> None:
         """Take up what ``describe`` gave."""
+
+    def train(self, mode: bool = True) -> 'Task':
+        # Each evaluation begins here. Sharded weights can be swapped for their average without a trace.
+        for value in vars(self).values():
+            if isinstance(value, TargetSet):
+                value.forget()
+        return super().train(mode)
+
+
+def length_within(key: str, length: int | None, max_text_length: int) -> int:
+    """``length`` if the model has positions for it, and all of those for None."""
+    if length is not None and length > max_text_length:
+        raise ConfigError(key, f'found {length}, expected model.max_text_length ({max_text_length}) or less.')
+    return length or max_text_length
+
+
+def check_text_lists(key: str, samples: Sequence[Sequence[str]]) -> None:
+    """A bare string in the place of a list would be read letter by letter."""
+    for texts in samples:
+        if isinstance(texts, str) or not texts or not all(isinstance(text, str) for text in texts):
+            raise UserError(f'{key} holds {texts!r:.80}, expected a list of strings for each sample.')

@@ -35,6 +35,14 @@ _NEW_TO_OWN = {
     r'^loss_prepare\.proj': 'head.projection',
     r'^loss_prepare\.logit_scale_': 'head.log_scales.',
     r'^fused_encoder\.': '',
+    r'^(token_embed\.)?s_token_bias': 'embedding.prompt_bias',
+    r'^layers\.(\d+)\.deep_prompt_embedding\.embedding': r'prompts.deep.\1',
+    r'^layers\.(\d+)\.deep_prompt_embedding\.target_embedding': r'prompts.deep_targets.\1',
+    r'^prompt_embed\.embeddings\.': 'prompts.inputs.',
+    r'^prompt_embed\.target_embedding\.': 'prompts.targets.',
+    r'^prompt_embed\.target_embedding$': 'prompts.labels',
+    r'^fc_prompt\.': 'prompts.fc_',
+    r'^similarity_weight': 'prompts.similarity_scale',
     r'\.norm1\.': '.attention_norm.',
     r'\.norm2\.': '.feed_forward_norm.',
     r'\.gamma_1$': '.attention_residual.scale',
@@ -121,7 +129,7 @@ def _pieces(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
             yield name.replace('.qkv.', f'.{letter}.'), part
     elif name.endswith('_type') and tensor.ndim == 2:  # Only the first row of either table is ever read.
         yield name, tensor[0]
-    elif '.log_scales.' in name or name.endswith('_residual.scale'):
+    elif '.log_scales.' in name or name.endswith(('_residual.scale', '.prompt_bias', '.similarity_scale')):
         yield name, tensor.squeeze()
     else:
         yield name, tensor

@@ -1,10 +1,15 @@
 """The tokenizer, and the two tokens that the model needs beside its own."""
 
+import itertools
 import re
+from collections import OrderedDict
+from collections.abc import Sequence
 
 from imoe.arguments import under_key
 from imoe.data.text import Tokenizer, load_tokenizer
 from imoe.errors import UserError
+
+_REMEMBERED = 8192  # Texts: more than one rank reads in an update.
 
 
 class Vocabulary:
@@ -15,8 +20,9 @@ class Vocabulary:
     """
 
     def __init__(self, source: str, size: int, max_length: int) -> None:
-        self._source, self._size, self._max_length = source, size, max_length
+        self._source, self.size, self._max_length = source, size, max_length
         self._tokenizer: Tokenizer | None = None
+        self._recent = OrderedDict[str, tuple[int, ...]]()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -25,17 +31,49 @@ class Vocabulary:
                 self._tokenizer = self._checked(load_tokenizer(self._source))
         return self._tokenizer
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of ``text``, and the one that ends it."""
-        if re.search('[\ud800-\udfff]', text):  # How Python keeps the stray bytes of a folder's name.
-            raise UserError(f'{text!r:.80} is not UTF-8 text. Rename it.')
-        end = self.tokenizer.eos_id
-        ids = [*self.tokenizer.encode(text), self._size - 2 if end is None else end]
+    @property
+    def end_id(self) -> int:
+        return self.size - 2 if self.tokenizer.eos_id is None else self.tokenizer.eos_id
+
+    @property
+    def mask_id(self) -> int:
+        """It stands for a word that is asked for. It is the one that leads every sequence."""
+        return self.size - 1
+
+    def tokens(self, text: str) -> Sequence[int]:
+        """The ids of ``text`` alone. The latest are kept, since a batch is counted before it is run."""
+        if text not in self._recent:
+            if re.search('[\ud800-\udfff]', text):  # How Python keeps the stray bytes of a folder's name.
+                raise UserError(f'{text!r:.80} is not UTF-8 text. Rename it.')
+            if len(self._recent) >= _REMEMBERED:
+                self._recent.popitem(last=False)
+            self._recent[text] = tuple(self.tokenizer.encode(text))
+        return self._recent[text]
+
+    def encode(self, text: str, max_length: int | None = None) -> list[int]:
+        """The ids of ``text``, and the one that ends it. With ``max_length``, a longer text is cut to fit."""
+        ids = [*self.tokens(text)[: None if max_length is None else max_length - 1], self.end_id]
         if len(ids) > self._max_length:
             raise UserError(
                 f'{text!r:.80} has {len(ids)} tokens, but model.max_text_length is {self._max_length}.'
             )
         return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text before the first id that ends one."""
+        return self.tokenizer.decode(itertools.takewhile(self.end_id.__ne__, ids)).strip()
+
+    def words(self, ids: Sequence[int]) -> list[list[int]]:
+        """``ids`` cut wherever the tokenizer writes a space. CLIP's writes one after each of its words."""
+        words = [[*ids[:1]]]
+        for left, right in itertools.pairwise(ids):
+            before = self.tokenizer.decode([left])
+            after = self.tokenizer.decode([left, right])[len(before) :]
+            spaced = after[:1].isspace() or (before[-1:].isspace() and not before.isspace())
+            if spaced or self.end_id in (left, right):
+                words.append([])
+            words[-1].append(right)
+        return words
 
     def describe(self) -> str | None:
         """The whole tokenizer as text, if it has been read."""
@@ -49,6 +87,6 @@ class Vocabulary:
     def _checked(self, tokenizer: Tokenizer) -> Tokenizer:
         has_lead = tokenizer.token_id('<|spe|>') == tokenizer.vocab_size - 1
         needed = tokenizer.vocab_size + (2 if tokenizer.eos_id is None else 0 if has_lead else 1)
-        if self._size < needed or (has_lead and self._size != needed):
-            raise UserError(f'{self._source} needs model.vocab_size={needed}, but that is {self._size}.')
+        if self.size < needed or (has_lead and self.size != needed):
+            raise UserError(f'{self._source} needs model.vocab_size={needed}, but that is {self.size}.')
         return tokenizer

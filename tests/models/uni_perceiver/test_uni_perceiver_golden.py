@@ -57,13 +57,19 @@ class Case:
             moe=experts if moe.get('MOE', True) else None,
             tasks=dict(task=section),
         )
+        changes |= self.changes(section, experts, tmp_path)
         self.model = MODELS.build(self.recipe['model'] | changes)
         self.first_table = self.model.embedding.spatial_positions.clone()
         torch.save({'model': self.under('weights.')}, tmp_path / 'weights.pth')
         load_weights(self.model, tmp_path / 'weights.pth', strict=True)
         rows = zip(self['inputs.target_ids'].tolist(), self['inputs.target_lengths'].tolist(), strict=True)
         ids = [row[:length] for row, length in rows]
-        self.model.task().trained = TargetSet([str(row) for row in ids], ids)
+        if section['type'] == 'Classification':
+            self.model.task().trained = TargetSet([str(row) for row in ids], ids)
+
+    def changes(self, section, experts, tmp_path):
+        """Further keys of the model. A subclass may also edit the task's section and the experts'."""
+        return {}
 
     def __getitem__(self, name):
         return self.tensors[name]
@@ -102,6 +108,22 @@ class Case:
                 assert decision.ids.tolist() == self[f'{prefix}{side}.{name}.experts'].tolist()
                 close(decision.weights, self[f'{prefix}{side}.{name}.gates'])
 
+    def check_gradients(self):
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
+        blanks = {name: torch.full_like(weight, torch.nan) for name, weight in self.under('weights.').items()}
+        blanks.pop('token_embed.s_token_bias', None)  # A second name of s_token_bias.
+        expected = self.renamed(blanks | self.under('grads.'))  # The file holds only some.
+        for name, gradient in gradients.items():
+            known = ~expected[name].isnan()
+            close(gradient[known], expected[name][known])
+        total = sum(gradient.abs().sum() for gradient in self.under('grads.').values())
+        close(sum(expected[name].abs().nansum() for name in gradients), total)  # None of them was left out.
+        close(torch.nn.utils.get_total_norm(gradients.values()), self['outputs.grad_norm'])
+        idle, frozen = self.marked('no_gradient'), self.marked('frozen')
+        assert not any(gradient[idle[name]].any() for name, gradient in gradients.items())
+        assert {name for name, mark in frozen.items() if not mark.any()} == gradients.keys()
+
 
 @pytest.mark.parametrize('name', ['video_cls', 'dense_image_cls'])
 def test_states_routes_loss_and_gradients(golden_dir, tmp_path, name):
@@ -118,18 +140,7 @@ def test_states_routes_loss_and_gradients(golden_dir, tmp_path, name):
     close(logits, case['outputs.logits'])
     close(loss, case['outputs.loss'])
     case.check_routes(routes, 'outputs.route.')
-    gradients = {name: p.grad for name, p in case.model.named_parameters() if p.requires_grad}
-    blanks = {name: torch.full_like(weight, torch.nan) for name, weight in case.under('weights.').items()}
-    expected = case.renamed(blanks | case.under('grads.'))  # The file holds only some.
-    for name, gradient in gradients.items():
-        known = ~expected[name].isnan()
-        close(gradient[known], expected[name][known])
-    total = sum(gradient.abs().sum() for gradient in case.under('grads.').values())
-    close(sum(expected[name].abs().nansum() for name in gradients), total)  # None of them was left out.
-    close(torch.nn.utils.get_total_norm(gradients.values()), case['outputs.grad_norm'])
-    idle, frozen = case.marked('no_gradient'), case.marked('frozen')
-    assert not any(gradient[idle[name]].any() for name, gradient in gradients.items())
-    assert {name for name, mark in frozen.items() if not mark.any()} == gradients.keys()
+    case.check_gradients()
 
 
 def test_first_table_and_views(golden_dir, tmp_path):

@@ -1,0 +1,91 @@
+"""Images and videos, matched with their captions."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from imoe.errors import UserError
+from imoe.models.output import ModelOutput
+from imoe.models.uni_perceiver.attributes import Segment
+from imoe.models.uni_perceiver.classification import Classification
+from imoe.models.uni_perceiver.gathering import gather_uneven
+from imoe.models.uni_perceiver.task import Task, TextLength, check_text_lists
+from imoe.registry import TASKS
+
+if TYPE_CHECKING:
+    from imoe.models.uni_perceiver.model import UniPerceiver
+
+
+@TASKS.register_module()
+class Retrieval(Task):
+    """Each sample must find its caption among those of the micro-batch, and each caption its sample.
+
+    Args:
+        max_length: The tokens that a caption is cut to, with the one that ends it.
+        gather: In training, compare with the micro-batches that all ranks run at the same time.
+    """
+
+    input_attributes = Classification.input_attributes
+    target_attributes = Classification.target_attributes
+
+    def __init__(self, max_length: TextLength | None = None, gather: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.max_length = max_length
+        self.gather = self.needs_all_ranks = gather
+        self._counted: list[Sequence[Sequence[str]]] = []
+
+    def forward(
+        self, model: 'UniPerceiver', pixels: Tensor, captions: Sequence[Sequence[str]]
+    ) -> ModelOutput:
+        """The loss of each sample's first caption, and the unit-length features of samples and captions."""
+        check_text_lists('captions', captions)
+        model.prompts.check_candidates(self.name, None)
+        inputs = visual_features(model, self, pixels)
+        targets = text_features(model, self, [text for texts in captions for text in texts])
+        predictions = {'input_features': inputs.detach(), 'target_features': targets.detach()}
+        targets = targets[[0, *itertools.accumulate(map(len, captions[:-1]))]]
+        own = slice(len(inputs))
+        if self._gathers:
+            # The engine counts each micro-batch before it runs it, but not the filler of a rank without data.
+            if real := captions in self._counted:
+                self._counted.remove(captions)
+            pairs, own = gather_uneven(torch.cat([inputs, targets], 1), real)
+            inputs, targets = pairs.chunk(2, 1)
+        logits = [self.logits(model, inputs[own], targets), self.logits(model, targets[own], inputs)]
+        labels = torch.arange(len(inputs), device=inputs.device)[own]
+        return self.output(torch.cat(logits), labels.repeat(2))._replace(predictions=predictions)
+
+    def loss_count(self, pixels: Tensor, captions: Sequence[Sequence[str]]) -> int:
+        if self._gathers:
+            self._counted.append(captions)
+        return len(captions)
+
+    @property
+    def _gathers(self) -> bool:
+        return self.gather and self.training and dist.is_initialized()
+
+
+def visual_features(model: 'UniPerceiver', task: Task, pixels: Tensor) -> Tensor:
+    """``[batch, hidden_size]``, of unit length. Those of several views of a video are averaged."""
+    if pixels.ndim == 6:
+        views = visual_features(model, task, pixels.flatten(0, 1))
+        return _unit(views.unflatten(0, pixels.shape[:2]).mean(1))
+    if pixels.ndim not in (4, 5):
+        raise UserError(f'pixels has shape {list(pixels.shape)}, expected a batch of images or clips.')
+    hidden = model.encode(task, [Segment(model.embedding.visual(pixels), task.input_attributes)])
+    return _unit(model.head(hidden[:, 0]))
+
+
+def text_features(model: 'UniPerceiver', task: Task, texts: Sequence[str]) -> Tensor:
+    """``[texts, hidden_size]``, of unit length."""
+    tokens, mask = model.embed_texts(texts, task.max_length)
+    return _unit(model.head(model.encode(task, [Segment(tokens, task.target_attributes)], mask)[:, 0]))
+
+
+def _unit(features: Tensor) -> Tensor:
+    return F.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
