@@ -1,19 +1,25 @@
 """Data sets and the order in which their samples are read."""
 
+from imoe.data.captions import CaptionedClasses, CaptionedImages, CaptionedVideos
 from imoe.data.loader import Loader, MicroBatch
-from imoe.data.text import LabelledText, PackedText, TextBlocks, load_tokenizer
+from imoe.data.text import LabelledSentences, LabelledText, PackedText, Passages, TextBlocks, load_tokenizer
 from imoe.data.video import LabelledVideos, MovingShapes
 from imoe.data.vision import FashionMNIST, LabelledImages, Stripes, read_class_names
 
 __all__ = [
+    'CaptionedClasses',
+    'CaptionedImages',
+    'CaptionedVideos',
     'FashionMNIST',
     'LabelledImages',
+    'LabelledSentences',
     'LabelledText',
     'LabelledVideos',
     'Loader',
     'MicroBatch',
     'MovingShapes',
     'PackedText',
+    'Passages',
     'Stripes',
     'TextBlocks',
     'load_tokenizer',

@@ -1,8 +1,17 @@
 """Text corpora: finding and reading files, tokenising them once, and packing the tokens into rows."""
 
 from imoe.data.text.blocks import TextBlocks
-from imoe.data.text.labelled import LabelledText
+from imoe.data.text.labelled import LabelledSentences, LabelledText
 from imoe.data.text.packed import PackedText
+from imoe.data.text.passages import Passages
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 
-__all__ = ['LabelledText', 'PackedText', 'TextBlocks', 'Tokenizer', 'load_tokenizer']
+__all__ = [
+    'LabelledSentences',
+    'LabelledText',
+    'PackedText',
+    'Passages',
+    'TextBlocks',
+    'Tokenizer',
+    'load_tokenizer',
+]

@@ -86,7 +86,7 @@ class TokenCache:
 
     def _name(self, source: Path) -> str:
         text_key = self.text_key if is_json_lines(source) else None
-        recipe = [FORMAT_VERSION, _stamp(source), self.tokenizer._digest, text_key, self.separator]
+        recipe = [FORMAT_VERSION, stamp(source), self.tokenizer._digest, text_key, self.separator]
         return f'{_digest(recipe)}.{"lines" if self.by_line else "tokens"}'
 
     def _make(self, targets: dict[Path, Path], scratch: Path) -> dict[Path, TokenFile]:
@@ -145,7 +145,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def _stamp(source: Path) -> object:
+def stamp(source: Path) -> object:
     """Changes when the file does. Reading a large one at every start would take too long."""
     try:
         status = source.stat()

@@ -2,40 +2,28 @@
 
 import hashlib
 import logging
-import math
 import os
-import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 
-from imoe.arguments import NonNegativeInt, satisfies, under_key
-from imoe.data.classes import Place, number_classes
-from imoe.data.text.readers import is_json_lines
-from imoe.data.text.sources import Files, find_files
-from imoe.data.text.tables import Row, read_table
+from imoe.arguments import NonNegativeInt, satisfies
+from imoe.data.fraction import Share
+from imoe.data.strings import Strings
+from imoe.data.text.rows import ClassNames, Column, Columns, LabelledRows
+from imoe.data.text.sources import Files
 from imoe.data.text.vocabulary import EncoderText
-from imoe.errors import ConfigError, UserError
 from imoe.registry import DATASETS
 
 logger = logging.getLogger('imoe')
 
-Column = str | NonNegativeInt
-Columns = Annotated[Sequence[Column], satisfies(lambda keys: len(keys) in (1, 2), 'one column or two')]
-ClassNames = Annotated[
-    Sequence[str], satisfies(lambda names: len(set(names)) == len(names) > 1, 'two or more different names')
-]
-
 _ROWS_AT_ONCE = 4096
-_FRACTION = re.compile(r'[-+]?\d*[.,]0*[1-9]\d*')
-_DECIMAL_COMMA = re.compile(r'[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))')  # 1,234 may be a thousand times more.
 
 
 @DATASETS.register_module()
-class LabelledText(EncoderText):
+class LabelledText(LabelledRows, EncoderText):
     """The rows of TSV, CSV or JSON-lines files, as ``<s> A </s>`` or ``<s> A </s> </s> B </s>``.
 
     A sample has ``input_ids``, their number ``lengths``, and ``labels``: an int64 class or a float32 score.
@@ -51,6 +39,8 @@ class LabelledText(EncoderText):
         regression: Labels are scores rather than classes.
         class_names: The classes in order. By default they are the names found, sorted, or the numbers.
         header: Whether the first row holds names. Only needed where all columns are given by number.
+        fraction: The share of each class to keep.
+        fraction_seed: Decides which samples those are. The run's seed does not.
 
     Attributes:
         class_names: The name of each class, or None without classes.
@@ -69,31 +59,15 @@ class LabelledText(EncoderText):
         regression: bool = False,
         class_names: ClassNames | None = None,
         header: bool | None = None,
+        fraction: Share = 1,
+        fraction_seed: NonNegativeInt = 0,
     ) -> None:
-        texts = [text_key] if isinstance(text_key, str | int) else list(text_key)
-        columns = texts if label_key is None else [*texts, label_key]
-        if label_key in texts:
-            raise ConfigError('label_key', f'found {label_key!r}, which is also the text.')
-        if regression and label_key is None:
-            raise ConfigError('regression', 'has no effect without label_key. Set it to False.')
-        if class_names is not None and (regression or label_key is None):
-            raise ConfigError('class_names', 'has no effect without classes. Set it to None.')
-        if header is False and any(isinstance(column, str) for column in columns):
-            raise ConfigError('header', f'found False, so the columns {columns} must be given by number.')
-        self.seq_len, self.regression = seq_len, regression
-        self.class_names: list[str] | None = None
-        self._labels: np.ndarray | None = None
-        with under_key('files'):
-            sources = find_files(files)
-            rows = [row for source in sources for row in _read(source, columns, len(texts), header)]
-            if regression:
-                self._labels = np.array([_score(row) for row in rows], '<f4')
-            elif label_key is not None:
-                self._set_classes(rows, class_names)
-        if header is not None and all(map(is_json_lines, sources)):
-            raise ConfigError('header', 'has no effect on JSON lines. Set it to None.')
+        self.seq_len = seq_len
+        rows = self._read_rows(
+            files, text_key, label_key, regression, class_names, header, fraction, fraction_seed
+        )
         super().__init__(tokenizer, dictionary)
-        self._ids, self._ends = self._encode(rows, len(texts))
+        self._ids, self._ends = self._encode(rows, len(rows[0]))
         self.longest_row = int(np.diff(self._ends).max())
 
     @property
@@ -102,15 +76,6 @@ class LabelledText(EncoderText):
         for part in (self._ids, self._ends, self._labels):
             digest.update(b'' if part is None else part.tobytes())
         return digest.hexdigest()
-
-    def use_classes(self, names: Sequence[str]) -> None:
-        """Number the labels as the training data or a model does, which may know more classes."""
-        if self.class_names is None:
-            raise ConfigError('regression', f'the data has no classes, expected {list(names)!r:.200}.')
-        if self.class_names != list(names):
-            with under_key('files'):
-                self.class_names, classes = number_classes(self._first_places, names)
-            self._labels = np.array(classes, '<i8')[self._spellings]
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -121,27 +86,13 @@ class LabelledText(EncoderText):
         sample = dict(input_ids=ids, lengths=torch.tensor(len(ids)))
         return sample if self._labels is None else sample | dict(labels=torch.tensor(self._labels[index]))
 
-    def _set_classes(self, rows: Sequence[Row], names: Sequence[str] | None) -> None:
-        self._first_places: dict[str, Place] = {}
-        for row in rows:
-            self._first_places.setdefault(row.cells[-1], (row.source, row.line))
-        if names is None and (score := next(filter(_FRACTION.fullmatch, self._first_places), None)):
-            source, line = self._first_places[score]
-            raise UserError(
-                f'{source}, line {line}: found the label {score!r}. For scores, set regression=True.'
-            )
-        numbers = {label: number for number, label in enumerate(self._first_places)}
-        self._spellings = np.array([numbers[row.cells[-1]] for row in rows], np.int32)
-        self.class_names, classes = number_classes(self._first_places, names)
-        self._labels = np.array(classes, '<i8')[self._spellings]
-
-    def _encode(self, rows: Sequence[Row], sentences: int) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, rows: Sequence[list[str]], sentences: int) -> tuple[np.ndarray, np.ndarray]:
         """All ids in one array, which forked workers share, and the bounds of the rows in it."""
         start, end = np.array([self.bos_id], np.uint32), np.array([self.eos_id], np.uint32)
         room = self.seq_len - 2 * sentences
         parts, lengths, shortened = [], [0], 0
         for first in range(0, len(rows), _ROWS_AT_ONCE):
-            texts = [text for row in rows[first : first + _ROWS_AT_ONCE] for text in row.cells[:sentences]]
+            texts = [text for row in rows[first : first + _ROWS_AT_ONCE] for text in row]
             encoded, pieces = self._vocabulary._encode_many(texts), []
             for index in range(0, len(encoded), sentences):
                 whole = encoded[index : index + sentences]
@@ -156,37 +107,47 @@ class LabelledText(EncoderText):
         return np.concatenate(parts), np.cumsum(lengths, dtype='<i8')
 
 
-def _read(source: Path, columns: Sequence[str | int], sentences: int, header: bool | None) -> list[Row]:
-    rows = read_table(source, columns, bool(header))
-    if not rows:
-        raise UserError(f'{source} holds no samples.')
-    if empty := [row for row in rows if not all(row.cells[:sentences])]:
-        logger.warning(f'{source}: no text in {len(empty):,} sample(s), such as line {empty[0].line}.')
-    if len(columns) == sentences:
-        return rows
-    if unlabelled := next((row for row in rows if not row.cells[-1]), None):
-        raise UserError(f'{source}, line {unlabelled.line}: found no label in column {columns[-1]!r}.')
-    if header is None and all(isinstance(column, int) for column in columns):
-        label = rows[0].cells[-1]
-        if re.search(r'[^\W\d]', label) and sum(row.cells[-1] == label for row in rows) == 1:
-            raise UserError(
-                f'{source}, line {rows[0].line}: no other row has the label {label!r}. '
-                'Set header=True if this row names the columns, or else header=False.'
-            )
-    return rows
+@DATASETS.register_module()
+class LabelledSentences(LabelledRows):
+    """The same rows as strings, for a model that tokenises them itself, such as in a cloze template.
 
+    A batch has ``texts``, the one or two sentences of each sample, and int64 ``labels``. ``LabelledText``
+    describes the arguments and attributes.
+    """
 
-def _score(row: Row) -> float:
-    label = row.cells[-1]
-    try:
-        score = float(label.replace(',', '.') if _DECIMAL_COMMA.fullmatch(label) else label)
-    except ValueError:
-        score = math.nan
-    if not abs(score) <= float(np.finfo(np.float32).max):
-        raise UserError(
-            f'{row.source}, line {row.line}: found the label {label!r:.80}, expected a number such as 3.8.'
+    def __init__(
+        self,
+        files: Files,
+        text_key: Column | Columns = 'text',
+        label_key: Column = 'label',
+        class_names: ClassNames | None = None,
+        header: bool | None = None,
+        fraction: Share = 1,
+        fraction_seed: NonNegativeInt = 0,
+    ) -> None:
+        rows = self._read_rows(
+            files, text_key, label_key, False, class_names, header, fraction, fraction_seed
         )
-    return score
+        self._columns = [Strings(column) for column in zip(*rows, strict=True)]
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.blake2b(np.asarray(self._labels).tobytes(), digest_size=8)
+        for column in self._columns:
+            digest.update(column.data)
+        return digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index = range(len(self))[index]
+        texts = [column[index] for column in self._columns]
+        return dict(texts=texts, labels=int(np.asarray(self._labels)[index]))
+
+    def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        labels = torch.tensor([sample['labels'] for sample in samples])
+        return dict(texts=[sample['texts'] for sample in samples], labels=labels)
 
 
 def _shorten(sentences: list[np.ndarray], room: int) -> list[np.ndarray]:

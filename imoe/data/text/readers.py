@@ -12,6 +12,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -59,17 +60,29 @@ def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Pi
     Args:
         by_line: Give each line, stripped, as if it were a document, and an empty one after each paragraph.
     """
+    with _opened(path) as (file, stream):
+        documents: Iterable[Iterable[str]]
+        if is_json_lines(path):
+            texts = _json_texts(stream, path, text_key)
+            documents = (text.split('\n') if by_line else [text] for text in texts)
+        else:
+            documents = [_plain_lines(stream, path) if by_line else _plain_blocks(stream, path)]
+        for parts in documents:
+            for text, is_last in _cut_lines(parts) if by_line else _cut(parts):
+                yield Piece(text, is_last, file.tell())
+
+
+def stream_lines(path: Path) -> Iterator[str]:
+    """All lines of a file of any size, each with its line end."""
+    with _opened(path) as (_, stream):
+        yield from _plain_lines(stream, path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[io.BufferedReader, TextIO]]:
     try:
         with path.open('rb') as file, _decode(file) as stream:
-            documents: Iterable[Iterable[str]]
-            if is_json_lines(path):
-                texts = _json_texts(stream, path, text_key)
-                documents = (text.split('\n') if by_line else [text] for text in texts)
-            else:
-                documents = [_plain_lines(stream, path) if by_line else _plain_blocks(stream, path)]
-            for parts in documents:
-                for text, is_last in _cut_lines(parts) if by_line else _cut(parts):
-                    yield Piece(text, is_last, file.tell())
+            yield file, stream
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f'{path} is a truncated or damaged gzip file: {error}.') from None
     except OSError as error:

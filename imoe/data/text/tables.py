@@ -31,29 +31,32 @@ class Row(NamedTuple):
     line: int
 
 
-def read_table(path: Path, columns: Sequence[str | int], header: bool) -> list[Row]:
+def read_table(
+    path: Path, columns: Sequence[str | int], header: bool, keys: str = 'text_key and label_key'
+) -> Iterator[Row]:
     """The rows that are not blank.
 
     Args:
         columns: Names, or numbers from 0.
         header: Leave out the first row, as is done anyway if a column is given by name.
+        keys: The config keys that name the columns, for messages.
     """
     lines = [line.lstrip('\ufeff') for line in read_lines(path)]
     if is_json_lines(path):
-        return list(_json_rows(path, lines, columns))
+        yield from _json_rows(path, lines, columns)
+        return
     is_list = len(columns) == 1 and suffix_of(path) != '.csv'  # Bare sentences, whose commas are text.
     records = _records(path, lines, '\t' if is_list else _delimiter(path, lines))
     top = list(itertools.islice(records, _TOP))
     if not top:
-        return []
+        return
     names = [column for column in columns if isinstance(column, str)]
     first = _find_header(top, names) if names else 0
     titles = top[first][1]
-    places = [_place(path, top[first], column) for column in columns]
+    places = [_place(path, top[first], column, keys) for column in columns]
     has_header = bool(names or header)
     # Without a header, a first row that is wider than the others may have a delimiter in its text.
     needed = max(places if has_header else [*places, *(place for place, cell in enumerate(titles) if cell)])
-    rows = []
     for number, cells in itertools.chain(top[first + has_header :], records):
         if len(cells) <= needed or any(cells[len(titles) :]):
             raise UserError(
@@ -61,8 +64,7 @@ def read_table(path: Path, columns: Sequence[str | int], header: bool) -> list[R
                 f'expected {len(titles)} as in line {top[first][0]}. Quote a text that holds the delimiter.'
             )
         if not has_header or cells != titles:  # Files that were joined repeat the header.
-            rows.append(Row([cells[place] for place in places], path, number))
-    return rows
+            yield Row([cells[place] for place in places], path, number)
 
 
 def _json_rows(path: Path, lines: Iterable[str], columns: Sequence[str | int]) -> Iterator[Row]:
@@ -144,7 +146,7 @@ def _find_header(top: Sequence[_Record], names: Sequence[str]) -> int:
     return max(range(len(top)), key=lambda index: len(wanted & set(map(plain_name, top[index][1]))))
 
 
-def _place(path: Path, header: _Record, column: str | int) -> int:
+def _place(path: Path, header: _Record, column: str | int, keys: str) -> int:
     number, titles = header
     if isinstance(column, int):
         if column >= len(titles):
@@ -159,7 +161,7 @@ def _place(path: Path, header: _Record, column: str | int) -> int:
     ]
     if not places:
         raise UserError(
-            f'{path}, line {number}: no column is called {column!r}; text_key and label_key take names or '
+            f'{path}, line {number}: no column is called {column!r}; {keys} take names or '
             f'numbers from 0. {suggest(column, titles):.300}'
         )
     if len(places) > 1:

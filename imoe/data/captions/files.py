@@ -1,0 +1,97 @@
+"""Files and their captions in flat arrays, so that forked workers share them however many there are."""
+
+import bisect
+import hashlib
+import logging
+import os
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from imoe.data.captions.formats import Record
+from imoe.data.strings import Strings
+from imoe.errors import UserError
+
+logger = logging.getLogger('imoe')
+
+
+class CaptionedFiles:
+    """The files that have a caption, in the order in which they are first named.
+
+    Records that name the same file are joined.
+
+    Args:
+        sources: For each annotation file or shard: its path, the folder or shard in which its files lie, and
+            its records.
+
+    Attributes:
+        bounds: File ``i`` has the captions from ``bounds[i]`` up to ``bounds[i + 1]``.
+        fingerprint: Changes with the names and captions, but not when a root moves.
+    """
+
+    def __init__(self, sources: Iterable[tuple[Path, Path, Iterable[Record]]]) -> None:
+        self._names, self._texts, self._spans = Strings(), Strings(), array('q')
+        self._roots, self._root_ends = list[str](), list[int]()
+        keys, counts = bytearray(), array('q')
+        for source, root, records in sources:
+            start, bare = len(self._names), Strings()
+            self._roots.append(os.path.abspath(root))
+            for name, captions, span in records:
+                if not captions:
+                    bare.append(name)
+                    continue
+                self._names.append(name)
+                self._spans.extend(span)
+                # A dict of millions of paths would take ten times the memory of their digests.
+                keys += hashlib.blake2b(os.fsencode(f'{self._roots[-1]}/{name}'), digest_size=8).digest()
+                counts.append(len(captions))
+                for caption in captions:
+                    self._texts.append(caption)
+            self._root_ends.append(len(self._names))
+            self._check(source, range(start, len(self._names)), bare)
+
+        _, first, same = np.unique(np.frombuffer(keys, '<i8'), return_index=True, return_inverse=True)
+        owners = first[same].repeat(np.asarray(counts))
+        self._order = owners.argsort(kind='stable')
+        self._records, starts = np.unique(owners[self._order], return_index=True)
+        self.bounds = np.append(starts, len(owners))
+        digest = hashlib.blake2b(self._names.data, digest_size=8)
+        digest.update(self._texts.data)
+        digest.update(owners.astype('<i8').tobytes())
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def caption(self, number: int) -> str:
+        return self._texts[self._order[number]]
+
+    def path(self, index: int) -> str:
+        return self._path(self._records[index])
+
+    def member(self, index: int) -> tuple[str, tuple[int, int]] | None:
+        """The shard that holds a file, and its offset and size there. None for an ordinary file."""
+        record = self._records[index]
+        offset, size = self._spans[2 * record : 2 * record + 2]
+        return (self._root(record), (offset, size)) if offset else None
+
+    def _root(self, record: int) -> str:
+        return self._roots[bisect.bisect_right(self._root_ends, record)]
+
+    def _path(self, record: int) -> str:
+        return os.path.join(self._root(record), self._names[record])
+
+    def _check(self, source: Path, records: range, bare: Strings) -> None:
+        if not records:
+            raise UserError(f'{source} holds no captions.')
+        if len(bare):
+            logger.warning(f'{source}: left out {len(bare):,} record(s) with no caption, such as {bare[0]}.')
+        # A few missing files are damage. If all of a sample are missing, the paths start elsewhere.
+        tried = map(self._path, records[:: len(records) // 50 + 1])
+        if not self._spans[-2] and not any(map(os.path.exists, tried)):
+            raise UserError(
+                f'{source} lists files that do not exist, such as {self._path(records[0])}. '
+                'Set root to the folder that its paths start from, and extension if the names lack it.'
+            )

@@ -1,0 +1,157 @@
+"""Read the annotation files of caption data sets."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from imoe.data.text.readers import check_characters, is_json_lines, parse_object, stream_lines, suffix_of
+from imoe.data.text.tables import read_table
+from imoe.errors import UserError, suggest
+
+_KEYS = 'file_key and caption_key'
+
+
+class Record(NamedTuple):
+    """A file and its captions. ``span`` is the offset and size of a file inside an archive."""
+
+    file: str
+    captions: Sequence[str]
+    span: tuple[int, int] = (0, 0)
+
+
+@dataclass
+class Reading:
+    """The data set's arguments that only some formats have a use for, and which of them have been used."""
+
+    file_key: str | int = 'file'
+    caption_key: str | int | Sequence[str | int] = 'caption'
+    header: bool = False
+    splits: Sequence[str] | None = None
+    join_words: bool = False
+    used: set[str] = field(default_factory=set)
+
+    @property
+    def caption_keys(self) -> Sequence[str | int]:
+        return [self.caption_key] if isinstance(self.caption_key, str | int) else self.caption_key
+
+    def captions_of(self, entry: Any) -> list[str]:
+        """The captions of a JSON object. Of several keys it may lack some."""
+        self.used |= {'caption_key', 'join_words'}
+        keys = self.caption_keys
+        present = [key for key in keys if isinstance(entry, dict) and key in entry] or keys
+        captions = []
+        for key in present:
+            texts = _texts(_field(entry, key, hint=' caption_key selects another.'), key)
+            captions += [' '.join(texts)] if self.join_words else texts
+        return captions
+
+
+def read_annotations(path: Path, reading: Reading) -> Iterator[Record]:
+    """The records of a table, of JSON lines or of a JSON document. Its content tells which document it is."""
+    if not (is_json_lines(path) or suffix_of(path) == '.jsonline'):
+        reading.used |= {'file_key', 'caption_key', 'header'}
+        for row in read_table(path, [reading.file_key, *reading.caption_keys], reading.header, _KEYS):
+            if not row.cells[0]:
+                raise UserError(f'{path}, line {row.line}: found no file in column {reading.file_key!r}.')
+            yield Record(row.cells[0], row.cells[1:])
+        return
+    lines = ((number, line) for number, line in enumerate(stream_lines(path), 1) if line.strip())
+    top = list(itertools.islice(lines, 2))
+    if suffix_of(path) == '.json' and top and not (len(top) == 2 and _is_whole_object(top[0][1])):
+        yield from _read_document(path, reading)
+        return
+    for number, line in itertools.chain(top, lines):
+        try:
+            yield _record(parse_object(line.strip(), str(reading.file_key)), reading)
+        except UserError as error:
+            raise UserError(f'{path}, line {number}: {error}') from None
+
+
+def _is_whole_object(line: str) -> bool:
+    return line.lstrip().startswith('{') and line.rstrip().endswith('}')
+
+
+def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
+    try:
+        content = json.loads(''.join(stream_lines(path)), strict=False)
+    except json.JSONDecodeError as error:
+        raise UserError(f'{path}, line {error.lineno}: this is not JSON. {error.msg}.') from None
+    try:
+        match content:
+            case {'images': list(images), 'annotations': list(annotations)}:
+                yield from _coco(images, annotations)
+            case {'images': list(images)}:
+                yield from _karpathy(images, reading)
+            case {'phrase': dict(phrases), 'subset': dict(files)}:  # Uni-Perceiver's Visual Genome.
+                yield from (Record(_name(files, key), _texts(texts, key)) for key, texts in phrases.items())
+            case list():
+                yield from (_record(entry, reading) for entry in content)
+            case dict() if {reading.file_key, *reading.caption_keys} & content.keys():  # A single JSON line.
+                yield _record(content, reading)
+            case dict():
+                yield from (Record(file, _texts(texts, file)) for file, texts in content.items())
+            case _:
+                raise UserError(f'found {content!r:.80}, expected an object or a list of them.')
+    except UserError as error:
+        raise UserError(f'{path}: {error}') from None
+
+
+def _record(entry: Any, reading: Reading) -> Record:
+    reading.used.add('file_key')
+    return Record(_name(entry, reading.file_key, ' file_key selects another.'), reading.captions_of(entry))
+
+
+def _coco(images: Iterable[Any], annotations: Iterable[Any]) -> Iterator[Record]:
+    files = {_name(image, 'id'): _path(image, 'file_path', 'file_name') for image in images}
+    captions: dict[str, list[str]] = {key: [] for key in files}
+    for annotation in annotations:
+        if (key := _name(annotation, 'image_id')) not in files:
+            raise UserError(f"no entry of 'images' has the id that {annotation!r:.200} names.")
+        captions[key] += _texts(_field(annotation, 'caption'), 'caption')
+    return map(Record, files.values(), captions.values())
+
+
+def _karpathy(images: Sequence[Any], reading: Reading) -> Iterator[Record]:
+    reading.used.add('splits')
+    found = {_name(image, 'split', " COCO's form needs 'annotations'.") for image in images}
+    if reading.splits is None:
+        raise UserError(f'it holds the splits {sorted(found)}. Choose among them with splits=[...].')
+    for split in reading.splits:
+        if split not in found:
+            raise UserError(f'splits names {split!r}, which no image has. {suggest(split, found)}')
+    for image in images:
+        if image['split'] in reading.splits:
+            if not isinstance(sentences := _field(image, 'sentences'), list):
+                raise UserError(f"field 'sentences' holds {sentences!r:.80}, expected a list.")
+            captions = _texts([_field(sentence, 'raw') for sentence in sentences], 'raw')
+            yield Record(_path(image, 'filepath', 'filename'), captions)
+
+
+def _field(entry: Any, key: str | int, hint: str = '') -> Any:
+    if not isinstance(entry, Mapping):
+        raise UserError(f'found {entry!r:.80}, expected an object with the field {key!r}.')
+    if key not in entry:
+        raise UserError(f'no field {key!r} in {entry!r:.120}.{hint} {suggest(str(key), entry):.200}')
+    return entry[key]
+
+
+def _name(entry: Any, key: str | int, hint: str = '') -> str:
+    value = _field(entry, key, hint)
+    if type(value) not in (str, int) or not (name := str(value).strip()):
+        raise UserError(f'field {key!r} holds {json.dumps(value):.80}, expected a name.')
+    return check_characters(name, str(key))
+
+
+def _path(image: Any, folder_key: str, name_key: str) -> str:
+    name = _name(image, name_key)
+    return f'{_name(image, folder_key)}/{name}' if image.get(folder_key) else name
+
+
+def _texts(value: Any, key: str | int) -> list[str]:
+    texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError(f'field {key!r} holds {json.dumps(value):.80}, expected a string or a list of them.')
+    return [check_characters(text, str(key)) for text in texts]

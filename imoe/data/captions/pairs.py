@@ -1,0 +1,144 @@
+"""Data sets of files with captions."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from imoe.arguments import NonNegativeInt, satisfies, under_key
+from imoe.data.captions.files import CaptionedFiles
+from imoe.data.captions.formats import Reading, Record, read_annotations
+from imoe.data.captions.shards import expand_names, is_shard, read_member, read_shard
+from imoe.data.fraction import Share, choose_fraction
+from imoe.data.text.rows import Column
+from imoe.data.text.sources import Files, find_files
+from imoe.data.video.videos import Videos
+from imoe.data.vision import Media
+from imoe.data.vision.images import Images
+from imoe.errors import ConfigError
+from imoe.registry import DATASETS
+
+_filled = satisfies(bool, 'at least one')
+_OPEN_END = re.compile(r'(?<=[A-Za-z0-9])$')
+
+
+def draw_captions(choices: Sequence[Any], training: bool) -> Sequence[Any]:
+    """One at random for training, and otherwise all."""
+    return [choices[int(torch.randint(len(choices), (), device='cpu'))]] if training else choices
+
+
+class CaptionedMedia(Media):
+    """A data set of files that gives ``dict(pixels=..., captions=[...], readable=...)``.
+
+    A training sample has one of its file's captions, drawn afresh each time. Any other has all of them.
+    ``Media`` describes the remaining arguments.
+
+    Args:
+        files: Annotation files or WebDataset shards: a name, a pattern, a range such as
+            ``'{000..127}.tar'``, a folder of shards, or a list of these.
+        root: Where the paths in annotation files start. By default, each one's own folder.
+        extension: What to append to those paths, such as ``'.avi'``.
+        splits: Those to read of Karpathy's ``dataset_*.json``, such as ``['train', 'restval']``.
+        file_key: The field or column that holds the path: a name, or a column's number from 0.
+        caption_key: The same for the captions, or a list of several.
+        header: Whether a table's first row holds names. Only needed where all columns are given by number.
+        join_words: A list in a field holds the words of one caption, rather than several captions.
+        clean: Turn ``<PERSON>`` into ``person``, and put a full stop after a last ASCII letter or digit.
+        default_caption: For records without a caption, which are otherwise left out.
+        per_caption: Make a sample of each caption, rather than of each file.
+        fraction: The share of the samples to keep.
+        fraction_seed: Decides which those are. The run's seed does not.
+    """
+
+    def __init__(
+        self,
+        files: Files | None,
+        *,
+        root: str | Path | None = None,
+        extension: str = '',
+        splits: Annotated[Sequence[str], _filled] | None = None,
+        file_key: Column = 'file',
+        caption_key: Column | Annotated[Sequence[Column], _filled] = 'caption',
+        header: bool = False,
+        join_words: bool = False,
+        clean: bool = False,
+        default_caption: Annotated[str, satisfies(str.strip, 'some text')] | None = None,
+        per_caption: bool = False,
+        fraction: Share = 1,
+        fraction_seed: NonNegativeInt = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._root, self._extension, self._clean, self._default = root, extension, clean, default_caption
+        reading = Reading(file_key, caption_key, header, splits, join_words)
+        if file_key in reading.caption_keys:
+            raise ConfigError('caption_key', f'found {caption_key!r}, which is also file_key.')
+        with under_key('files'):
+            self.files = CaptionedFiles(self._open(source, reading) for source in _sources(files))
+        if files is not None:
+            given = vars(reading) | dict(root=root, extension=extension)
+            for key, default in (vars(Reading()) | dict(root=None, extension='')).items():
+                if key not in {'used', *reading.used} and given[key] != default:
+                    raise ConfigError(key, f'has no effect on files of this format. Set it to {default!r}.')
+
+        count = int(self.files.bounds[-1]) if per_caption else len(self.files)
+        shown = choose_fraction(count, fraction, fraction_seed, None)
+        self._caption_of: np.ndarray | None = None
+        if per_caption:
+            self._caption_of = np.arange(count) if shown is None else shown
+            shown = self.files.bounds.searchsorted(self._caption_of, 'right') - 1
+        self._set_samples(len(self.files), self.files.fingerprint, shown)
+
+    def _open(self, source: Path, reading: Reading) -> tuple[Path, Path, Iterable[Record]]:
+        if is_shard(source):
+            return source, source, map(self._tidy, read_shard(source, self.extensions, reading))
+        reading.used |= {'root', 'extension'}
+        records = (
+            Record(file.replace('\\', '/') + self._extension, captions)
+            for file, captions, _ in read_annotations(source, reading)
+        )
+        root = source.parent if self._root is None else Path(self._root).expanduser()
+        return source, root, map(self._tidy, records)
+
+    def _tidy(self, record: Record) -> Record:
+        captions = [caption for caption in map(str.strip, record.captions) if caption]
+        if self._clean:
+            captions = [_OPEN_END.sub('.', caption).replace('<PERSON>', 'person') for caption in captions]
+        return Record(record.file, captions or ([self._default] if self._default else []), record.span)
+
+    def _read(self, index: int) -> Tensor:
+        path, member = self.files.path(index), self.files.member(index)
+        return self._prepare_bytes(read_member(*member, path), path) if member else self.prepare(path)
+
+    def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
+        if self._caption_of is None:
+            file = self._file_of(index)
+            numbers = draw_captions(range(*self.files.bounds[file : file + 2]), self.training)
+        else:
+            numbers = [self._caption_of[index]]
+        return dict(pixels=pixels, captions=[self.files.caption(n) for n in numbers], readable=readable)
+
+
+@DATASETS.register_module()
+class CaptionedImages(Images, CaptionedMedia):
+    """Images with captions. ``pixels`` are ``[3, H, W]``; ``CaptionedMedia`` describes the arguments."""
+
+
+@DATASETS.register_module()
+class CaptionedVideos(Videos, CaptionedMedia):
+    """Videos with captions. ``Videos`` and ``CaptionedMedia`` describe the arguments."""
+
+    def __init__(self, files: Files | None, **options: Any) -> None:
+        super().__init__(files=files, **options)
+
+
+def _sources(files: Files | None) -> list[Path]:
+    if files is None:
+        return []
+    entries = [files] if isinstance(files, str | os.PathLike) else files
+    return find_files([name for entry in entries for name in expand_names(os.path.expanduser(entry))])

@@ -1,0 +1,105 @@
+"""Running text for a masked language model that tokenises it itself."""
+
+import bisect
+import hashlib
+import itertools
+import logging
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from imoe.arguments import PositiveInt, under_key
+from imoe.data.text.cache import TokenCache
+from imoe.data.text.readers import is_json_lines
+from imoe.data.text.sources import Files, find_files
+from imoe.data.text.token_file import TokenFile
+from imoe.data.text.tokenizer import load_tokenizer
+from imoe.errors import ConfigError
+from imoe.registry import DATASETS
+
+logger = logging.getLogger('imoe')
+
+_END_OF_TEXT = '<|endoftext|>'
+# As CLIP's tokenizer splits: a contraction, a run of letters, one digit, or a run of other signs.
+_WORD = re.compile(r"'(?:[stmd]|re|ve|ll)|[^\W\d_]+|\d|(?:[^\s\w]|_)+", re.IGNORECASE)
+_LINES_AT_ONCE = 1 << 22
+
+
+@DATASETS.register_module()
+class Passages:
+    """Sample i starts at the ith line that is not blank, and takes whole lines until it has enough words.
+
+    It runs across documents, and from the last line on to the first. A batch has ``texts``, and ``seeds``
+    for what the model draws for each, such as its mask.
+
+    Args:
+        path: A file, a folder, a glob pattern or a list of them, as the ``files`` of ``PackedText``.
+        words: The fewest words in a sample. Punctuation and single digits count, as in CLIP's tokenizer.
+        append_eos: Put ``<|endoftext|>`` after each line. It does not count as a word.
+        text_key: The field of a JSON line that holds the text.
+
+    Attributes:
+        fingerprint: Changes when the samples do.
+    """
+
+    def __init__(
+        self, path: Files, words: PositiveInt = 128, append_eos: bool = False, text_key: str = 'text'
+    ) -> None:
+        self.words, self._line_end = words, f' {_END_OF_TEXT}' if append_eos else ''
+        with under_key('path'):
+            sources = find_files(path)
+        if text_key != 'text' and not any(map(is_json_lines, sources)):
+            raise ConfigError('text_key', f'found {text_key!r}, but no file is named as JSON lines (.jsonl).')
+        with under_key('path'):
+            # With bytes for tokens, the cache holds the text as plain UTF-8 and the offset of each line.
+            files = TokenCache(load_tokenizer('bytes'), text_key, by_line=True).get(sources)
+        self._files = [_Lines(file) for file in files if file.num_tokens]
+        if not self._files:
+            raise ConfigError('path', f'found no text in {path!r:.200}.')
+        for source, file in zip(sources, files, strict=True):
+            if not file.num_tokens:
+                logger.warning(f'{source} holds no text.')
+        self._starts = list(itertools.accumulate(map(len, self._files), initial=0))
+        recipe = [words, append_eos, [(len(lines), lines.file.checksum) for lines in self._files]]
+        self.fingerprint = hashlib.blake2b(repr(recipe).encode(), digest_size=8).hexdigest()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index, lines, words = range(len(self))[index], [], 0
+        while words < self.words:
+            file = bisect.bisect_right(self._starts, index) - 1
+            line = self._files[file][index - self._starts[file]]
+            lines.append(line + self._line_end)
+            words += len(_WORD.findall(line))
+            index = (index + 1) % len(self)
+        return dict(texts=' '.join(lines), seeds=int(torch.randint(2**32, (), device='cpu')))
+
+    def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        seeds = torch.tensor([sample['seeds'] for sample in samples])
+        return dict(texts=[sample['texts'] for sample in samples], seeds=seeds)
+
+
+class _Lines:
+    """The lines of a cached file, without the empty ones that end its paragraphs."""
+
+    def __init__(self, file: TokenFile) -> None:
+        self.file, ends = file, file.document_ends
+        empty = np.concatenate(
+            [
+                start + 1 + np.flatnonzero(np.diff(ends[start : start + _LINES_AT_ONCE + 1]) == 0)
+                for start in range(0, len(ends), _LINES_AT_ONCE)
+            ]
+        )
+        self._lines_before_empty = empty - np.arange(len(empty))
+
+    def __len__(self) -> int:
+        return self.file.num_documents - len(self._lines_before_empty)
+
+    def __getitem__(self, index: int) -> str:
+        index += int(self._lines_before_empty.searchsorted(index, 'right'))
+        ends = self.file.document_ends
+        return self.file.tokens[ends[index - 1] if index else 0 : ends[index]].tobytes().decode()

@@ -1,0 +1,131 @@
+"""What the data sets of labelled sentences share: reading their rows, and numbering their classes."""
+
+import logging
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+
+from imoe.arguments import NonNegativeInt, satisfies, under_key
+from imoe.data.classes import Place, number_classes
+from imoe.data.fraction import choose_fraction
+from imoe.data.text.readers import is_json_lines
+from imoe.data.text.sources import Files, find_files
+from imoe.data.text.tables import Row, read_table
+from imoe.errors import ConfigError, UserError
+
+logger = logging.getLogger('imoe')
+
+Column = str | NonNegativeInt
+Columns = Annotated[Sequence[Column], satisfies(lambda keys: len(keys) in (1, 2), 'one column or two')]
+ClassNames = Annotated[
+    Sequence[str], satisfies(lambda names: len(set(names)) == len(names) > 1, 'two or more different names')
+]
+
+_FRACTION = re.compile(r'[-+]?\d*[.,]0*[1-9]\d*')
+_DECIMAL_COMMA = re.compile(r'[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))')  # 1,234 may be a thousand times more.
+
+
+class LabelledRows:
+    """The labels of a data set that is read from tables. ``LabelledText`` describes the arguments."""
+
+    def _read_rows(
+        self,
+        files: Files,
+        text_key: Column | Columns,
+        label_key: Column | None,
+        regression: bool,
+        class_names: Sequence[str] | None,
+        header: bool | None,
+        fraction: float,
+        fraction_seed: int,
+    ) -> list[list[str]]:
+        """Keep the labels, and return the sentences of each sample."""
+        texts = [text_key] if isinstance(text_key, str | int) else list(text_key)
+        columns = texts if label_key is None else [*texts, label_key]
+        if label_key in texts:
+            raise ConfigError('label_key', f'found {label_key!r}, which is also the text.')
+        if regression and label_key is None:
+            raise ConfigError('regression', 'has no effect without label_key. Set it to False.')
+        if class_names is not None and (regression or label_key is None):
+            raise ConfigError('class_names', 'has no effect without classes. Set it to None.')
+        if header is False and any(isinstance(column, str) for column in columns):
+            raise ConfigError('header', f'found False, so the columns {columns} must be given by number.')
+        self.regression = regression
+        self.class_names: list[str] | None = None
+        self._labels: np.ndarray | None = None
+        with under_key('files'):
+            sources = find_files(files)
+            rows = [row for source in sources for row in _read(source, columns, len(texts), header)]
+            if regression:
+                self._labels = np.array([_score(row) for row in rows], '<f4')
+            elif label_key is not None:
+                self._set_classes(rows, class_names)
+        if header is not None and all(map(is_json_lines, sources)):
+            raise ConfigError('header', 'has no effect on JSON lines. Set it to None.')
+        kept = choose_fraction(len(rows), fraction, fraction_seed, None if regression else self._labels)
+        if kept is not None:
+            rows = [rows[index] for index in kept]
+            self._labels = None if self._labels is None else self._labels[kept]
+            if self.class_names is not None:
+                self._spellings = self._spellings[kept]
+        return [row.cells[: len(texts)] for row in rows]
+
+    def use_classes(self, names: Sequence[str]) -> None:
+        """Number the labels as the training data or a model does, which may know more classes."""
+        if self.class_names is None:
+            raise ConfigError('regression', f'the data has no classes, expected {list(names)!r:.200}.')
+        if self.class_names != list(names):
+            with under_key('files'):
+                self.class_names, classes = number_classes(self._first_places, names)
+            self._labels = np.array(classes, '<i8')[self._spellings]
+
+    def _set_classes(self, rows: Sequence[Row], names: Sequence[str] | None) -> None:
+        self._first_places: dict[str, Place] = {}
+        for row in rows:
+            self._first_places.setdefault(row.cells[-1], (row.source, row.line))
+        if names is None and (score := next(filter(_FRACTION.fullmatch, self._first_places), None)):
+            source, line = self._first_places[score]
+            raise UserError(
+                f'{source}, line {line}: found the label {score!r}. For scores, set regression=True.'
+            )
+        numbers = {label: number for number, label in enumerate(self._first_places)}
+        self._spellings = np.array([numbers[row.cells[-1]] for row in rows], np.int32)
+        self.class_names, classes = number_classes(self._first_places, names)
+        self._labels = np.array(classes, '<i8')[self._spellings]
+
+
+def _read(source: Path, columns: Sequence[str | int], sentences: int, header: bool | None) -> list[Row]:
+    rows = list(read_table(source, columns, bool(header)))
+    if not rows:
+        raise UserError(f'{source} holds no samples.')
+    if empty := [row for row in rows if not all(row.cells[:sentences])]:
+        logger.warning(f'{source}: no text in {len(empty):,} sample(s), such as line {empty[0].line}.')
+    if len(columns) == sentences:
+        return rows
+    if unlabelled := next((row for row in rows if not row.cells[-1]), None):
+        raise UserError(f'{source}, line {unlabelled.line}: found no label in column {columns[-1]!r}.')
+    if header is None and all(isinstance(column, int) for column in columns):
+        label = rows[0].cells[-1]
+        if re.search(r'[^\W\d]', label) and sum(row.cells[-1] == label for row in rows) == 1:
+            raise UserError(
+                f'{source}, line {rows[0].line}: no other row has the label {label!r}. '
+                'Set header=True if this row names the columns, or else header=False.'
+            )
+    return rows
+
+
+def _score(row: Row) -> float:
+    label = row.cells[-1]
+    try:
+        score = float(label.replace(',', '.') if _DECIMAL_COMMA.fullmatch(label) else label)
+    except ValueError:
+        score = math.nan
+    if not abs(score) <= float(np.finfo(np.float32).max):
+        raise UserError(
+            f'{row.source}, line {row.line}: found the label {label!r:.80}, expected a number such as 3.8.'
+        )
+    return score
