@@ -61,7 +61,16 @@ setup(
         'tokenizers>=0.20',
     ],
     extras_require={
-        'dev': ['build', 'hypothesis', 'mypy', 'pytest', 'pytest-xdist', 'ruff', 'transformers>=5']
+        'dev': [
+            'build',
+            'hypothesis',
+            'mypy',
+            'pycocoevalcap',
+            'pytest',
+            'pytest-xdist',
+            'ruff',
+            'transformers>=5',
+        ]
     },
     distclass=OpsDistribution,
     cmdclass={'build_ext': BuildOps},
