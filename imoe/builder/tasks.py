@@ -54,6 +54,6 @@ def check_task_names(model: nn.Module, settings: Settings, key: str, layout: Lay
             raise ConfigError(f'{key}.tasks', f'needs a task argument in {kind}.{method}.') from None
     if layout.pipeline > 1 or layout.context > 1:
         raise ConfigError(f'{key}.tasks', 'cannot be combined with pipeline or context parallelism.')
-    for name in names if own is not None else ():
-        if name not in own:
+    for name in names:
+        if own is not None and name not in own:
             raise ConfigError(f'{key}.tasks.{name}', f'the model has no such task. {suggest(name, own)}')

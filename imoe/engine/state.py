@@ -110,14 +110,16 @@ def _data(runner: Runner) -> dict[str, Any]:
 
 def _mixture(mixture: Mixture) -> dict[str, Any]:
     """All that decides which samples an update gets."""
-    facts: dict[str, Any] = {
+    facts = {
         'tasks': list(mixture.sources),
         'sampling': mixture.sampling,
         'together': mixture.together,
+        'micro-batches an update': mixture.slots,
     }
-    facts['micro-batches an update'] = mixture.slots
     for task, (dataset, batch_size, weight, shuffle) in mixture.sources.items():
-        own = dict(batch_size=batch_size, weight=weight, shuffle=shuffle, samples=len(dataset))
+        own: dict[str, Any] = dict(
+            batch_size=batch_size, weight=weight, shuffle=shuffle, samples=len(dataset)
+        )
         own['fingerprint'] = getattr(dataset, 'fingerprint', None)
         facts |= {f'{task}/{name}': value for name, value in own.items()}
     return facts
