@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from imoe.builder import build_runner
 from imoe.engine import Hook
+from imoe.errors import ConfigError
 from imoe.layers import MoE
 from imoe.models import ModelOutput
-from imoe.registry import HOOKS, MODELS
+from imoe.registry import DATASETS, HOOKS, MODELS
 from tests.toys import CLASSES, FEATURES, toy_config
 
 
@@ -56,6 +58,21 @@ class ToyTasks(nn.Module):
         return hidden
 
 
+@DATASETS.register_module()
+class ToyPairs:
+    """Random pictures of 8 x 8, with captions of unequal length."""
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return torch.randn(3, 8, 8), [f'{index} ' + 'o' * index]
+
+    def collate(self, samples):
+        pixels, captions = zip(*samples, strict=True)
+        return dict(pixels=torch.stack(pixels), captions=list(captions))
+
+
 @HOOKS.register_module()
 class NoteTasks(Hook):
     """Keeps the tasks of this rank's micro-batches, update by update."""
@@ -86,3 +103,22 @@ def tasks_config(work_dir, **changes):
         dist_params=dict(timeout=60),
     )
     return toy_config(work_dir, **base | changes)
+
+
+def tasks_of_runs(configs):
+    """Train each, and return this rank's tasks in order, or the message that refused the run."""
+    seen = {}
+    for name, config in configs.items():
+        runner = build_runner(config, resume=True)
+        try:
+            runner.train()
+            seen[name] = [task for update in runner.tasks_seen for task in update]
+        except ConfigError as error:
+            seen[name] = str(error)
+    return seen
+
+
+def assert_ranks_differed(seen, name):
+    first, second = (rank[name] for rank in seen)
+    assert isinstance(first, list), first
+    assert sum(a != b for a, b in zip(first, second, strict=True)) >= 2

@@ -5,32 +5,12 @@ import torch
 
 from imoe.builder import build_runner
 from imoe.checkpoint import Checkpoint
-from imoe.errors import ConfigError
-from tests.engine.task_toys import tasks_config
+from tests.engine.task_toys import assert_ranks_differed, tasks_config, tasks_of_runs
 from tests.parallel.runs import assert_identical_run, assert_same_run, on_ranks
 
 pytestmark = pytest.mark.slow
 
 LAYOUTS = dict(ddp={}, fsdp=dict(fsdp=True), expert=dict(expert=2))
-
-
-def tasks_of_runs(configs):
-    """Train each, and return this rank's tasks in order, or the message that refused the run."""
-    seen = {}
-    for name, config in configs.items():
-        runner = build_runner(config, resume=True)
-        try:
-            runner.train()
-            seen[name] = [task for update in runner.tasks_seen for task in update]
-        except ConfigError as error:
-            seen[name] = str(error)
-    return seen
-
-
-def assert_ranks_differed(seen, name):
-    first, second = (rank[name] for rank in seen)
-    assert isinstance(first, list), first
-    assert sum(a != b for a, b in zip(first, second, strict=True)) >= 2
 
 
 @pytest.fixture(scope='module')
