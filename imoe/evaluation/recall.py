@@ -68,11 +68,11 @@ class Recall(Metric):
         )
 
     def compute(self, results: list[_Features]) -> dict[str, float]:
-        inputs, targets, counts, classes = zip(*results, strict=True)
-        inputs, targets, counts = torch.cat(inputs), torch.cat(targets), torch.cat(counts)
+        *columns, classes = zip(*results, strict=True)
+        inputs, targets, counts = map(torch.cat, columns)
         groups = torch.arange(len(inputs)) if classes[0] is None else torch.cat(classes)
         sides = (inputs, groups), (targets, groups.repeat_interleave(counts))
-        values = {}
+        values: dict[str, float] = {}
         for name, (queries, candidates) in dict(i2t=sides, t2i=sides[::-1]).items():
             ahead = _wrong_ahead(*queries, *candidates)
             values |= {f'{name}_r{k}': int((ahead < k).sum()) / max(1, len(ahead)) for k in self.top_k}

@@ -32,6 +32,8 @@ _DECIMAL_COMMA = re.compile(r'[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))')  # 1,234 may b
 class LabelledRows:
     """The labels of a data set that is read from tables. ``LabelledText`` describes the arguments."""
 
+    _spellings: np.ndarray
+
     def _read_rows(
         self,
         files: Files,

@@ -144,3 +144,15 @@ def test_a_single_sample_and_a_folder_that_cannot_be_listed_are_named(tmp_path):
     (tmp_path / 'knot').symlink_to('knot')
     with pytest.raises(UserError, match=r'Cannot read .*knot'):
         read_labelled(tmp_path, EXTENSIONS)
+
+
+def test_the_short_list_of_imagenet_22k(tmp_path):
+    (tmp_path / 'n01440764').mkdir()
+    (tmp_path / 'n01440764/n01440764_18.JPEG').touch()
+    (tmp_path / 'list.txt').write_text('n01440764 18 1\nn00004475 7 0\n')
+    files = read_labelled(tmp_path / 'list.txt', ['.jpeg'])
+    assert [files.path(0), files.path(1)] == [
+        f'{tmp_path}/n01440764/n01440764_18.JPEG',
+        f'{tmp_path}/n00004475/n00004475_7.JPEG',
+    ]
+    assert files.labels.tolist() == [1, 0]
