@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from imoe.models.uni_perceiver import Classification
 from imoe.registry import DATASETS, MODELS
 from tests.toys import toy_config
 
@@ -27,7 +28,8 @@ def tiny(seed=0, **changes):
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     for task in model.tasks.values():
-        task.set_classes(model, NAMES)
+        if isinstance(task, Classification):
+            task.set_classes(model, NAMES)
     return model.eval()
 
 
