@@ -1,5 +1,6 @@
 """Many strings in little memory."""
 
+import os
 from array import array
 from collections.abc import Iterable
 
@@ -18,6 +19,10 @@ class Strings:
 
     def __len__(self) -> int:
         return len(self.ends) - 1
+
+    def file_name(self, index: int) -> str:
+        """A string as the name of a file, which is saved in UTF-8 whatever the locale."""
+        return os.fsdecode(bytes(self.data[self.ends[index] : self.ends[index + 1]]))
 
     def __getitem__(self, index: int) -> str:
         return self.data[self.ends[index] : self.ends[index + 1]].decode('utf-8', 'surrogateescape')

@@ -45,7 +45,8 @@ class CaptionedFiles:
                 self._names.append(name)
                 self._spans.extend(span)
                 # A dict of millions of paths would take ten times the memory of their digests.
-                keys += hashlib.blake2b(os.fsencode(f'{self._roots[-1]}/{name}'), digest_size=8).digest()
+                path = f'{self._roots[-1]}/{name}'.encode('utf-8', 'surrogateescape')
+                keys += hashlib.blake2b(path, digest_size=8).digest()
                 counts.append(len(captions))
                 for caption in captions:
                     self._texts.append(caption)
@@ -81,7 +82,7 @@ class CaptionedFiles:
         return self._roots[bisect.bisect_right(self._root_ends, record)]
 
     def _path(self, record: int) -> str:
-        return os.path.join(self._root(record), self._names[record])
+        return os.path.join(self._root(record), self._names.file_name(record))
 
     def _check(self, source: Path, records: range, bare: Strings) -> None:
         if not records:

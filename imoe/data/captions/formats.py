@@ -140,6 +140,8 @@ def _field(entry: Any, key: str | int, hint: str = '') -> Any:
 
 def _name(entry: Any, key: str | int, hint: str = '') -> str:
     value = _field(entry, key, hint)
+    if isinstance(value, float) and value.is_integer():  # pandas may write 3 as 3.0.
+        value = int(value)
     if type(value) not in (str, int) or not (name := str(value).strip()):
         raise UserError(f'field {key!r} holds {json.dumps(value):.80}, expected a name.')
     return check_characters(name, str(key))

@@ -62,7 +62,7 @@ class LabelledFiles:
         return len(self._paths)
 
     def path(self, index: int) -> str:
-        return os.path.join(self.root, self._paths[index])
+        return os.path.join(self.root, self._paths.file_name(index))
 
 
 def read_labelled(

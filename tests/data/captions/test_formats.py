@@ -8,7 +8,7 @@ from imoe.errors import ConfigError
 EXPECTED = [(1, ['one', 'a "1", too']), (0, ['zéro'])]
 BY_FILE = {f'pics/{number}.png': captions for number, captions in EXPECTED}
 COCO = dict(
-    images=[dict(id=7, file_name='1.png', file_path='pics'), dict(id=3, file_name='pics/0.png')],
+    images=[dict(id=7.0, file_name='1.png', file_path='pics'), dict(id=3, file_name='pics/0.png')],
     annotations=[
         dict(image_id=i, caption=text) for i, text in [(7, 'one\n'), (3, 'zéro'), (7, 'a "1", too')]
     ],
