@@ -9,7 +9,7 @@ from imoe.engine import Hook
 from imoe.errors import ConfigError
 from imoe.layers import MoE
 from imoe.models import ModelOutput
-from imoe.registry import DATASETS, HOOKS, MODELS
+from imoe.registry import HOOKS, MODELS
 from tests.toys import CLASSES, FEATURES, toy_config
 
 
@@ -56,21 +56,6 @@ class ToyTasks(nn.Module):
         for layer in self.layers:
             hidden = torch.tanh(layer(hidden))
         return hidden
-
-
-@DATASETS.register_module()
-class ToyPairs:
-    """Random pictures of 8 x 8, with captions of unequal length."""
-
-    def __len__(self):
-        return 7
-
-    def __getitem__(self, index):
-        return torch.randn(3, 8, 8), [f'{index} ' + 'o' * index]
-
-    def collate(self, samples):
-        pixels, captions = zip(*samples, strict=True)
-        return dict(pixels=torch.stack(pixels), captions=list(captions))
 
 
 @HOOKS.register_module()

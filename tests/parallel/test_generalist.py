@@ -28,8 +28,8 @@ def generalist(folder, name, **changes):
         images = dict(
             type='Stripes', split=split, fraction=fraction, transforms=[dict(type='Resize', size=8)]
         )
-        pairs = dict(type='ToyPairs')
-        words = dict(type='Passages', path=str(folder / 'lines.txt'), words=3)
+        pairs = dict(type='CaptionedClasses', dataset=images, templates=['{}'])
+        words = dict(type='Passages', files=str(folder / 'lines.txt'), words=3)
         moods = dict(type='LabelledSentences', files=str(folder / 'moods.tsv'))
         parts = zip(TASKS, (images, pairs, pairs, words, moods), (2, 3, 2, 3, 2), strict=True)
         return {task: dict(dataset=dataset, batch_size=rows) for task, dataset, rows in parts}
