@@ -10,7 +10,9 @@ from torch import nn
 
 from imoe.arguments import check_arguments, construct, under_key
 from imoe.builder.world import read_layout
-from imoe.checkpoint import load_weights
+from imoe.checkpoint import Checkpoint, LoadReport, load_weights
+from imoe.checkpoint.base import Base
+from imoe.checkpoint.ranks import Ranks
 from imoe.config.settings import PathLike, Settings
 from imoe.engine.executor import Executor
 from imoe.errors import ConfigError
@@ -91,12 +93,42 @@ def autocast_dtype(settings: Settings) -> torch.dtype | None:
     return torch.float16 if settings.fp16 is not None else torch.bfloat16 if settings.bf16 else None
 
 
-def load_initial_weights(model: nn.Module, settings: Settings) -> list[str]:
-    """Read ``load_from``, and return the names that it filled."""
+def _source(settings: Settings) -> _LoadFrom | None:
+    """``load_from``, in either of its forms."""
     section = settings.load_from if isinstance(settings.load_from, dict) else {'path': settings.load_from}
-    source = construct(_LoadFrom, section, 'load_from')
+    return None if settings.load_from is None else construct(_LoadFrom, section, 'load_from')
+
+
+def load_initial_weights(model: nn.Module, settings: Settings) -> LoadReport | None:
+    """Read ``load_from``, if there is one."""
+    if (source := _source(settings)) is None:
+        return None
     with under_key('load_from'):
-        return load_weights(model, source.path, source.allow_missing, strict=source.strict).loaded
+        return load_weights(model, source.path, source.allow_missing, strict=source.strict)
+
+
+def base_path(settings: Settings) -> PathLike | None:
+    """Where a checkpoint of only the tuned weights finds the others, if they have been moved."""
+    return source.path if (source := _source(settings)) else None
+
+
+def base_weights(model: nn.Module, start: Checkpoint | LoadReport | None) -> Base | None:
+    """What checkpoints may leave out under ``tuned_only``, in a run that began with ``start``."""
+    if isinstance(start, Checkpoint):
+        if (base := start.base()) is None:
+            logger.warning(
+                'The resumed checkpoint holds all weights, so later ones do too, despite tuned_only.'
+            )
+        return base
+    if start is None or start.path is None:
+        raise ConfigError('checkpoint_config.tuned_only', 'needs load_from, which gives the other weights.')
+    # A resized table may come out otherwise on another machine, so whatever was converted is saved.
+    base = Base.of(model, start.path, set(start.loaded) - set(start.converted))
+    if not any(Ranks().gather(bool(base.tensors))):
+        problem = 'would leave nothing out: no weight of load_from is frozen. Set optimizer.trainable.'
+        raise ConfigError('checkpoint_config.tuned_only', problem)
+    logger.info(f'Checkpoints leave out the frozen weights, and need {base.path} for them. Keep it.')
+    return base
 
 
 def warn_if_slow(dtype: torch.dtype | None, device: torch.device) -> None:

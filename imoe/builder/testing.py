@@ -14,7 +14,7 @@ from imoe import ops
 from imoe.arguments import parameters_of
 from imoe.builder import data
 from imoe.builder.checking import check_config
-from imoe.builder.model import construct_model, place_model
+from imoe.builder.model import base_path, construct_model, place_model
 from imoe.builder.tasks import check_task_names
 from imoe.builder.world import choose_device, joining_world
 from imoe.checkpoint import Checkpoint, load_weights
@@ -48,13 +48,13 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         world.layout.check_model(model)
         check_task_names(model, settings, key, world.layout)
         executor = place_model(model, settings, 0, world)
-        if hasattr(model, 'class_names') and find(
-            Path(path)
-        ):  # The data must have the classes it was taught.
-            Checkpoint(path, optimizer=False).load_model(executor.model)
+        checkpoint = Checkpoint(path, optimizer=False, base=base_path(settings)) if find(Path(path)) else None
+        # With its own class names, the model refuses data that has others than it was taught.
+        if checkpoint and (hasattr(model, 'class_names') or checkpoint.base()):
+            checkpoint.load_model(executor.model)
         else:
             load_weights(executor.model, path, strict=True)
-        if _evaluates_average(settings) and find(Path(path)):
+        if checkpoint and _evaluates_average(settings):
             _load_average(executor.model, path)
         evaluator = data.build_evaluator(settings, key, world)
         data.check_vocabulary(executor.model, data.datasets_of(evaluator), key)
@@ -76,12 +76,9 @@ def load_model(path: str | os.PathLike, *, ema: bool = False, device: str = 'cpu
     if ema and checkpoint is None:
         raise UserError(f'{path} is an export, and holds no average beside its weights.')
     section = checkpoint.state(at=('config', 'model')) if checkpoint else read_header(path)['config']['model']
-    settings = Settings(model=section)
-    if MODELS.get(name := settings.model['type']) is None:
-        settings.model['type'] = name.rpartition('.')[2]  # A class that the config gave in place of its name.
-    if MODELS.get(settings.model['type']) is None:
+    if (settings := _settings_of(section)) is None:
         raise UserError(
-            f'{path} holds a {name}, which is not built in, and a checkpoint runs no code. '
+            f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
             'In Python, import the module that registers it and call imoe.builder.load_model.'
         )
     model = place_model(construct_model(settings, 0), settings, 0, World(device=choose_device(device))).model
@@ -92,6 +89,19 @@ def load_model(path: str | os.PathLike, *, ema: bool = False, device: str = 'cpu
     if ema:
         _load_average(model, checkpoint.path)
     return model.eval()
+
+
+def model_for_base(path: str | os.PathLike) -> nn.Module | None:
+    """An empty model that can read the names in a checkpoint's base, if there is such a base and model."""
+    checkpoint = Checkpoint(path, optimizer=False)
+    settings = _settings_of(checkpoint.state(at=('config', 'model'))) if checkpoint.base() else None
+    return construct_model(settings, 0, meta=True) if settings else None
+
+
+def _settings_of(section: dict[str, Any]) -> Settings | None:
+    """A config may have given a class in place of its name, which was then saved with its module."""
+    names = section['type'], section['type'].rpartition('.')[2]
+    return next((Settings(model=section | {'type': name}) for name in names if MODELS.get(name)), None)
 
 
 def saved_config(path: str | os.PathLike) -> dict[str, Any]:

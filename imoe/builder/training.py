@@ -27,6 +27,7 @@ from imoe.config.settings import Settings
 from imoe.data import Loader
 from imoe.data.mixture import Mixture
 from imoe.engine import Runner
+from imoe.engine.hooks import CheckpointHook
 from imoe.engine.hooks.teacher import has_teacher, start_teacher
 from imoe.engine.state import restore, saved_position
 from imoe.errors import ConfigError
@@ -85,14 +86,15 @@ _WAYS_ON = 'Add --resume to continue it, or choose another --work-dir.'
 def _find_checkpoint(
     store: CheckpointStore, resume: bool | str | os.PathLike, settings: Settings
 ) -> Checkpoint | None:
-    if resume is True and (newest := store.newest()):
+    base = model.base_path(settings)
+    if resume is True and (newest := store.newest(base)):
         return newest
     path = settings.resume_from if isinstance(resume, bool) else resume
     if path is None:
         if resume:
             logger.info(f'There is no checkpoint in {store.directory} yet, so the run starts afresh.')
         return None
-    checkpoint = Checkpoint(Path(path).expanduser())
+    checkpoint = Checkpoint(Path(path).expanduser(), base=base)
     if store.exists() and store.directory.resolve() not in checkpoint.path.resolve().parents:
         problem = f'{store.directory} holds other checkpoints than the one to resume from, {checkpoint.path}.'
         raise ConfigError(
@@ -123,12 +125,13 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
     for_model = hooks_for_model(network)
     executor = model.place_model(network, settings, config.seed, world)
     model.warn_if_slow(executor.dtype, world.device)
-    if settings.load_from is not None and checkpoint:
+    report = None if checkpoint else model.load_initial_weights(executor.model, settings)
+    if checkpoint and settings.load_from is not None and not checkpoint.base():
         logger.info('The run is resumed, so load_from is not read again.')
-    elif not checkpoint:
-        loaded = () if settings.load_from is None else model.load_initial_weights(executor.model, settings)
-        if has_teacher(executor.model):
-            start_teacher(executor.model, set(loaded))
+    tuned_only = (settings.checkpoint_config or {}).get('tuned_only')
+    base = model.base_weights(executor.model, checkpoint or report) if tuned_only else None
+    if not checkpoint and has_teacher(executor.model):
+        start_teacher(executor.model, set(report.loaded if report else ()))
 
     iters, epochs = settings.length()
     if epochs and isinstance(loader, Loader):
@@ -156,11 +159,15 @@ def _assemble(settings: Settings, config: Config, world: World, checkpoint: Chec
     optimizer = build_optimizer(executor.model, solver, groups=groups)
     if after_update := getattr(executor.model, 'after_update', None):
         optimizer.register_step_post_hook(lambda *_: after_update())
+    hooks = build_hooks(settings, loader.accumulation, for_model)
+    for hook in hooks:
+        if isinstance(hook, CheckpointHook):
+            hook.base = base
     return Runner(
         executor,
         optimizer,
         loader,
-        build_hooks(settings, loader.accumulation, for_model),
+        hooks,
         total_iters=iters,
         work_dir=Path(config.work_dir),
         evaluator=evaluator,

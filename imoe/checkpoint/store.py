@@ -115,15 +115,18 @@ class CheckpointStore:
         self.wait()
         return Ranks().first(lambda: bool(folder.checkpoints(self.directory)))
 
-    def newest(self) -> Checkpoint | None:
+    def newest(self, base: str | os.PathLike[str] | None = None) -> Checkpoint | None:
         """The newest whole checkpoint, ``best`` included, or None if there never was one.
+
+        Args:
+            base: As for ``Checkpoint``.
 
         Raises:
             UserError: All are damaged, or a later release wrote the newest.
         """
         self.wait()
         Ranks().first(self._recover)
-        return Checkpoint(self.directory) if self.exists() else None
+        return Checkpoint(self.directory, base=base) if self.exists() else None
 
     def set_aside_after(self, iteration: int) -> Path | None:
         """Moves checkpoints later than ``iteration`` into a subfolder, and returns it if there were any."""

@@ -1,9 +1,11 @@
 """When to save."""
 
+import dataclasses
 from typing import Any
 
 from imoe.arguments import PositiveInt
 from imoe.checkpoint import CheckpointStore, check_state
+from imoe.checkpoint.base import Base
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.evaluation import Goal, Mode
 from imoe.engine.hooks.optimizer import OptimizerHook
@@ -26,6 +28,10 @@ class CheckpointHook(Hook):
         best_metric: The validation metric by which ``best`` is chosen; None keeps no ``best``.
         best_mode: ``'min'`` or ``'max'``. Optional for a loss.
         background: Copy the state to memory, and write it while training goes on.
+        tuned_only: Leave out the frozen weights that ``load_from`` gave. That file must then be kept.
+
+    Attributes:
+        base: With ``tuned_only``, those weights. The builder sets it.
     """
 
     priority = 'LOWEST'
@@ -39,12 +45,14 @@ class CheckpointHook(Hook):
         best_metric: str | None = 'loss',
         best_mode: Mode | None = None,
         background: bool = False,
+        tuned_only: bool = False,
     ) -> None:
         if best_mode and not best_metric:
             raise ConfigError('best_mode', 'has no effect without best_metric.')
         self._iter_period, self._epoch_period, self._keep = iter_period, epoch_period, max_num_checkpoints
         self._goal = Goal(best_metric, best_mode, 'best_mode') if best_metric else None
-        self._background = background
+        self._background, self._tuned_only = background, tuned_only
+        self.base: Base | None = None
         self._is_best = self._can_save = False
 
     def prepare(self, runner: Runner) -> None:
@@ -101,7 +109,8 @@ class CheckpointHook(Hook):
         failing = any(isinstance(hook, OptimizerHook) and hook.failing for hook in runner.hooks)
         self._store.keep = None if failing else self._keep
         background = self._background and not stopping
-        self._store.save(runner.iter, capture(runner), periodic=periodic, best=best, background=background)
+        contents = dataclasses.replace(capture(runner), base=self.base if self._tuned_only else None)
+        self._store.save(runner.iter, contents, periodic=periodic, best=best, background=background)
         self._saved = runner.iter if periodic else self._saved
         names = [f'checkpoints/iter_{runner.iter}'] * periodic + ['checkpoints/best'] * best
         runner.logger.info(f'{"Saving" if background else "Saved"} {" and ".join(names)}.')
