@@ -33,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         report(str(error))
         return 2 if isinstance(error, UserError) else 1
+    except BrokenPipeError:  # As with `| head`. The exit would flush the output, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print('Interrupted. Earlier checkpoints are untouched.', file=sys.stderr)
         return 130

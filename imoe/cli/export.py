@@ -16,11 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('output', metavar='OUTPUT', help='a name ending in .safetensors, or else a folder')
     parser.add_argument('--ema', action='store_true', help="export EMAHook's average of the weights")
     parser.add_argument('--fold', action='store_true', help='merge conditional experts into a dense model')
+    parser.add_argument('--task', metavar='NAME', help='the one to fold, of a model with several')
     parser.add_argument('--average-experts', action='store_true', help='for a format that has no experts')
     parser.add_argument('--max-shard-size', metavar='SIZE', help="of a folder's weight files (5GB)")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.task and not args.fold:
+        raise UserError('--task says what --fold keeps, and has no effect without it.')
     if args.output.endswith('.safetensors'):
         _export_file(args)
     elif args.fold:
@@ -37,13 +40,14 @@ def _export_file(args: argparse.Namespace) -> None:
     if args.max_shard_size or args.average_experts:
         option = '--max-shard-size' if args.max_shard_size else '--average-experts'
         raise UserError(f'{option} applies to a folder, not to a single file.')
-    from imoe.builder.testing import averaged_weights
+    from imoe.builder.testing import averaged_weights, model_for_base
     from imoe.checkpoint import export_weights
 
     if args.fold:
         _export_folded(args)
     else:
-        export_weights(args.checkpoint, args.output, averaged_weights(args.checkpoint) if args.ema else {})
+        averages = averaged_weights(args.checkpoint) if args.ema else {}
+        export_weights(args.checkpoint, args.output, averages, model_for_base(args.checkpoint))
 
 
 def _export_folded(args: argparse.Namespace) -> None:
@@ -54,7 +58,7 @@ def _export_folded(args: argparse.Namespace) -> None:
     model = load_model(args.checkpoint, ema=args.ema)
     if not isinstance(model, UniPerceiver):
         raise UserError(f'--fold: {args.checkpoint} holds a {type(model).__name__}, not a UniPerceiver.')
-    dense, config = model.fold(), saved_config(args.checkpoint)
+    dense, config = model.fold(args.task), saved_config(args.checkpoint)
     config['model'] |= {key: dense.arguments[key] for key in ('moe', 'tasks', 'target_layers')}
     save_standalone(dense, config, args.output)
 
