@@ -112,8 +112,11 @@ class Executor:
             ) from None
 
     def _forward(self, batch: Batch) -> tuple[ModelOutput, int]:
+        forward: Callable[..., Any] = self.replica
+        if not batch.rows and 'filler' in inspect.signature(type(self.model).forward).parameters:
+            forward = functools.partial(forward, filler=True)
         with self.autocast():
-            return as_output(_call(self.replica, self.to_device(batch.data), batch.task), batch.rows)
+            return as_output(_call(forward, self.to_device(batch.data), batch.task), batch.rows)
 
 
 def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: float) -> Tensor:

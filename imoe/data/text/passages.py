@@ -35,7 +35,7 @@ class Passages:
     for what the model draws for each, such as its mask.
 
     Args:
-        path: A file, a folder, a glob pattern or a list of them, as the ``files`` of ``PackedText``.
+        files: A file, a folder, a glob pattern or a list of them, as for ``PackedText``.
         words: The fewest words in a sample. Punctuation and single digits count, as in CLIP's tokenizer.
         append_eos: Put ``<|endoftext|>`` after each line. It does not count as a word.
         text_key: The field of a JSON line that holds the text.
@@ -45,20 +45,20 @@ class Passages:
     """
 
     def __init__(
-        self, path: Files, words: PositiveInt = 128, append_eos: bool = False, text_key: str = 'text'
+        self, files: Files, words: PositiveInt = 128, append_eos: bool = False, text_key: str = 'text'
     ) -> None:
         self.words, self._line_end = words, f' {_END_OF_TEXT}' if append_eos else ''
-        with under_key('path'):
-            sources = find_files(path)
+        with under_key('files'):
+            sources = find_files(files)
         if text_key != 'text' and not any(map(is_json_lines, sources)):
             raise ConfigError('text_key', f'found {text_key!r}, but no file is named as JSON lines (.jsonl).')
-        with under_key('path'):
+        with under_key('files'):
             # With bytes for tokens, the cache holds the text as plain UTF-8 and the offset of each line.
-            files = TokenCache(load_tokenizer('bytes'), text_key, by_line=True).get(sources)
-        self._files = [_Lines(file) for file in files if file.num_tokens]
+            cached = TokenCache(load_tokenizer('bytes'), text_key, by_line=True).get(sources)
+        self._files = [_Lines(file) for file in cached if file.num_tokens]
         if not self._files:
-            raise ConfigError('path', f'found no text in {path!r:.200}.')
-        for source, file in zip(sources, files, strict=True):
+            raise ConfigError('files', f'found no text in {files!r:.200}.')
+        for source, file in zip(sources, cached, strict=True):
             if not file.num_tokens:
                 logger.warning(f'{source} holds no text.')
         self._starts = list(itertools.accumulate(map(len, self._files), initial=0))

@@ -1,6 +1,5 @@
 """Captions for images and videos, written one token at a time."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +12,7 @@ from imoe.models.uni_perceiver.attributes import WORD_TARGETS, Segment
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.search import Memory, beam_search
 from imoe.models.uni_perceiver.targets import WholeVocabulary
-from imoe.models.uni_perceiver.task import Task, TextLength, check_text_lists, length_within
+from imoe.models.uni_perceiver.task import Captions, Task, TextLength, check_text_lists, length_within
 from imoe.registry import TASKS
 
 if TYPE_CHECKING:
@@ -54,18 +53,35 @@ class Captioning(Task):
         self.max_steps = length_within('max_steps', self.max_steps or self.max_length, max_text_length)
 
     def forward(
-        self, model: 'UniPerceiver', pixels: Tensor, captions: Sequence[Sequence[str]] | None = None
+        self,
+        model: 'UniPerceiver',
+        pixels: Tensor,
+        captions: Captions | None = None,
+        readable: Tensor | None = None,
+        classes: Tensor | None = None,
     ) -> ModelOutput:
-        """The loss of each sample's first caption. In evaluation, also ``predictions['captions']``."""
-        output = ModelOutput({}, predictions={}) if captions is None else self._loss(model, pixels, captions)
+        """The loss of each ``readable`` sample's first caption. Evaluation also predicts ``captions``.
+
+        ``classes`` is for the metrics.
+        """
+        output = ModelOutput({}, predictions={})
+        if captions is not None:
+            output = self._loss(model, pixels, captions, readable)
         if captions is None or not self.training:
             output.predictions['captions'] = [
                 model.vocabulary.decode(row) for row in self.search(model, pixels).tolist()
             ]
         return output
 
-    def loss_count(self, pixels: Tensor, captions: Sequence[Sequence[str]]) -> int:
-        return sum(map(len, self._ids(captions)))
+    def loss_count(
+        self,
+        pixels: Tensor,
+        captions: Captions,
+        readable: Tensor | None = None,
+        classes: Tensor | None = None,
+    ) -> Tensor:
+        lengths = torch.tensor([len(ids) for ids in self._ids(captions)], device='cpu')
+        return (lengths if readable is None else lengths[readable.cpu()]).sum()
 
     @torch.no_grad()
     def search(self, model: 'UniPerceiver', pixels: Tensor) -> Tensor:
@@ -93,8 +109,11 @@ class Captioning(Task):
             stop_early=not hasattr(model, 'reshard'),  # Under FSDP each call of a block needs all ranks.
         )
 
-    def _loss(self, model: 'UniPerceiver', pixels: Tensor, captions: Sequence[Sequence[str]]) -> ModelOutput:
+    def _loss(
+        self, model: 'UniPerceiver', pixels: Tensor, captions: Captions, readable: Tensor | None
+    ) -> ModelOutput:
         ids, real = pad(self._ids(captions), model.device)
+        real = real if readable is None else real & readable[:, None]
         patches, length = self._patches(model, pixels), ids.shape[1]
         parts = ids, torch.full_like(ids, model.vocabulary.mask_id)
         text = Segment(torch.cat([model.embedding.text(part) for part in parts], 1), self.text_attributes)
@@ -103,7 +122,7 @@ class Captioning(Task):
         logits = self.logits(model, model.head(slots), self.words.features(model, self))
         return self.output(logits, ids[real])
 
-    def _ids(self, captions: Sequence[Sequence[str]]) -> list[list[int]]:
+    def _ids(self, captions: Captions) -> list[list[int]]:
         check_text_lists('captions', captions)
         return [self.vocabulary.encode(texts[0], self.max_length) for texts in captions]
 

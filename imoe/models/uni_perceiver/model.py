@@ -190,9 +190,14 @@ class UniPerceiver(nn.Module):
             raise UserError(f'The model has no task {name!r}. {suggest(name, self.tasks)}')
         return cast(Task, self.tasks[name or next(iter(self.tasks))])
 
-    def forward(self, *inputs: Any, task: str | None = None, **batch: Any) -> ModelOutput:
+    def forward(
+        self, *inputs: Any, task: str | None = None, filler: bool = False, **batch: Any
+    ) -> ModelOutput:
         """The summed loss and the predictions of a micro-batch. The task says what it must hold."""
-        return self.task(task)(self, *inputs, **batch)
+        chosen = self.task(task)
+        if filler and 'filler' in inspect.signature(chosen.forward).parameters:
+            batch['filler'] = True
+        return chosen(self, *inputs, **batch)
 
     def loss_counts(self, *inputs: Any, task: str | None = None, **batch: Any) -> dict[str, int | Tensor]:
         """How many things the loss of ``forward`` sums over."""

@@ -14,7 +14,7 @@ from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import Segment
 from imoe.models.uni_perceiver.classification import Classification
 from imoe.models.uni_perceiver.gathering import gather_uneven
-from imoe.models.uni_perceiver.task import Task, TextLength, check_text_lists
+from imoe.models.uni_perceiver.task import Captions, Task, TextLength, check_text_lists
 from imoe.registry import TASKS
 
 if TYPE_CHECKING:
@@ -37,37 +37,49 @@ class Retrieval(Task):
         super().__init__(**kwargs)
         self.max_length = max_length
         self.gather = self.needs_all_ranks = gather
-        self._counted: list[Sequence[Sequence[str]]] = []
 
     def forward(
-        self, model: 'UniPerceiver', pixels: Tensor, captions: Sequence[Sequence[str]]
+        self,
+        model: 'UniPerceiver',
+        pixels: Tensor,
+        captions: Captions,
+        readable: Tensor | None = None,
+        classes: Tensor | None = None,
+        filler: bool = False,
     ) -> ModelOutput:
-        """The loss of each sample's first caption, and the unit-length features of samples and captions."""
+        """The loss of each sample's first caption, and the unit-length features of samples and captions.
+
+        Args:
+            readable: In evaluation, the samples that count in the loss.
+            classes: For the metrics.
+            filler: This rank has no data left, and must add no rivals to those of the others.
+        """
         check_text_lists('captions', captions)
         model.prompts.check_candidates(self.name, None)
         inputs = visual_features(model, self, pixels)
         targets = text_features(model, self, [text for texts in captions for text in texts])
         predictions = {'input_features': inputs.detach(), 'target_features': targets.detach()}
         targets = targets[[0, *itertools.accumulate(map(len, captions[:-1]))]]
+        if readable is not None and not self.training:
+            if not readable.any():
+                return ModelOutput({self.name: inputs.new_zeros(())}, predictions=predictions)
+            inputs, targets = inputs[readable], targets[readable]
         own = slice(len(inputs))
-        if self._gathers:
-            # The engine counts each micro-batch before it runs it, but not the filler of a rank without data.
-            if real := captions in self._counted:
-                self._counted.remove(captions)
-            pairs, own = gather_uneven(torch.cat([inputs, targets], 1), real)
+        if self.gather and self.training and dist.is_initialized():
+            pairs, own = gather_uneven(torch.cat([inputs, targets], 1), not filler)
             inputs, targets = pairs.chunk(2, 1)
         logits = [self.logits(model, inputs[own], targets), self.logits(model, targets[own], inputs)]
         labels = torch.arange(len(inputs), device=inputs.device)[own]
         return self.output(torch.cat(logits), labels.repeat(2))._replace(predictions=predictions)
 
-    def loss_count(self, pixels: Tensor, captions: Sequence[Sequence[str]]) -> int:
-        if self._gathers:
-            self._counted.append(captions)
-        return len(captions)
-
-    @property
-    def _gathers(self) -> bool:
-        return self.gather and self.training and dist.is_initialized()
+    def loss_count(
+        self,
+        pixels: Tensor,
+        captions: Captions,
+        readable: Tensor | None = None,
+        classes: Tensor | None = None,
+    ) -> int | Tensor:
+        return len(captions) if readable is None else readable.sum()
 
 
 def visual_features(model: 'UniPerceiver', task: Task, pixels: Tensor) -> Tensor:

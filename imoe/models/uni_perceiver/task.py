@@ -17,6 +17,7 @@ from imoe.models.uni_perceiver.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
 
+Captions = Sequence[Sequence[str]]  # Some for each sample.
 TextLength = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')]
 
 

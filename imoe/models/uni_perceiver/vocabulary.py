@@ -47,7 +47,9 @@ class Vocabulary:
                 raise UserError(f'{text!r:.80} is not UTF-8 text. Rename it.')
             if len(self._recent) >= _REMEMBERED:
                 self._recent.popitem(last=False)
-            self._recent[text] = tuple(self.tokenizer.encode(text))
+            # Not every tokenizer has this mark, which ``Passages`` puts after a line.
+            first, *rest = map(self.tokenizer.encode, re.split(r' ?<\|endoftext\|> ?', text))
+            self._recent[text] = (*first, *(token for ids in rest for token in (self.end_id, *ids)))
         return self._recent[text]
 
     def encode(self, text: str, max_length: int | None = None) -> list[int]:

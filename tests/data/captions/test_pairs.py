@@ -79,7 +79,7 @@ def test_a_file_is_prepared_without_the_data(folder):
 @pytest.mark.parametrize(
     ('section', 'key'),
     [
-        (dict(dataset=dict(type='Passages', path='a')), 'dataset.type'),
+        (dict(dataset=dict(type='Passages', files='a')), 'dataset.type'),
         (dict(dataset=dict(type='Stripes', splt='val')), 'dataset.splt'),
         (dict(dataset=dict(type='Stripes', split='val', labelled=False)), 'dataset.labelled'),
         (dict(dataset=dict(type='Stripes', split='val', mixup=dict(alpha=1))), 'dataset.mixup'),

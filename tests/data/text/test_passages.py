@@ -56,7 +56,7 @@ def test_a_batch_follows_from_its_position(write):
 
 
 def test_mistakes(write):
-    with pytest.raises(ConfigError, match='path: found no text'):
+    with pytest.raises(ConfigError, match='files: found no text'):
         Passages(write('a.txt', '\n \n'))
     with pytest.raises(ConfigError, match='text_key'):
         Passages(write('b.txt', 'one'), text_key='body')
