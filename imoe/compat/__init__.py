@@ -1,0 +1,1 @@
+"""Other projects' YAML configs, translated into native ones."""

@@ -1,0 +1,173 @@
+"""How a translator declares the keys of its format, and reads them so that each is accounted for.
+
+A table maps dotted keys to rules. ``*`` stands for an item of a list or for any one name, and a rule for a
+section covers all that is in it. A key counts as mapped only if the translator has really read it.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from imoe.arguments import check_value
+from imoe.compat.report import Entry, Report, Status
+from imoe.errors import ConfigError, suggest
+
+REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Made by ``mapped``, ``only``, ``no_effect`` and ``unsupported``."""
+
+    status: Status
+    detail: str
+    kind: Any = Any
+    default: Any = REQUIRED
+    idle: str = 'nothing else in this file uses it'
+    values: tuple = ()
+
+
+Table = Mapping[str, Rule]
+
+
+def mapped(kind: Any, default: Any, to: str, idle: str = Rule.idle) -> Rule:
+    """A key that the translator reads.
+
+    Args:
+        kind: Its annotation, as ``imoe.arguments`` checks it.
+        default: The original's, or ``REQUIRED``.
+        to: The native keys that it decides.
+        idle: Why it has no effect in a file for which the translator does not read it.
+    """
+    return Rule('mapped', to, kind, default, idle)
+
+
+def only(*values: Any, because: str, default: Any = REQUIRED) -> Rule:
+    """A key that imoe supports at these equivalent values alone. Give a ``default`` that is not among them."""
+    return Rule('mapped', because, default=values[0] if default is REQUIRED else default, values=values)
+
+
+def no_effect(because: str) -> Rule:
+    return Rule('without effect', because)
+
+
+def unsupported(because: str) -> Rule:
+    return Rule('unsupported', because)
+
+
+class Keys:
+    """A composed document, seen through its table. ``keys['a.0.b']`` is the value or its default."""
+
+    def __init__(self, document: Mapping[str, Any], table: Table) -> None:
+        self._document, self._table = document, table
+        self._patterns = [(pattern.split('.'), rule) for pattern, rule in table.items()]
+        self._read: set[str] = set()
+        self._ignored: dict[str, str] = {}
+        self.report = Report()
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return self.peek(key)
+
+    def __contains__(self, key: str) -> bool:
+        """Whether the file gives it."""
+        return self._find(key) is not REQUIRED
+
+    def peek(self, key: str) -> Any:
+        """The value, without counting the key as mapped."""
+        rule, value = self._rule(key), self._find(key)
+        assert rule is not None, f'{key} is not in the table'
+        if value is REQUIRED:
+            if rule.default is REQUIRED:
+                raise ConfigError(key, 'is required.')
+            return copy.deepcopy(rule.default)
+        check_value(value, rule.kind, key)
+        return copy.deepcopy(value)
+
+    def children(self, key: str) -> list[str]:
+        """The keys of the items of a list, or of the entries of a section. None if it is absent."""
+        value = self._find(key)
+        if value is not REQUIRED and value is not None and not isinstance(value, list | Mapping):
+            raise ConfigError(key, f'found {value!r:.80}, expected a list or a section.')
+        return [f'{key}.{name}' for name, _ in _items(value)]
+
+    def ignore(self, key: str, because: str) -> None:
+        """In this file, the key or section has no effect, whatever the table says."""
+        self._ignored[key] = because
+
+    def refuse(self, key: str, because: str) -> NoReturn:
+        value = self._find(key)
+        found = 'its default' if value is REQUIRED else f'{value!r:.80}'
+        raise ConfigError(key, f'{found} is not supported: {because}.')
+
+    def account(self) -> Report:
+        """The report, with an entry for every key of the file, and for each default that is not supported."""
+        self.report.entries = list(self._entries(self._document, ''))
+        for key, rule in self._table.items():
+            if rule.values and rule.default not in rule.values and '*' not in key and key not in self:
+                if self._ignored_because(key) is None:
+                    self.report.entries.append(self._entry(key, rule.default, rule))
+        return self.report
+
+    def _entries(self, section: Any, prefix: str) -> Iterator[Entry]:
+        for name, value in _items(section):
+            key = f'{prefix}{name}'
+            inner = self._names_under(key)
+            if inner and isinstance(value, list | Mapping):
+                yield from self._entries(value, f'{key}.')
+            elif rule := self._rule(key):
+                yield self._entry(key, value, rule)
+            elif (because := self._ignored_because(key)) is not None:
+                yield Entry(key, value, 'without effect', because)
+            elif inner and value is None:
+                yield Entry(key, value, 'without effect', 'an empty section')
+            else:
+                hint = (
+                    'Expected a section.' if inner else suggest(name, self._names_under(prefix[:-1]) - {'*'})
+                )
+                yield Entry(key, value, 'unknown', hint)
+
+    def _entry(self, key: str, value: Any, rule: Rule) -> Entry:
+        if (because := self._ignored_because(key)) is not None:
+            return Entry(key, value, 'without effect', because)
+        if rule.values:
+            status: Status = 'mapped' if value in rule.values else 'unsupported'
+            return Entry(key, value, status, rule.detail, fixed=True)
+        if rule.status == 'mapped' and key not in self._read:
+            return Entry(key, value, 'without effect', rule.idle)
+        return Entry(key, value, rule.status, rule.detail)
+
+    def _ignored_because(self, key: str) -> str | None:
+        return next((why for name, why in self._ignored.items() if f'{key}.'.startswith(f'{name}.')), None)
+
+    def _rule(self, key: str) -> Rule | None:
+        parts = key.split('.')
+        found = (
+            rule for pattern, rule in self._patterns if len(pattern) == len(parts) and _fits(pattern, parts)
+        )
+        return self._table.get(key) or next(found, None)
+
+    def _names_under(self, key: str) -> set[str]:
+        parts = key.split('.') if key else []
+        depth = len(parts)
+        return {
+            pattern[depth] for pattern, _ in self._patterns if len(pattern) > depth and _fits(pattern, parts)
+        }
+
+    def _find(self, key: str) -> Any:
+        value: Any = self._document
+        for part in key.split('.'):
+            value = dict(_items(value)).get(part, REQUIRED)
+        return value
+
+
+def _items(value: Any) -> list[tuple[str, Any]]:
+    pairs = (
+        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else ()
+    )
+    return [(str(name), item) for name, item in pairs]
+
+
+def _fits(pattern: list[str], parts: list[str]) -> bool:
+    return all(wanted in ('*', part) for wanted, part in zip(pattern, parts, strict=False))
