@@ -44,7 +44,7 @@ def mapped(kind: Any, default: Any, to: str, idle: str = Rule.idle) -> Rule:
 
 
 def only(*values: Any, because: str, default: Any = REQUIRED) -> Rule:
-    """A key that imoe supports at these equivalent values alone. Give a ``default`` that is not among them."""
+    """A key that imoe supports only at these equivalent values. ``default`` is the first, unless given."""
     return Rule('mapped', because, default=values[0] if default is REQUIRED else default, values=values)
 
 
@@ -105,9 +105,9 @@ class Keys:
         """The report, with an entry for every key of the file, and for each default that is not supported."""
         self.report.entries = list(self._entries(self._document, ''))
         for key, rule in self._table.items():
-            if rule.values and rule.default not in rule.values and '*' not in key and key not in self:
-                if self._ignored_because(key) is None:
-                    self.report.entries.append(self._entry(key, rule.default, rule))
+            unfit = rule.values and rule.default not in rule.values and '*' not in key
+            if unfit and key not in self and self._ignored_because(key) is None:
+                self.report.entries.append(self._entry(key, rule.default, rule))
         return self.report
 
     def _entries(self, section: Any, prefix: str) -> Iterator[Entry]:
