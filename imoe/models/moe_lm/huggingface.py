@@ -16,6 +16,9 @@ from imoe.models.huggingface import CONFIG, StoredTensors, read_json, write_fold
 if TYPE_CHECKING:
     from imoe.models.moe_lm.model import MoELM
 
+HUB_PREFIX = 'hub:'
+NOT_APPLIED = ('router_jitter_noise', 'attention_dropout')
+
 # The settings that weights depend on: the key in imoe, and the one in config.json.
 _SETTINGS = {
     'vocab_size': 'vocab_size',
@@ -48,10 +51,17 @@ _EXPERT_NAMES = {'up_weight': ('w1', 'w3'), 'down_weight': ('w2',)}
 
 def read_arguments(folder: Path) -> dict[str, Any]:
     """The arguments of the ``MoELM`` that a folder describes."""
-    config = _read_config(folder)
-    for key in ('router_jitter_noise', 'attention_dropout'):
+    config = read_json(folder / CONFIG)
+    arguments = arguments_from(config, folder / CONFIG)
+    for key in NOT_APPLIED:
         if config.get(key):
             warnings.warn(f'{folder / CONFIG}: imoe trains without {key} ({config[key]}).', stacklevel=3)
+    return arguments
+
+
+def arguments_from(config: Mapping[str, Any], file: str | Path) -> dict[str, Any]:
+    """The same for the content of a ``config.json``. ``file`` names it in messages."""
+    config = _completed(dict(config), file)
     arguments = {ours: config[theirs] for ours, theirs in _SETTINGS.items()}
     moe = {name: arguments.pop(f'moe.{name}') for name in ('num_experts', 'top_k')}
     moe |= {'aux_loss': 'pooled', 'aux_loss_coef': config.get('router_aux_loss_coef', 0.001)}
@@ -62,6 +72,31 @@ def read_arguments(folder: Path) -> dict[str, Any]:
     }
 
 
+def download(name: str, model: 'MoELM') -> Path:
+    """The folder of a model on the hub. Its config is compared with ``model`` before any weight is fetched."""
+    import huggingface_hub  # Slow to import, and seldom needed.
+
+    def fetch(*patterns: str) -> Path:
+        try:
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=[CONFIG, *patterns]))
+        except Exception as error:  # Each version of the client has its own kinds of network error.
+            reason = ' '.join(str(error).split())
+            raise UserError(f'the Hugging Face hub did not give {name!r}: {reason:.300}') from None
+
+    _matching_config(fetch(), model)
+    return fetch('model*.safetensors', 'model.safetensors.index.json')
+
+
+def _matching_config(folder: Path, model: 'MoELM') -> dict[str, Any]:
+    config = _read_config(folder)
+    for ours, value in _settings_of(model).items():
+        if value != config[theirs := _SETTINGS[ours]]:
+            raise UserError(
+                f'{folder / CONFIG} has {theirs}={config[theirs]!r}, but model.{ours} is {value!r}.'
+            )
+    return config
+
+
 class MixtralWeights(Mapping[str, Tensor]):
     """A folder's weights under the names of ``model``. A tensor is read when asked for, and not kept.
 
@@ -69,13 +104,7 @@ class MixtralWeights(Mapping[str, Tensor]):
     """
 
     def __init__(self, folder: Path, model: 'MoELM') -> None:
-        config = _read_config(folder)
-        for ours, value in _settings_of(model).items():
-            if value != config[theirs := _SETTINGS[ours]]:
-                raise UserError(
-                    f'{folder / CONFIG} has {theirs}={config[theirs]!r}, but model.{ours} is {value!r}.'
-                )
-        self._layout = _layout(config)
+        self._layout = _layout(_matching_config(folder, model))
         self._stored = StoredTensors(folder)
         shapes = {name: list(self._stored.shape(name)) for name in self._stored}
         for names, shape in self._layout.values():
@@ -198,9 +227,11 @@ def _layout(config: Mapping[str, Any]) -> dict[str, tuple[list[str], tuple[int, 
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
+    return _completed(read_json(folder / CONFIG), folder / CONFIG)
+
+
+def _completed(config: dict[str, Any], file: str | Path) -> dict[str, Any]:
     """``config.json``, with every key of ``_SETTINGS`` filled in. Refuses what imoe does not compute."""
-    file = folder / CONFIG
-    config = read_json(file)
     rope = config.get('rope_scaling') or config.get('rope_parameters') or {}
     window, positions = config.get('sliding_window'), config.get('max_position_embeddings')
     for key, found, accepted in [

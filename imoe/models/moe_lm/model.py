@@ -282,8 +282,10 @@ class MoELM(nn.Module):
     def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
         """The weights of a Hugging Face Mixtral folder under this model's names, each read when asked for.
 
-        Returns None if ``path`` is something else.
+        ``'hub:NAME'`` is downloaded from the Hugging Face hub. Returns None if ``path`` is something else.
         """
+        if str(path).startswith(huggingface.HUB_PREFIX):
+            path = huggingface.download(str(path).removeprefix(huggingface.HUB_PREFIX), self)
         return huggingface.MixtralWeights(Path(path), self) if model_type(Path(path)) == 'mixtral' else None
 
     def _check_length(self, length: int) -> None:

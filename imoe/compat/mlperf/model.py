@@ -1,0 +1,107 @@
+"""The model, and the weights that it starts from."""
+
+import inspect
+import json
+import posixpath
+import re
+from typing import Any
+
+from imoe.compat.context import Context
+from imoe.compat.table import Keys
+from imoe.errors import ConfigError, UserError
+from imoe.models import MoELM
+from imoe.models.moe_lm.huggingface import HUB_PREFIX, NOT_APPLIED, arguments_from
+
+_MIXTRAL = dict(
+    model_type='mixtral', vocab_size=32000, num_key_value_heads=8, num_local_experts=8, num_experts_per_tok=2
+)
+_RELEASED = {
+    '8x7B': dict(
+        _MIXTRAL,
+        num_hidden_layers=32,
+        hidden_size=4096,
+        num_attention_heads=32,
+        intermediate_size=14336,
+        max_position_embeddings=32768,
+        router_aux_loss_coef=0.02,
+    ),
+    '8x22B': dict(
+        _MIXTRAL,
+        num_hidden_layers=56,
+        hidden_size=6144,
+        num_attention_heads=48,
+        intermediate_size=16384,
+        max_position_embeddings=65536,
+        router_aux_loss_coef=0.001,
+    ),
+}
+
+
+def translate_model(keys: Keys, context: Context) -> dict[str, Any]:
+    """``model``, and ``load_from`` unless the weights are random."""
+    name, path = keys['model.name_or_path'], keys['model.config_path']
+    weights = None
+    if path:
+        if (arguments := _from_file(keys, context, 'model.config_path', path)) is None:
+            raise ConfigError('model.config_path', f'found {path!r}, but there is no such local file.')
+    else:
+        arguments = _from_file(keys, context, 'model.name_or_path', posixpath.join(name, 'config.json'))
+        is_hub_name = arguments is None and re.fullmatch(r'\w[\w.-]*/[\w.-]+', name)
+        weights = HUB_PREFIX + name if is_hub_name else name
+        arguments = arguments or _from_name(keys, name)
+        keys.report.differences.append(
+            'The balancing loss and capacity_factor apply. Without config_path the original loses both.'
+        )
+    if checkpoint := keys['checkpoint_manager_path']:
+        weights = checkpoint
+        keys.report.differences.append(
+            "checkpoint_manager_path must be imoe's checkpoint or a Hugging Face folder. XLA's is not read."
+        )
+
+    if capacity := keys['model.capacity_factor']:
+        arguments['moe'] |= dict(capacity_factor=capacity, normalize=False)
+        moe = arguments['moe']
+        if keys['max_length'] * moe['top_k'] / moe['num_experts'] * capacity < 1:
+            keys.refuse('model.capacity_factor', 'it leaves an expert no room for a single token of a row')
+    if keys['max_length'] > (arguments['max_positions'] or keys['max_length']):
+        keys.report.warnings.append(f"max_length exceeds the model's {arguments['max_positions']} positions.")
+        arguments['max_positions'] = None  # transformers takes such rows.
+    return dict(model=dict(type='MoELM', **_without_defaults(arguments)), load_from=weights)
+
+
+def _from_file(keys: Keys, context: Context, key: str, path: str) -> dict[str, Any] | None:
+    if (content := context.read(path)) is None:
+        return None
+    try:
+        config = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(key, f'{path} is not JSON: {error}.') from None
+    if not isinstance(config, dict):
+        raise ConfigError(key, f'{path} holds no JSON object.')
+    for name in NOT_APPLIED:
+        if config.get(name):
+            keys.refuse(key, f'it has {name}={config[name]!r}, which imoe does not apply')
+    try:
+        return arguments_from(config, path)
+    except UserError as error:
+        raise ConfigError(key, str(error)) from None
+
+
+def _from_name(keys: Keys, name: str) -> dict[str, Any]:
+    size = next((size for size in _RELEASED if size.lower() in name.lower()), None)
+    if size is None:
+        keys.refuse(
+            'model.name_or_path',
+            'it is no folder with a config.json, and names neither 8x7B nor 8x22B. Give model.config_path',
+        )
+    keys.report.assumptions.append(
+        f'{name} is taken to have the sizes of Mixtral {size}. A run starts from pre-trained weights, and '
+        'stops if theirs differ.'
+    )
+    return arguments_from(_RELEASED[size], name)
+
+
+def _without_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    defaults = {name: value.default for name, value in inspect.signature(MoELM).parameters.items()}
+    defaults['head_size'] = arguments['hidden_size'] // arguments['num_heads']
+    return {name: value for name, value in arguments.items() if value != defaults[name]}

@@ -1,0 +1,126 @@
+"""The run as a whole: solver, length, layout and hooks."""
+
+import posixpath
+from typing import Any
+
+import torch
+
+from imoe.compat.context import Context
+from imoe.compat.mlperf.data import data_ranks, translate_data
+from imoe.compat.mlperf.model import translate_model
+from imoe.compat.table import Keys
+from imoe.errors import ConfigError
+
+_TOKENS_BETWEEN_EVALUATIONS = 24576 * 2048
+_DIFFERENCES = (
+    'The two newest checkpoints and the best are kept, saved at evaluations. The original never saves.',
+    'The run always ends with an evaluation and one run_stop, and every evaluation may meet the target.',
+    'The data starts again when it runs out before max_steps. XLA stops there.',
+    "The logged rate is the update's own, eval_samples is counted, and no output.txt is written.",
+)
+
+
+def translate(keys: Keys, context: Context) -> dict[str, Any]:
+    """The native config. The reference's XLA back end decides wherever it has the key."""
+    config = translate_model(keys, context) | translate_data(keys, context.world_size)
+    steps, ranks = keys['gradient_accumulation_steps'], data_ranks(keys, context.world_size)
+    if steps > 1:
+        config['gradient_accumulation_steps'] = steps
+        keys.report.differences.append(
+            "Accumulation multiplies the batch, as the file's comment says. XLA divides the batch instead."
+        )
+    if ranks > 1:
+        keys.report.differences.append("The balancing loss pools each rank's rows, rather than all ranks'.")
+    if (period := keys['eval_frequency']) == -1:
+        tokens = config['train_data']['batch_size'] * ranks * steps * keys['max_length']
+        period = -(-_TOKENS_BETWEEN_EVALUATIONS // tokens)
+    clip = keys['max_grad_norm']
+    degrees = {name: keys[f'{name}_parallelism'] for name in ('tensor', 'context', 'pipeline')}
+    config |= dict(
+        optimizer=_optimizer(keys),
+        optimizer_config=dict(grad_clip=dict(max_norm=clip)) if clip > 0 else None,
+        lr_config=_schedule(keys),
+        **_precision(keys),
+        by_iter=True,
+        total_iters=keys['max_steps'],
+        eval_iter_period=period,
+        checkpoint_config=dict(iter_period=period, max_num_checkpoints=2),
+        log_config=dict(period=keys['log_frequency']),
+        custom_hooks=_hooks(keys),
+        parallel=dict(fsdp=True, **{name: degree for name, degree in degrees.items() if degree > 1}),
+        recompute=keys['model.fsdp_config.xla_fsdp_grad_ckpt'] or None,
+        work_dir=_work_dir(keys),
+        seed=keys['seed'],
+    )
+    keys.report.differences += _DIFFERENCES
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _optimizer(keys: Keys) -> dict[str, Any]:
+    name = 'AdamW' if keys['optimizer'] == 'ADAMW_TORCH_XLA' else keys['optimizer']
+    found = getattr(torch.optim, name, None)
+    if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)) or name == 'Optimizer':
+        keys.refuse('optimizer', 'expected ADAMW_TORCH_XLA or a class of torch.optim, such as RMSprop')
+    if name in ('LBFGS', 'Muon', 'Rprop', 'SparseAdam'):
+        keys.refuse('optimizer', 'that class cannot update all of this model with a rate and a weight decay')
+    return dict(type=name, lr=keys['lr'], weight_decay=keys['weight_decay'])
+
+
+def _schedule(keys: Keys) -> dict[str, Any]:
+    policy, length = keys['sched.name'], keys['max_steps']
+    config: dict[str, Any] = dict(policy=policy)
+    for phase in ('warmup', 'hold') if policy == 'WarmupHoldPolicy' else ('warmup',):
+        given = {name: keys[f'sched.{name}'] for name in (f'{phase}_steps', f'{phase}_ratio')}
+        if None not in given.values():
+            problem = f'cannot stand beside sched.{phase}_steps. Set one of the two to null.'
+            raise ConfigError(f'sched.{phase}_ratio', problem)
+        config |= {name: value for name, value in given.items() if value}
+    if floor := keys['sched.min_lr']:
+        if policy == 'CosineAnnealing' and floor > keys['lr']:
+            raise ConfigError('sched.min_lr', f'found {floor}, expected at most lr, {keys["lr"]}.')
+        config['min_lr'] = floor
+    if keys['sched.max_steps'] not in (None, length):
+        config['max_steps'] = keys['sched.max_steps']
+    warmup = config.get('warmup_steps') or int(
+        config.get('warmup_ratio', 0) * config.get('max_steps', length)
+    )
+    if warmup > length:
+        keys.report.warnings.append(
+            f'The warm-up of {warmup:,} updates is longer than the run of {length:,}.'
+        )
+    return config
+
+
+def _precision(keys: Keys) -> dict[str, Any]:
+    dtype = keys['model.dtype']
+    if dtype == 'float32':
+        if not keys.peek('full_precision'):
+            keys.report.differences.append('Products are true float32, also without full_precision.')
+        return {}
+    if keys.peek('full_precision'):
+        raise ConfigError('full_precision', f'found True, which needs model.dtype float32, not {dtype}.')
+    keys.report.differences.append(
+        f'{dtype} is mixed precision: weights and optimizer state stay float32, where XLA rounds them too.'
+    )
+    return dict(bf16=True) if dtype == 'bfloat16' else dict(fp16={})
+
+
+def _hooks(keys: Keys) -> list[dict[str, Any]]:
+    hooks: list[dict[str, Any]] = [dict(type='MLPerfLoggerHook')]
+    if keys['do_first_eval']:
+        hooks.append(dict(type='InitialEvalHook'))
+    if (target := keys['target_eval_loss']) > 0:
+        hooks.append(dict(type='EarlyStoppingHook', target=target))
+    if (step := keys['xla_profile_step']) >= 0:
+        hooks.append(dict(type='ProfilerHook', start=step))
+        keys.report.differences.append('torch.profiler records three updates, where XLA records 20 seconds.')
+    return hooks
+
+
+def _work_dir(keys: Keys) -> str:
+    folder = keys['run_dir']
+    if folder in (None, posixpath.join(keys.peek('output_dir'), str(keys.peek('exp_name')))):
+        folder = posixpath.join(keys['output_dir'], str(keys['exp_name']))
+    if '://' in folder:
+        keys.refuse('run_dir', 'the work directory is local. checkpoint_config.mirror copies it to a URL')
+    return folder
