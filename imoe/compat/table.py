@@ -31,6 +31,17 @@ class Rule:
 Table = Mapping[str, Rule]
 
 
+@dataclass(frozen=True)
+class Unresolved:
+    """Stands for a ``${...}`` that cannot be worked out. Reading it is an error."""
+
+    text: str
+    problem: str
+
+    def __repr__(self) -> str:
+        return repr(self.text)
+
+
 def mapped(kind: Any, default: Any, to: str, idle: str = Rule.idle) -> Rule:
     """A key that the translator reads.
 
@@ -82,12 +93,15 @@ class Keys:
             if rule.default is REQUIRED:
                 raise ConfigError(key, 'is required.')
             return copy.deepcopy(rule.default)
+        _refuse_unresolved(value, key)
         check_value(value, rule.kind, key)
         return copy.deepcopy(value)
 
     def children(self, key: str) -> list[str]:
         """The keys of the items of a list, or of the entries of a section. None if it is absent."""
         value = self._find(key)
+        if isinstance(value, Unresolved):
+            raise ConfigError(key, value.problem)
         if value is not REQUIRED and value is not None and not isinstance(value, list | Mapping):
             raise ConfigError(key, f'found {value!r:.80}, expected a list or a section.')
         return [f'{key}.{name}' for name, _ in _items(value)]
@@ -100,6 +114,24 @@ class Keys:
         value = self._find(key)
         found = 'its default' if value is REQUIRED else f'{value!r:.80}'
         raise ConfigError(key, f'{found} is not supported: {because}.')
+
+    def never_matters(self, key: str) -> bool:
+        """Whether the table itself says that the key, or its section, has no effect."""
+        while key and not self._rule(key) and not self._names_under(key):
+            key = key.rpartition('.')[0]
+        rule = self._rule(key)
+        return rule is not None and rule.status == 'without effect' and not self._names_under(key)
+
+    def misspelt(self, key: str) -> str | None:
+        """A hint, unless the file or the table has the key."""
+        parts = key.split('.')
+        for depth, name in enumerate(parts):
+            parent = '.'.join(parts[:depth])
+            section = self._find(parent) if parent else self._document
+            known = self._names_under(parent) | {name for name, _ in _items(section)}
+            if not (isinstance(section, list) or known & {name, '*'}):
+                return suggest(name, known) if known else f'To add it, write +{key}.'
+        return None
 
     def account(self) -> Report:
         """The report, with an entry for every key of the file, and for each default that is not supported."""
@@ -114,7 +146,9 @@ class Keys:
         for name, value in _items(section):
             key = f'{prefix}{name}'
             inner = self._names_under(key)
-            if inner and isinstance(value, list | Mapping):
+            if '.' in name and (inner or self._rule(key)) and self._find(key) is not value:
+                yield Entry(key, value, 'unknown', 'In a file, each part of a dotted key takes its own line.')
+            elif inner and isinstance(value, list | Mapping):
                 yield from self._entries(value, f'{key}.')
             elif rule := self._rule(key):
                 yield self._entry(key, value, rule)
@@ -167,6 +201,13 @@ def _items(value: Any) -> list[tuple[str, Any]]:
         value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else ()
     )
     return [(str(name), item) for name, item in pairs]
+
+
+def _refuse_unresolved(value: Any, key: str) -> None:
+    if isinstance(value, Unresolved):
+        raise ConfigError(key, value.problem)
+    for name, item in _items(value):
+        _refuse_unresolved(item, f'{key}.{name}')
 
 
 def _fits(pattern: list[str], parts: list[str]) -> bool:

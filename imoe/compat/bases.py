@@ -1,0 +1,94 @@
+"""Files that inherit from others: Uni-Perceiver's ``_BASE_`` and MindFormers' ``base_config``."""
+
+import ast
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from imoe.arguments import join_keys
+from imoe.compat.reader import Document, read_yaml
+from imoe.errors import UserError
+
+_MOST_FILES = 64
+
+
+class Composer:
+    """Merges files into ``document``, each over those before it: sections merge, and all else is replaced."""
+
+    def __init__(self) -> None:
+        self.document = Document({})
+        self._count = 0
+
+    def read(self, path: Path, heirs: tuple[Path, ...], through: str) -> Document:
+        """``heirs`` are the files that led here, by their key ``through``."""
+        self._count += 1
+        if self._count > _MOST_FILES:
+            raise UserError(f'{heirs[0]}: {through} brings in more than {_MOST_FILES} files.')
+        file = read_yaml(path, f' (named in {through} of {heirs[-1]})' if heirs else '')
+        if any(path.samefile(heir) for heir in heirs):
+            raise UserError(f'{through} goes round in a cycle: ' + ' -> '.join(map(str, (*heirs, path))))
+        return file
+
+    def add(self, file: Document, package: str = '') -> None:
+        """Merge ``file`` under the dotted key ``package``."""
+        values = file.values
+        for name in reversed(package.split('.') if package else []):
+            values = {name: values}
+        self.document.values = merged(self.document.values, values)
+        self.document.aliases += [(join_keys(package, a), join_keys(package, b)) for a, b in file.aliases]
+        self.document.warnings += file.warnings
+
+
+def with_bases(path: Path, key: str) -> Document:
+    """The file over those that its ``key`` names, relative to itself."""
+    composer = Composer()
+
+    def add(path: Path, heirs: tuple[Path, ...]) -> None:
+        file = composer.read(path, heirs, key)
+        named = file.values.pop(key, None) or []
+        for base in named if isinstance(named, list) else [named]:
+            if not isinstance(base, str) or '\0' in base:
+                raise UserError(f'{path}: {key}: found {base!r:.60}, expected the name of a file.')
+            add(path.parent / (Path(base).expanduser() if base.startswith('~/') else base), (*heirs, path))
+        composer.add(file)
+
+    add(path, ())
+    return composer.document
+
+
+def merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {name: merged(old.get(name), value) for name, value in new.items()}
+
+
+def map_leaves(value: Any, change: Callable[[str, Any], Any], key: str = '') -> Any:
+    """A copy of ``value`` with ``change(dotted key, leaf)`` in place of each leaf."""
+    if isinstance(value, dict):
+        return {name: map_leaves(item, change, join_keys(key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change, join_keys(key, str(n))) for n, item in enumerate(value)]
+    return change(key, value)
+
+
+def python_literal(value: Any) -> Any:
+    """Uni-Perceiver reads a string such as ``'(0.9, 0.95)'`` or ``'None'`` as what it spells."""
+    if not isinstance(value, str) or len(value) > 2000:
+        return value
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter('ignore')
+            return _plain(ast.literal_eval(value))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
+        return value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise ValueError(value)

@@ -1,0 +1,126 @@
+"""Hydra's composition: the ``defaults`` list, its groups, and ``# @package``."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from imoe.arguments import join_keys
+from imoe.compat.bases import Composer
+from imoe.compat.reader import SUFFIXES, Document, read_yaml
+from imoe.errors import UserError
+
+_SELF = '_self_'
+
+
+def with_groups(path: Path, choices: Mapping[str, Any]) -> tuple[Document, set[str]]:
+    """The file with those of its ``defaults``.
+
+    Args:
+        choices: What the command line sets. ``group`` swaps a group's file, and ``+group`` adds a group.
+
+    Returns:
+        The document, and those keys of ``choices`` that were taken as groups.
+    """
+    groups = _Groups(path.parent, choices)
+    groups.add(path, '', '', ())
+    for key, option in choices.items():
+        group = key.lstrip('+')
+        if (
+            key not in groups.used
+            and isinstance(option, str)
+            and _file(path.parent / group, option).is_file()
+        ):
+            groups.add(_file(path.parent / group, option), group, group.replace('/', '.'), (path,))
+            groups.used.add(key)
+    return groups.composer.document, groups.used
+
+
+def main_file_of(path: Path) -> Path | None:
+    """The config, if any, whose ``defaults`` list names the folder of ``path`` as a group."""
+    folder = path.resolve().parent
+    for file in sorted(file for file in folder.parent.glob('*.y*ml') if file.suffix in SUFFIXES)[:20]:
+        try:
+            defaults = read_yaml(file).values.get('defaults')
+        except UserError:
+            continue
+        if isinstance(defaults, list) and any(isinstance(d, dict) and folder.name in d for d in defaults):
+            return file
+    return None
+
+
+def _file(folder: Path, option: str) -> Path:
+    names = [option] if option.endswith(SUFFIXES) else [option + suffix for suffix in SUFFIXES]
+    return next((folder / name for name in names if (folder / name).is_file()), folder / names[0])
+
+
+class _Groups:
+    def __init__(self, root: Path, choices: Mapping[str, Any]) -> None:
+        self.root, self.choices = root, choices
+        self.composer = Composer()
+        self.overrides: dict[str, Any] = {}
+        self.used: set[str] = set()
+
+    def add(
+        self, path: Path, group: str, package: str, heirs: tuple[Path, ...], placed: bool = False
+    ) -> None:
+        """Merge a file of ``group`` under ``package``, or where its header says unless it is ``placed``."""
+        file = self.composer.read(path, heirs, 'defaults')
+        if file.package and not placed:
+            words = {'_global_': '', '_group_': group.replace('/', '.'), '_name_': path.stem}
+            package = '.'.join(filter(None, (words.get(part, part) for part in file.package.split('.'))))
+        entries = file.values.pop('defaults', None) or []
+        if not isinstance(entries, list):
+            raise UserError(f'{path}: defaults: found {entries!r:.60}, expected a list.')
+        entries = [_entry(entry, path) for entry in entries]
+        overrides = {_join(group, name): option for word, name, option in entries if word == 'override'}
+        self.overrides = overrides | self.overrides
+        if ('', '', _SELF) not in entries:
+            entries.append(('', '', _SELF))
+        for word, name, option in entries:
+            if (name, option) == ('', _SELF):
+                self.composer.add(file, package)
+            elif word != 'override' and name.lstrip('/').split('/')[0] != 'hydra':  # Its logging, launcher...
+                self.add_entry(word, name, option, group, package, (*heirs, path))
+        for name in overrides.keys() - self.used:
+            if name.split('/')[0] != 'hydra' and not group:
+                raise UserError(f'{path}: defaults overrides the group {name}, which no defaults list names.')
+
+    def add_entry(
+        self, word: str, name: str, option: Any, group: str, package: str, heirs: tuple[Path, ...]
+    ) -> None:
+        key = _join(group, name)
+        if name:
+            option = self.choices.get(key, self.overrides.get(key, option))
+            self.used.add(key)
+            name, at, target = name.partition('@')
+        else:  # A file rather than a group, such as `- base` or `- model/large`.
+            option, at, target = option.partition('@')
+            name, slash, option = option.rpartition('/')
+            name = name or slash
+        if option == '???':
+            raise UserError(f'{heirs[-1]}: defaults leaves {key} open. Choose with --set {key}=NAME.')
+        inner = target if at else name.strip('/').replace('/', '.')
+        if inner.startswith('_global_'):
+            package, inner = '', inner.removeprefix('_global_').lstrip('.')
+        package = package if inner in ('', '_here_') else join_keys(package, inner)
+        group = _join(group, name)
+        for choice in option if isinstance(option, list) else [] if option is None else [option]:
+            path = _file(self.root / group, str(choice))
+            if word != 'optional' or path.is_file():
+                self.add(path, group, package, heirs, placed=bool(at))
+
+
+def _entry(entry: Any, path: Path) -> tuple[str, str, Any]:
+    """An item of ``defaults`` as (``optional``, ``override`` or nothing; the group, if any; the option)."""
+    if isinstance(entry, str):
+        return '', '', entry
+    if isinstance(entry, dict) and len(entry) == 1:
+        ((label, option),) = entry.items()
+        word, _, name = label.rpartition(' ')
+        if name and word in ('', 'optional', 'override') and isinstance(option, str | int | list | None):
+            return word, name, option
+    raise UserError(f'{path}: defaults: found {entry!r:.60}, expected _self_, a file name or "group: name".')
+
+
+def _join(group: str, name: str) -> str:
+    return (name if name.startswith('/') else f'{group}/{name}').strip('/')

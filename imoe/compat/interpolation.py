@@ -1,0 +1,132 @@
+"""Resolve ``${...}``.
+
+OmegaConf reads the syntax. Its containers are left out: they look resolvers up in a table that the whole
+process shares, and work a value out anew at each mention, without limit.
+"""
+
+import posixpath
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from omegaconf.errors import OmegaConfBaseException
+from omegaconf.grammar_parser import parse
+from omegaconf.grammar_visitor import GrammarVisitor
+
+from imoe.compat.arithmetic import bounded
+from imoe.compat.context import Context
+from imoe.compat.table import Unresolved
+from imoe.errors import ConfigError, suggest
+
+_MOST_CHARACTERS = 200_000  # Of all that is substituted.
+_MOST_SOURCE = 20_000  # Of all the texts with ${...}: their parser is slow.
+_DEEPEST = 30
+Location = tuple[str, ...]
+
+
+def resolve(values: dict[str, Any], context: Context) -> tuple[dict[str, Any], set[str]]:
+    """``values`` with every interpolation replaced, and the dotted keys that they mention.
+
+    What cannot be worked out becomes ``Unresolved``, which is an error only under a key that has an effect.
+    """
+    resolver = _Resolver(values, context)
+    return resolver.value(values, ()), resolver.mentioned
+
+
+class _Unknown(Exception):
+    """A variable, key or resolver that is not there."""
+
+
+class _Resolver:
+    def __init__(self, values: dict[str, Any], context: Context) -> None:
+        self.values, self.context = values, context
+        self.done: dict[Location, Any] = {}
+        self.open: list[Location] = []
+        self.mentioned: set[str] = set()
+        self.substituted = self.parsed = 0
+        self.functions: dict[str, Callable] = {
+            'env': self.variable,
+            'oc.env': self.variable,
+            'get_global_batch_size': lambda size: bounded(size) * context.world_size,
+            'path_join': lambda first, *rest: posixpath.join(*map(str, (first, *rest))),
+            'multiply': lambda a, b: bounded(bounded(a) * bounded(b)),
+            'int_div': lambda a, b: bounded(a) // bounded(b),
+        }
+
+    def value(self, raw: Any, at: Location) -> Any:
+        if isinstance(raw, dict):
+            return {name: self.value(item, (*at, name)) for name, item in raw.items()}
+        if isinstance(raw, list):
+            return [self.value(item, (*at, str(n))) for n, item in enumerate(raw)]
+        if raw == '???':
+            return Unresolved(raw, f'is left open (???). Give it with --set {".".join(at)}=VALUE.')
+        if not (isinstance(raw, str) and '${' in raw):
+            return raw
+        if at not in self.done:
+            if at in self.open:
+                chain = ' -> '.join('.'.join(key) for key in [*self.open[self.open.index(at) :], at])
+                raise ConfigError('.'.join(at), f'its interpolation goes round in a cycle: {chain}.')
+            self.open.append(at)
+            self.done[at] = self.interpolate(raw, at)
+            self.open.pop()
+        return self.done[at]
+
+    def interpolate(self, text: str, at: Location) -> Any:
+        self.parsed += len(text)
+        if len(self.open) > _DEEPEST or self.parsed > _MOST_SOURCE:
+            raise ConfigError('.'.join(at), 'the interpolations are too many, or lead through too many keys.')
+        visitor = GrammarVisitor(lambda key, _: self.mention(key, at), self.call, None)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter('ignore')
+                return visitor.visit(parse(text))
+        except _Unknown as error:
+            return Unresolved(text, f'cannot work out {text!r:.80}: {error}')
+        except (OmegaConfBaseException, RecursionError) as error:
+            detail = 'it is nested too deep' if isinstance(error, RecursionError) else str(error)
+            raise ConfigError('.'.join(at), f'cannot read {text!r:.80}: {detail:.120}.') from None
+
+    def mention(self, key: Any, at: Location) -> Any:
+        target = (*(at[: -key.relative_dots] if key.relative_dots else ()), *key.parts)
+        found: Any = self.values
+        for depth, name in enumerate(target):
+            if isinstance(found, str):  # The path leads through another interpolation.
+                found = _known(self.value(found, target[:depth]))
+            items = {str(n): item for n, item in enumerate(found)} if isinstance(found, list) else found
+            if not isinstance(items, dict) or name not in items:
+                hint = suggest(name, items) if isinstance(items, dict) else ''
+                raise _Unknown(f'the file has no key {".".join(target)}. {hint}'.strip())
+            found = items[name]
+        self.mentioned.add('.'.join(target))
+        return self.counted(_known(self.value(found, target)))
+
+    def call(self, name: str, args: tuple, args_str: tuple) -> Any:
+        if name not in self.functions:
+            raise _Unknown(f'there is no resolver {name}. Accepted: {", ".join(self.functions)}.')
+        try:
+            return self.counted(self.functions[name](*args))
+        except ConfigError:
+            raise
+        except (TypeError, ValueError, ZeroDivisionError):
+            raise _Unknown(f'{name} does not take {args!r:.80}.') from None
+
+    def variable(self, name: str, *default: Any) -> Any:
+        if name in self.context.environment:
+            return self.context.environment[name]
+        if not default:
+            raise _Unknown(f'the environment variable {name} is not set.')
+        (value,) = default
+        return value if value is None else str(value)
+
+    def counted(self, value: Any) -> Any:
+        self.substituted += len(repr(value))
+        if self.substituted > _MOST_CHARACTERS:
+            problem = f'the interpolations expand to more than {_MOST_CHARACTERS:,} characters.'
+            raise ConfigError('.'.join(self.open[-1]), problem)
+        return value
+
+
+def _known(value: Any) -> Any:
+    if isinstance(value, Unresolved):
+        raise _Unknown(f'a key that it names {value.problem}' if value.text == '???' else value.problem)
+    return value

@@ -1,0 +1,66 @@
+"""``--set KEY=VALUE``, in a foreign file's own words."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from imoe.compat.bases import merged
+from imoe.compat.reader import Document, parse_yaml
+from imoe.compat.table import Keys, Table
+from imoe.errors import ConfigError, UserError
+
+_ABSENT: Any = object()
+
+
+def parse_sets(sets: Sequence[str]) -> dict[str, Any]:
+    """The values, read as YAML, by key. A key keeps its ``+``, and the last of two equal keys counts."""
+    values: dict[str, Any] = {}
+    for text in sets:
+        key, equals, value = (part.strip() for part in text.partition('='))
+        if not equals or not all(key.lstrip('+').split('.')):
+            raise UserError(f'--set: found {text!r}, expected KEY=VALUE with a key of the YAML file.')
+        values.pop(key, None)
+        # Only brackets and quotes make structure, so that a path may hold ': ' or ' #'.
+        structured = value.startswith(('[', '{', '"', "'", '!!'))
+        plain = value and all(char.isalnum() or char in '+-._~' for char in value) and value.strip('-.')
+        values[key] = parse_yaml(value, f'--set {key}').values if structured or plain else value
+    return values
+
+
+def apply_set(document: Document, key: str, value: Any, table: Table) -> None:
+    """Set a key. As when the file is edited, the aliases of its anchor follow."""
+    adding, key = key.startswith('+'), key.lstrip('+')
+    old = _find(document.values, key)
+    if old is _ABSENT and not adding and (hint := Keys(document.values, table).misspelt(key)):
+        raise ConfigError(key, f'unknown key in --set. {hint}')
+    copies = {
+        alias + key[len(anchor) :] for anchor, alias in document.aliases if f'{key}.'.startswith(f'{anchor}.')
+    }
+    for target in [key, *sorted(copies)]:
+        if _find(document.values, target) == old:  # Otherwise the copy has been given a value of its own.
+            _put(document.values, target, copy.deepcopy(value))
+
+
+def _find(value: Any, key: str) -> Any:
+    for name in key.split('.'):
+        items = {str(n): item for n, item in enumerate(value)} if isinstance(value, list) else value
+        value = items.get(name, _ABSENT) if isinstance(items, dict) else _ABSENT
+    return value
+
+
+def _put(section: Any, key: str, value: Any) -> None:
+    parts = key.split('.')
+    for depth, name in enumerate(parts):
+        parent = '.'.join(parts[:depth])
+        index: Any = name
+        if isinstance(section, list):
+            if name not in map(str, range(len(section))):
+                raise ConfigError(key, f'{parent} is a list of {len(section)}; count its items from 0.')
+            index = int(name)
+        elif not isinstance(section, dict):
+            raise ConfigError(key, f'cannot be set, since {parent} is {section!r:.60} and not a section.')
+        elif section.get(name) is None:
+            section[name] = {} if depth < len(parts) - 1 else None
+        if depth == len(parts) - 1:
+            section[index] = merged(section[index], value)
+        section = section[index]
