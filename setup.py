@@ -66,8 +66,10 @@ setup(
     extras_require={
         's3': ['s3fs>=2025.3'],
         'gs': ['gcsfs>=2025.3'],
+        'datasets': ['datasets>=4'],
         'dev': [
             'build',
+            'datasets>=4',
             'flask',
             'flask-cors',
             'hypothesis',
