@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from imoe import __version__
-from imoe.cli import export, generate, launch, predict, test, train
+from imoe.cli import convert_config, export, generate, launch, predict, test, train
 from imoe.cli.reporting import report
 from imoe.errors import RunError, UserError
 from imoe.logs import log_to_console
@@ -19,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser('imoe', description='Train mixture-of-experts transformers.')
     parser.add_argument('--version', action='version', version=f'imoe {__version__}')
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
-    for module in (train, test, launch, generate, predict, export):
-        name = module.__name__.rpartition('.')[2]
+    for module in (train, test, launch, generate, predict, export, convert_config):
+        name = module.__name__.rpartition('.')[2].replace('_', '-')
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

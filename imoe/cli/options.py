@@ -1,31 +1,55 @@
 """The arguments by which a command takes a config."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from imoe.errors import ConfigError
+
 if TYPE_CHECKING:
+    from imoe.cli.foreign import Foreign
     from imoe.config import Config
 
 
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('config', metavar='CONFIG', help='a Python config file')
+def add_config_arguments(
+    parser: argparse.ArgumentParser, what: str = "a Python config file, or another project's YAML"
+) -> None:
+    parser.add_argument('config', metavar='CONFIG', help=what)
+    pairs: dict[str, Any] = dict(nargs='+', action='extend', default=[], metavar='KEY=VALUE')
+    parser.add_argument(
+        '--set', **pairs, help="override a YAML file's own keys or groups, before it is translated"
+    )
     parser.add_argument(
         '--cfg-options',
-        nargs='+',
-        action='extend',
-        default=[],
-        metavar='KEY=VALUE',
+        **pairs,
         help='override config keys, such as optimizer.lr=1e-3 or "optimizer.betas=[0.9,0.99]"',
     )
 
 
-def read_config(args: argparse.Namespace, **flags: Any) -> 'Config':
+def read_config(
+    args: argparse.Namespace, world_size: int | None = None, **flags: Any
+) -> tuple['Config', 'Foreign | None']:
     """The config with its overrides. A misspelt top-level key is refused before torch is imported."""
-    from imoe.config import load_config
+    from imoe.cli.foreign import Foreign
+    from imoe.compat.loading import launched_processes, load_either
     from imoe.config.merging import parse_override
     from imoe.config.settings import Settings
 
     overrides = dict(map(parse_override, args.cfg_options))
-    config = load_config(args.config, overrides | {key: v for key, v in flags.items() if v is not None})
+    overrides |= {key: value for key, value in flags.items() if value is not None}
+    world_size = world_size or launched_processes()
+    config, translation = load_either(args.config, overrides, args.set, world_size)
     Settings.of(config.to_dict())
-    return config
+    return config, translation and Foreign(translation, args.config, args.set, args.cfg_options, world_size)
+
+
+@contextmanager
+def naming_origins(foreign: 'Foreign | None') -> Iterator[None]:
+    """Let an error about a translated config name the keys of the file as well."""
+    try:
+        yield
+    except ConfigError as error:
+        if foreign is None:
+            raise
+        raise foreign.explain(error) from None

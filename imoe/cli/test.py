@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 
-from imoe.cli.options import add_config_arguments, read_config
+from imoe.cli.options import add_config_arguments, naming_origins, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,9 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = read_config(args)
+    config, foreign = read_config(args)
     from imoe.builder import evaluate_checkpoint
 
-    values = evaluate_checkpoint(config, args.checkpoint)
+    if foreign:
+        foreign.warn()
+    with naming_origins(foreign):
+        values = evaluate_checkpoint(config, args.checkpoint)
     if os.environ.get('RANK', '0') == '0':
         print(json.dumps({'mode': 'val', **values}))

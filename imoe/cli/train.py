@@ -3,8 +3,9 @@
 import argparse
 import os
 
-from imoe.cli.options import add_config_arguments, read_config
+from imoe.cli.options import add_config_arguments, naming_origins, read_config
 from imoe.errors import UserError
+from imoe.logs import logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,20 +34,28 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(
             '--world-size takes 1 or more, with --dry-run. tools/dist_train.sh starts real ranks.'
         )
-    config = read_config(args, work_dir=args.work_dir, seed=args.seed)
+    config, foreign = read_config(args, args.world_size, work_dir=args.work_dir, seed=args.seed)
     if args.load_from and isinstance(config.get('load_from'), dict):
         config.load_from.path = args.load_from  # Its allow_missing and strict still apply.
     elif args.load_from:
         config.load_from = args.load_from
+    first = os.environ.get('RANK', '0') == '0'
     if args.dry_run:
         from imoe.builder.plan import describe_run
 
-        if os.environ.get('RANK', '0') == '0':
-            print(describe_run(config, args.world_size or int(os.environ.get('WORLD_SIZE', 0))))
+        if first:
+            with naming_origins(foreign):
+                plan = describe_run(config, args.world_size or int(os.environ.get('WORLD_SIZE', 0)))
+            print(foreign.around(plan) if foreign else plan)
         return 0
     from imoe.builder import build_runner
 
-    runner = build_runner(config, args.resume)
+    if foreign:
+        foreign.warn()
+    with naming_origins(foreign):
+        runner = build_runner(config, args.resume)
+    if foreign and first:
+        logger.info(foreign.save(runner.work_dir))
     runner.train()
     # The shell's convention, so that `train && next step` does not go on after half a run.
     return 128 + runner.stop_signal if runner.stop_signal and runner.iter < runner.total_iters else 0

@@ -4,6 +4,7 @@ PyYAML parses. The values are built here, since its own constructors expand with
 two equal keys in silence.
 """
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,6 +45,10 @@ class Document:
     aliases: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     package: str | None = None
+
+
+def is_yaml(path: str | os.PathLike) -> bool:
+    return Path(path).suffix.lower() in SUFFIXES
 
 
 def read_yaml(path: Path, origin: str = '') -> Document:

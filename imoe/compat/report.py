@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from imoe.logs import logger
+
 Status = Literal['mapped', 'without effect', 'unsupported', 'unknown']
 
 
@@ -39,3 +41,36 @@ class Report:
 
     def having(self, *statuses: Status) -> list[Entry]:
         return [entry for entry in self.entries if entry.status in statuses]
+
+    def tally(self) -> str:
+        return (
+            f'{len(self.having("mapped"))} keys mapped, {len(self.having("without effect"))} without effect'
+        )
+
+    def notes(self) -> dict[str, list[str]]:
+        """The sentences under their headings."""
+        notes = {
+            'Assumptions': self.assumptions,
+            'Warnings': self.warnings,
+            'Differences from the original': self.differences,
+        }
+        return {heading: list(dict.fromkeys(lines)) for heading, lines in notes.items() if lines}
+
+    def warn(self) -> None:
+        """Log what should be known before a run starts."""
+        for line in dict.fromkeys([*self.warnings, *self.assumptions]):
+            logger.warning(line)
+
+    def __str__(self) -> str:
+        """A line for every key, then the notes."""
+        sections = {
+            'Mapped': [_line(e, '(fixed)' if e.fixed else f'-> {e.detail}') for e in self.having('mapped')],
+            'Without effect': [_line(entry, entry.detail) for entry in self.having('without effect')],
+            **{heading: [f'- {line}' for line in lines] for heading, lines in self.notes().items()},
+        }
+        return '\n\n'.join('\n  '.join([f'{title}:', *lines]) for title, lines in sections.items() if lines)
+
+
+def _line(entry: Entry, remark: str) -> str:
+    value = repr(entry.value)
+    return f'{entry.key} = {value if len(value) <= 80 else value[:77] + "..."}'.ljust(62) + f'  {remark}'

@@ -5,7 +5,7 @@ import difflib
 import logging
 import os
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -37,8 +37,7 @@ def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = N
     for file in files:
         _refuse_misspelt_base(file)
         _check_overridden(file.assigned - file.read, file.lineage()[:-1], str(file.path))
-    overridden = {key.split('.')[0] for key in overrides}
-    _check_overridden(overridden, files, '--cfg-options')
+    _check_overridden({key.split('.')[0] for key in overrides}, files, '--cfg-options')
 
     folders = [*dict.fromkeys(file.path.resolve().parent for file in reversed(files)), Path.cwd()]
     changes: list[TypeChange] = []
@@ -46,12 +45,24 @@ def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = N
         values = _evaluate(source, changes)
     helpers = {name for file in files for name in file.read} - KEYS
     values = {name: value for name, value in values.items() if name not in helpers and name[0] != '_'}
+    return make_config(values, overrides, source.path, folders, changes)
+
+
+def make_config(
+    values: dict[str, Any],
+    overrides: Mapping[str, Any],
+    path: Path,
+    folders: Sequence[Path] = (),
+    changes: Sequence[TypeChange] = (),
+) -> Config:
+    """The config of the file that gave ``values``. Its ``custom_imports`` may lie in ``folders``."""
+    changes, overridden = list(changes), {key.split('.')[0] for key in overrides}
     values = apply_overrides(values, overrides, changes)
     if isinstance(values.get('custom_imports'), Mapping):
         values['custom_imports'] = locate_imports(values['custom_imports'], folders)
     for name in (values.keys() | overridden) & {*RESERVED_KEYS, DELETE}:
         raise ConfigError(name, f'unknown key. {suggest(name, KEYS)}')
-    config = Config(values, cfg_text=' ', filename=source.path)
+    config = Config(values, cfg_text=' ', filename=path)
     object.__setattr__(config, '_type_changes', changes)  # Plain assignment would make it a config key.
     return config
 

@@ -92,7 +92,9 @@ def _parse(path: Path, origin: str) -> ast.Module:
         hint = f' {suggest(path.name, siblings)}' if siblings else ''
         raise UserError(f'{path}{origin}: no such config file.{hint}')
     if path.suffix != '.py':  # MMEngine's YAML reader would run whatever code the file names.
-        raise UserError(f'{path}{origin}: a config is a Python file, ending in .py.')
+        cure = 'Run imoe convert-config on it.' if origin else 'imoe.compat.load_config reads YAML.'
+        hint = f' {cure}' if path.suffix in ('.yaml', '.yml') else ''
+        raise UserError(f'{path}{origin}: a config is a Python file, ending in .py.{hint}')
     try:
         text = path.read_text(encoding='utf-8-sig')
         return ast.parse(re.sub(r'\{\{\s*\$[^{}]*\}\}', '0', text), str(path))  # {{$VARIABLE:default}}

@@ -1,0 +1,55 @@
+"""Write another project's YAML config as a Python config, and account for each of its keys."""
+
+import argparse
+from pathlib import Path
+
+from imoe.cli.options import add_config_arguments, naming_origins, read_config
+from imoe.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(
+        parser, "a YAML file of Uni-Perceiver, MindFormers, MLPerf's MoE benchmark or fairseq"
+    )
+    parser.add_argument('-o', '--output', metavar='OUT', help='(<config name>.py, in the current folder)')
+    parser.add_argument('--force', action='store_true', help='replace OUT if it exists')
+    parser.add_argument(
+        '--world-size', type=int, default=1, metavar='N', help='the processes that will run it (1)'
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from imoe.compat.reader import is_yaml
+    from imoe.compat.writer import write_source
+
+    if not is_yaml(args.config):
+        raise UserError(f'{args.config}: expected a .yaml or .yml file. A Python config needs no converting.')
+    if args.world_size < 1:
+        raise UserError(f'--world-size: found {args.world_size}, expected 1 or more.')
+    output = Path(args.output or f'{Path(args.config).stem}.py').expanduser()
+    if output.suffix != '.py':
+        raise UserError(f'--output: found {output}, expected a file name that ends in .py.')
+    config, foreign = read_config(args, args.world_size)
+    assert foreign is not None
+    from imoe.builder.checking import check_config
+
+    with naming_origins(foreign):
+        check_config(config, training=config.get('train_data') is not None)
+    source = write_source(config.to_dict(), f'{foreign.origin()}.', foreign.translation.report.notes())
+    try:
+        _write(output, source, args.force)
+    except OSError as error:
+        raise UserError(f'{output}: cannot be written: {error.strerror}.') from None
+    print(f'{foreign.report()}\nWrote {output}')
+
+
+def _write(output: Path, source: str, replace: bool) -> None:
+    if output.exists() and not replace:
+        raise UserError(f'{output} exists. Choose another name with -o, or add --force to replace it.')
+    output.parent.mkdir(parents=True, exist_ok=True)
+    partial = output.with_name(f'.{output.name}.partial')
+    try:
+        partial.write_text(source, encoding='utf-8', errors='backslashreplace')
+        partial.replace(output)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,61 @@
+"""What the commands say about a config that had to be translated."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from imoe.compat import Translation
+from imoe.errors import ConfigError, RunError
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A translation, and what it was made from."""
+
+    translation: Translation
+    path: str
+    sets: list[str]
+    cfg_options: list[str]
+    world_size: int
+
+    def origin(self) -> str:
+        options = {'--set': self.sets, '--cfg-options': self.cfg_options}
+        changes = ' '.join(shlex.join([flag, *values]) for flag, values in options.items() if values)
+        processes = 'one process' if self.world_size == 1 else f'{self.world_size} processes'
+        text = f'Translated from {self.path} ({self.translation.format}) for {processes}'
+        return f'{text}, with {changes}' if changes else text
+
+    def report(self) -> str:
+        return f'{self.origin()}: {self.translation.report.tally()}.\n\n{self.translation.report}\n'
+
+    def around(self, plan: str) -> str:
+        """The report, then the plan and what it rests on."""
+        assumed = self.translation.report.notes().get('Assumptions', [])
+        return '\n'.join([self.report(), plan, *(f'{"assumed:":<12}{line}' for line in assumed)])
+
+    def warn(self) -> None:
+        self.translation.report.warn()
+
+    def save(self, work_dir: Path) -> str:
+        """Keep the report with the run, and sum it up in a line."""
+        path, report = work_dir / 'translation.txt', self.translation.report
+        try:
+            path.write_text(self.report(), encoding='utf-8', errors='backslashreplace')
+        except OSError as error:
+            raise RunError(f'Cannot write {path}: {error.strerror}.') from error
+        differences = f'differences from the original: {len(set(report.differences))}'
+        return f'{self.translation.format} config: {report.tally()}, {differences}. See {path}'
+
+    def explain(self, error: ConfigError) -> ConfigError:
+        """``error`` is about a native key, which the user has never seen. Add the file's keys behind it."""
+        if any(f'{error.key}.'.startswith(option.partition('=')[0] + '.') for option in self.cfg_options):
+            return error
+        mapped = [entry for entry in self.translation.report.having('mapped') if not entry.fixed]
+        quoted = [
+            e.key for e in mapped if isinstance(e.value, str) and '/' in e.value and e.value in str(error)
+        ]
+        keys = quoted or [entry.key for entry in mapped if error.key in re.findall(r'[\w.]+', entry.detail)]
+        if not keys:
+            return error
+        return ConfigError(error.key, f'{error.problem}\nIn {self.path}, see {", ".join(keys[:4])} (--set).')
