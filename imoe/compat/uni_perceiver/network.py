@@ -1,0 +1,152 @@
+"""``MODEL`` and ``MOE``, as the arguments of ``UniPerceiver``."""
+
+from typing import Any
+
+from imoe.compat.uni_perceiver.scope import Scope, changed
+
+MERGES = 'bpe_simple_vocab_16e6.txt.gz'
+HUB_TOKENIZER = 'openai/clip-vit-base-patch16'
+_BRANCHES = {'SA': 'attention', 'FFN': 'feed_forward'}
+_NOISES = {'vmoe': 'gaussian', 'RSample': 'gumbel', 'Jitter': 'jitter'}
+
+
+def find_tokenizer(top: Scope) -> str:
+    """CLIP's merges file if it is at hand, or else the same tokenizer on the hub. No key names one."""
+    for path in (top.locate(MERGES), MERGES):
+        if '://' not in path and top.context.read(path) is not None:
+            top.assume(f"The tokenizer is CLIP's, from {path}.")
+            return path
+    top.assume(
+        f"The tokenizer is CLIP's, from {HUB_TOKENIZER} on the Hugging Face hub. To use a local file, put "
+        f'{MERGES} in DATA_PATH or in the current folder.'
+    )
+    return HUB_TOKENIZER
+
+
+def network(top: Scope, tokenizer: str) -> dict[str, Any]:
+    """All of ``model`` but its tasks."""
+    width, patch = top['MODEL.BERT.HIDDEN_SIZE'], top['MODEL.PATCH_SIZE']
+    for key in ('MODEL.ENCODER_DIM', 'MODEL.TOKEN_EMBED.DIM', 'MODEL.VIDEO_EMBED.OUT_DIM'):
+        if top[key] not in (None, width):
+            top.refuse(key, f'it must equal MODEL.BERT.HIDDEN_SIZE, which is {width}')
+    if top['MODEL.VIDEO_EMBED.IN_DIM'] not in (None, 3 * patch**2):
+        top.refuse('MODEL.VIDEO_EMBED.IN_DIM', f'an RGB patch of MODEL.PATCH_SIZE has {3 * patch**2} values')
+    layers, drop_path = top['MODEL.BERT.NUM_HIDDEN_LAYERS'], top['MODEL.BERT.DROP_PATH_PROB']
+    model = dict(
+        type='UniPerceiver',
+        tokenizer=tokenizer,
+        vocab_size=top['MODEL.VOCAB_SIZE'],
+        hidden_size=width,
+        num_layers=layers,
+        num_heads=top['MODEL.BERT.NUM_ATTENTION_HEADS'],
+        ffn_hidden_size=top['MODEL.BERT.INTERMEDIATE_SIZE'],
+        image_size=top['MODEL.IMG_INPUT_SIZE'],
+        patch_size=patch,
+        max_frames=top['MODEL.VIDEO_EMBED.MAX_FRAMES'],
+        max_text_length=top['MODEL.TOKEN_EMBED.POSITION_MAX_LEN'],
+        **_positions(top),
+        random_time_offset=top['MODEL.VIDEO_EMBED.POS_RANDOM'],
+        visual_type=top['MODEL.VIDEO_EMBED.ADD_TYPE_EMBED'],
+        share_norm=top['MODEL.SHARE_LAYERNORM'],
+        layer_scale=top['MODEL.LAYER_SCALE_INIT'] if top['MODEL.LAYER_SCALE'] else None,
+        drop_path=drop_path,
+        drop_path_rises=bool(drop_path) and not top['MODEL.BERT.DROP_PATH_PROB_FIXED'],
+        dropout=top['MODEL.BERT.HIDDEN_DROPOUT_PROB'],
+        temperature=top['MODEL.PRED_TEMPERATURE'],
+        learn_temperature=top['MODEL.LEARN_TEMP'],
+        moe=_experts(top, layers),
+        prompts=_prompts(top) or None,
+    )
+    if model['learn_temperature']:
+        top.differ(
+            'A temperature that reaches its limit of 0.01 can leave it again; in the original it stays.'
+        )
+    return model
+
+
+def without_defaults(model: dict[str, Any]) -> dict[str, Any]:
+    off = ('learn_spatial_positions', 'random_time_offset', 'visual_type', 'drop_path', 'drop_path_rises')
+    sizes = dict(image_size=224, patch_size=16, max_frames=8, max_text_length=512, position_scale=1)
+    others = dict(dropout=0, share_norm=True, temperature=0.07, learn_temperature=True)
+    return changed(model, **dict.fromkeys(off, False), **sizes, **others)
+
+
+def _positions(top: Scope) -> dict[str, Any]:
+    if top['MODEL.MAEParamsInit']:
+        return dict(
+            position_scale=top['MODEL.POSEMBED_SCALE'], learn_spatial_positions=not top['MODEL.POSEMBEDFIX']
+        )
+    if not top['MODEL.WEIGHTS']:
+        top.refuse(
+            'MODEL.MAEParamsInit', "imoe has only MAE's initialisation. Turn it on, or give MODEL.WEIGHTS"
+        )
+    top.differ('Weights that MODEL.WEIGHTS lacks start as under MAEParamsInit.')
+    return dict(learn_spatial_positions=True)
+
+
+def _experts(top: Scope, num_layers: int) -> dict[str, Any] | None:
+    if not top['MOE.MOE']:
+        for key in (*top.keys.children('MOE'), 'MODEL.BERT.UNIFY_QKV'):
+            if key != 'MOE.MOE':
+                top.keys.ignore(key, 'MOE.MOE is off')
+        return None
+    step = {'all': 1, 'odd': 2, 'four': 4, 'none': 0}[top['MOE.MOE_EXPERT_LOCATION']]
+    start, end = top['MOE.MOE_LAYER_START_IDX'], top['MOE.MOE_LAYER_END_IDX']
+    layers = [index for index in range(num_layers) if step and index % step == 0 and start <= index < end]
+    if not layers:
+        return None
+    named = {'all': list(range(num_layers)), 'even': list(range(0, num_layers, 2))}
+    kinds = {kind.strip() for kind in top['MOE.MOE_EXPERT_TYPE'].split(',')}
+    if not kinds <= _BRANCHES.keys():
+        top.refuse('MOE.MOE_EXPERT_TYPE', "expected 'FFN', 'SA' or 'FFN,SA'")
+    count = top['MOE.NUM_EXPERTS']
+    experts = dict(
+        num_experts=count,
+        top_k=top['MOE.TOP_K'],
+        layers=next((name for name, indices in named.items() if indices == layers), layers),
+        branches=[_BRANCHES[kind] for kind in kinds] if len(kinds) == 1 else None,
+        share_gate='FFN' not in kinds or top['MOE.FFN_SHARE_GATE_DECISION'],
+        **_noise(top, count),
+    )
+    top.differ('Gates run in fp32. An expert that was not chosen still gets momentum and weight decay.')
+    return changed(experts, layers='all', share_gate=True)
+
+
+def _noise(top: Scope, num_experts: int) -> dict[str, Any]:
+    noise = _NOISES.get(top['MOE.NOISY_GATE_POLICY'])
+    deviation = top['MOE.NOISE_STD'] if noise in ('gaussian', 'gumbel') else 1
+    if deviation in (0, 1):
+        return dict(noise=noise) if deviation else {}
+    return dict(noise=noise, noise_scale=deviation / num_experts if noise == 'gaussian' else deviation)
+
+
+def _prompts(top: Scope) -> dict[str, Any]:
+    def embed(name: str) -> Any:
+        return top[f'MODEL.PROMPT_EMBED.{name}']
+
+    def candidates(key: str) -> int:
+        if top[key] < 1:
+            top.refuse(key, 'it must be the number of candidates')
+        return top[key]
+
+    prompts: dict[str, Any] = {}
+    if top['MODEL.PROMPT']:
+        prompts['inputs'] = embed('INPUT_PROMPT') and embed('PROMPT_LENGTH')
+        if embed('TARGET_PROMPT') and embed('TARGET_PROMPT_LENGTH'):
+            if embed('LABLE_PROMPT'):
+                prompts['labels'] = candidates('MODEL.PROMPT_EMBED.LABEL_SIZE')
+            else:
+                prompts['targets'] = embed('TARGET_PROMPT_LENGTH')
+    if not any(prompts.values()):
+        for name in ('NAME', 'ACTIVATION', 'USE_NORM', 'DROPOUT'):
+            top.keys.ignore(f'MODEL.PROMPT_EMBED.{name}', 'it is only for input and target prompts')
+    # Unless it is tuned, this vector stays 0.
+    prompts['token_bias'] = top['MODEL.PROMPT'] and any(
+        p in 's_token_bias' for p in top['MODEL.PROMPT_PARAM']
+    )
+    prompts['deep'] = embed('DEEP_PROMPT') and embed('INPUT_DEEP_PROMPT_LENGTH')
+    prompts['fc'] = top['MODEL.FC_PROMPT'] and candidates('MODEL.FC_PROMPT_OUT')
+    prompts = {name: value for name, value in prompts.items() if value}
+    if embed('DEEP_PROMPT') and not embed('SHARE_DEEP_PROMPT') and embed('TARGET_DEEP_PROMPT'):
+        prompts['deep_targets'] = embed('TARGET_DEEP_PROMPT_LENGTH')
+    return prompts

@@ -1,0 +1,104 @@
+"""A whole file: its network, its tasks and how they take turns, and its solver."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from imoe.compat.context import Context
+from imoe.compat.table import Keys
+from imoe.compat.uni_perceiver.datasets import Section, Split
+from imoe.compat.uni_perceiver.network import find_tokenizer, network, without_defaults
+from imoe.compat.uni_perceiver.parameters import describe_count
+from imoe.compat.uni_perceiver.scope import Scope, changed
+from imoe.compat.uni_perceiver.solver import solver
+from imoe.compat.uni_perceiver.tasks import Task, task_type, translate_task
+from imoe.errors import ConfigError
+
+
+def recognizes(raw: Mapping) -> bool:
+    return any(key in raw for key in ('_BASE_', 'TASKS', 'SHARED_TARGETS', 'MODEL', 'SOLVER'))
+
+
+def translate(keys: Keys, context: Context) -> dict[str, Any]:
+    top = Scope(keys, context)
+    scopes = [Scope(keys, context, f'{key}.') for key in keys.children('TASKS')]
+    if not scopes:
+        raise ConfigError(
+            'TASKS', 'found none, expected a list of tasks. A base file cannot be run by itself.'
+        )
+    for scope in scopes:  # First, so that VQA is refused by its name, whatever else its file holds.
+        task_type(scope)
+    trained = [scope for scope in scopes if scope['DATASETS.TRAIN']]
+    strategy = top['DATALOADER.STRATEGY'] if len(trained) > 1 else 'turn'
+
+    tokenizer = find_tokenizer(top)
+    tasks = [translate_task(scope, tokenizer, together=strategy == 'turn') for scope in scopes]
+    for index, (scope, task) in enumerate(zip(scopes, tasks, strict=True)):
+        if any(task.name == other.name for other in tasks[:index]):
+            scope.refuse('NAME', f'another task is called {task.name} too')
+    model = network(top, tokenizer) | dict(tasks={task.name: task.settings for task in tasks})
+    top.differ(describe_count(model))
+
+    config = dict(model=without_defaults(model))
+    if trained:
+        config['train_data'] = _training(top, scopes, tasks, strategy)
+    config |= _evaluation(top, tasks)
+    if trained:
+        config |= solver(top, model)
+    return copy.deepcopy(config | _start(top))
+
+
+def _training(top: Scope, scopes: Sequence[Scope], tasks: Sequence[Task], strategy: str) -> Section:
+    for scope, task in zip(scopes, tasks, strict=True):
+        if not strategy and 'TRAIN' in task.data:
+            task.data['TRAIN'] |= changed(dict(weight=scope['DATALOADER.SAMPLING_WEIGHT']), weight=1)
+    section = _section(tasks, 'TRAIN')
+    if strategy and len(section.get('tasks', ())) > 1:
+        section |= dict(sampling='round_robin', together=strategy == 'turn')
+    if strategy.startswith('uniform'):
+        top.differ(
+            'The tasks are dealt to the processes in turn. An update has the same tasks as in the original '
+            'if their number divides that of the processes.'
+        )
+    section['num_workers'] = top['DATALOADER.NUM_WORKERS']
+    top.differ('Samples come in the order that the seed gives in imoe, and annotations are never cached.')
+    return changed(section, num_workers=0, together=False)
+
+
+def _evaluation(top: Scope, tasks: Sequence[Task]) -> dict[str, Any]:
+    if not any(task.data.keys() - {'TRAIN'} for task in tasks):
+        return {}
+    config: dict[str, Any] = dict(val_data=_section(tasks, 'VAL', 'TEST'))
+    if any({'VAL', 'TEST'} <= task.data.keys() for task in tasks):
+        config['test_data'] = _section(tasks, 'TEST', 'VAL')
+        top.differ('Of a task with both, training evaluates VAL, and `imoe test` evaluates TEST.')
+    if any('TRAIN' in task.data for task in tasks):
+        config['eval_iter_period'] = top['SOLVER.EVAL_PERIOD'] or None
+    return changed(config)
+
+
+def _section(tasks: Sequence[Task], *splits: Split) -> Section:
+    """A data section, with the first of ``splits`` that each task has."""
+    found = {
+        task.name: task.data[split] for split in reversed(splits) for task in tasks if split in task.data
+    }
+    return dict(tasks=found) if len(tasks) > 1 else dict(*found.values())
+
+
+def _start(top: Scope) -> dict[str, Any]:
+    weights, seed = top['MODEL.WEIGHTS'], top['SEED']
+    if weights:
+        top.differ(
+            'Position tables of another size are interpolated, and dense weights are copied into experts.'
+        )
+    else:
+        top.assume(
+            'The file names no weights, so they start at random. Give them by --set MODEL.WEIGHTS=PATH.'
+        )
+    return changed(
+        dict(
+            load_from=top.locate(weights) if weights else None,
+            work_dir=top['OUTPUT_DIR'] or None,
+            seed=seed if seed >= 0 else None,
+        )
+    )

@@ -1,0 +1,63 @@
+"""The keys as one task sees them, and the paths that they name."""
+
+import posixpath
+import re
+from typing import Any, NoReturn
+
+from imoe.compat.context import Context
+from imoe.compat.table import Keys
+from imoe.compat.uni_perceiver.table import UNCHECKED_DEFAULTS
+
+
+class Scope:
+    """The top level of a file, or with ``prefix`` an entry of ``TASKS`` laid over it."""
+
+    def __init__(self, keys: Keys, context: Context, prefix: str = '') -> None:
+        self.keys, self.context, self.prefix = keys, context, prefix
+
+    def __getitem__(self, name: str) -> Any:
+        key = self.key(name)
+        value = self.keys[key]
+        if key not in self.keys and name.rpartition('.')[2] in UNCHECKED_DEFAULTS:
+            self.assume(f'{name} is not set, and is taken to be {value!r}.')
+        return value
+
+    def key(self, name: str) -> str:
+        """Where the value comes from. One that is given nowhere is the task's."""
+        own = f'{self.prefix}{name}'
+        return name if own not in self.keys and name in self.keys else own
+
+    @property
+    def top(self) -> 'Scope':
+        return Scope(self.keys, self.context)
+
+    def refuse(self, name: str, because: str) -> NoReturn:
+        self.keys.refuse(self.key(name), because)
+
+    def assume(self, sentence: str) -> None:
+        _add(self.keys.report.assumptions, sentence)
+
+    def warn(self, sentence: str) -> None:
+        _add(self.keys.report.warnings, sentence)
+
+    def differ(self, sentence: str) -> None:
+        _add(self.keys.report.differences, sentence)
+
+    def locate(self, path: str) -> str:
+        """``path`` under ``DATA_PATH``, where the original puts it there. A URL loses its Ceph cluster."""
+        if cluster := re.match(r'([\w-]+):(s3://.*)', path):
+            self.assume(f"The Ceph cluster {cluster[1]} is the S3 endpoint of fsspec's settings.")
+            return cluster[2]
+        if '://' in path or path.startswith(('/', '.', 'work_dirs', 'cluster')):
+            return path
+        return posixpath.join(self.context.environment.get('DATA_PATH', ''), path)
+
+
+def changed(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    """``section`` without None, and without what equals imoe's ``defaults``."""
+    return {name: value for name, value in section.items() if value not in (None, defaults.get(name))}
+
+
+def _add(sentences: list[str], sentence: str) -> None:
+    if sentence not in sentences:
+        sentences.append(sentence)
