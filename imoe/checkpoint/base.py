@@ -86,6 +86,11 @@ class _Completed(Weights):
                 tensor = self._source[stored].detach().to(self.dtype(name))
                 if _fingerprint(tensor) == wanted:
                     return tensor
+        if self._model is None and name not in self._source:
+            raise UserError(
+                f'The checkpoint {self._folder} needs {name} from {self._path}, which has no such name. Only '
+                'the model can read other names: build it in Python, and pass it as model.'
+            )
         raise self._lost(f'Its {name} is not the one that the run started from.')
 
     def __contains__(self, name: object) -> bool:
@@ -110,9 +115,11 @@ class _Completed(Weights):
             super().read_into(name, target)
 
     def _lost(self, problem: str) -> UserError:
+        # load_from is looked at only once the old place is empty.
+        moved = 'move this one away and ' * self._path.exists() + 'resume with load_from set to its new place'
         return UserError(
             f'The checkpoint {self._folder} holds only the tuned weights, and needs the others from '
-            f'{self._path}. {problem} Put the original back, or resume with load_from set to its new place.'
+            f'{self._path}. {problem} Put the original back, or {moved}.'
         )
 
 

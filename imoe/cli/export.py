@@ -6,7 +6,7 @@ import inspect
 import re
 from pathlib import Path
 
-from imoe.errors import UserError
+from imoe.errors import ConfigError, UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,11 @@ def _export_file(args: argparse.Namespace) -> None:
         _export_folded(args)
     else:
         averages = averaged_weights(args.checkpoint) if args.ema else {}
-        export_weights(args.checkpoint, args.output, averages, model_for_base(args.checkpoint))
+        try:
+            model = model_for_base(args.checkpoint)
+        except ConfigError:  # It has a part of the user's own. A base under imoe's names needs no model.
+            model = None
+        export_weights(args.checkpoint, args.output, averages, model)
 
 
 def _export_folded(args: argparse.Namespace) -> None:
@@ -58,6 +62,8 @@ def _export_folded(args: argparse.Namespace) -> None:
     model = load_model(args.checkpoint, ema=args.ema)
     if not isinstance(model, UniPerceiver):
         raise UserError(f'--fold: {args.checkpoint} holds a {type(model).__name__}, not a UniPerceiver.')
+    if args.task is None and len(model.tasks) > 1:
+        raise UserError(f'--fold keeps one task. Choose it with --task: {", ".join(model.tasks)}.')
     dense, config = model.fold(args.task), saved_config(args.checkpoint)
     config['model'] |= {key: dense.arguments[key] for key in ('moe', 'tasks', 'target_layers')}
     save_standalone(dense, config, args.output)

@@ -51,6 +51,11 @@ def run(args: argparse.Namespace) -> int:
     try:
         model = load_model(args.model, ema=args.ema, device=args.device)
     except ConfigError as error:
+        if error.key.startswith('model.tasks.') and error.key.endswith('.type'):
+            raise UserError(
+                f'{args.model}: {error.key} is not built in, and a checkpoint runs no code. '
+                'In Python, import the module that registers it and call imoe.builder.load_model.'
+            ) from None
         raise ConfigError('--device' if error.key == 'model_device' else error.key, error.problem) from None
     predict, task = _predictor(model, args)
     dataset, status = _dataset(args.model, task), 0
@@ -98,6 +103,8 @@ def _predictor(model: Any, args: argparse.Namespace) -> tuple[Predictor, str | N
             raise UserError(f'--top-k does not apply to the task {task.name!r}, which writes one caption.')
         return lambda x: {'caption': model.caption(x, task.name)[0]}, task.name
     assert isinstance(task, Classification)
+    if (args.classes or args.classes_file) and (model.prompts.settings.fc or model.prompts.settings.labels):
+        raise UserError(f'{args.model} has prompts for each of its trained classes, and can score no others.')
     if args.classes:
         with under_key('--classes'):
             task.set_classes(model, args.classes)

@@ -39,7 +39,9 @@ def test_each_task_answers_as_it_does_in_python(imoe, generalist, tmp_path):
     assert set(predict('--classes', 'a', 'b')['classes']) == {'a', 'b'}
 
     (tmp_path / 'texts.txt').write_text('\r\n'.join(['', *TEXTS, '']), encoding='utf-8-sig')
-    imoe('export', generalist[0], tmp_path / 'dense.safetensors', '--fold', '--task', 'search')
+    export = 'export', generalist[0], tmp_path / 'dense.safetensors', '--fold'
+    assert '--task: labels, captions' in imoe(*export, status=2)
+    imoe(*export, '--task', 'search')
     expected = dict(zip(TEXTS, model.rank(pixels, TEXTS)[0].softmax(0).tolist(), strict=True))
     for found in (
         predict('--texts', *TEXTS),

@@ -73,7 +73,7 @@ def test_mistakes(tuning, tmp_path):
         train(tmp_path / 'b', checkpoint_config__tuned_only=True, load_from=tuning['load_from'])
     train(tmp_path / 'c', checkpoint_config__tuned_only=True, **tuning)
     save_file(ToyModel().state_dict(), tuning['load_from'])
-    with pytest.raises(UserError, match=r'encoder\.weight is not the one that the run started from'):
+    with pytest.raises(UserError, match=r'encoder\.weight is not the one that .* or move this one away'):
         load_model(tmp_path / 'c')
 
 

@@ -1,5 +1,6 @@
 """Data sets of files with captions."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -22,6 +23,8 @@ from imoe.data.vision import Media
 from imoe.data.vision.images import Images
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS
+
+logger = logging.getLogger('imoe')
 
 _filled = satisfies(bool, 'at least one')
 _OPEN_END = re.compile(r'(?<=[A-Za-z0-9])$')
@@ -89,6 +92,8 @@ class CaptionedMedia(Media):
         count = int(self.files.bounds[-1]) if per_caption else len(self.files)
         shown = choose_fraction(count, fraction, fraction_seed, None)
         self._caption_of: np.ndarray | None = None
+        if per_caption and not self.training and count > len(self.files):
+            logger.warning('per_caption repeats files in evaluation, which lowers Recall, Bleu and Cider.')
         if per_caption:
             self._caption_of = np.arange(count) if shown is None else shown
             shown = self.files.bounds.searchsorted(self._caption_of, 'right') - 1

@@ -1,5 +1,6 @@
 """Text classification as a gap to fill (Schick and Schütze, 2021)."""
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +19,8 @@ from imoe.registry import TASKS
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
+
+logger = logging.getLogger('imoe')
 
 _SENTENCE = re.compile(r'\{([ab])(:bare)?(:rest)?\}')
 
@@ -84,6 +87,24 @@ class Cloze(Task):
         if (highest := int(labels.max())) >= len(self.words.names):
             raise UserError(f'Found the label {highest}, but {self.name!r} has the words {self.words.names}.')
         return (labels >= 0).sum()
+
+    def bind_datasets(self, model: 'UniPerceiver', training: Any, evaluation: Any) -> None:
+        """Each class needs its word. Evaluation numbers its labels as training does."""
+        words = self.words.names
+        if not (names := getattr(evaluation if training is None else training, 'class_names', None)):
+            return
+        first_numbers = (
+            training is None and names == [str(label) for label in range(len(words))][: len(names)]
+        )
+        if len(names) != len(words) and not first_numbers:
+            raise ConfigError(
+                f'model.tasks.{self.name}.words',
+                f'found {words}, expected one for each of the classes {names!r:.200}. '
+                'If the data lacks a class, give it class_names.',
+            )
+        logger.info(f'task {self.name} answers ' + ', '.join(map('{!r} for {!r}'.format, words, names)))
+        if hasattr(evaluation, 'use_classes'):
+            evaluation.use_classes(names)
 
     def fill(self, sentences: Sequence[str]) -> tuple[list[int], int]:
         """The ids of the filled template, and the place of the gap among them."""

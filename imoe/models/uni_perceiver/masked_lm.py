@@ -13,6 +13,7 @@ from imoe.models.uni_perceiver.attributes import TEXT_INPUTS, WORD_TARGETS, Segm
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.targets import WholeVocabulary
 from imoe.models.uni_perceiver.task import Task, TextLength
+from imoe.models.uni_perceiver.vocabulary import END_OF_TEXT
 from imoe.registry import TASKS
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ class MaskedLM(Task):
         """The ids that the model reads, and for each the true one, or -1 if its word was not picked."""
         vocabulary, draw = self.vocabulary, random.Random(seed).random
         ids, labels = list[int](), list[int]()
-        for word in vocabulary.words(vocabulary.encode(text, self.max_length)):
+        whole = vocabulary.encode(text.removesuffix(f' {END_OF_TEXT}'), self.max_length)  # It ends once.
+        for word in vocabulary.words(whole):
             picked, fate = draw() < self.mask_prob, draw()
             labels += word if picked else [-1] * len(word)
             if picked and fate < 0.8:

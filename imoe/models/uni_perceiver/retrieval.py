@@ -50,7 +50,7 @@ class Retrieval(Task):
         """The loss of each sample's first caption, and the unit-length features of samples and captions.
 
         Args:
-            readable: In evaluation, the samples that count in the loss.
+            readable: The samples that count in the loss, and as rivals.
             classes: For the metrics.
             filler: This rank has no data left, and must add no rivals to those of the others.
         """
@@ -60,15 +60,15 @@ class Retrieval(Task):
         targets = text_features(model, self, [text for texts in captions for text in texts])
         predictions = {'input_features': inputs.detach(), 'target_features': targets.detach()}
         targets = targets[[0, *itertools.accumulate(map(len, captions[:-1]))]]
-        if readable is not None and not self.training:
-            if not readable.any():
-                return ModelOutput({self.name: inputs.new_zeros(())}, predictions=predictions)
+        if readable is not None:
             inputs, targets = inputs[readable], targets[readable]
         own = slice(len(inputs))
         if self.gather and self.training and dist.is_initialized():
             pairs, own = gather_uneven(torch.cat([inputs, targets], 1), not filler)
             inputs, targets = pairs.chunk(2, 1)
         logits = [self.logits(model, inputs[own], targets), self.logits(model, targets[own], inputs)]
+        if not len(inputs):  # The sum of no logits is a zero that has a gradient.
+            return ModelOutput({self.name: logits[0].sum()}, predictions=predictions)
         labels = torch.arange(len(inputs), device=inputs.device)[own]
         return self.output(torch.cat(logits), labels.repeat(2))._replace(predictions=predictions)
 

@@ -9,6 +9,7 @@ from imoe.arguments import under_key
 from imoe.data.text import Tokenizer, load_tokenizer
 from imoe.errors import UserError
 
+END_OF_TEXT = '<|endoftext|>'  # Not every tokenizer has this mark, which ``Passages`` puts after a line.
 _REMEMBERED = 8192  # Texts: more than one rank reads in an update.
 
 
@@ -47,8 +48,7 @@ class Vocabulary:
                 raise UserError(f'{text!r:.80} is not UTF-8 text. Rename it.')
             if len(self._recent) >= _REMEMBERED:
                 self._recent.popitem(last=False)
-            # Not every tokenizer has this mark, which ``Passages`` puts after a line.
-            first, *rest = map(self.tokenizer.encode, re.split(r' ?<\|endoftext\|> ?', text))
+            first, *rest = map(self.tokenizer.encode, re.split(f' ?{re.escape(END_OF_TEXT)} ?', text))
             self._recent[text] = (*first, *(token for ids in rest for token in (self.end_id, *ids)))
         return self._recent[text]
 

@@ -24,9 +24,11 @@ def test_training_draws_one_caption_afresh_and_resumes(path):
     assert [batches[0].data['captions'] for batches, *_ in loader.updates(60, 10)] == drawn[20:]
 
 
-def test_a_sample_for_each_caption_and_a_share_of_them(path, pairs):
+def test_a_sample_for_each_caption_and_a_share_of_them(path, pairs, caplog):
+    CaptionedImages(path, per_caption=True, training=True)
+    assert not caplog.text
     whole, half = (CaptionedImages(path, per_caption=True, fraction=share) for share in (1, 0.5))
-    assert pairs(whole) == EACH
+    assert pairs(whole) == EACH and 'repeats files in evaluation' in caplog.text
     assert len(half) == 3
     assert pairs(half) == [pair for pair in EACH if pair in pairs(half)]
     by_file = pairs(CaptionedImages(path, fraction=0.7))

@@ -92,6 +92,19 @@ def test_retrieval_gives_every_caption_and_scores_the_first():
     )
 
 
+@pytest.mark.parametrize('training', [False, True])
+@pytest.mark.parametrize('name', ['match', 'write'])
+def test_unreadable_samples_count_as_if_they_were_absent(name, training):
+    model, readable = only(name).train(training), torch.tensor([True, False, True])
+    marked, rest = BATCHES[name] | dict(readable=readable), dict(pixels=clips()[::2], captions=CAPTIONS[::2])
+    assert_close(model(**marked).losses, model(**rest).losses)
+    assert model.loss_counts(**marked) == model.loss_counts(**rest)
+
+    marked['readable'] = torch.zeros_like(readable)
+    (loss := model(**marked).losses[name]).backward()
+    assert loss == 0 == model.loss_counts(**marked)[name] and not model.head.projection.weight.grad.any()
+
+
 def next_token(model, pixels, ids):
     """Log-probabilities from one pass over the whole sequence, without a cache."""
     task = model.task()
@@ -194,6 +207,12 @@ def test_words_are_the_tokenizers(clip_like):
         words = model.vocabulary.words(model.vocabulary.encode("It's née, 42"))
         assert [model.vocabulary.tokenizer.decode(word).rstrip() for word in words[:-1]] == expected[:-1]
         assert words[-1] == [model.vocabulary.end_id]
+
+
+def test_the_mark_after_each_line_is_one_token_that_ends_a_passage_once(clip_like):
+    for model in only('mlm', mask_prob=1), only('mlm', clip_like, mask_prob=1):
+        lines = [model.vocabulary.encode(line) for line in ('it is', 'so')]
+        assert model.task().corrupt('it is <|endoftext|> so <|endoftext|>', 0)[1] == lines[0] + lines[1]
 
 
 def test_corruption_takes_whole_words_at_the_usual_rates():
