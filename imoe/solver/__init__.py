@@ -4,6 +4,7 @@ from imoe.solver import (  # noqa: F401 (they register)
     adam,
     constructor,
     fairseq_policies,
+    mindformers_policies,
     muon,
     nemo_policies,
     policies,

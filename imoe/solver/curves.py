@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from imoe.arguments import satisfies
+from imoe.errors import ConfigError
 
 BertCurve = Literal['warmup_linear', 'warmup_constant', 'warmup_cosine']
 BertWarmup = Annotated[
@@ -44,3 +45,11 @@ def bert_factor(step: int, length: int, warmup: float, curve: BertCurve) -> floa
     if x < warmup or curve == 'warmup_constant':
         return ramp(x, warmup)
     return cosine(x) if curve == 'warmup_cosine' else linear((x - warmup) / (1 - warmup))
+
+
+def steps_or_ratio(name: str, steps: int | None, ratio: float | None, length: int) -> int:
+    if steps is not None and ratio is not None:
+        raise ConfigError(
+            f'{name}_ratio', f'found {ratio} as well as {name}_steps={steps}, expected only one.'
+        )
+    return max(0, steps or 0) if ratio is None else int(ratio * length)

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveInt
 from imoe.errors import ConfigError
 from imoe.registry import LR_SCHEDULERS
-from imoe.solver.curves import cosine, progress
+from imoe.solver.curves import cosine, progress, steps_or_ratio
 from imoe.solver.policies import Policy, Warmup
 
 
@@ -23,7 +23,7 @@ class NemoPolicy(Policy):
         min_lr: NonNegativeFloat = 0.0,
     ) -> None:
         self.length, self.min_lr = max_steps, min_lr
-        warmup = _steps_or_ratio('warmup', warmup_steps, warmup_ratio, max_steps)
+        warmup = steps_or_ratio('warmup', warmup_steps, warmup_ratio, max_steps)
         super().__init__(optimizer, warmup, start=1 / (warmup + 1))
 
     def rates(self, step: int) -> list[Any]:
@@ -43,7 +43,7 @@ class WarmupHoldPolicy(NemoPolicy):
         hold_ratio: NonNegativeFloat | None = None,
         **kwargs: Any,
     ) -> None:
-        self.hold = _steps_or_ratio('hold', hold_steps, hold_ratio, max_steps)
+        self.hold = steps_or_ratio('hold', hold_steps, hold_ratio, max_steps)
         super().__init__(optimizer, max_steps, **kwargs)
 
     def decay(self, step: int) -> float:
@@ -64,11 +64,3 @@ class CosineAnnealing(NemoPolicy):
 
     def decay(self, step: int) -> float:
         return cosine(min(1.0, progress(step, self.warmup, self.length)))
-
-
-def _steps_or_ratio(name: str, steps: int | None, ratio: float | None, length: int) -> int:
-    if steps is not None and ratio is not None:
-        raise ConfigError(
-            f'{name}_ratio', f'found {ratio} as well as {name}_steps={steps}, expected only one.'
-        )
-    return max(0, steps or 0) if ratio is None else int(ratio * length)

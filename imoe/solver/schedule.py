@@ -236,7 +236,7 @@ def _read(
             raise ConfigError(where, f'found {epochs}, but {target.__name__} has no warm-up in steps.')
         if arguments.get(steps) is not None:
             raise ConfigError(where, f'found {epochs} as well as {steps}. Set one of the two to None.')
-        arguments[steps] = round(epochs * epoch_iters)
+        arguments[steps] = getattr(target, 'round_warmup', round)(epochs * epoch_iters)
     for name in _LENGTHS:
         if name in accepted and arguments.get(name) is None:
             unset = accepted[name].default in (None, inspect.Parameter.empty)

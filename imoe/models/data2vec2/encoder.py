@@ -1,6 +1,7 @@
 """The text encoder that pre-training and fine-tuning share. It has RoBERTa's form (Liu et al., 2019)."""
 
 import functools
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from imoe.layers import (
 )
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.models.data2vec2 import fairseq, roberta
+
+logger = logging.getLogger('imoe')
 
 _PAD_POSITION = 1  # Real tokens start after it. Row 0 is never used.
 
@@ -226,6 +229,8 @@ class TextEncoder(nn.Module):
             if (longest := getattr(dataset, 'longest_row', 0)) > self.max_positions:
                 problem = f'gives a row of {longest} tokens, but model.max_positions is {self.max_positions}.'
                 raise ConfigError(f'{key}.dataset.seq_len', f'{problem} Set it to that or less.')
+        if (size := getattr(training, 'vocab_size', None)) and size < self.vocab_size:
+            logger.warning(f'model.vocab_size is {self.vocab_size}, but train_data has only {size} tokens.')
 
     def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
         """The weights of a fairseq checkpoint or a Hugging Face RoBERTa folder; None for anything else."""

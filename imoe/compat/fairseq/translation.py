@@ -1,0 +1,139 @@
+"""A fairseq file as a whole, with its data and its runtime."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from imoe.compat.context import Context
+from imoe.compat.fairseq.model import check_is_text, model
+from imoe.compat.fairseq.solver import precision, solver
+from imoe.compat.fairseq.table import TEXT
+from imoe.compat.table import Keys
+from imoe.errors import ConfigError
+
+_ROBERTA_VOCABULARY = 50265
+_SAVE_PERIOD = 5000  # For a file that saves only by epoch.
+_WORLD = 'distributed_training.distributed_world_size'
+
+
+def recognizes(raw: Mapping[str, Any]) -> bool:
+    """Whether a parsed file is one of fairseq's, for whatever task."""
+    sections = (raw.get(name) for name in ('task', 'model', 'criterion', 'optimizer'))
+    named = any(isinstance(section, Mapping) and '_name' in section for section in sections)
+    return named or bool({'distributed_training', 'optimization', 'common'} & raw.keys())
+
+
+def translate(keys: Keys, context: Context) -> dict[str, Any]:
+    """The native config that trains as the file does."""
+    check_is_text(keys)
+    folders, micro_batches = _folders(keys), _micro_batches(keys, context)
+    data = _data(keys, folders, keys['dataset.train_subset'], keys['dataset.batch_size'])
+    data['global_batch_size'] = data['batch_size'] * micro_batches
+    keys.report.differences.append(
+        'Batches are drawn afresh in each epoch. The original forms them once, from rows sorted by length.'
+    )
+    config = dict[str, Any](model=model(keys, _vocab_size(keys, context, folders[0])), train_data=data)
+    saving = _saving(keys)
+    if not keys['dataset.disable_validation']:
+        config |= _validation(keys, folders[0], saving['iter_period'])
+    config |= solver(keys) | precision(keys, micro_batches)
+    return config | dict(checkpoint_config=saving) | _runtime(keys)
+
+
+def _folders(keys: Keys) -> list[str]:
+    text = keys['task.data']
+    folders = [folder.rstrip('/') for folder in ([text] if '://' in text else text.split(':')) if folder]
+    if not folders:
+        raise ConfigError('task.data', f'found {text!r}, expected a folder with dict.txt and train.bin.')
+    if len(folders) > 1:
+        keys.report.differences.append(
+            'The folders of task.data are shuffled together. The original reads one in each epoch.'
+        )
+    return folders
+
+
+def _vocab_size(keys: Keys, context: Context, folder: str) -> int:
+    """Four implicit symbols, those of the dictionary, and ``<mask>`` unless it is among them."""
+    content = context.read(f'{folder}/dict.txt')
+    if content is None:
+        keys.report.assumptions.append(
+            f"{folder}/dict.txt is not on this machine, so the vocabulary is taken to be RoBERTa's "
+            f'{_ROBERTA_VOCABULARY:,} tokens (model.vocab_size).'
+        )
+        return _ROBERTA_VOCABULARY
+    # Only lines are counted here. The data set checks them.
+    text = content.decode(json.detect_encoding(content), errors='replace')
+    lines = [line for line in text.replace('\r', '\n').split('\n') if line.strip()]
+    return 4 + len(lines) + (not any(line.startswith('<mask> ') for line in lines))
+
+
+def _micro_batches(keys: Keys, context: Context) -> int:
+    """How many make an update, over all workers."""
+    given = keys['optimization.update_freq']
+    steps, *others = {given} if isinstance(given, int) else set(given)
+    if others:
+        keys.refuse('optimization.update_freq', 'the batch size cannot change from epoch to epoch')
+    workers, launched = keys[_WORLD] or context.world_size, context.world_size
+    total = workers * steps
+    if total % launched:
+        raise ConfigError(
+            _WORLD,
+            f'found {workers}, which makes {total} micro-batches in an update, and {launched} processes '
+            f'cannot share those. Launch a divisor of {total}, '
+            f'or change the batch with --set {_WORLD}={launched}.',
+        )
+    if workers != launched:
+        rows = total * keys.peek('dataset.batch_size')
+        keys.report.differences.append(
+            f'The file is for {workers} processes, and this launch has {launched}. To keep the batch of '
+            f'{rows} rows, each accumulates {total // launched} micro-batches.'
+        )
+    return total
+
+
+def _data(keys: Keys, folders: list[str], split: str, batch_size: int) -> dict[str, Any]:
+    length, most = keys['task.tokens_per_sample'], keys.peek(f'{TEXT}.max_source_positions')
+    if not 2 <= length <= most:
+        problem = f'found {length}, expected 2 to {TEXT}.max_source_positions ({most}).'
+        raise ConfigError('task.tokens_per_sample', problem)
+    files = [f'{folder}/{split}' for folder in folders]
+    dataset = dict(type='TextBlocks', files=files if len(files) > 1 else files[0], seq_len=length)
+    if (mode := keys['task.sample_break_mode']) not in ('none', None):
+        dataset['mode'] = mode
+    workers = keys['dataset.num_workers']
+    return dict(dataset=dataset, batch_size=batch_size) | (dict(num_workers=workers) if workers else {})
+
+
+def _validation(keys: Keys, folder: str, save_period: int) -> dict[str, Any]:
+    if ',' in (split := keys['dataset.valid_subset']):
+        keys.refuse('dataset.valid_subset', 'there is one validation split')
+    period = keys['dataset.validate_interval_updates'] or save_period
+    keys.report.differences.append(
+        f'Validation runs every {period} updates and at the end. The original also validates '
+        'after each epoch and before each save.'
+    )
+    batch_size = keys['dataset.batch_size_valid'] or keys['dataset.batch_size']
+    return dict(val_data=_data(keys, [folder], split, batch_size), eval_iter_period=period)
+
+
+def _saving(keys: Keys) -> dict[str, Any]:
+    period = keys['checkpoint.save_interval_updates'] or _SAVE_PERIOD
+    keys.report.differences.append(
+        f'Checkpoints are saved every {period} updates and at the end. '
+        'The original also saves after each epoch.'
+    )
+    kept = keys['checkpoint.keep_interval_updates']  # The original keeps its last one besides.
+    return dict(iter_period=period) | (dict(max_num_checkpoints=kept + 1) if kept > 0 else {})
+
+
+def _runtime(keys: Keys) -> dict[str, Any]:
+    log = dict(period=keys['common.log_interval'])
+    if not keys['common.tensorboard_logdir']:
+        log['tensorboard'] = False
+    keys.report.differences.append("A line of the log is one update's. The original averages its interval.")
+    optional = dict(
+        work_dir=keys['checkpoint.save_dir'],
+        load_from=keys['checkpoint.finetune_from_model'],
+        model_device=keys['common.cpu'] and 'cpu',
+    )
+    return dict(log_config=log, seed=keys['common.seed']) | {k: v for k, v in optional.items() if v}

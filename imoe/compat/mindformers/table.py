@@ -1,0 +1,262 @@
+"""Every key of MindFormers' format."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
+from imoe.compat.table import REQUIRED, Rule, Table, mapped, no_effect, only
+
+_Length = Annotated[int, satisfies(lambda n: n == -1 or n >= 1, 'an integer of 1 or more, or -1')]
+_three = satisfies(lambda values: len(values) == 3, 'three numbers')
+
+# Each key of model_config: the argument of MAE that it becomes, its type, and the default that both share.
+MODEL_KEYS: dict[str, tuple[str, Any, Any]] = {
+    'image_size': ('image_size', PositiveInt, 224),
+    'patch_size': ('patch_size', PositiveInt, 16),
+    'hidden_size': ('hidden_size', PositiveInt, 768),
+    'num_hidden_layers': ('num_layers', PositiveInt, 12),
+    'num_attention_heads': ('num_heads', PositiveInt, 12),
+    'intermediate_size': ('ffn_hidden_size', PositiveInt, 3072),
+    'decoder_hidden_size': ('decoder_hidden_size', PositiveInt, 512),
+    'decoder_num_hidden_layers': ('decoder_num_layers', PositiveInt, 8),
+    'decoder_num_attention_heads': ('decoder_num_heads', PositiveInt, 16),
+    'decoder_intermediate_size': ('decoder_ffn_hidden_size', PositiveInt, 2048),
+    'mask_ratio': ('mask_ratio', Fraction, 0.75),
+    'norm_pix_loss': ('norm_pix_loss', bool, True),
+    'layer_norm_eps': ('norm_eps', PositiveFloat, 1e-6),
+    'qkv_bias': ('qkv_bias', bool, True),
+    'post_layernorm_residual': ('skip_from_norm', bool, False),
+    'hidden_dropout_prob': ('dropout', Fraction, 0),
+    'attention_probs_dropout_prob': ('attention_dropout', Fraction, 0),
+    'drop_path_rate': ('drop_path', Fraction, 0),
+    'initializer_range': ('init_std', PositiveFloat, 0.02),
+}
+SAVERS = ('CheckpointMointor', 'CheckpointMonitor')  # The first is how the original spells it.
+
+
+def _under(section: str, **rules: Rule) -> dict[str, Rule]:
+    return {f'{section}.{name}': rule for name, rule in rules.items()}
+
+
+_COMPILER = no_effect("a setting of MindSpore's compiler")
+_LOADER = no_effect("tunes MindSpore's data pipeline")
+_DEAD = no_effect('the original does not use it for MAE')
+_ANY_LAYOUT = no_effect('a checkpoint opens in any layout')
+_MASK = no_effect('the model draws the masks, so this only has to agree with model.model_config')
+_COLUMNS = no_effect('the model takes its inputs by name')
+_NOT_PROFILING = 'profile is off'
+_BY_LAUNCH = 'the launch sets the number of processes, and each takes its own share of the data'
+_OTHER_TYPE = 'an entry of this type does not use it'
+
+_MODEL = {
+    'trainer.type': only('masked_image_modeling', because='only the pre-training of MAE is translated'),
+    'trainer.model_name': no_effect("only finds one of the original's default configs"),
+    'model.arch.type': only('ViTMAEForPreTraining', because='the model is MAE'),
+    **_under(
+        'model.model_config',
+        type=only('ViTMAEConfig', because='the model is MAE'),
+        num_channels=only(3, because='pictures are read as RGB'),
+        hidden_act=only('gelu', because="the activation is GELU, in MindSpore's tanh form"),
+        checkpoint_name_or_path=mapped(
+            str | None, None, 'resume_from', 'in training, load_checkpoint replaces it even when empty'
+        ),
+        **{name: mapped(kind, default, f'model.{to}') for name, (to, kind, default) in MODEL_KEYS.items()},
+    ),
+    **_under(
+        'moe_config',
+        expert_num=_DEAD,
+        capacity_factor=_DEAD,
+        aux_loss_factor=_DEAD,
+        num_experts_chosen=_DEAD,
+    ),
+    'processor': no_effect('used only for prediction'),
+}
+
+_DATA = {
+    **_under(
+        'train_dataset',
+        seed=no_effect('the top-level seed replaces it'),
+        batch_size=no_effect('runner_config.batch_size replaces it'),
+        num_parallel_workers=mapped(NonNegativeInt, 0, 'train_data.num_workers'),
+        drop_remainder=mapped(bool, False, 'train_data.drop_last'),
+        repeat=mapped(PositiveInt, 1, 'total_epochs'),
+        input_columns=_COLUMNS,
+        output_columns=_COLUMNS,
+        column_order=_DEAD,
+        python_multiprocessing=_LOADER,
+        numa_enable=_LOADER,
+        prefetch_size=_LOADER,
+    ),
+    **_under(
+        'train_dataset.data_loader',
+        type=only('ImageFolderDataset', because='pictures are read from a folder'),
+        dataset_dir=mapped(str, REQUIRED, 'train_data.dataset.files'),
+        shuffle=mapped(bool, True, 'train_data.shuffle'),
+        num_parallel_workers=no_effect('the workers that transform also read'),
+    ),
+    **_under(
+        'train_dataset.transforms.*',
+        type=only(
+            'RandomCropDecodeResize',
+            'RandomHorizontalFlip',
+            'Normalize',
+            'HWC2CHW',
+            because='the transforms are RandomCropDecodeResize, RandomHorizontalFlip, Normalize and HWC2CHW',
+        ),
+        size=mapped(PositiveInt, REQUIRED, 'RandomResizedCrop.size', _OTHER_TYPE),
+        scale=mapped(Sequence[PositiveFloat], [0.08, 1], 'RandomResizedCrop.scale', _OTHER_TYPE),
+        ratio=mapped(Sequence[PositiveFloat], [3 / 4, 4 / 3], 'RandomResizedCrop.ratio', _OTHER_TYPE),
+        interpolation=mapped(
+            Literal['cubic', 'bicubic', 'linear', 'nearest'],
+            'cubic',
+            'RandomResizedCrop.interpolation',
+            _OTHER_TYPE,
+        ),
+        prob=mapped(Fraction, 0.5, 'RandomFlip.prob', _OTHER_TYPE),
+        mean=mapped(Annotated[Sequence[float], _three], REQUIRED, 'train_data.dataset.mean', _OTHER_TYPE),
+        std=mapped(
+            Annotated[Sequence[PositiveFloat], _three], REQUIRED, 'train_data.dataset.std', _OTHER_TYPE
+        ),
+    ),
+    **_under(
+        'train_dataset.mask_policy',
+        type=only('MaeMask', because='single patches are hidden at random'),
+        input_size=_MASK,
+        patch_size=_MASK,
+        mask_ratio=_MASK,
+    ),
+    'train_dataset_task.type': only('MIMDataset', because='the data is pictures without labels'),
+    'train_dataset_task.dataset_config': no_effect('repeats train_dataset, which is read instead'),
+    **dict.fromkeys(('eval_dataset', 'eval_dataset_task', 'eval_callbacks'), _DEAD),
+    **dict.fromkeys(('auto_tune', 'filepath_prefix', 'autotune_per_step'), _LOADER),
+}
+
+_SOLVER = {
+    **_under(
+        'optimizer',
+        type=only('adamw', 'AdamWeightDecay', because='the optimizer is Adam without bias correction'),
+        beta1=mapped(Fraction, 0.9, 'optimizer.betas'),
+        beta2=mapped(Fraction, 0.999, 'optimizer.betas'),
+        eps=mapped(PositiveFloat, 1e-6, 'optimizer.eps'),
+        weight_decay=mapped(NonNegativeFloat, 0, 'optimizer.weight_decay'),
+    ),
+    **_under(
+        'lr_schedule',
+        type=only('cosine', because='the policy is MindFormersCosine'),
+        learning_rate=mapped(NonNegativeFloat, REQUIRED, 'optimizer.lr'),
+        lr_end=mapped(NonNegativeFloat, 0, 'lr_config.lr_end'),
+        warmup_lr_init=mapped(NonNegativeFloat, 0, 'lr_config.warmup_lr_init'),
+        warmup_ratio=mapped(Fraction | None, None, 'lr_config.warmup_ratio'),
+        warmup_epochs=mapped(NonNegativeFloat | None, None, 'lr_config.warmup_epochs', 'warmup_ratio wins'),
+        warmup_steps=mapped(
+            NonNegativeInt | None, None, 'lr_config.warmup_steps', 'another warm-up key wins'
+        ),
+        total_steps=mapped(_Length, -1, 'lr_config.total_steps'),
+    ),
+    'lr_scale': mapped(bool, False, 'auto_scale_lr'),
+    'lr_scale_factor': mapped(PositiveInt, REQUIRED, 'auto_scale_lr.base_batch_size', 'lr_scale is off'),
+    'layer_scale': _DEAD,
+    'layer_decay': _DEAD,
+    **_under(
+        'runner_wrapper',
+        type=only('MFTrainOneStepCell', because='a step scales the loss, and is skipped on overflow'),
+        use_clip_grad=mapped(bool, False, 'optimizer_config.grad_clip'),
+        max_grad_norm=mapped(PositiveFloat, 1.0, 'optimizer_config.grad_clip', 'use_clip_grad is off'),
+        scale_sense=mapped(PositiveFloat | dict, 1, 'fp16.loss_scale'),
+    ),
+    **_under(
+        'runner_wrapper.scale_sense',
+        type=only('FixedLossScaleUpdateCell', because='the loss scale is fixed'),
+        loss_scale_value=mapped(PositiveFloat, REQUIRED, 'fp16.loss_scale'),
+    ),
+}
+
+_RUNTIME = {
+    'seed': mapped(NonNegativeInt | None, None, 'seed'),
+    'run_mode': only('train', 'finetune', because='imoe test and imoe predict do the other modes'),
+    'output_dir': mapped(str, './output', 'work_dir'),
+    'load_checkpoint': mapped(str | None, None, 'load_from, or resume_from'),
+    'resume_training': mapped(bool, False, 'resume_from'),
+    'auto_trans_ckpt': _ANY_LAYOUT,
+    'src_strategy_path_or_dir': _ANY_LAYOUT,
+    'only_save_strategy': only(False, because='--dry-run prints the plan without training'),
+    'remote_save_url': mapped(
+        str | None, None, 'checkpoint_config.mirror', 'it needs to be a URL, with ObsMonitor in callbacks'
+    ),
+    **_under(
+        'runner_config',
+        epochs=mapped(PositiveInt, REQUIRED, 'total_epochs'),
+        batch_size=mapped(PositiveInt, REQUIRED, 'train_data.batch_size'),
+        image_size=_DEAD,
+        sink_mode=mapped(bool, False, 'log_config.period', 'profile turns it off'),
+        sink_size=mapped(_Length, -1, 'log_config.period', 'sink_mode is off, or profile is on'),
+    ),
+    **_under(
+        'context',
+        mode=no_effect("MindSpore's graph or eager mode; imoe's nearest is compile=True"),
+        device_target=mapped(str, 'Ascend', 'model_device', 'imoe uses a GPU if there is one'),
+        device_id=no_effect('CUDA_VISIBLE_DEVICES chooses the device'),
+        enable_graph_kernel=_COMPILER,
+        graph_kernel_flags=_COMPILER,
+        max_call_depth=_COMPILER,
+        save_graphs=_COMPILER,
+    ),
+    'profile': mapped(bool, False, 'ProfilerHook'),
+    'profile_start_step': mapped(
+        PositiveInt, 1, 'ProfilerHook.start', f'{_NOT_PROFILING}, or init_start_profile is on'
+    ),
+    'profile_stop_step': mapped(PositiveInt, 10, 'ProfilerHook.iters', _NOT_PROFILING),
+    'init_start_profile': mapped(bool, False, 'ProfilerHook.start', _NOT_PROFILING),
+    'profile_memory': mapped(bool, True, 'ProfilerHook.profile_memory', _NOT_PROFILING),
+    'profile_communication': no_effect('a trace always has the collectives'),
+    **_under(
+        'callbacks.*',
+        type=only(
+            'MFLossMonitor',
+            *SAVERS,
+            'ObsMonitor',
+            because='the callbacks are MFLossMonitor, CheckpointMonitor and ObsMonitor',
+        ),
+        per_print_times=mapped(PositiveInt, 1, 'log_config.period', _OTHER_TYPE),
+        save_checkpoint_steps=mapped(PositiveInt, 1, 'checkpoint_config.iter_period', _OTHER_TYPE),
+        keep_checkpoint_max=mapped(PositiveInt, 5, 'checkpoint_config.max_num_checkpoints', _OTHER_TYPE),
+        async_save=mapped(bool, False, 'checkpoint_config.background', _OTHER_TYPE),
+        prefix=no_effect('checkpoints are named iter_N'),
+        integrated_save=_ANY_LAYOUT,
+    ),
+}
+
+_PARALLEL = {
+    'use_parallel': mapped(bool, False, 'parallel', _BY_LAUNCH),
+    **_under(
+        'parallel',
+        parallel_mode=only(0, 1, 2, because='mode 3 needs a model that is sharded by hand'),
+        gradients_mean=only(True, because='gradients are averaged over the ranks'),
+        enable_parallel_optimizer=mapped(bool, False, 'parallel.fsdp'),
+        full_batch=no_effect('each rank reads only its own samples'),
+        enable_alltoall=_COMPILER,
+        search_mode=_COMPILER,
+        strategy_ckpt_save_file=_ANY_LAYOUT,
+    ),
+    **_under(
+        'parallel_config',
+        data_parallel=mapped(
+            PositiveInt, 1, 'train_data.global_batch_size', 'it counts only with full_batch, in mode 1 or 2'
+        ),
+        model_parallel=only(1, because="imoe's MAE has no tensor parallelism"),
+        pipeline_stage=only(1, because='MAE has no pipeline stages'),
+        micro_batch_num=only(1, because='MAE has no pipeline stages'),
+        expert_parallel=_DEAD,
+        gradient_aggregation_group=_DEAD,
+    ),
+    'micro_batch_interleave_num': mapped(PositiveInt, 1, 'gradient_accumulation_steps'),
+    **_under(
+        'recompute_config',
+        recompute=mapped(bool, False, 'recompute'),
+        parallel_optimizer_comm_recompute=_DEAD,
+        mp_comm_recompute=_DEAD,
+        recompute_slice_activation=_DEAD,
+    ),
+}
+
+TABLE: Table = _MODEL | _DATA | _SOLVER | _RUNTIME | _PARALLEL
