@@ -1,6 +1,7 @@
 """Images and videos, matched with their captions."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,8 @@ from imoe.registry import TASKS
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
 
+logger = logging.getLogger('imoe')
+
 
 @TASKS.register_module()
 class Retrieval(Task):
@@ -37,6 +40,7 @@ class Retrieval(Task):
         super().__init__(**kwargs)
         self.max_length = max_length
         self.gather = self.needs_all_ranks = gather
+        self._is_first = True
 
     def forward(
         self,
@@ -66,6 +70,10 @@ class Retrieval(Task):
         if self.gather and self.training and dist.is_initialized():
             pairs, own = gather_uneven(torch.cat([inputs, targets], 1), not filler)
             inputs, targets = pairs.chunk(2, 1)
+        if self.training and self._is_first:  # Later, an epoch may well end with a single sample.
+            self._is_first = False
+            if len(inputs) == 1:
+                logger.warning(f'The task {self.name!r} learns nothing from one sample. Raise batch_size.')
         logits = [self.logits(model, inputs[own], targets), self.logits(model, targets[own], inputs)]
         if not len(inputs):  # The sum of no logits is a zero that has a gradient.
             return ModelOutput({self.name: logits[0].sum()}, predictions=predictions)

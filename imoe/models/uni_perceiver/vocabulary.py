@@ -11,6 +11,7 @@ from imoe.errors import UserError
 
 END_OF_TEXT = '<|endoftext|>'  # Not every tokenizer has this mark, which ``Passages`` puts after a line.
 _REMEMBERED = 8192  # Texts: more than one rank reads in an update.
+_PAIRS = 1 << 20  # Of neighbouring tokens. Decoding them anew would take longer than a GPU's update.
 
 
 class Vocabulary:
@@ -24,6 +25,7 @@ class Vocabulary:
         self._source, self.size, self._max_length = source, size, max_length
         self._tokenizer: Tokenizer | None = None
         self._recent = OrderedDict[str, tuple[int, ...]]()
+        self._breaks: dict[tuple[int, int], bool] = {}
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -68,14 +70,21 @@ class Vocabulary:
     def words(self, ids: Sequence[int]) -> list[list[int]]:
         """``ids`` cut wherever the tokenizer writes a space. CLIP's writes one after each of its words."""
         words = [[*ids[:1]]]
-        for left, right in itertools.pairwise(ids):
-            before = self.tokenizer.decode([left])
-            after = self.tokenizer.decode([left, right])[len(before) :]
-            spaced = after[:1].isspace() or (before[-1:].isspace() and not before.isspace())
-            if spaced or self.end_id in (left, right):
+        if len(self._breaks) > _PAIRS:
+            self._breaks.clear()
+        for pair in itertools.pairwise(ids):
+            if pair not in self._breaks:
+                self._breaks[pair] = self._breaks_between(*pair)
+            if self._breaks[pair]:
                 words.append([])
-            words[-1].append(right)
+            words[-1].append(pair[1])
         return words
+
+    def _breaks_between(self, left: int, right: int) -> bool:
+        before = self.tokenizer.decode([left])
+        after = self.tokenizer.decode([left, right])[len(before) :]
+        spaced = after[:1].isspace() or (before[-1:].isspace() and not before.isspace())
+        return spaced or self.end_id in (left, right)
 
     def describe(self) -> str | None:
         """The whole tokenizer as text, if it has been read."""
