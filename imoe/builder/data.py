@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from imoe.arguments import NonNegativeInt, PositiveInt, construct, satisfies, under_key
 from imoe.config.settings import Section, Settings, refuse_replaced
-from imoe.data import Loader
+from imoe.data import Loader, StreamedText
 from imoe.data.loader import check_dataset
 from imoe.data.mixture import Mixture, Sampling, Source
 from imoe.data.vision import LabelledMedia, Media
@@ -95,6 +95,8 @@ def check_data(settings: Settings) -> None:
         for task, data in read_parts(settings, key).items() if getattr(settings, key) is not None else ():
             where = _where(key, task)
             DATASETS.check(data.dataset, f'{where}.dataset', _supplied(data, where))
+            if DATASETS.lookup(data.dataset, f'{where}.dataset')[0] is StreamedText:
+                _check_streaming(settings, where)
             for index, metric in enumerate(getattr(data, 'metrics', ())):
                 METRICS.check(metric, f'{where}.metrics[{index}]')
             if getattr(data, 'weight', 1) != 1 and read_section(settings, key).sampling == 'round_robin':
@@ -103,6 +105,17 @@ def check_data(settings: Settings) -> None:
         raise ConfigError('train_data.drop_last', 'has no effect with by_iter, where every update is full.')
     if settings.eval_iter_period and not validation_key(settings):
         raise ConfigError('eval_iter_period', 'has no effect without val_data. Set it to None.')
+
+
+def _check_streaming(settings: Settings, where: str) -> None:
+    reason = 'since the length of StreamedText is not known beforehand'
+    if where != 'train_data':
+        problem = "found 'StreamedText', which serves only as train_data.dataset. Use 'PackedText'."
+        raise ConfigError(f'{where}.dataset.type', problem)
+    if not settings.by_iter:
+        raise ConfigError('by_iter', f'found False, expected True, {reason}.')
+    if (settings.lr_config or {}).get('warmup_epochs'):
+        raise ConfigError('lr_config.warmup_epochs', f'must be given in updates, {reason}.')
 
 
 def read_section(settings: Settings, key: str) -> Any:

@@ -2,7 +2,15 @@
 
 from imoe.data.captions import CaptionedClasses, CaptionedImages, CaptionedVideos
 from imoe.data.loader import Loader, MicroBatch
-from imoe.data.text import LabelledSentences, LabelledText, PackedText, Passages, TextBlocks, load_tokenizer
+from imoe.data.text import (
+    LabelledSentences,
+    LabelledText,
+    PackedText,
+    Passages,
+    StreamedText,
+    TextBlocks,
+    load_tokenizer,
+)
 from imoe.data.video import LabelledVideos, MovingShapes
 from imoe.data.vision import FashionMNIST, LabelledImages, Stripes, read_class_names
 
@@ -20,6 +28,7 @@ __all__ = [
     'MovingShapes',
     'PackedText',
     'Passages',
+    'StreamedText',
     'Stripes',
     'TextBlocks',
     'load_tokenizer',

@@ -1,9 +1,10 @@
 """Cut the stream of samples into updates and micro-batches, and read this rank's share."""
 
+import itertools
 import math
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -54,6 +55,23 @@ class Update(NamedTuple):
     end: int
 
 
+@runtime_checkable
+class Stream(Protocol):
+    """A data set that learns its length only as it goes, and so keeps the order of its samples itself."""
+
+    def set_order(self, seed: int, shuffle: bool) -> None: ...
+
+    def locate(self, position: int) -> Any:
+        """What ``read`` needs for the sample at a position. Never called in a worker."""
+
+    def read(self, place: Any) -> Any: ...
+
+    def progress(self) -> dict[str, Any]:
+        """What it has learnt, for a checkpoint."""
+
+    def seek(self, position: int, progress: dict[str, Any] | None) -> None: ...
+
+
 class Loader:
     """Reads a map-style data set so that the sample at position p is a function of (seed, p) alone.
 
@@ -86,6 +104,13 @@ class Loader:
         ranks: int = 1,
     ) -> None:
         check_dataset(dataset)
+        self.stream = dataset if isinstance(dataset, Stream) else None
+        if self.stream is not None:
+            if by_epoch:
+                raise ConfigError(
+                    'dataset', 'is streamed, so its length is unknown. Train with by_iter=True.'
+                )
+            self.stream.set_order(seed, shuffle)
         self.dataset, self.batch_size, self.accumulation, self.by_epoch = (
             dataset,
             batch_size,
@@ -109,11 +134,23 @@ class Loader:
 
     def updates(self, start: int, count: int) -> Generator[Update, None, None]:
         """Read ``count`` updates from position ``start`` on. Nothing before it is touched."""
-        jobs = (job for span in self._spans(start, count) for job in self._jobs(*span[:2]))
-        batches = read_jobs(self._reader, jobs, self._num_workers, self.accumulation, self._pin_memory)
+        failures: list[Exception] = []
+
+        def jobs() -> Iterator[Job]:
+            try:
+                for first, stop, _ in self._spans(start, count):
+                    yield from self._jobs(first, stop)
+            except (
+                Exception
+            ) as error:  # Workers ask ahead, and the updates before a bad shard are still good.
+                failures.append(error)
+
+        batches = read_jobs(self._reader, jobs(), self._num_workers, self.accumulation, self._pin_memory)
         try:
             for first, stop, end in self._spans(start, count):
-                yield Update([next(batches) for _ in self._slots(stop - first)], stop - first, end)
+                if not (own := list(itertools.islice(batches, len(self._slots(stop - first))))):
+                    raise failures[0]
+                yield Update(own, stop - first, end)
         finally:
             batches.close()
 
@@ -137,9 +174,14 @@ class Loader:
         return range(self._rank, rounds * self._ranks, self._ranks)
 
     def _jobs(self, start: int, stop: int) -> Iterator['Job']:
+        # Each rank locates the whole update, so that any one knows enough for the checkpoint after it.
+        places = [] if self.stream is None else list(map(self.stream.locate, range(start, stop)))
         for slot in self._slots(stop - start):
-            positions = range(start, stop)[slot * self.batch_size :][: self.batch_size]
-            yield Job(positions or range(start, stop)[: self.batch_size], len(positions), slot)
+            share = slice(slot * self.batch_size, (slot + 1) * self.batch_size)
+            positions = range(start, stop)[share]
+            yield Job(
+                positions or range(start, stop)[: self.batch_size], len(positions), slot, '', places[share]
+            )
 
 
 def check_dataset(dataset: Any) -> None:
@@ -150,12 +192,13 @@ def check_dataset(dataset: Any) -> None:
 
 
 class Job(NamedTuple):
-    """A micro-batch that is yet to be read."""
+    """A micro-batch that is yet to be read. ``places`` are those that a ``Stream`` gave for its positions."""
 
     positions: range
     rows: int
     slot: int
     task: str = ''
+    places: Sequence[Any] = ()
 
 
 def read_jobs(
@@ -210,6 +253,8 @@ class Reader:
         self._on_trial = 64.0  # Samples still to be watched; infinite once one has drawn.
 
     def __call__(self, job: Job) -> MicroBatch:
+        if job.places:
+            return self._collate([self._dataset.read(place) for place in job.places], job)
         if self._on_trial <= 0:
             seeding.mark_python_and_numpy()
             batch = self._collate(self._read(job.positions), job)

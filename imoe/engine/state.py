@@ -47,6 +47,8 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
     _compare_data(runner, state['run']['data'])
     if isinstance(runner.loader, Mixture):
         runner.loader.seek(runner.iter, state['run']['data'].get('positions', {}))
+    elif runner.loader.stream is not None:
+        runner.loader.stream.seek(runner.position, state['run']['data'].get('stream'))
     old, new = (
         {key: value for key, value in config.items() if key not in _LOCATIONS}
         for config in (state['config'], to_plain(runner.cfg.to_dict()))
@@ -105,6 +107,7 @@ def _data(runner: Runner) -> dict[str, Any]:
         'size': loader.size,
         'fingerprint': getattr(loader.dataset, 'fingerprint', None),
         'global_batch_size': loader.global_batch_size,
+        **({} if loader.stream is None else {'stream': loader.stream.progress()}),
     }
 
 

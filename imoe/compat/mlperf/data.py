@@ -64,7 +64,7 @@ def _batch_size(keys: Keys, split: str, world_size: int) -> int:
     if keys['context_parallelism'] * keys['pipeline_parallelism'] > 1:  # Only the GPU back end has these.
         return keys[own_key]
     total, ranks = keys[total_key], data_ranks(keys, world_size)
-    if total in (None, keys.peek(own_key) * world_size):
+    if total is None:
         return keys[own_key] * keys['tensor_parallelism']  # XLA counts every device, these too.
     if split == 'train' and total % ranks:
         raise ConfigError(total_key, f'found {total}, expected a multiple of {ranks} data-parallel ranks.')

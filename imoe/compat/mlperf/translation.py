@@ -118,9 +118,7 @@ def _hooks(keys: Keys) -> list[dict[str, Any]]:
 
 
 def _work_dir(keys: Keys) -> str:
-    folder = keys['run_dir']
-    if folder in (None, posixpath.join(keys.peek('output_dir'), str(keys.peek('exp_name')))):
-        folder = posixpath.join(keys['output_dir'], str(keys['exp_name']))
+    folder = keys['run_dir'] or posixpath.join(keys['output_dir'], str(keys['exp_name']))
     if '://' in folder:
         keys.refuse('run_dir', 'the work directory is local. checkpoint_config.mirror copies it to a URL')
     return folder

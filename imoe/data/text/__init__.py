@@ -4,6 +4,7 @@ from imoe.data.text.blocks import TextBlocks
 from imoe.data.text.labelled import LabelledSentences, LabelledText
 from imoe.data.text.packed import PackedText
 from imoe.data.text.passages import Passages
+from imoe.data.text.streamed import StreamedText
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     'LabelledText',
     'PackedText',
     'Passages',
+    'StreamedText',
     'TextBlocks',
     'Tokenizer',
     'load_tokenizer',

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from typing import NamedTuple
 import filelock
 import numpy as np
 
+from imoe import storage
 from imoe.data.text.progress import byte_progress
 from imoe.data.text.readers import PIECE_LENGTH, Piece, is_json_lines, read_pieces
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
@@ -36,8 +37,7 @@ _MAX_THREADS = 16
 
 
 def cache_dir(kind: str = 'text') -> Path:
-    root = os.environ.get('IMOE_CACHE_DIR') or Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'imoe')
-    return Path(root).expanduser().absolute() / kind
+    return storage.cache_dir(kind)
 
 
 class _Run(NamedTuple):
@@ -58,12 +58,14 @@ class TokenCache:
         text_key: The field of a JSON line that holds the text.
         separator: An id to put after each document.
         by_line: Store each line as a document, and an empty one after each paragraph.
+        in_background: Show no progress, which would break into the lines of a run.
     """
 
     tokenizer: Tokenizer | Vocabulary
     text_key: str = 'text'
     separator: int | None = None
     by_line: bool = False
+    in_background: bool = False
 
     def get(self, sources: Sequence[Path]) -> list[TokenFile]:
         """The tokens of each source, made now if they are missing. Many processes may ask at once."""
@@ -102,7 +104,8 @@ class TokenCache:
             if self._name(source) != targets[source].name:
                 raise UserError(f'{source} changed while it was being read. Start again once it is complete.')
 
-        with byte_progress('Tokenising', sum(sizes)) as report:
+        silence = nullcontext(lambda done: None)
+        with silence if self.in_background else byte_progress('Tokenising', sum(sizes)) as report:
             all_runs = _in_parallel(self._encode, self._batches(targets))
             for source, runs in itertools.groupby(all_runs, lambda run: run.source):
                 target = targets[source]

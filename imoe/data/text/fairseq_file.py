@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import shutil
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from imoe.data.text.sources import Files, find_files
+from imoe import storage
+from imoe.data.text.sources import Files, find_files, list_files
 from imoe.errors import UserError
 
 SUFFIXES = ('.bin', '.idx')
@@ -29,6 +31,9 @@ def find_corpus(files: Files) -> list[Path]:
     found: list[Path] = []
     for entry in [files] if isinstance(files, str | os.PathLike) or not files else files:
         name = os.path.expanduser(entry) if entry and isinstance(entry, str | os.PathLike) else ''
+        if storage.is_url(name):
+            found += _fetch_corpus(name)
+            continue
         if os.path.isdir(name) and (indices := sorted(Path(name).glob('*.idx'))):
             raise UserError(
                 f"{name} holds fairseq's files. Name a split, such as {str(indices[-1].with_suffix(''))!r}."
@@ -39,6 +44,38 @@ def find_corpus(files: Files) -> list[Path]:
         # A pattern may match both files of a pair.
         found += dict.fromkeys(path.with_suffix('.bin') if path.suffix == '.idx' else path for path in paths)
     return found
+
+
+def _fetch_corpus(url: str) -> list[Path]:
+    parts = (f'{url}{number or ""}' for number in itertools.count())
+    split = itertools.takewhile(lambda part: any(storage.is_file(part + s) for s in SUFFIXES), parts)
+    if stems := list(split):
+        return list(map(_fetch_pair, stems))
+    for file in () if storage.is_file(url) else storage.below(url, recursive=False).values():
+        if file.url.endswith('.idx'):
+            raise UserError(f"{url} holds fairseq's files. Name a split, such as {file.url[:-4]!r}.")
+    found = [
+        _fetch_pair(file.url[:-4])
+        if isinstance(file, storage.Remote) and file.url.endswith(SUFFIXES)
+        else storage.fetch(file)
+        for file in list_files(url)
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _fetch_pair(stem: str) -> Path:
+    """A copy of ``stem.bin``, with its index and any ``dict.txt`` beside it as in the store."""
+    files = [storage.fetch(stem + suffix) for suffix in SUFFIXES]
+    if dictionary := storage.look_up(storage.join(storage.parent(stem), 'dict.txt')):
+        files.append(storage.fetch(dictionary))
+
+    def link(folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        for file in files:
+            (folder / file.name).symlink_to(os.path.relpath(file, folder))
+
+    return storage.cached([str(file) for file in files], 'corpus', link) / files[0].name
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,20 @@ import bisect
 import itertools
 import logging
 import os
+from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from imoe.arguments import satisfies, under_key
+from imoe.arguments import PositiveInt, satisfies, under_key
 from imoe.data.text.cache import TokenCache
 from imoe.data.text.readers import is_json_lines
 from imoe.data.text.sources import Files, find_files
-from imoe.data.text.token_file import join_checksums
+from imoe.data.text.token_file import TokenFile, join_checksums
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS
@@ -24,9 +26,56 @@ logger = logging.getLogger('imoe')
 
 _IGNORED_LABEL = -100
 
+RowLength = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')]
+
+
+class RowsOfTokens(Dataset[dict[str, torch.Tensor]]):
+    """What ``PackedText`` and ``StreamedText`` share: how text is tokenised, and the form of a sample."""
+
+    def __init__(
+        self,
+        names: Sequence[Path],
+        seq_len: int,
+        tokenizer: str | os.PathLike,
+        text_key: str,
+        append_eos: bool,
+    ) -> None:
+        self.seq_len = seq_len
+        self._tokenizer_name, self._text_key = tokenizer, text_key
+        with under_key('tokenizer'):
+            self.vocab_size = self.tokenizer.vocab_size
+        if append_eos and self.tokenizer.eos_id is None:
+            raise ConfigError(
+                'append_eos', f'found True, but tokenizer {str(tokenizer)!r} has no end-of-text token.'
+            )
+        if text_key != 'text' and not any(map(is_json_lines, names)):
+            raise ConfigError('text_key', f'found {text_key!r}, but no file is named as JSON lines (.jsonl).')
+        self._separator = self.tokenizer.eos_id if append_eos else None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._tokenizer_name)
+
+    def _cache(self, in_background: bool = False) -> TokenCache:
+        return TokenCache(self.tokenizer, self._text_key, self._separator, in_background=in_background)
+
+    def _row(self, parts: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
+        length = sum(map(len, parts))
+        ids = np.zeros(self.seq_len, np.int64)
+        np.concatenate(parts, out=ids[:length])
+        labels = ids.copy()
+        labels[length:] = _IGNORED_LABEL
+        return dict(
+            input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels), lengths=torch.tensor(length)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Loader workers need no tokenizer, which can be megabytes. A copy that does loads it again."""
+        return {name: value for name, value in vars(self).items() if name != 'tokenizer'}
+
 
 @DATASETS.register_module()
-class PackedText(Dataset[dict[str, torch.Tensor]]):
+class PackedText(RowsOfTokens):
     """The tokens of all documents, end to end, cut into rows.
 
     A sample has three int64 tensors: ``input_ids``, ``labels`` (the same, since the model shifts them) and
@@ -39,6 +88,7 @@ class PackedText(Dataset[dict[str, torch.Tensor]]):
         tokenizer: ``'bytes'``, a ``tokenizer.json``, a folder with one, or a name on the Hugging Face hub.
         text_key: The field of a JSON line that holds the text.
         append_eos: Put the tokenizer's end-of-text token after each document.
+        max_documents: Keep only so many documents, the first that are not empty.
 
     Attributes:
         vocab_size: That of the tokenizer.
@@ -48,30 +98,22 @@ class PackedText(Dataset[dict[str, torch.Tensor]]):
     def __init__(
         self,
         files: Files,
-        seq_len: Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')],
+        seq_len: RowLength,
         tokenizer: str | os.PathLike = 'bytes',
         text_key: str = 'text',
         append_eos: bool = False,
+        max_documents: PositiveInt | None = None,
     ) -> None:
-        self.seq_len = seq_len
-        self._tokenizer_name = tokenizer
         with under_key('files'):
             sources = find_files(files)
-        with under_key('tokenizer'):
-            self.vocab_size = self.tokenizer.vocab_size
-        if append_eos and self.tokenizer.eos_id is None:
-            raise ConfigError(
-                'append_eos', f'found True, but tokenizer {str(tokenizer)!r} has no end-of-text token.'
-            )
-        if text_key != 'text' and not any(map(is_json_lines, sources)):
-            raise ConfigError('text_key', f'found {text_key!r}, but no file is named as JSON lines (.jsonl).')
-
+        super().__init__(sources, seq_len, tokenizer, text_key, append_eos)
         with under_key('files'):
-            cache = TokenCache(self.tokenizer, text_key, self.tokenizer.eos_id if append_eos else None)
-            shards = cache.get(sources)
+            shards = self._cache().get(sources)
         self._shards = [shard for shard in shards if shard.num_tokens]
         self._starts = list(itertools.accumulate((shard.num_tokens for shard in self._shards), initial=0))
-        self._num_tokens = self._starts[-1]
+        self._num_tokens = (
+            _tokens_in_first(max_documents, self._shards) if max_documents else self._starts[-1]
+        )
         if self._num_tokens < 2:
             raise ConfigError('files', f'found no text to predict in {files!r}.')
         if empty := [source for source, shard in zip(sources, shards, strict=True) if not shard.num_tokens]:
@@ -82,28 +124,23 @@ class PackedText(Dataset[dict[str, torch.Tensor]]):
             checksum = join_checksums(checksum, shard.checksum, shard.num_tokens)
         self.fingerprint = f'{self._num_tokens}/{seq_len}-{checksum:016x}'
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._tokenizer_name)
-
     def __len__(self) -> int:
         return -(-self._num_tokens // self.seq_len)
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         start = range(0, self._num_tokens, self.seq_len)[index]
-        length = min(self.seq_len, self._num_tokens - start)
-        ids = np.zeros(self.seq_len, np.int64)
-        filled, shard = 0, bisect.bisect_right(self._starts, start) - 1
-        while filled < length:
-            part = self._shards[shard].tokens[start + filled - self._starts[shard] :][: length - filled]
-            ids[filled : filled + len(part)] = part
-            filled, shard = filled + len(part), shard + 1
-        labels = ids.copy()
-        labels[length:] = _IGNORED_LABEL
-        return dict(
-            input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels), lengths=torch.tensor(length)
-        )
+        stop = min(start + self.seq_len, self._num_tokens)
+        parts, shard = [], bisect.bisect_right(self._starts, start) - 1
+        while start < stop:
+            parts.append(self._shards[shard].tokens[start - self._starts[shard] :][: stop - start])
+            start, shard = start + len(parts[-1]), shard + 1
+        return self._row(parts)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Loader workers need no tokenizer, which can be megabytes. A copy that does loads it again."""
-        return {name: value for name, value in vars(self).items() if name != 'tokenizer'}
+
+def _tokens_in_first(documents: int, shards: Sequence[TokenFile]) -> int:
+    tokens = 0
+    for shard in shards:
+        if documents <= shard.num_documents:
+            return tokens + int(shard.document_ends[documents - 1])
+        tokens, documents = tokens + shard.num_tokens, documents - shard.num_documents
+    return tokens

@@ -4,17 +4,24 @@ import glob
 import hashlib
 import logging
 import os
+import re
 import sysconfig
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
+from imoe import storage
+from imoe.data.text import hub_datasets
 from imoe.data.text.readers import JSON_SUFFIXES, suffix_of
 from imoe.errors import UserError, suggest
 
 logger = logging.getLogger('imoe')
 
 Files = str | os.PathLike | Sequence[str | os.PathLike]
+Source = Path | storage.Remote
+_S = TypeVar('_S', bound=Source)
 
+_RANGE = re.compile(r'\{([0-9]+)\.\.([0-9]+)\}(?=[^/*?[]*$)')
 _FOLDER_SUFFIXES = ('.txt', *JSON_SUFFIXES)
 # Other people's packages, tests, and tables that a program wrote.
 _NOT_STDLIB = ('site-packages', 'dist-packages', 'test', 'tests', 'idle_test', 'encodings', 'pydoc_data')
@@ -22,14 +29,30 @@ _HELD_OUT_BYTES = 300_000
 
 
 def find_files(files: Files) -> list[Path]:
-    """The files meant. A list keeps its order; a folder or a pattern is sorted by name."""
+    """The files meant, as local ones. A list keeps its order; a folder or a pattern is sorted by name."""
+    return [storage.fetch(source) for source in list_files(files)]
+
+
+def list_files(files: Files) -> list[Source]:
+    """The same files, without fetching any."""
     entries = [files] if isinstance(files, str | os.PathLike) else files
     if not entries or not all(entries):
         raise UserError(f'found {files!r}, expected a file, a folder, a pattern or a list of them.')
     return [path for entry in entries for path in _expand(os.path.expanduser(entry))]
 
 
-def _expand(entry: str) -> list[Path]:
+def name_of(source: Source) -> Path:
+    """A path that ends in the file's name, which tells its format."""
+    return source if isinstance(source, Path) else Path(source.url)
+
+
+def _expand(entry: str) -> Sequence[Source]:
+    if (numbers := _RANGE.search(entry)) and not os.path.exists(entry):
+        return _numbered(entry, numbers)
+    if storage.is_url(entry):
+        return _remote(entry)
+    if entry.startswith(hub_datasets.PREFIX) and not os.path.exists(entry):
+        return hub_datasets.export_split(entry)
     if entry.startswith('stdlib:'):
         splits = _stdlib_splits()
         if entry not in splits:
@@ -54,15 +77,52 @@ def _expand(entry: str) -> list[Path]:
     return found
 
 
+def _numbered(entry: str, numbers: re.Match[str]) -> list[Source]:
+    """The files that exist of those that ``part-{008..015}.json`` stands for. One listing finds them."""
+    first, last = numbers.groups()
+    before, after = entry[: numbers.start()], entry[numbers.end() :]
+    wanted = range(int(first), int(last) + 1)
+
+    def is_wanted(source: Source) -> bool:
+        number = name_of(source).name.removesuffix(after)[-len(last) :]
+        return number.isdecimal() and int(number) in wanted
+
+    if len(first) != len(last) or not wanted:
+        raise UserError(
+            f'found the range {numbers[0]}, expected rising numbers of one width, as in {{008..015}}.'
+        )
+    found = list(filter(is_wanted, _expand(before + '[0-9]' * len(last) + after)))
+    if not found:
+        raise UserError(f'no file matches {entry!r}.')
+    if len(found) < len(wanted):
+        logger.warning(f'Found only {len(found):,} of the {len(wanted):,} files of {entry}')
+    return found
+
+
+def _remote(entry: str) -> list[Source]:
+    found: list[Source] = list(storage.find(entry))
+    is_folder = all(
+        isinstance(file, storage.Remote) and file.url.startswith(f'{entry.rstrip("/")}/') for file in found
+    )
+    if is_folder and not (found := _named_as_text(entry, found)):
+        raise UserError(
+            f'{entry!r} holds no {", ".join(_FOLDER_SUFFIXES)} files. A pattern selects other names.'
+        )
+    return found
+
+
 def _text_files(folder: Path) -> list[Path]:
-    files = sorted(_walk(folder))
-    others = [path for path in files if suffix_of(path) not in _FOLDER_SUFFIXES]
+    return _named_as_text(folder, sorted(_walk(folder)))
+
+
+def _named_as_text(folder: str | Path, files: list[_S]) -> list[_S]:
+    others = [name_of(file) for file in files if suffix_of(name_of(file)) not in _FOLDER_SUFFIXES]
     if 0 < len(others) < len(files):
         logger.warning(
             f'{folder}: left out {len(others)} of {len(files)} files, such as {others[0].name}, '
             f'for not being named {", ".join(_FOLDER_SUFFIXES)}. A pattern selects any name.'
         )
-    return [path for path in files if suffix_of(path) in _FOLDER_SUFFIXES]
+    return [file for file in files if suffix_of(name_of(file)) in _FOLDER_SUFFIXES]
 
 
 def _walk(root: Path, without: Collection[str] = ()) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from imoe import storage
 from imoe.data.text import clip
 from imoe.errors import UserError
 
@@ -118,11 +119,13 @@ def load_tokenizer(name: str | os.PathLike) -> Tokenizer:
 
     Args:
         name: ``'bytes'``, a ``tokenizer.json``, a folder with one, a name on the Hugging Face hub, or
-            CLIP's merges file (``.txt`` or ``.txt.gz``).
+            CLIP's merges file (``.txt`` or ``.txt.gz``). A file or folder may be a URL.
     """
     if name == 'bytes':
         return _ByteTokenizer()
-    path = Path(name).expanduser()
+    if storage.is_url(name) and not str(name).endswith(_MERGES_FILES):
+        return _from_files(*_fetch(str(name)))
+    path = storage.fetch(name).expanduser()
     if path.name.endswith(_MERGES_FILES) and path.is_file():
         return _load(path, lambda text: Tokenizer(clip.from_merges(text), {}), "CLIP's merges file")
     if path.exists():
@@ -132,7 +135,20 @@ def load_tokenizer(name: str | os.PathLike) -> Tokenizer:
         file, settings = _download(name)
     if not file.is_file():
         raise UserError(f'{name} holds no tokenizer.json.')
-    options = _load(settings, lambda text: dict(json.loads(text))) if settings.is_file() else {}
+    return _from_files(file, settings if settings.is_file() else None)
+
+
+def _fetch(url: str) -> tuple[Path, Path | None]:
+    """Copies of a ``tokenizer.json`` and of the ``tokenizer_config.json`` beside it, if there is one."""
+    file = storage.look_up(url if url.endswith('.json') else storage.join(url, 'tokenizer.json'))
+    if (file := file or storage.look_up(url)) is None:
+        raise UserError(f'{url} is neither a tokenizer.json nor a folder with one.')
+    settings = storage.look_up(storage.join(storage.parent(file.url), 'tokenizer_config.json'))
+    return storage.fetch(file), storage.fetch(settings) if settings else None
+
+
+def _from_files(file: Path, settings: Path | None) -> Tokenizer:
+    options = _load(settings, lambda text: dict(json.loads(text))) if settings else {}
     return _load(file, lambda text: Tokenizer(text, options))
 
 

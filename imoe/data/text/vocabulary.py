@@ -5,7 +5,6 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
+from imoe import storage
 from imoe.arguments import under_key
 from imoe.data.text.dictionary import BOS, EOS, PAD, UNKNOWN, Dictionary
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
@@ -36,7 +36,9 @@ class Vocabulary:
         self, tokenizer: str | os.PathLike | None = None, dictionary: str | os.PathLike | None = None
     ) -> None:
         with under_key('dictionary'):
-            self.dictionary = None if dictionary is None else Dictionary.read(Path(dictionary).expanduser())
+            self.dictionary = (
+                None if dictionary is None else Dictionary.read(storage.fetch(dictionary).expanduser())
+            )
         if self.dictionary and tokenizer is None:
             self._splitter = self.dictionary.word_tokenizer()
         else:

@@ -73,7 +73,7 @@ def arguments_from(config: Mapping[str, Any], file: str | Path) -> dict[str, Any
 
 
 def download(name: str, model: 'MoELM') -> Path:
-    """The folder of a model on the hub. Its config is compared with ``model`` before any weight is fetched."""
+    """The folder of a model on the hub. No weight is fetched unless its config fits ``model``."""
     import huggingface_hub  # Slow to import, and seldom needed.
 
     def fetch(*patterns: str) -> Path:

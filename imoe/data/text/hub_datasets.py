@@ -1,0 +1,67 @@
+"""Splits of Hugging Face's ``datasets``, copied once into JSON lines."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from imoe import storage
+from imoe.errors import UserError
+
+PREFIX = 'datasets:'
+
+_FORMAT_VERSION = 1
+_DOCUMENTS_IN_A_SHARD = 65536
+_INSTALL = "Install it with: pip install 'imoe[datasets]'"
+
+
+def export_split(entry: str) -> list[Path]:
+    """The shards for ``datasets:NAME:SPLIT`` or ``datasets:NAME:CONFIG:SPLIT``."""
+    parts = entry.removeprefix(PREFIX).split(':', 2)
+    if len(parts) < 2 or not all(parts):
+        raise UserError(f'found {entry!r}, expected datasets:NAME:SPLIT or datasets:NAME:CONFIG:SPLIT.')
+    name, *config, split = parts
+    if name == 'pandas':
+        raise UserError(f'found {entry!r}, whose reader unpickles files, which could run code.')
+    datasets = _import_datasets(entry)
+    try:
+        table = datasets.load_dataset(os.path.expanduser(name), *config, split=split)
+    except Exception as error:  # The package and the hub's client have many kinds.
+        raise UserError(f'cannot load {entry!r}: {" ".join(str(error).split()):.400}') from None
+    plain = [column for column, kind in table.features.items() if _is_plain(datasets, kind)]
+    if not (plain and len(table)):
+        raise UserError(f'{entry!r} has no text: {len(table)} rows of {", ".join(table.features)}.')
+
+    def write(folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        for number, columns in enumerate(table.select_columns(plain).iter(_DOCUMENTS_IN_A_SHARD)):
+            with (folder / f'{number:06}.jsonl').open('w') as file:
+                for values in zip(*columns.values(), strict=True):
+                    file.write(json.dumps(dict(zip(columns, values, strict=True))) + '\n')
+
+    return sorted(
+        storage.cached((PREFIX, _FORMAT_VERSION, entry, table._fingerprint), 'split', write).iterdir()
+    )
+
+
+def _import_datasets(entry: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        datasets = None
+    # A folder named datasets in the current one imports too.
+    if not hasattr(datasets, 'load_dataset'):
+        raise UserError(f'{entry!r} needs the package datasets. {_INSTALL}')
+    if int(datasets.__version__.partition('.')[0]) < 4:
+        raise UserError(
+            f"{entry!r} needs datasets 4 or later; earlier ones run a data set's code. {_INSTALL}"
+        )
+    return datasets
+
+
+def _is_plain(datasets: Any, kind: Any) -> bool:
+    """Text, numbers and labels: what a JSON line can hold as it is."""
+    kinds = ('string', 'large_string', 'int', 'uint', 'float', 'bool')
+    return isinstance(kind, datasets.Value | datasets.ClassLabel) and kind.dtype.startswith(kinds)

@@ -1,0 +1,173 @@
+"""Rows for a causal language model, from a corpus too large to tokenise before training."""
+
+import bisect
+import contextlib
+import hashlib
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from imoe import storage
+from imoe.arguments import under_key
+from imoe.data.order import SampleOrder
+from imoe.data.text.packed import RowLength, RowsOfTokens
+from imoe.data.text.sources import Files, Source, list_files, name_of
+from imoe.data.text.token_file import TokenFile
+from imoe.errors import ConfigError, UserError
+from imoe.registry import DATASETS
+from imoe.seeding import derive_seed
+
+logger = logging.getLogger('imoe')
+
+_FORMAT_VERSION = 1
+_BYTES_PER_TOKEN = 4  # Usual for English.
+
+
+class _Turn(NamedTuple):
+    """One pass through one shard: the positions that it fills, and the order of its rows."""
+
+    positions: range
+    tokens: TokenFile
+    order: SampleOrder
+
+
+@DATASETS.register_module()
+class StreamedText(RowsOfTokens):
+    """As ``PackedText``, but a file is fetched and tokenised only when the run is about to reach it.
+
+    Each pass takes the files, or shards, in a seeded order, and the rows of each in a seeded order. No row
+    spans two shards, so the last of each is padded. Where a shard starts depends only on how many rows those
+    before it have, and a checkpoint keeps these counts. Checkpoints rely on the order: it must never change.
+
+    The length is an estimate from the sizes of the files. ``dataset[i]`` is the ith row from where the run
+    started or resumed, so that a look at a sample never goes back to a finished shard.
+
+    Attributes:
+        vocab_size: That of the tokenizer.
+        fingerprint: Changes with the names and sizes of the files, and with the other arguments.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        seq_len: RowLength,
+        tokenizer: str | os.PathLike = 'bytes',
+        text_key: str = 'text',
+        append_eos: bool = False,
+    ) -> None:
+        with under_key('files'):
+            self._sources = list_files(files)
+        super().__init__(
+            [name_of(source) for source in self._sources], seq_len, tokenizer, text_key, append_eos
+        )
+        shards = [(name_of(source).name, _size(source)) for source in self._sources]
+        recipe = [shards, seq_len, self.tokenizer._digest, text_key, append_eos]
+        self.fingerprint = hashlib.blake2b(repr(recipe).encode(), digest_size=8).hexdigest()
+        token_size = 1 if tokenizer == 'bytes' else _BYTES_PER_TOKEN
+        self._estimate = max(1, sum(size for _, size in shards) // (token_size * seq_len))
+        self._counts: dict[int, int] = {}  # Rows, by shard.
+        self._ahead: tuple[int, threading.Thread] | None = None
+        self._first = 0
+        self.set_order(0, shuffle=False)
+        logger.info(f'Streaming {len(shards):,} file(s). Their sizes suggest {self._estimate:,} rows.')
+
+    def __len__(self) -> int:
+        return self._estimate
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        return self.read(self.locate(self._first + range(len(self))[index]))
+
+    def set_order(self, seed: int, shuffle: bool) -> None:
+        self._seed, self._shuffle = seed, shuffle
+        self._shards = SampleOrder(len(self._sources), derive_seed(seed, 'shards'), shuffle)
+        self._turn: _Turn | None = None
+        self._starts = [0]  # Of the turns that have been counted, in the pass `_epoch`.
+        self._epoch = 0
+
+    def locate(self, position: int) -> tuple[TokenFile, int]:
+        """Where the row at a position of the endless stream lies. Its shard is tokenised if need be."""
+        if self._turn is None or position not in self._turn.positions:
+            self._turn = self._enter(*self._find(position))
+        positions, tokens, order = self._turn
+        return tokens, order[position - positions.start] % self._rows_in(tokens)
+
+    def read(self, place: tuple[TokenFile, int]) -> dict[str, torch.Tensor]:
+        """The row that ``locate`` found. This is all that loader workers do."""
+        tokens, row = place
+        return self._row([tokens.tokens[row * self.seq_len :][: self.seq_len]])
+
+    def progress(self) -> dict[str, Any]:
+        """What spares a resumed run the shards that lie behind it."""
+        rows = [self._counts.get(shard) for shard in range(len(self._sources))]
+        return {'format_version': _FORMAT_VERSION, 'fingerprint': self.fingerprint, 'rows': rows}
+
+    def seek(self, position: int, progress: Mapping[str, Any] | None) -> None:
+        """Go on from a checkpoint. The counts of other data are of no use, so they are made again."""
+        if progress and progress['format_version'] > _FORMAT_VERSION:
+            raise UserError('The place in the data was stored by a newer imoe. Upgrade to resume.')
+        if progress and progress['fingerprint'] == self.fingerprint:
+            self._counts = {shard: rows for shard, rows in enumerate(progress['rows']) if rows is not None}
+        self._first = position
+        self.set_order(self._seed, self._shuffle)
+
+    def _find(self, position: int) -> tuple[int, range]:
+        """The number of the turn that holds a position, and all its positions."""
+        shards = len(self._sources)
+        while not self._starts[0] <= position < self._starts[-1]:
+            if len(self._starts) > shards or position < self._starts[0]:  # All counts are known by now.
+                if not (total := sum(self._counts.values())):
+                    raise ConfigError('files', f'found no text to predict in {shards:,} file(s).')
+                self._epoch = position // total
+                self._starts = [self._epoch * total]
+            shard = self._shards[self._epoch * shards + len(self._starts) - 1]
+            if shard not in self._counts:
+                self._counts[shard] = self._rows_in(self._tokens(shard))
+                if not self._counts[shard]:
+                    logger.warning(f'No text in {name_of(self._sources[shard]).name}')
+            self._starts.append(self._starts[-1] + self._counts[shard])
+        index = bisect.bisect_right(self._starts, position) - 1
+        return self._epoch * shards + index, range(*self._starts[index : index + 2])
+
+    def _enter(self, turn: int, positions: range) -> _Turn:
+        shard = self._shards[turn]
+        tokens = self._tokens(shard)
+        if (rows := self._rows_in(tokens)) != len(positions):
+            change = f'{name_of(self._sources[shard]).name} had {len(positions):,} rows and now has {rows:,}'
+            if not rows:
+                raise UserError(f'{change}. Restore it, or start a new run with load_from.')
+            logger.warning(f'{change}, so the run will differ from an unbroken one.')
+        self._start_on(self._shards[turn + 1])
+        order = SampleOrder(len(positions), derive_seed(self._seed, 'rows', turn), self._shuffle)
+        return _Turn(positions, tokens, order)
+
+    def _rows_in(self, tokens: TokenFile) -> int:
+        """A last row of one token would have nothing to predict."""
+        return -(-max(0, tokens.num_tokens - 1) // self.seq_len)
+
+    def _tokens(self, shard: int) -> TokenFile:
+        if self._ahead and self._ahead[0] == shard:
+            self._ahead[1].join()
+        return self._cache().get([storage.fetch(self._sources[shard])])[0]
+
+    def _start_on(self, shard: int) -> None:
+        """Tokenise a shard beside the training. A run that ends first does not wait for it."""
+        cache = self._cache(in_background=True)
+
+        def work() -> None:
+            with contextlib.suppress(Exception):  # It is met again, and reported, when the shard is needed.
+                cache.get([storage.fetch(self._sources[shard])])
+
+        self._ahead = shard, threading.Thread(target=work, name='imoe-next-shard', daemon=True)
+        self._ahead[1].start()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {'_ahead': None}
+
+
+def _size(source: Source) -> int:
+    return source.stat().st_size if isinstance(source, Path) else source.size
