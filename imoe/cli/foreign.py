@@ -49,7 +49,14 @@ class Foreign:
 
     def explain(self, error: ConfigError) -> ConfigError:
         """``error`` is about a native key, which the user has never seen. Add the file's keys behind it."""
-        if any(f'{error.key}.'.startswith(option.partition('=')[0] + '.') for option in self.cfg_options):
+        given = [option.partition('=')[0] for option in self.cfg_options]
+        own = {entry.key for entry in self.translation.report.entries}
+        for key in given:
+            if 'unknown key' in error.problem and key in own and f'{key}.'.startswith(f'{error.key}.'):
+                return ConfigError(
+                    key, f"is a key of {self.path}, so use --set. --cfg-options takes imoe's keys."
+                )
+        if any(f'{error.key}.'.startswith(f'{key}.') for key in given):
             return error
         mapped = [entry for entry in self.translation.report.having('mapped') if not entry.fixed]
         quoted = [

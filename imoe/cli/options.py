@@ -40,8 +40,10 @@ def read_config(
     overrides |= {key: value for key, value in flags.items() if value is not None}
     world_size = world_size or launched_processes()
     config, translation = load_either(args.config, overrides, args.set, world_size)
-    Settings.of(config.to_dict())
-    return config, translation and Foreign(translation, args.config, args.set, args.cfg_options, world_size)
+    foreign = translation and Foreign(translation, args.config, args.set, args.cfg_options, world_size)
+    with naming_origins(foreign):
+        Settings.of(config.to_dict())
+    return config, foreign
 
 
 @contextmanager

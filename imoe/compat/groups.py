@@ -1,5 +1,6 @@
 """Hydra's composition: the ``defaults`` list, its groups, and ``# @package``."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,23 +17,21 @@ def with_groups(path: Path, choices: Mapping[str, Any]) -> tuple[Document, set[s
     """The file with those of its ``defaults``.
 
     Args:
-        choices: What the command line sets. ``group`` swaps a group's file, and ``+group`` adds a group.
+        choices: What the command line sets. A group's name swaps its file, or adds the group.
 
     Returns:
         The document, and those keys of ``choices`` that were taken as groups.
     """
-    groups = _Groups(path.parent, choices)
+    names = {key.lstrip('+'): option for key, option in choices.items() if not isinstance(option, dict)}
+    groups = _Groups(path.parent, names)
     groups.add(path, '', '', ())
-    for key, option in choices.items():
-        group = key.lstrip('+')
-        if (
-            key not in groups.used
-            and isinstance(option, str)
-            and _file(path.parent / group, option).is_file()
-        ):
-            groups.add(_file(path.parent / group, option), group, group.replace('/', '.'), (path,))
-            groups.used.add(key)
-    return groups.composer.document, groups.used
+    for group, option in names.items():
+        if group not in groups.used and isinstance(option, str) and os.path.isdir(path.parent / group):
+            file = _file(path.parent / group, option)
+            if file.parent == path.parent / group and os.path.isfile(file):
+                groups.add(file, group, group.replace('/', '.'), (path,))
+                groups.used.add(group)
+    return groups.composer.document, {key for key in choices if key.lstrip('+') in groups.used & names.keys()}
 
 
 def main_file_of(path: Path) -> Path | None:
@@ -50,7 +49,7 @@ def main_file_of(path: Path) -> Path | None:
 
 def _file(folder: Path, option: str) -> Path:
     names = [option] if option.endswith(SUFFIXES) else [option + suffix for suffix in SUFFIXES]
-    return next((folder / name for name in names if (folder / name).is_file()), folder / names[0])
+    return next((folder / name for name in names if os.path.isfile(folder / name)), folder / names[0])
 
 
 class _Groups:
@@ -106,7 +105,7 @@ class _Groups:
         group = _join(group, name)
         for choice in option if isinstance(option, list) else [] if option is None else [option]:
             path = _file(self.root / group, str(choice))
-            if word != 'optional' or path.is_file():
+            if word != 'optional' or os.path.isfile(path):
                 self.add(path, group, package, heirs, placed=bool(at))
 
 

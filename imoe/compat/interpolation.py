@@ -75,6 +75,8 @@ class _Resolver:
         self.parsed += len(text)
         if len(self.open) > _DEEPEST or self.parsed > _MOST_SOURCE:
             raise ConfigError('.'.join(at), 'the interpolations are too many, or lead through too many keys.')
+        if text.count('{') + text.count('[') > _DEEPEST:
+            raise ConfigError('.'.join(at), f'cannot read {text!r:.80}: it has over {_DEEPEST} brackets.')
         visitor = GrammarVisitor(lambda key, _: self.mention(key, at), self.call, None)
         try:
             with warnings.catch_warnings():
@@ -82,7 +84,9 @@ class _Resolver:
                 return visitor.visit(parse(text))
         except _Unknown as error:
             return Unresolved(text, f'cannot work out {text!r:.80}: {error}')
-        except (OmegaConfBaseException, RecursionError) as error:
+        except ConfigError:
+            raise
+        except (OmegaConfBaseException, RecursionError, ValueError) as error:
             detail = 'it is nested too deep' if isinstance(error, RecursionError) else str(error)
             raise ConfigError('.'.join(at), f'cannot read {text!r:.80}: {detail:.120}.') from None
 

@@ -36,7 +36,8 @@ def apply_set(document: Document, key: str, value: Any, table: Table) -> None:
     copies = {
         alias + key[len(anchor) :] for anchor, alias in document.aliases if f'{key}.'.startswith(f'{anchor}.')
     }
-    for target in [key, *sorted(copies)]:
+    _put(document.values, key, value)
+    for target in sorted(copies):
         if _find(document.values, target) == old:  # Otherwise the copy has been given a value of its own.
             _put(document.values, target, copy.deepcopy(value))
 

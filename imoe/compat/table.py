@@ -130,7 +130,8 @@ class Keys:
             section = self._find(parent) if parent else self._document
             known = self._names_under(parent) | {name for name, _ in _items(section)}
             if not (isinstance(section, list) or known & {name, '*'}):
-                return suggest(name, known) if known else f'To add it, write +{key}.'
+                adding = f' To add it all the same, write +{key}.' if self.never_matters(key) else ''
+                return suggest(name, known) + adding
         return None
 
     def account(self) -> Report:

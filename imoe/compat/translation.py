@@ -104,7 +104,7 @@ def translate(composed: Composed, context: Context, name: str) -> Translation:
     return Translation(config, report, translator.NAME)
 
 
-def _recognize(path: Path) -> tuple[ModuleType, str]:
+def _translators() -> dict[ModuleType, str]:
     translators = {}
     for name, through in _FORMATS.items():
         try:  # TEMPORARY
@@ -113,7 +113,11 @@ def _recognize(path: Path) -> tuple[ModuleType, str]:
             translators[module] = through
         except (ImportError, AttributeError, SyntaxError):
             pass
-    raw = read_yaml(path).values
+    return translators
+
+
+def _recognize(path: Path) -> tuple[ModuleType, str]:
+    raw, translators = read_yaml(path).values, _translators()
     for translator, through in translators.items():
         if translator.recognizes(_last_values(raw)):
             return translator, through
