@@ -146,6 +146,11 @@ def test_siblings(small, sets, expected):
     check_config(config)
 
 
+def test_a_section_that_no_longer_repeats_its_anchor_is_a_warning(small):
+    small.write_text(SMALL.replace('*data}', '{repeat: 2}}'))
+    assert 'differs from train_dataset' in translate_file(small).report.warnings[0]
+
+
 def test_a_full_batch_in_slices(small):
     sets = [*SHARDED, 'parallel.full_batch=true', 'parallel_config.data_parallel=4']
     data = translate_file(small, [*sets, 'micro_batch_interleave_num=3']).config['train_data']
@@ -156,6 +161,7 @@ def test_an_obs_url_is_mirrored_over_s3_and_the_report_says_so(small):
     config, report, _ = translate_file(small, ['remote_save_url=obs://bucket/run'])
     assert config['checkpoint_config']['mirror'] == 's3://bucket/run'
     assert 'S3 interface' in report.assumptions[0]
+    check_config(config)
     without = translate_file(small, ['remote_save_url=obs://bucket/run', 'callbacks=[]'])
     assert 'checkpoint_config' not in without.config
 
@@ -202,6 +208,9 @@ def test_every_mapped_key_of_the_original_matters(original):
     alternatives = TIED | {
         f'{MODEL}.patch_size': 14,
         f'{MODEL}.mask_ratio': 0.5,
+        'train_dataset.mask_policy.input_size': 64,
+        'train_dataset.mask_policy.patch_size': 14,
+        'train_dataset.mask_policy.mask_ratio': 0.5,
         'resume_training': True,
         'train_dataset.transforms.*.interpolation': 'linear',
     }

@@ -12,7 +12,7 @@ from tests.toys import records
 
 
 def assert_resumes_and_converts(path, sets, options, tmp_path, middle):
-    """Train ``path``, go on from ``middle`` elsewhere, and train its conversion. Returns the first's records."""
+    """Train ``path``, go on from ``middle`` elsewhere, and train its conversion. Returns its log."""
     whole, resumed, converted = tmp_path / 'whole', tmp_path / 'resumed', tmp_path / 'converted.py'
     given = [str(path), '--set', *sets, '--cfg-options', *options]
     assert not main(['train', *given, '--work-dir', str(whole)])

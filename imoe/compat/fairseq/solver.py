@@ -15,6 +15,7 @@ def solver(keys: Keys) -> dict[str, Any]:
     if _name(keys, 'optimizer') == 'composite':
         optimizer, policy = _composite(keys)
     else:
+        _require(keys, 'optimizer', 'adam', 'only adam and composite are translated')
         keys.ignore(_GROUPS, 'the optimizer is not composite')
         optimizer, policy = _adam(keys, 'optimizer', _common_rate(keys)), _cosine(keys, 'lr_scheduler')
     config = dict(

@@ -6,6 +6,7 @@ from imoe.compat.table import Keys
 from imoe.errors import ConfigError
 
 _TRANSFORMS = 'train_dataset.transforms'
+_COPY = 'train_dataset_task.dataset_config'
 _IMAGENET = dict(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 _MISTYPED_GREEN = dict(mean=0.465, std=0.244)
 _CROP_DEFAULTS = dict(scale=(0.08, 1), ratio=(3 / 4, 4 / 3), interpolation='bicubic')
@@ -15,6 +16,7 @@ _INTERPOLATIONS = dict(cubic='bicubic', linear='bilinear')
 def train_data(keys: Keys) -> dict[str, Any]:
     """The section ``train_data``, with the whole batch of one device."""
     _check_masks(keys)
+    _check_copy(keys)
     files = keys['train_dataset.data_loader.dataset_dir']
     section = dict(
         dataset=dict(type='LabelledImages', files=files, labelled=False, **_pipeline(keys)),
@@ -29,6 +31,12 @@ def train_data(keys: Keys) -> dict[str, Any]:
     return section
 
 
+def _check_copy(keys: Keys) -> None:
+    """The task's ``dataset_config`` is an alias of ``train_dataset``, unless someone has written it out."""
+    if _COPY in keys and keys.peek(_COPY) != keys.peek('train_dataset'):
+        keys.report.warnings.append(f'{_COPY} differs from train_dataset, which is the one that is read.')
+
+
 def _check_masks(keys: Keys) -> None:
     for name, own in dict(input_size='image_size', patch_size='patch_size', mask_ratio='mask_ratio').items():
         if (key := f'train_dataset.mask_policy.{name}') in keys:
@@ -36,7 +44,7 @@ def _check_masks(keys: Keys) -> None:
 
 
 def _check_equal(keys: Keys, key: str, other: str) -> None:
-    if (value := keys.peek(key)) != (wanted := keys.peek(other)):
+    if (value := keys[key]) != (wanted := keys.peek(other)):
         raise ConfigError(key, f'found {value!r:.80}, expected the same as {other} ({wanted}).')
 
 

@@ -42,7 +42,6 @@ _COMPILER = no_effect("a setting of MindSpore's compiler")
 _LOADER = no_effect("tunes MindSpore's data pipeline")
 _DEAD = no_effect('the original does not use it for MAE')
 _ANY_LAYOUT = no_effect('a checkpoint opens in any layout')
-_MASK = no_effect('the model draws the masks, so this only has to agree with model.model_config')
 _COLUMNS = no_effect('the model takes its inputs by name')
 _NOT_PROFILING = 'profile is off'
 _BY_LAUNCH = 'the launch sets the number of processes, and each takes its own share of the data'
@@ -73,6 +72,7 @@ _MODEL = {
 }
 
 _DATA = {
+    'train_dataset': mapped(dict, REQUIRED, 'train_data'),
     **_under(
         'train_dataset',
         seed=no_effect('the top-level seed replaces it'),
@@ -121,9 +121,9 @@ _DATA = {
     **_under(
         'train_dataset.mask_policy',
         type=only('MaeMask', because='single patches are hidden at random'),
-        input_size=_MASK,
-        patch_size=_MASK,
-        mask_ratio=_MASK,
+        input_size=mapped(PositiveInt, REQUIRED, 'model.image_size, as model_config must say too'),
+        patch_size=mapped(PositiveInt, REQUIRED, 'model.patch_size, as model_config must say too'),
+        mask_ratio=mapped(Fraction, REQUIRED, 'model.mask_ratio, as model_config must say too'),
     ),
     'train_dataset_task.type': only('MIMDataset', because='the data is pictures without labels'),
     'train_dataset_task.dataset_config': no_effect('repeats train_dataset, which is read instead'),
