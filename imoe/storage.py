@@ -77,12 +77,17 @@ def check_url(url: str) -> None:
         )
 
 
+def expand(path: Location) -> str:
+    """A path with ``~`` expanded, or a URL. As text, since ``Path`` would take a slash out of the URL."""
+    return str(path).rstrip('/') if is_url(path) else str(Path(path).expanduser())
+
+
 def absolute(path: Location) -> str:
-    return str(path).rstrip('/') if is_url(path) else os.path.abspath(os.path.expanduser(path))
+    return expand(path) if is_url(path) else os.path.abspath(path)
 
 
 def parent(path: Location) -> str:
-    return os.path.dirname(absolute(path))
+    return os.path.dirname(expand(path)) or '.'
 
 
 def join(root: Location, name: str) -> str:
@@ -181,6 +186,15 @@ def look_up(url: str) -> Remote | None:
 
 def is_file(path: Location) -> bool:
     return look_up(str(path)) is not None if is_url(path) else os.path.isfile(path)
+
+
+def is_folder(path: Location) -> bool:
+    if not is_url(path):
+        return os.path.isdir(path)
+    try:
+        return patiently(str(path), lambda store, inner: store.info(inner))['type'] == 'directory'
+    except FileNotFoundError:
+        return False
 
 
 def listing(store: Any, path: str, recursive: bool = True) -> dict[str, dict[str, Any]]:

@@ -15,10 +15,13 @@ from imoe.arguments import parameters_of
 from imoe.builder import data
 from imoe.builder.checking import check_config
 from imoe.builder.model import base_path, construct_model, place_model
+from imoe.builder.remote import with_local_weights
 from imoe.builder.tasks import check_task_names
 from imoe.builder.world import choose_device, joining_world
 from imoe.checkpoint import Checkpoint, load_weights
+from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.reader import find
+from imoe.checkpoint.remote import fetch_weights
 from imoe.checkpoint.standalone import read_header
 from imoe.config import Config
 from imoe.config.settings import Settings
@@ -27,6 +30,7 @@ from imoe.errors import ConfigError, UserError
 from imoe.logs import log_to_console
 from imoe.parallel import World
 from imoe.registry import DATASETS, HOOKS, MODELS
+from imoe.storage import is_url
 
 logger = logging.getLogger('imoe')
 
@@ -36,7 +40,8 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
 
     Args:
         path: A checkpoint, a work directory, or any weights that ``load_from`` reads. They must fit exactly.
-            Where the config evaluates an average of the weights, the checkpoint's average is used.
+            It may be a URL. Where the config evaluates an average of the weights, the checkpoint's average
+            is used.
     """
     settings = check_config(config, training=False)
     key = 'test_data' if settings.test_data is not None else 'val_data'
@@ -48,6 +53,10 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         world.layout.check_model(model)
         check_task_names(model, settings, key, world.layout)
         executor = place_model(model, settings, 0, world)
+        if is_url(url := path):
+            path = Ranks().each(lambda: fetch_weights(str(url)))
+        if (settings.checkpoint_config or {}).get('tuned_only'):
+            settings = with_local_weights(settings)
         checkpoint = Checkpoint(path, optimizer=False, base=base_path(settings)) if find(Path(path)) else None
         # With its own class names, the model refuses data that has others than it was taught.
         if checkpoint and (hasattr(model, 'class_names') or checkpoint.base()):

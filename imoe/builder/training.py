@@ -16,12 +16,14 @@ from imoe.builder import data, model
 from imoe.builder.checking import as_config, check_config
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.rates import scaled_optimizer
+from imoe.builder.remote import Mirror, check_urls, with_local_weights
 from imoe.builder.restarts import is_restart, note_launch
 from imoe.builder.tasks import check_tasks
 from imoe.builder.work_dir import claiming, copy_records, write_config
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, CheckpointStore
 from imoe.checkpoint.ranks import Ranks
+from imoe.checkpoint.remote import fetch_checkpoint
 from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.data import Loader
@@ -36,6 +38,7 @@ from imoe.logs import log_to_console, logging_to_file
 from imoe.parallel import World
 from imoe.seeding import seed_all
 from imoe.solver import build_optimizer, plan_groups
+from imoe.storage import is_url
 
 logger = logging.getLogger('imoe')
 
@@ -45,11 +48,16 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
 
     Args:
         config: From ``imoe.config.load_config``, or a plain dict.
-        resume: True continues from the newest whole checkpoint in the work directory, if there is one. A path
-            continues from that checkpoint. Both take precedence over ``resume_from``.
+        resume: True continues from the newest whole checkpoint in the work directory or its mirror, if
+            there is one. A path or URL continues from that checkpoint. Both take precedence over
+            ``resume_from``.
     """
     config = as_config(config)
     settings = check_config(config)
+    check_urls(settings)
+    if is_url(settings.work_dir):
+        raise ConfigError('work_dir', 'must be a local folder. checkpoint_config.mirror takes a URL.')
+    saving = settings.checkpoint_config or {}
     work_dir = Path(settings.work_dir or Path('work_dirs', Path(config.filename or 'run').stem)).expanduser()
     with ExitStack() as resources:
         world = resources.enter_context(joining_world(settings))
@@ -63,7 +71,12 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
             raise ConfigError('work_dir', f'{work_dir} holds the checkpoints of an earlier run. {_WAYS_ON}')
         if world.rank == 0:
             resources.enter_context(logging_to_file(work_dir / 'train.log'))
-        checkpoint = _find_checkpoint(store, resume, settings)
+        mirror = Mirror(saving['mirror'], work_dir) if saving.get('mirror') else None
+        if saving.get('tuned_only'):  # Even a resumed run reads load_from then.
+            settings = with_local_weights(settings)
+        checkpoint = _find_checkpoint(store, resume, settings, mirror)
+        if not checkpoint:
+            settings = with_local_weights(settings)
 
         seed = settings.seed
         if seed is None:
@@ -74,6 +87,8 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
             restore(runner, checkpoint)
             if (aside := store.set_aside_after(checkpoint.iteration)) and world.rank == 0:
                 copy_records(work_dir, aside)
+        if mirror:
+            ranks.first(lambda: mirror.claim(runner.iter))
         ranks.first(lambda: write_config(work_dir, resolved))
         ranks.first(lambda: note_launch(work_dir))
         runner.resources.push(resources.pop_all())
@@ -84,17 +99,21 @@ _WAYS_ON = 'Add --resume to continue it, or choose another --work-dir.'
 
 
 def _find_checkpoint(
-    store: CheckpointStore, resume: bool | str | os.PathLike, settings: Settings
+    store: CheckpointStore, resume: bool | str | os.PathLike, settings: Settings, mirror: Mirror | None
 ) -> Checkpoint | None:
     base = model.base_path(settings)
+    path = settings.resume_from if isinstance(resume, bool) else resume
+    if mirror:
+        path = Ranks().first(lambda: mirror.pull(resume is True, path))
     if resume is True and (newest := store.newest(base)):
         return newest
-    path = settings.resume_from if isinstance(resume, bool) else resume
     if path is None:
         if resume:
-            logger.info(f'There is no checkpoint in {store.directory} yet, so the run starts afresh.')
+            places = f'{store.directory}{" or its mirror" if mirror else ""}'
+            logger.info(f'There is no checkpoint in {places} yet, so the run starts afresh.')
         return None
-    checkpoint = Checkpoint(Path(path).expanduser(), base=base)
+    local = Ranks().each(lambda: fetch_checkpoint(str(path))) if is_url(path) else Path(path).expanduser()
+    checkpoint = Checkpoint(local, base=base)
     if store.exists() and store.directory.resolve() not in checkpoint.path.resolve().parents:
         problem = f'{store.directory} holds other checkpoints than the one to resume from, {checkpoint.path}.'
         raise ConfigError(

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,9 @@ class CheckpointStore:
     Args:
         directory: The folder, which all ranks must share. The first save creates it.
         keep: How many whole ``iter_N`` to keep, or None for all. ``best`` is kept besides.
+
+    Attributes:
+        on_saved: Called once a save is whole, in the thread that wrote it.
     """
 
     def __init__(self, directory: str | os.PathLike[str], keep: int | None = None) -> None:
@@ -36,6 +39,7 @@ class CheckpointStore:
             raise ConfigError('keep', f'found {keep!r}. Accepted: an integer of at least 1, or None for all.')
         self.directory = Path(directory)
         self.keep = keep
+        self.on_saved: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
         self._thread_ranks: Ranks | None = None
         self._failure: BaseException | None = None
@@ -167,6 +171,7 @@ class CheckpointStore:
                 raise
         if self.keep is not None and names[-1] != folder.BEST:
             self._prune(iteration, self.keep, ranks)
+        self.on_saved()
 
     def _write_one(self, path: Path, iteration: int, plan: Plan, ranks: Ranks) -> None:
         partial = folder.partial(path)

@@ -4,9 +4,9 @@ import codecs
 import gzip
 import os
 import zlib
-from pathlib import Path
 
 from imoe.errors import UserError
+from imoe.storage import read_bytes
 
 DELIMITERS = '\t;,|'
 BLANK = DELIMITERS + ' "\xa0\x1a\ufeff'
@@ -17,7 +17,7 @@ _MARKS = {codecs.BOM_UTF32_LE: 'utf-32', codecs.BOM_UTF16_LE: 'utf-16', codecs.B
 def read_lines(path: str | os.PathLike) -> list[str]:
     """The lines of a text file in UTF-8, or in UTF-16 with its mark, with any line ending, gzipped or not."""
     try:
-        data = Path(path).read_bytes()
+        data = read_bytes(path)
         data = gzip.decompress(data) if data.startswith(b'\x1f\x8b') else data
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f'{path} is a truncated or damaged gzip file: {error}.') from None

@@ -1,19 +1,24 @@
 """The layout in which Uni-Perceiver keeps Kinetics and Moments in Time."""
 
 import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
+from imoe import storage
 from imoe.data.classes import plain_name
 from imoe.data.lines import read_lines
 from imoe.data.vision import read_class_names
 from imoe.data.vision.labelled import LabelledFiles
 from imoe.errors import UserError, suggest
+from imoe.storage import Location
 
 
 def read_annotation(
-    path: Path, subset: str, extension: str, root: Path, class_names: Sequence[str] | None, labelled: bool
+    path: Location,
+    subset: str,
+    extension: str,
+    root: Location,
+    class_names: Sequence[str] | None,
+    labelled: bool,
 ) -> LabelledFiles:
     """The videos ``root/subset/label/name + extension`` of an ``annotation.json``.
 
@@ -21,17 +26,19 @@ def read_annotation(
     to leave out.
     """
     labels = _read_labels(path, subset)
-    if (exclusions := path.with_name('exclude_list.txt')).exists():
+    if storage.is_file(exclusions := storage.join(storage.parent(path), 'exclude_list.txt')):
         excluded = {line.strip() for line in read_lines(exclusions)}
         labels = {name: label for name, label in labels.items() if not excluded & {name, name + extension}}
     folders = {
-        label: label if (root / subset / label).is_dir() else label.replace(' ', '_')
+        label: label
+        if ' ' not in label or storage.is_folder(f'{root}/{subset}/{label}')
+        else label.replace(' ', '_')
         for label in set(labels.values())
     }
     entries = ((f'{subset}/{folders[label]}/{name}{extension}', label, 0) for name, label in labels.items())
 
     order = class_names
-    if (mapping := path.with_name('category_mapping.txt')).exists():
+    if storage.is_file(mapping := storage.join(storage.parent(path), 'category_mapping.txt')):
         mapped = [name.replace('_', ' ') for name in read_class_names(mapping)]
         order = mapped if class_names is None or _rewords(class_names, mapped) else class_names
     found = LabelledFiles(entries, root, order, path, labelled)
@@ -39,7 +46,7 @@ def read_annotation(
 
     if not len(found):
         raise UserError(f'{exclusions} leaves none of the {subset} videos.')
-    if not any(os.path.exists(found.path(i)) for i in range(0, len(found), len(found) // 50 + 1)):
+    if not any(storage.is_file(found.path(i)) for i in range(0, len(found), len(found) // 50 + 1)):
         raise UserError(
             f'{path} lists files that do not exist, such as {found.path(0)}. Set root to the folder that '
             f'holds {subset}/, and extension if the names lack it.'
@@ -47,7 +54,7 @@ def read_annotation(
     return found
 
 
-def _read_labels(path: Path, subset: str) -> dict[str, str]:
+def _read_labels(path: Location, subset: str) -> dict[str, str]:
     try:
         content = json.loads('\n'.join(read_lines(path)))
     except json.JSONDecodeError as error:

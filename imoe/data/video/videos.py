@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imoe import storage
 from imoe.arguments import PositiveInt, arguments_of, construct, satisfies
 from imoe.data.video.annotation import read_annotation
 from imoe.data.video.reader import Backend, read_frames
@@ -169,8 +170,8 @@ class LabelledVideos(Videos, LabelledMedia):
     ) -> LabelledFiles:
         if self._subset is None:
             return super()._find_files(files, root, class_names, labelled)
-        path = Path(files).expanduser()
-        folder = path.parent if root is None else Path(root).expanduser()
+        path = storage.expand(files)
+        folder = storage.parent(path) if root is None else storage.expand(root)
         return read_annotation(path, self._subset, self._extension, folder, class_names, labelled)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from imoe import storage
 from imoe.data.lines import read_lines
 from imoe.data.text import Tokenizer, load_tokenizer
 from imoe.errors import UserError
@@ -24,14 +25,15 @@ def read_class_names(
         path: A text file with a name, or ``name<TAB>number``, in each line; or a ``.pkl`` of Uni-Perceiver.
         tokenizer: Such a ``.pkl`` holds token ids rather than text, and needs the tokenizer that made them.
     """
-    file = Path(path).expanduser()
-    names = _read_pickled(file, tokenizer) if file.suffix.lower() in ('.pkl', '.pickle') else _read_text(file)
+    file = storage.expand(path)
+    pickled = Path(file).suffix.lower() in ('.pkl', '.pickle')
+    names = _read_pickled(storage.fetch(file), tokenizer) if pickled else _read_text(file)
     if not names:
         raise UserError(f'{file} holds no class names.')
     return names
 
 
-def _read_text(path: Path) -> list[str]:
+def _read_text(path: storage.Location) -> list[str]:
     lines = {number: line.strip() for number, line in enumerate(read_lines(path), 1) if line.strip()}
     pairs = {number: re.fullmatch(r'(.*\S)\s*\t\s*([0-9]+)', line) for number, line in lines.items()}
     if not any(pairs.values()):

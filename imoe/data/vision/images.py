@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imoe import storage
 from imoe.arguments import NonNegativeInt
 from imoe.data.fraction import Share
 from imoe.data.vision.labelled import LabelledFiles
@@ -108,7 +109,7 @@ class FashionMNIST(LabelledImages):
         training: bool = False,
     ) -> None:
         if split is not None:
-            stem = Path(root, 'train' if split == 'train' else 't10k').expanduser()
+            stem = storage.join(storage.expand(root), 'train' if split == 'train' else 't10k')
             self._images = _read_idx(f'{stem}-images-idx3-ubyte', 3)
             self._labels = _read_idx(f'{stem}-labels-idx1-ubyte', 1)
             if len(self._images) != len(self._labels):
@@ -137,9 +138,10 @@ class FashionMNIST(LabelledImages):
 
 def _read_idx(name: str, dimensions: int) -> np.ndarray:
     """An array of bytes in the format of MNIST, gzipped or not."""
-    path = Path(name) if os.path.exists(name) else Path(f'{name}.gz')
-    if not path.exists():
-        raise ConfigError('root', f'there is no {path}. On Debian: apt-get install dataset-fashion-mnist')
+    name = name if storage.is_file(name) else f'{name}.gz'
+    if not storage.is_file(name):
+        raise ConfigError('root', f'there is no {name}. On Debian: apt-get install dataset-fashion-mnist')
+    path = storage.fetch(name)
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == '.gz' else path.read_bytes()
         _, *shape = struct.unpack_from(f'>{1 + dimensions}I', data)

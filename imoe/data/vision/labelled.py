@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from imoe import storage
 from imoe.data.classes import number_classes
 from imoe.data.strings import Strings
 from imoe.data.vision.lists import Entry, read_list
@@ -39,7 +40,7 @@ class LabelledFiles:
         source: str | os.PathLike = '',
         labelled: bool = True,
     ) -> None:
-        self.root = os.path.abspath(root)
+        self.root = storage.absolute(root)
         self._paths = Strings()
         codes, found, lines = array('i'), dict[str, int](), dict[str, int]()
         for path, label, line in entries:
@@ -62,7 +63,7 @@ class LabelledFiles:
         return len(self._paths)
 
     def path(self, index: int) -> str:
-        return os.path.join(self.root, self._paths.file_name(index))
+        return storage.join(self.root, self._paths.file_name(index))
 
 
 def read_labelled(
@@ -80,10 +81,8 @@ def read_labelled(
         class_names: The classes in order, if the files are not to decide it.
         labelled: Without labels, a folder may have any layout and a list needs only paths.
     """
-    source = Path(files).expanduser()
-    if not source.exists():
-        raise UserError(f'There is no folder or file {source}.')
-    if source.is_dir():
+    source = storage.expand(files)
+    if storage.is_folder(source):
         if root is not None:
             raise UserError(f'{source} is a folder, so root has no effect. Set root to None.')
         found = LabelledFiles(_scan(source, extensions, labelled), source, class_names, source, labelled)
@@ -91,14 +90,16 @@ def read_labelled(
             raise UserError(f'{source} holds no file that ends in {", ".join(sorted(extensions))}.')
         return found
 
-    if source.suffix.lower() in extensions:
+    if not (os.path.exists(source) or storage.is_file(source)):
+        raise UserError(f'There is no folder or file {source}.')
+    if Path(source).suffix.lower() in extensions:
         raise UserError(f'{source} is a single sample, expected a folder, a list or a CSV.')
-    start = source.parent if root is None else Path(root).expanduser()
+    start = storage.parent(source) if root is None else storage.expand(root)
     found = LabelledFiles(
         read_list(source, start, extensions, labelled), start, class_names, source, labelled
     )
     # A few missing files are damage. If all of a sample are missing, the paths start elsewhere.
-    if not any(os.path.exists(found.path(i)) for i in range(0, len(found), len(found) // 50 + 1)):
+    if not any(storage.is_file(found.path(i)) for i in range(0, len(found), len(found) // 50 + 1)):
         raise UserError(
             f'{source} lists files that do not exist, such as {found.path(0)}. '
             'Set root to the folder that its paths start from.'
@@ -106,15 +107,27 @@ def read_labelled(
     return found
 
 
-def _scan(folder: Path, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
-    for path in _walk(str(folder), '', tuple(extensions), frozenset()):
+def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
+    endings = tuple(extensions)
+    for path in _list(folder, endings) if storage.is_url(folder) else _walk(folder, '', endings, frozenset()):
         label, nested, _ = path.partition('/')
         if labelled and not nested:
             raise UserError(
-                f'{folder / path} lies in no class folder. Move it into one, or set labelled=False if the '
+                f'{folder}/{path} lies in no class folder. Move it into one, or set labelled=False if the '
                 'files have no classes.'
             )
         yield path, label if labelled else '', 0
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith('.') or name in ('__MACOSX', '@eaDir')
+
+
+def _list(url: str, extensions: tuple[str, ...]) -> Iterator[str]:
+    """What ``_walk`` would find in a local copy."""
+    for path in storage.below(url):
+        if path.lower().endswith(extensions) and not any(map(_is_hidden, path.split('/'))):
+            yield path
 
 
 def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozenset[str]) -> Iterator[str]:
@@ -128,7 +141,7 @@ def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozen
     except OSError as error:
         raise UserError(f'Cannot read {error.filename or folder}: {error.strerror}.') from None
     for name, is_folder in entries:
-        if name.startswith('.') or name in ('__MACOSX', '@eaDir'):
+        if _is_hidden(name):
             continue
         if is_folder:
             yield from _walk(f'{folder}/{name}', f'{prefix}{name}/', extensions, parents | {real})

@@ -2,11 +2,10 @@
 
 import csv
 import logging
-import os
 import re
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
+from imoe import storage
 from imoe.data.lines import BLANK, DELIMITERS, read_lines
 from imoe.errors import UserError
 
@@ -19,7 +18,9 @@ _LABEL_COLUMNS = ('label', 'labels', 'class', 'category', 'target')
 _IMAGENET_22K = re.compile(r'\s*(n[0-9]{8})\s+([0-9]+)\s+([0-9]+)\s*')  # Synset, picture, class.
 
 
-def read_list(path: Path, root: Path, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
+def read_list(
+    path: storage.Location, root: storage.Location, extensions: Collection[str], labelled: bool
+) -> Iterator[Entry]:
     """The entries of a list. Its form is taken from the first line that names a file.
 
     Args:
@@ -37,7 +38,9 @@ def read_list(path: Path, root: Path, extensions: Collection[str], labelled: boo
     above = []
     for first in numbers:
         line = lines[first - 1].strip()
-        if ending.search(line) or os.path.isfile(root / re.split('[\\s,;|]', line)[0].strip('"')):
+        if ending.search(line) or storage.is_file(
+            storage.join(root, re.split('[\\s,;|]', line)[0].strip('"'))
+        ):
             break
         above.append(line)
     else:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imoe import storage
 from imoe.arguments import NonNegativeInt, arguments_of, construct, under_key
 from imoe.data.classes import plain_name
 from imoe.data.fraction import Share, choose_fraction
@@ -90,8 +91,18 @@ class Media(ABC):
     def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
         """The sample of that number."""
 
+    def _prepare_any(self, path: str) -> Tensor:
+        """``prepare`` for a path or a URL. An outage of the store is not ``Unreadable``, and ends the run."""
+        if not storage.is_url(path):
+            return self.prepare(path)
+        try:
+            data = storage.read_bytes(path)
+        except OSError as error:
+            raise Unreadable(f'Cannot read {path}: {error.strerror}.') from None
+        return self._prepare_bytes(data, path)
+
     def _prepare_bytes(self, data: bytes, name: str) -> Tensor:
-        """``prepare`` for a file inside an archive."""
+        """``prepare`` for a file inside an archive, or from a store."""
         with tempfile.NamedTemporaryFile(suffix=Path(name).suffix) as file:
             file.write(data)
             file.flush()
@@ -169,8 +180,8 @@ class LabelledMedia(Media):
     gets the label -1. ``Media`` describes the remaining arguments.
 
     Args:
-        files: A folder with a sub-folder per class, a ``path label`` list or a CSV. With None there are no
-            samples, and only ``prepare`` is of use.
+        files: A folder with a sub-folder per class, a ``path label`` list or a CSV; a path or a URL. With
+            None there are no samples, and only ``prepare`` is of use.
         root: Where the paths of a list start. By default, the list's own folder.
         class_names: The classes in order, as a list, a file or the arguments of ``read_class_names``. By
             default, the names found, sorted.
@@ -220,7 +231,7 @@ class LabelledMedia(Media):
         return read_labelled(files, self.extensions, root, class_names, labelled)
 
     def _read(self, index: int) -> Tensor:
-        return self.prepare(self.files.path(index))
+        return self._prepare_any(self.files.path(index))
 
     def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
         if self.files.labels is None:

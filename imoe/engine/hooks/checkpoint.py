@@ -1,17 +1,22 @@
 """When to save."""
 
 import dataclasses
-from typing import Any
+import time
+from typing import Annotated, Any
 
-from imoe.arguments import PositiveInt
+from imoe import storage
+from imoe.arguments import PositiveInt, satisfies, under_key
 from imoe.checkpoint import CheckpointStore, check_state
 from imoe.checkpoint.base import Base
+from imoe.checkpoint.uploader import Uploader
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.evaluation import Goal, Mode
 from imoe.engine.hooks.optimizer import OptimizerHook
 from imoe.engine.runner import Runner
 from imoe.engine.state import capture
 from imoe.errors import ConfigError, UserError
+
+_MIRROR_WAIT = 600
 
 
 class CheckpointHook(Hook):
@@ -29,6 +34,8 @@ class CheckpointHook(Hook):
         best_mode: ``'min'`` or ``'max'``. Optional for a loss.
         background: Copy the state to memory, and write it while training goes on.
         tuned_only: Leave out the frozen weights that ``load_from`` gave. That file must then be kept.
+        mirror: A URL to which checkpoints are copied while training goes on, and from which a run resumes.
+        mirror_wait: The seconds that the end of a run waits for those uploads.
 
     Attributes:
         base: With ``tuned_only``, those weights. The builder sets it.
@@ -46,7 +53,21 @@ class CheckpointHook(Hook):
         best_mode: Mode | None = None,
         background: bool = False,
         tuned_only: bool = False,
+        mirror: str | None = None,
+        mirror_wait: Annotated[
+            float, satisfies(lambda t: 0 <= t <= 86400, 'seconds, up to a day')
+        ] = _MIRROR_WAIT,
     ) -> None:
+        if mirror is None and mirror_wait != _MIRROR_WAIT:
+            raise ConfigError('mirror_wait', 'has no effect without mirror.')
+        if mirror is not None:
+            with under_key('mirror'):
+                storage.check_url(mirror)
+            if not (storage.is_url(mirror) and mirror.partition('://')[2].strip('/')):
+                raise ConfigError(
+                    'mirror', f'found {mirror!r}, expected such as s3://bucket/run or file:///nfs/run.'
+                )
+        self._mirror, self._mirror_wait = mirror and mirror.rstrip('/'), mirror_wait
         if best_mode and not best_metric:
             raise ConfigError('best_mode', 'has no effect without best_metric.')
         self._iter_period, self._epoch_period, self._keep = iter_period, epoch_period, max_num_checkpoints
@@ -69,6 +90,16 @@ class CheckpointHook(Hook):
             self._goal.best = None  # That checkpoint lies in another work directory, or was set aside.
         # A resume from `best`, or from elsewhere, has no checkpoint of its own number yet.
         self._saved = runner.iter if has_current or not runner.iter else None
+        if self._mirror:
+            self._start_mirror(runner, self._mirror)
+
+    def _start_mirror(self, runner: Runner, url: str) -> None:
+        uploader = Uploader(runner.work_dir, url) if runner.rank == 0 else None
+        # The wait comes after every hook's after_train, while the log is still open.
+        runner.resources.callback(_finish_mirror, runner, uploader, self._mirror_wait)
+        if uploader:
+            self._store.on_saved = lambda: uploader.notify(self._store.keep)
+            uploader.notify(self._keep)  # The run that is resumed may have ended in an outage.
 
     def before_train_iter(self, runner: Runner) -> None:
         self._store.poll()
@@ -121,6 +152,24 @@ class CheckpointHook(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._goal and state['goal']:
             self._goal.load_state_dict(state['goal'])
+
+
+def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) -> None:
+    deadline = time.monotonic() + (seconds if isinstance(runner.error, Exception | None) else 0)
+
+    def busy(patience: float) -> bool:
+        left = deadline - time.monotonic()
+        return uploader is not None and not uploader.wait(min(left, patience)) and left > patience
+
+    try:
+        if busy(1):
+            runner.logger.info(f'Waiting up to {seconds:g} s for the upload of the last checkpoint.')
+        # The other ranks wait too, in short collectives: a single one might outlast their timeout.
+        while runner.world.max(busy(1)) if runner.error is None else busy(1):
+            pass
+    finally:
+        if uploader:
+            uploader.close()
 
 
 def _check_state_of(hook: Hook) -> None:

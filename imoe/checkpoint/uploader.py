@@ -1,0 +1,204 @@
+"""Keeps a mirror up with a run's ``checkpoints`` folder, from a thread."""
+
+import logging
+import os
+import re
+import threading
+import time
+import zlib
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from imoe import storage
+from imoe.checkpoint import folder, remote
+from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
+
+logger = logging.getLogger('imoe')
+
+RECORDS = ('config.py', 'metrics.jsonl', 'timing.jsonl', 'train.log', 'mlperf_compliance.log')
+_PAUSES = (0.2, 30.0)  # Seconds between attempts, at first and at most.
+
+
+class _Open(NamedTuple):
+    """A local checkpoint whose files are open, and so outlive its pruning or replacement."""
+
+    name: str
+    manifest: Manifest
+    manifest_bytes: bytes
+    files: dict[str, BinaryIO]
+
+
+class _Closed(Exception):
+    """The run has stopped waiting."""
+
+
+class Uploader:
+    """Uploads the newest ``iter_N`` and ``best`` whenever it is told of a save.
+
+    There is no queue: each round looks at what is newest then, so a slow store gets fewer checkpoints rather
+    than later ones. Nothing here raises into the run, or makes it wait.
+    """
+
+    def __init__(self, work_dir: Path, url: str) -> None:
+        self._work_dir, self._url = work_dir, url
+        self._keep: int | None = None
+        self._changed = threading.Condition()
+        self._asked = self._served = 0
+        self._closed = False
+        self._failure = ''
+        self._sent: dict[str, bytes] = {}  # The manifests that are known to be there, by name.
+        self._damaged: dict[str, bytes] = {}
+        self._unpruned = False
+        threading.Thread(target=self._serve, name='imoe-mirror', daemon=True).start()
+
+    def notify(self, keep: int | None) -> None:
+        """There may be a new checkpoint. Once it has arrived, ``keep`` of ``iter_N`` stay in the mirror."""
+        with self._changed:
+            self._asked, self._keep = self._asked + 1, keep
+            self._changed.notify_all()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether all work was done within that time."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self._served == self._asked, max(seconds, 0))
+
+    def close(self) -> None:
+        """Gives up what is left, and says whether the newest checkpoints arrived."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        names = {}
+        for path in self._newest():
+            with suppress(DamagedError, OSError):
+                names[_name_of(path, Manifest.read(path))] = (path / MANIFEST).read_bytes()
+        if late := [name for name, manifest in names.items() if self._sent.get(name) != manifest]:
+            logger.warning(
+                f'{" and ".join(late)} did NOT reach {self._url} ({self._failure or "time ran out"}). Keep '
+                f'{self._work_dir}: --resume there sends what is missing. mirror_wait gives more time.'
+            )
+        elif names:
+            logger.info(f'{self._url} holds {" and ".join(names)}.')
+
+    def _serve(self) -> None:
+        pause, since = _PAUSES[0], 0.0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or self._served < self._asked)
+                if self._closed:
+                    return
+                asked = self._asked
+            try:
+                self._round()
+            except Exception as error:  # Each back end has errors of its own.
+                if not (self._failure or self._closed):
+                    since = time.monotonic()
+                    logger.warning(
+                        f'Cannot upload to {self._url} ({storage.describe(error)}). Training goes on, and '
+                        'so do the attempts.'
+                    )
+                self._failure = storage.describe(error)
+                with self._changed:
+                    self._changed.wait_for(lambda: self._closed, pause)
+                pause = min(2 * pause, _PAUSES[1])
+                continue
+            if self._failure and not self._closed:
+                logger.warning(f'Uploads to {self._url} work again, after {time.monotonic() - since:.0f} s.')
+            with self._changed:
+                self._failure, self._served, pause = '', asked, _PAUSES[0]
+                self._changed.notify_all()
+
+    def _newest(self) -> list[Path]:
+        found = folder.checkpoints(self._work_dir / 'checkpoints')
+        best = [found.pop(folder.BEST)] if folder.BEST in found else []
+        return [found[name] for name in sorted(found, key=folder.number)[-1:]] + best
+
+    def _round(self) -> None:
+        store, root = storage.connect(f'{self._url}/checkpoints')
+        with ExitStack() as stack:
+            # `best` is opened last and sent first, so no iter_N is there without the best that it remembers.
+            for checkpoint in reversed(self._open_newest(stack)):
+                name, manifest = checkpoint.name, checkpoint.manifest_bytes
+                if manifest not in (self._sent.get(name), self._damaged.get(name)):
+                    try:
+                        self._upload(store, f'{root}/{name}', checkpoint)
+                        self._sent[name] = manifest
+                    except DamagedError as error:
+                        self._damaged[name] = manifest
+                        logger.warning(f'{error} It is not mirrored.')
+        if self._unpruned:
+            self._prune(store, root)
+            self._unpruned = False
+
+    def _open_newest(self, stack: ExitStack) -> list[_Open]:
+        """One that a save takes away meanwhile is left out. That save asks for another round."""
+        opened = []
+        for path in self._newest():
+            with suppress(DamagedError, FileNotFoundError):
+                content, manifest = (path / MANIFEST).read_bytes(), Manifest.read(path)
+                files: dict[str, BinaryIO] = {
+                    name: stack.enter_context((path / name).open('rb')) for name in manifest.files
+                }
+                if (path / MANIFEST).read_bytes() == content:
+                    opened.append(_Open(_name_of(path, manifest), manifest, content, files))
+        return opened
+
+    def _upload(self, store: Any, path: str, checkpoint: _Open) -> None:
+        sizes = {name: entry['size'] for name, entry in checkpoint.manifest.files.items()}
+        if MANIFEST in (there := _sizes(store, path)):
+            if (
+                sizes.items() <= there.items()
+                and store.cat_file(f'{path}/{MANIFEST}') == checkpoint.manifest_bytes
+            ):
+                return
+            remote.set_aside(store, path)  # It may be the only good one, so it is not written over.
+        remote.make_folder(store, f'{path}/records')
+        for name, source in checkpoint.files.items():
+            if self._send(store, source, f'{path}/{name}') != checkpoint.manifest.files[name]:
+                raise DamagedError(f'The checkpoint {checkpoint.name} is damaged: {name} has changed.')
+        # They may have grown past the checkpoint. A resumed run cuts them back.
+        for name in RECORDS:
+            if (self._work_dir / name).exists():
+                with (self._work_dir / name).open('rb') as source:
+                    sizes[f'records/{name}'] = self._send(store, source, f'{path}/records/{name}')['size']
+        if short := sizes.items() - _sizes(store, path).items():
+            raise OSError(f'{min(short)[0]} did not arrive whole')
+        self._check_open()
+        store.pipe_file(f'{path}/{MANIFEST}', checkpoint.manifest_bytes)
+        self._unpruned = True
+
+    def _send(self, store: Any, source: BinaryIO, target: str) -> dict[str, int]:
+        """Uploads a file as far as it is written now, and returns its entry in a manifest."""
+        size, crc, end = 0, 0, os.fstat(source.fileno()).st_size
+        self._check_open()
+        with store.open(target, 'wb') as stream:
+            while chunk := source.read(min(1 << 20, end - size)):
+                self._check_open()
+                stream.write(chunk)
+                size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+        return {'size': size, 'crc32': crc}
+
+    def _check_open(self) -> None:
+        if self._closed:  # The work directory, and with it the mirror, may belong to another run by now.
+            raise _Closed
+
+    def _prune(self, store: Any, root: str) -> None:
+        """Removes unfinished uploads, and old checkpoints if a later one of their kind has been sent."""
+        files = storage.listing(store, root)
+        names = {name.partition('/')[0] for name in files}
+        for kind, keep in ('iter', self._keep), ('best', 1):
+            numbers = sorted(int(name[5:]) for name in names if re.fullmatch(f'{kind}_[0-9]+', name))
+            newest = max((n for n in numbers if f'{kind}_{n}' in self._sent), default=-1)
+            whole = [n for n in numbers if n <= newest and f'{kind}_{n}/{MANIFEST}' in files]
+            for number in numbers:
+                if number < newest and number not in whole[-(keep or 0) :]:
+                    self._check_open()
+                    remote.remove(store, f'{root}/{kind}_{number}')
+
+
+def _name_of(path: Path, manifest: Manifest) -> str:
+    return f'{"best" if folder.BEST in path.name else "iter"}_{manifest.iteration}'
+
+
+def _sizes(store: Any, path: str) -> dict[str, int]:
+    return {name: details['size'] for name, details in storage.listing(store, path).items()}

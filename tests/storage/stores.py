@@ -1,0 +1,74 @@
+"""What the tests of stores share."""
+
+import time
+
+import numpy as np
+from PIL import Image
+from torch import nn
+
+from imoe.engine import Hook
+from imoe.registry import HOOKS, MODELS
+from tests.toys import toy_config
+
+
+def outage(when=lambda operation, path: True, times=float('inf')):
+    """Trouble for ``flaky://``: the first ``times`` operations that ``when`` selects fail."""
+    failed = []
+
+    def trouble(operation, path):
+        if len(failed) < times and when(operation, path):
+            failed.append(path)
+            raise ConnectionError('the store is away')
+
+    return trouble
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, 'it never happened'
+        time.sleep(0.005)
+
+
+@HOOKS.register_module()
+class StoreEvents(Hook):
+    """Calls ``events[n]()`` once update ``n`` has been saved."""
+
+    def __init__(self):
+        self.events = {}
+
+    def before_train_iter(self, runner):
+        self.events.get(runner.iter, lambda: None)()
+
+
+@MODELS.register_module()
+class StorePixelModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3 * 4 * 4, 2)
+
+    def forward(self, pixels, labels):
+        return {'loss': nn.functional.cross_entropy(self.head(pixels.flatten(1)), labels)}
+
+
+def write_images(folder, count=6):
+    """Two classes, whose order in a walk is not that of their paths as text."""
+    generator = np.random.default_rng(0)
+    for name in ('cat', 'cat-like'):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = generator.integers(256, size=(4, 4, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / name / f'{number}.png')
+    return folder
+
+
+def image_config(work_dir, files, workers=0, **changes):
+    data = dict(dataset=dict(type='LabelledImages', files=str(files)), batch_size=2, num_workers=workers)
+    base = dict(
+        custom_imports=dict(imports=['tests.storage.stores']),
+        model=dict(type='StorePixelModel'),
+        train_data=data,
+        val_data=None,
+        total_iters=6,
+    )
+    return toy_config(work_dir, **base | changes)

@@ -1,0 +1,178 @@
+"""Whole runs against an S3 server, moto's, which the test starts on the loopback interface."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from imoe.config import dump_config
+from tests.parallel.runs import assert_identical_run, free_port, train_all
+from tests.storage.stores import image_config, until, write_images
+from tests.toys import toy_config
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+
+# Holds the run after update 2 until the test has stopped the server.
+GATE = """
+from pathlib import Path
+from imoe.engine import Hook
+from imoe.registry import HOOKS
+from tests.storage.stores import until
+
+@HOOKS.register_module()
+class Gate(Hook):
+    def before_train_iter(self, runner):
+        if runner.iter == 2:
+            until(Path(__file__).with_name('go').exists)
+"""
+
+
+@pytest.fixture(scope='module')
+def server(tmp_path_factory):
+    """The process, and an environment in which a client knows of nothing else."""
+    port, home = free_port(), tmp_path_factory.mktemp('home')
+    endpoint = f'http://127.0.0.1:{port}'
+    foreign = ('AWS_', 'FSSPEC_', 'BOTO', 'MOTO_', 'S3')
+    environment = {k: v for k, v in os.environ.items() if not (k.startswith(foreign) or 'proxy' in k.lower())}
+    impatient = dict(connect_timeout=2, read_timeout=2, retries=dict(total_max_attempts=1))
+    environment |= dict(
+        AWS_ACCESS_KEY_ID='dummy',
+        AWS_SECRET_ACCESS_KEY='dummy-secret',
+        AWS_DEFAULT_REGION='us-east-1',
+        AWS_ENDPOINT_URL=endpoint,
+        AWS_EC2_METADATA_DISABLED='true',
+        AWS_SHARED_CREDENTIALS_FILE=str(home / 'none'),
+        AWS_CONFIG_FILE=str(home / 'none'),
+        BOTO_CONFIG=str(home / 'none'),
+        FSSPEC_CONFIG_DIR=str(home),
+        IMOE_STORE_WAIT='200',
+        OMP_NUM_THREADS='1',
+    )
+    (home / 's3.json').write_text(json.dumps({'s3': dict(endpoint_url=endpoint, config_kwargs=impatient)}))
+
+    def listening():
+        assert process.poll() is None, (home / 'log').read_text()
+        with suppress(OSError), socket.create_connection(('127.0.0.1', port)):
+            return True
+
+    command = [sys.executable, '-m', 'moto.server', '-H', '127.0.0.1', '-p', str(port)]
+    with (
+        (home / 'log').open('w') as log,
+        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process,
+    ):
+        try:
+            until(listening)
+            yield process, environment
+        finally:
+            process.kill()
+
+
+def client(environment, code):
+    """Runs ``code`` with ``s3`` in a process of its own, since fsspec reads its settings once."""
+    code = f'import fsspec; s3 = fsspec.filesystem("s3"); {code}'
+    return subprocess.run(
+        [sys.executable, '-c', code], env=environment, check=True, capture_output=True, text=True
+    ).stdout
+
+
+def text_config(work_dir, files, workers=0, **changes):
+    dataset = dict(type='PackedText', files=str(files), seq_len=16)
+    base = dict(
+        model=dict(
+            type='MoELM',
+            vocab_size=257,
+            hidden_size=16,
+            num_layers=1,
+            num_heads=2,
+            num_kv_heads=2,
+            ffn_hidden_size=16,
+        ),
+        train_data=dict(dataset=dataset, batch_size=2, num_workers=workers),
+        val_data=None,
+        total_iters=6,
+    )
+    return toy_config(work_dir, **base | changes)
+
+
+def write_text(folder):
+    folder.mkdir()
+    for part in range(2):
+        (folder / f'{part}.txt').write_text(' '.join(str(n * n + part) for n in range(200)))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ('bucket', 'write', 'configure'),
+    [('images', write_images, image_config), ('text', write_text, text_config)],
+)
+def test_a_run_reads_mirrors_survives_an_outage_and_resumes_elsewhere(
+    server, tmp_path, bucket, write, configure
+):
+    process, environment = server
+    data = write(tmp_path / 'data')
+    train_all([configure(tmp_path / 'unbroken', data)])
+    client(environment, f's3.mkdir("{bucket}"); s3.put("{data}", "{bucket}/data", recursive=True)')
+    (tmp_path / 'gate.py').write_text(GATE)
+
+    def start(name, *arguments, workers=0, hooks=()):
+        """On a new machine: the work directory and the cache are empty."""
+        config = configure(tmp_path / name, f's3://{bucket}/data', workers, custom_hooks=list(hooks))
+        config['checkpoint_config'] = dict(iter_period=1, max_num_checkpoints=2, mirror=f's3://{bucket}/run')
+        config['custom_imports'] = dict(imports=['tests.storage.stores', 'gate'])
+        (tmp_path / f'{name}.py').write_text(dump_config(config))
+        cache = tmp_path / f'cache_{name}'
+        cache.mkdir()
+        (cache / 'ops').symlink_to(Path(os.environ['IMOE_CACHE_DIR'], 'ops'))
+        own = dict(IMOE_CACHE_DIR=str(cache), PYTHONPATH=f'{ROOT}{os.pathsep}{tmp_path}')
+        command = [sys.executable, ROOT / 'tools/train.py', tmp_path / f'{name}.py', *arguments]
+        return subprocess.Popen(command, env=environment | own)
+
+    def logged(name):
+        log = tmp_path / name / 'train.log'
+        return log.read_text() if log.exists() else ''
+
+    def wait_for(run, text):
+        until(lambda: text in logged('first') or run.poll() is not None)
+        assert text in logged('first')
+
+    with start('first', hooks=[dict(type='Gate'), dict(type='StopAt', iteration=4)]) as run:
+        try:
+            wait_for(run, 'Saved checkpoints/iter_2')
+            process.send_signal(signal.SIGSTOP)
+            (tmp_path / 'go').touch()
+            # Images are read as they are needed, so that run has to wait. The text is in the cache by now.
+            wait_for(run, 'Cannot reach s3://' if bucket == 'images' else 'Cannot upload to s3://')
+            assert ('Saved checkpoints/iter_4' in logged('first')) == (bucket == 'text')
+            process.send_signal(signal.SIGCONT)
+            assert run.wait(200) == 0
+        finally:
+            process.send_signal(signal.SIGCONT)
+            run.kill()
+    assert f's3://{bucket}/run holds iter_4' in logged('first')
+
+    with start('second', '--resume', workers=1) as run:
+        try:
+            assert run.wait(200) == 0
+        finally:
+            run.kill()
+    assert f'Fetched s3://{bucket}/run/checkpoints/iter_4' in logged('second')
+    assert_identical_run(tmp_path / 'second', tmp_path / 'unbroken')
+    kept = client(environment, f'print(*s3.ls("{bucket}/run/checkpoints"))').split()
+    assert (len(kept), kept[-1]) == (2, f'{bucket}/run/checkpoints/iter_6')
+    assert 'dummy' not in logged('second') + (tmp_path / 'second/config.py').read_text()
+
+
+def test_a_missing_bucket_is_refused_and_not_created(server, tmp_path):
+    config = toy_config(tmp_path / 'run', checkpoint_config__mirror='s3://absent/run')
+    code = f'from imoe.builder import build_runner; build_runner({config!r}, resume=True)'
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        client(server[1] | dict(PYTHONPATH=str(ROOT)), code)
+    assert 'Does its bucket exist?' in caught.value.stderr
+    assert 'absent' not in client(server[1], 'print(s3.ls(""))')
