@@ -40,7 +40,7 @@ _RELEASED = {
 def translate_model(keys: Keys, context: Context) -> dict[str, Any]:
     """``model``, and ``load_from`` unless the weights are random."""
     name, path = keys['model.name_or_path'], keys['model.config_path']
-    weights = None
+    weights: Any = None
     if path:
         if (arguments := _from_file(keys, context, 'model.config_path', path)) is None:
             raise ConfigError('model.config_path', f'found {path!r}, but there is no such local file.')
@@ -53,7 +53,7 @@ def translate_model(keys: Keys, context: Context) -> dict[str, Any]:
             'The balancing loss and capacity_factor apply. Without config_path the original loses both.'
         )
     if checkpoint := keys['checkpoint_manager_path']:
-        weights = checkpoint
+        weights = dict(path=checkpoint, strict=True)
         keys.report.differences.append(
             "checkpoint_manager_path must be imoe's checkpoint or a Hugging Face folder. XLA's is not read."
         )

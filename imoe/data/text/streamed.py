@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import hashlib
+import json
 import logging
 import os
 import threading
@@ -66,8 +67,9 @@ class StreamedText(RowsOfTokens):
             [name_of(source) for source in self._sources], seq_len, tokenizer, text_key, append_eos
         )
         shards = [(name_of(source).name, _size(source)) for source in self._sources]
-        recipe = [shards, seq_len, self.tokenizer._digest, text_key, append_eos]
-        self.fingerprint = hashlib.blake2b(repr(recipe).encode(), digest_size=8).hexdigest()
+        recipe = [seq_len, self.tokenizer._digest, text_key, append_eos]
+        self._marks = [_digest([number, *shard, *recipe]) for number, shard in enumerate(shards)]
+        self.fingerprint = _digest(self._marks)
         token_size = 1 if tokenizer == 'bytes' else _BYTES_PER_TOKEN
         self._estimate = max(1, sum(size for _, size in shards) // (token_size * seq_len))
         self._counts: dict[int, int] = {}  # Rows, by shard.
@@ -103,15 +105,15 @@ class StreamedText(RowsOfTokens):
 
     def progress(self) -> dict[str, Any]:
         """What spares a resumed run the shards that lie behind it."""
-        rows = [self._counts.get(shard) for shard in range(len(self._sources))]
-        return {'format_version': _FORMAT_VERSION, 'fingerprint': self.fingerprint, 'rows': rows}
+        rows = {self._marks[shard]: rows for shard, rows in sorted(self._counts.items())}
+        return {'format_version': _FORMAT_VERSION, 'rows': rows}
 
     def seek(self, position: int, progress: Mapping[str, Any] | None) -> None:
-        """Go on from a checkpoint. The counts of other data are of no use, so they are made again."""
+        """Go on from a checkpoint. A shard with another name or size is counted again."""
         if progress and progress['format_version'] > _FORMAT_VERSION:
             raise UserError('The place in the data was stored by a newer imoe. Upgrade to resume.')
-        if progress and progress['fingerprint'] == self.fingerprint:
-            self._counts = {shard: rows for shard, rows in enumerate(progress['rows']) if rows is not None}
+        rows = progress['rows'] if progress else {}
+        self._counts = {shard: rows[mark] for shard, mark in enumerate(self._marks) if mark in rows}
         self._first = position
         self.set_order(self._seed, self._shuffle)
 
@@ -167,6 +169,10 @@ class StreamedText(RowsOfTokens):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {'_ahead': None}
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
 
 
 def _size(source: Source) -> int:
