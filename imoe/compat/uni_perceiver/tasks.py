@@ -97,8 +97,8 @@ def _target_set(task: Scope, kind: str) -> str:
     entries = {task.keys.peek(f'{key}.NAME'): key for key in task.keys.children('SHARED_TARGETS')}
     names = task['DATASETS.TARGET_SET']
     if len(names) != 1 or names[0] not in entries:
-        found = ', '.join(entries) or 'none'
-        task.refuse('DATASETS.TARGET_SET', f'it must name one set of SHARED_TARGETS, which has {found}')
+        found = ', '.join(f'{key}.NAME is {name}' for name, key in entries.items()) or 'there is none'
+        task.refuse('DATASETS.TARGET_SET', f'it must name one set of SHARED_TARGETS, where {found}')
     key = entries[names[0]]
     vocabulary = task.keys[f'{key}.NAME'] == 'Vocab_Word'
     if vocabulary != (kind in ('Captioning', 'MaskedLM')):
@@ -130,7 +130,7 @@ def _text_settings(task: Scope, kind: str, file_key: str, tokenizer: str) -> Sec
 
 
 def _label_words(task: Scope, file_key: str, tokenizer: str) -> list[str]:
-    path, usual = task.locate(task.keys.peek(file_key)), list(glue(task).words)
+    path, usual = task.locate(task.keys[file_key]), list(glue(task).words)
     if '://' in path or task.context.read(path) is None:
         task.assume(f"{path} is not here, so the label words are the original's: {', '.join(usual)}.")
     elif tokenizer == HUB_TOKENIZER:
@@ -141,7 +141,6 @@ def _label_words(task: Scope, file_key: str, tokenizer: str) -> list[str]:
         words = read_class_names(path, tokenizer)
         if len(words) != len(usual):
             task.keys.refuse(file_key, f'it has {len(words)} words, and the task has {len(usual)} labels')
-        task.keys[file_key]
         return words
     task.keys.ignore(file_key, "it was not read, and the original's label words stand in")
     return usual
