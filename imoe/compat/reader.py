@@ -22,6 +22,7 @@ DEEPEST = 40
 _MOST_BYTES = 2**18
 _TAG = 'tag:yaml.org,2002:'
 _SCALARS = {_TAG + name for name in ('null', 'bool', 'int', 'float', 'str')}
+_UNSEEN = {'\t': 'Use spaces, not tabs', '\xa0': 'Replace the no-break space with a plain one'}
 _COMPOSING = ('_BASE_', 'base_config', 'defaults')
 
 
@@ -79,7 +80,10 @@ def parse_yaml(data: bytes | str, name: str) -> Document:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         context = f' ({error.context}, line {error.context_mark.line + 1})' if error.context_mark else ''
-        raise UserError(f'{name}, line {mark.line + 1 if mark else 1}: {error.problem}{context}.') from None
+        line = mark.line if mark else 0
+        nearby = ''.join(str(mark and mark.buffer).splitlines()[max(line - 1, 0) : line + 1])
+        hint = ''.join(f' {cure}.' for char, cure in _UNSEEN.items() if char in nearby)
+        raise UserError(f'{name}, line {line + 1}: {error.problem}{context}.{hint}') from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         detail = str(error).splitlines()[0]
         raise UserError(f'{name}: is not YAML text in UTF-8 ({detail}). Save it as UTF-8.') from None
@@ -154,6 +158,8 @@ class _Builder:
             return node.value
         if not (isinstance(node, yaml.ScalarNode) and node.tag in _SCALARS):
             self.refuse(node, f'the tag {tag} is not accepted: a config holds plain data, and runs no code')
+        if not node.style and (':\xa0' in node.value or node.value.strip('\xa0') != node.value):
+            self.refuse(node, f'found {node.value!r:.60}. ' + _UNSEEN['\xa0'])
         if tag in ('!!int', '!!float') and len(node.value) > 100:
             self.refuse(node, 'this number has more than 100 digits')
         try:

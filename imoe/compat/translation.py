@@ -105,15 +105,8 @@ def translate(composed: Composed, context: Context, name: str) -> Translation:
 
 
 def _translators() -> dict[ModuleType, str]:
-    translators = {}
-    for name, through in _FORMATS.items():
-        try:  # TEMPORARY
-            module = importlib.import_module(f'imoe.compat.{name}')
-            module.recognizes  # noqa: B018
-            translators[module] = through
-        except (ImportError, AttributeError, SyntaxError):
-            pass
-    return translators
+    """Imported late: they need torch, and a native config or a broken file is dealt with sooner."""
+    return {importlib.import_module(f'imoe.compat.{name}'): through for name, through in _FORMATS.items()}
 
 
 def _recognize(path: Path) -> tuple[ModuleType, str]:

@@ -61,21 +61,22 @@ class _Writer:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.definitions: list[str] = []
         self.names: dict[tuple[str, str], str] = {}
-        self.users: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self.users: dict[tuple[str, str], list[tuple[str, ...]]] = defaultdict(list)
         for section, value in config.items():
-            self.count(value, section, section)
+            self.count(value, (section,))
 
-    def count(self, value: Any, key: str, section: str) -> None:
+    def count(self, value: Any, place: tuple[str, ...]) -> None:
+        key = place[-1]
         users = self.users[key, repr(value)]
-        users.append(section)
+        users.append(place)
         if len(users) > 1 and self.is_shared(value, key):
             return  # What is in it will be written once.
         for name, item in _items(value):
-            self.count(item, name if isinstance(name, str) else '', section)
+            self.count(item, (*place, name if isinstance(name, str) else ''))
 
     def is_shared(self, value: Any, key: str) -> bool:
         """Equal values under equal keys, if long, or if sizes on which model and data must agree."""
-        users = self.users[key, repr(value)]
+        users = [place[0] for place in self.users[key, repr(value)]]
         if len(users) < 2 or not _is_name(key) or key == 'type' or key in users:
             return False
         if type(value) is int:
@@ -92,11 +93,18 @@ class _Writer:
         if not self.is_shared(value, key):
             return self.literal(value, indent, used)
         if (key, repr(value)) not in self.names:
-            name = self.names[key, repr(value)] = self.free_name(key)
+            name = self.names[key, repr(value)] = self.free_name(key, self.users[key, repr(value)])
             self.definitions.append(self.statement(name, value))
         return self.names[key, repr(value)]
 
-    def free_name(self, key: str) -> str:
+    def free_name(self, key: str, places: list[tuple[str, ...]]) -> str:
+        """The key, after the task or split that uses the value if the key has other values too."""
+        if sum(name == key and len(users) > 1 for (name, _), users in self.users.items()) > 1:
+            tasks = {
+                place[2].split('_')[0].lower() for place in places if place[1:2] == ('tasks',) and place[2:]
+            }
+            owner = tasks.pop() if len(tasks) == 1 else places[0][0].removesuffix('_data')
+            key = f'{owner}_{key}' if _is_name(owner) else key
         stem = f'shared_{key}' if key in KEYS or key[0] == '_' or hasattr(builtins, key) else key
         names = (stem, *(f'{stem}_{number}' for number in range(2, len(self.names) + 2)))
         return next(name for name in names if name not in self.names.values())
