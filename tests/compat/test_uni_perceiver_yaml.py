@@ -1,5 +1,6 @@
 """Uni-Perceiver's YAML files become the native configs that they mean."""
 
+import functools
 import json
 
 import pytest
@@ -10,6 +11,8 @@ from safetensors.torch import load_file
 from imoe.builder.plan import describe_run
 from imoe.cli import main
 from imoe.compat import translate_file
+from imoe.compat.table import Keys
+from imoe.compat.uni_perceiver import TABLE
 from imoe.errors import UserError
 from imoe.models.uni_perceiver import upstream
 from imoe.registry import MODELS
@@ -146,10 +149,11 @@ def test_the_dense_count(shipped):
     assert counts(translate_file(shipped / KINETICS, ['MOE.MOE=False'])) == (124_757_003,) * 2
 
 
-@pytest.mark.parametrize(
-    'name', [pytest.param(name, marks=[pytest.mark.slow] * (name != KINETICS)) for name in SHIPPED]
-)
-def test_every_mapped_key_matters(shipped, name):
+@pytest.mark.parametrize('name', [*SHIPPED[:-1], pytest.param(SIXTEEN, marks=pytest.mark.slow)])
+def test_every_mapped_key_matters(shipped, name, monkeypatch):
+    for method in ('_rule', '_names_under'):  # Hundreds of translations search the same long table.
+        search = functools.cache(functools.partial(getattr(Keys, method), Keys({}, TABLE)))
+        monkeypatch.setattr(Keys, method, staticmethod(search))
     generates = {'TASKS.*.INFERENCE.GENERATION_MODE': 'caption' not in name}
     assert_every_mapped_key_matters(shipped / name, alternatives=ALTERNATIVES | generates)
 

@@ -165,3 +165,11 @@ def test_the_other_files_train(data, tmp_path, name, metric):
 
 def test_label_words_come_from_the_candidate_file(data):
     assert translate_file(data / SHIPPED[4]).config['model']['tasks']['SST_2']['words'] == ['awful', 'great']
+
+
+def test_a_dense_sibling_with_lamb_mixup_and_a_moving_average(data, tmp_path):
+    sets = [*small(data / SHIPPED[1]), 'SOLVER.MAX_ITER=2', 'MOE.MOE=False', 'SOLVER.NAME=LAMB']
+    sets += ['MODEL.MODEL_EMA=True', 'TASKS.0.LOSSES.NAMES=[SoftTargetCrossEntropy, Accuracy]']
+    sets += ['TASKS.0.DATALOADER.MIXUP=0.8', 'TASKS.0.DATALOADER.CUTMIX=1.0']
+    assert main(['train', str(data / SHIPPED[1]), '--set', *sets, '--work-dir', str(tmp_path)]) == 0
+    assert [math.isfinite(line['loss']) for line in records(tmp_path)] == [True] * 3

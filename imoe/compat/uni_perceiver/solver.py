@@ -13,6 +13,8 @@ _MATRICES = (
     'patches.weight',
     'head.projection.weight',
 )
+_PROMPT_MATRICES = {'fc': 'fc_weight', 'labels': 'labels'}
+_PROMPT_TABLES = ('inputs', 'targets', 'deep', 'deep_targets')
 
 
 def solver(top: Scope, model: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,26 +73,22 @@ def _groups(top: Scope, model: Mapping[str, Any]) -> dict[str, Any]:
         return top[key] or top['LR_SCHEDULER.MIN_LR'] / top['SOLVER.BASE_LR']
 
     prompts = [name for name, size in (model['prompts'] or {}).items() if size]
-    tables = ['embedding.words', '_positions', *(['_type'] if decays['_EMBEDDING'] else [])]
-    tables += [
-        f'prompts.{name}.' for name in ('inputs', 'targets', 'deep', 'deep_targets') if name in prompts
-    ]
-    matrices = [
-        *_MATRICES,
-        *(f'prompts.{n}' for key, n in (('fc', 'fc_weight'), ('labels',) * 2) if key in prompts),
-    ]
+    matrices = [*_MATRICES, *(f'prompts.{_PROMPT_MATRICES[n]}' for n in prompts if n in _PROMPT_MATRICES)]
+    tables = ['embedding.words', '_positions', *(f'prompts.{n}.' for n in prompts if n in _PROMPT_TABLES)]
     custom = {name: dict(decay_mult=share('_EMBEDDING')) for name in tables}
     custom |= {name: dict(decay_mult=share('')) for name in matrices}
     if model['moe']:
         for name in ('gate.projection.weight', 'gate.router'):
             custom[name] = dict(lr_mult=rate('SOLVER.WG_LR_FACTOR'), decay_mult=share('_WG'))
-    custom = {name: kept for name, all_ in custom.items() if (kept := changed(all_, lr_mult=1, decay_mult=1))}
+    custom = {name: kept for name, rule in custom.items() if (kept := changed(rule, lr_mult=1, decay_mult=1))}
+    if decays['_EMBEDDING']:  # Tables in the original, and vectors here.
+        custom['_type'] = dict(decay_mult=share('_EMBEDDING'))
     rules = dict(
         flat_decay_mult=0.0 if unit else None,
         norm_decay_mult=share('_NORM') if decays['_NORM'] else None,
         bias_decay_mult=share('_BIAS') if decays['_BIAS'] else None,
         bias_lr_mult=rate('SOLVER.BIAS_LR_FACTOR'),
-        custom_keys=custom | ({'_type': dict(decay_mult=1.0)} if unit and share('_EMBEDDING') == 1 else {}),
+        custom_keys=custom,
     )
     return dict(weight_decay=unit, paramwise_cfg=changed(rules, bias_lr_mult=1, custom_keys={}) or None)
 

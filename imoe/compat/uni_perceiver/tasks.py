@@ -162,7 +162,8 @@ def _loss(task: Scope, mixed: bool) -> Section:
     if len(names) != 1 or names[0] not in _LOSSES:
         task.refuse('LOSSES.NAMES', f'expected one of {", ".join(_LOSSES)}, with or without Accuracy')
     if mixed != (names[0] == 'SoftTargetCrossEntropy'):
-        task.refuse('LOSSES.NAMES', 'SoftTargetCrossEntropy and MIXUP or CUTMIX need each other')
+        switches = ' or '.join(task.key(f'DATALOADER.{name}') for name in ('MIXUP', 'CUTMIX'))
+        task.refuse('LOSSES.NAMES', f'SoftTargetCrossEntropy is needed exactly when {switches} is above 0')
     if 'Accuracy' in task['LOSSES.NAMES']:
         task.differ('The logged loss does not include the accuracy, which the original adds to it.')
     smoothing = 0.0
