@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from imoe.cli.options import add_config_arguments, naming_origins, read_config
+from imoe.cli.options import add_config_arguments, naming_origins, plan_config
 from imoe.errors import UserError
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('-o', '--output', metavar='OUT', help='(<config name>.py, in the current folder)')
     parser.add_argument('--force', action='store_true', help='replace OUT if it exists')
     parser.add_argument(
-        '--world-size', type=int, default=1, metavar='N', help='the processes that will run it (1)'
+        '--world-size', type=int, metavar='N', help='the processes that will run it (the fewest that can)'
     )
 
 
@@ -24,12 +24,12 @@ def run(args: argparse.Namespace) -> None:
 
     if not is_yaml(args.config):
         raise UserError(f'{args.config}: expected a .yaml or .yml file. A Python config needs no converting.')
-    if args.world_size < 1:
+    if args.world_size is not None and args.world_size < 1:
         raise UserError(f'--world-size: found {args.world_size}, expected 1 or more.')
     output = Path(args.output or f'{Path(args.config).stem}.py').expanduser()
     if output.suffix != '.py':
         raise UserError(f'--output: found {output}, expected a file name that ends in .py.')
-    config, foreign = read_config(args, args.world_size)
+    config, foreign = plan_config(args)
     assert foreign is not None
     from imoe.builder.checking import check_config
 

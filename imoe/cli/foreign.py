@@ -50,9 +50,10 @@ class Foreign:
     def explain(self, error: ConfigError) -> ConfigError:
         """``error`` is about a native key, which the user has never seen. Add the file's keys behind it."""
         given = [option.partition('=')[0] for option in self.cfg_options]
-        own = {entry.key for entry in self.translation.report.entries}
+        own = [f'{entry.key}.' for entry in self.translation.report.entries]
         for key in given:
-            if 'unknown key' in error.problem and key in own and f'{key}.'.startswith(f'{error.key}.'):
+            refused = 'unknown key' in error.problem and f'{key}.'.startswith(f'{error.key}.')
+            if refused and any(name.startswith(f'{key}.') for name in own):
                 return ConfigError(
                     key, f"is a key of {self.path}, so use --set. --cfg-options takes imoe's keys."
                 )

@@ -46,6 +46,19 @@ def read_config(
     return config, foreign
 
 
+def plan_config(args: argparse.Namespace, **flags: Any) -> tuple['Config', 'Foreign | None']:
+    """As ``read_config``, for ``--world-size`` processes or else the fewest that the layout takes."""
+    config, foreign = read_config(args, args.world_size, **flags)
+    if foreign is None or args.world_size:
+        return config, foreign
+    from imoe.builder.world import read_layout
+    from imoe.config.settings import Settings
+
+    with naming_origins(foreign):
+        fewest = read_layout(Settings.of(config.to_dict())).fewest_ranks
+    return read_config(args, fewest, **flags) if fewest > foreign.world_size else (config, foreign)
+
+
 @contextmanager
 def naming_origins(foreign: 'Foreign | None') -> Iterator[None]:
     """Let an error about a translated config name the keys of the file as well."""

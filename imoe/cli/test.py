@@ -5,6 +5,7 @@ import json
 import os
 
 from imoe.cli.options import add_config_arguments, naming_origins, read_config
+from imoe.logs import logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +19,8 @@ def run(args: argparse.Namespace) -> None:
     config, foreign = read_config(args)
     from imoe.builder import evaluate_checkpoint
 
-    if foreign:
-        foreign.warn()
+    for warning in foreign.translation.report.warnings if foreign else ():
+        logger.warning(warning)  # The checkpoint settles what had to be assumed.
     with naming_origins(foreign):
         values = evaluate_checkpoint(config, args.checkpoint)
     if os.environ.get('RANK', '0') == '0':

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from imoe.cli.options import add_config_arguments, naming_origins, read_config
+from imoe.cli.options import add_config_arguments, naming_origins, plan_config, read_config
 from imoe.errors import UserError
 from imoe.logs import logger
 
@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(
             '--world-size takes 1 or more, with --dry-run. tools/dist_train.sh starts real ranks.'
         )
-    config, foreign = read_config(args, args.world_size, work_dir=args.work_dir, seed=args.seed)
+    read = plan_config if args.dry_run else read_config
+    config, foreign = read(args, work_dir=args.work_dir, seed=args.seed)
     if args.load_from and isinstance(config.get('load_from'), dict):
         config.load_from.path = args.load_from  # Its allow_missing and strict still apply.
     elif args.load_from:

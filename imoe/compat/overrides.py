@@ -1,12 +1,14 @@
 """``--set KEY=VALUE``, in a foreign file's own words."""
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from imoe.compat.bases import merged
 from imoe.compat.reader import Document, parse_yaml
 from imoe.compat.table import Keys, Table
+from imoe.config.settings import KEYS
 from imoe.errors import ConfigError, UserError
 
 _ABSENT: Any = object()
@@ -17,6 +19,7 @@ def parse_sets(sets: Sequence[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for text in sets:
         key, equals, value = (part.strip() for part in text.partition('='))
+        key = re.sub(r'\[(\d+)\]', r'.\1', key)
         if not equals or not all(key.lstrip('+').split('.')):
             raise UserError(f'--set: found {text!r}, expected KEY=VALUE with a key of the YAML file.')
         values.pop(key, None)
@@ -32,6 +35,8 @@ def apply_set(document: Document, key: str, value: Any, table: Table) -> None:
     adding, key = key.startswith('+'), key.lstrip('+')
     old = _find(document.values, key)
     if old is _ABSENT and not adding and (hint := Keys(document.values, table).misspelt(key)):
+        if (top := key.partition('.')[0]) in KEYS and Keys(document.values, table).misspelt(top):
+            hint = "It is one of imoe's own, which --cfg-options takes."
         raise ConfigError(key, f'unknown key in --set. {hint}')
     copies = {
         alias + key[len(anchor) :] for anchor, alias in document.aliases if f'{key}.'.startswith(f'{anchor}.')

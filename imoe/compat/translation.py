@@ -89,6 +89,10 @@ def translate(composed: Composed, context: Context, name: str) -> Translation:
     except ConfigError as error:
         # A key may be missing, or have its default, only because it is misspelt.
         strays = _account(keys, composed).having('unknown')
+        section, dot, _ = error.key.partition('.')
+        if error.problem == 'is required.' and dot and section not in keys and not strays:
+            problem = f'is required, but {name} has no {section}. If it is a base file, give the main one.'
+            raise ConfigError(error.key, problem) from None
         if error.key in keys or not strays:
             raise
         raise ConfigError(error.key, '\n'.join([f'{error.problem} Also:', *map(_line, strays)])) from None

@@ -73,11 +73,23 @@ def test_a_dry_run_prints_the_report_and_the_assumptions(imoe):
     assert not Path('work_dirs').exists()
 
 
+def test_a_plan_is_translated_for_the_fewest_processes_that_fit(imoe):
+    printed = imoe('convert-config', 'moe.yml', '--set', 'tensor_parallelism=2')
+    assert 'for 2 processes' in printed and 'global_train_batch_size = 4' in printed
+
+
+def test_a_base_file_is_named_as_one(imoe):
+    Path('moe.yml').write_text(YAML.partition('dataset: ')[0])
+    assert 'If it is a base file' in imoe('train', 'moe.yml', status=2)
+
+
 @pytest.mark.parametrize(
     ('command', 'message'),
     [
         ('train moe.yml --set max_step=2', "Did you mean 'max_steps'?"),
         ('train moe.yml --cfg-options max_steps=2', 'use --set'),
+        ('train moe.yml --cfg-options sched=CosineAnnealing', 'use --set'),
+        ('train moe.yml --set train_data.batch_size=2', 'which --cfg-options takes'),
         ('train moe.yml --work-dir run', 'see dataset.train_dataset_path'),
         ('train moe.yaml', "Did you mean 'moe.yml'?"),
         ('train a.py --set lr=1', '--set is for YAML files'),

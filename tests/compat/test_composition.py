@@ -194,7 +194,7 @@ def test_set_comes_before_interpolation_and_swaps_groups(toy, files):
         net__a='width: 2',
         net__b='width: 3',
     )
-    sets = ['net=b', 'lr=1e-3', '+n=6', 'TASKS.1.SIZE=${n}', 'net.betas=[0.9, 1e-2]']
+    sets = ['net=b', 'lr=1e-3', '+n=6', 'TASKS[1].SIZE=${n}', 'net.betas=[0.9, 1e-2]']
     config = translate_file(path, sets).config
     assert config == {
         'lr': 0.001,
