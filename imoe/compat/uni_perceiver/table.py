@@ -127,6 +127,7 @@ _TASK = {
         _all('ID_KEY VALUE', no_effect('no file of predictions is written'))
         | _all('VAL_ANNFILE TEST_ANNFILE', no_effect('the answers are those of the evaluated data set')),
         NAME=no_effect("the metrics follow from the task's type and data set"),
+        EVAL_BS=no_effect('recall counts every query, however many there are'),
         VOCAB=only('CLIP', because='the original has no other tokenizer'),
         ITER_BASED=only(True, because='the schedule counts updates, not epochs'),
         GENERATION_MODE=mapped(bool, False, 'whether evaluation writes captions', _NOT_EVALUATED),
