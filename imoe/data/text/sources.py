@@ -100,7 +100,10 @@ def _numbered(entry: str, numbers: re.Match[str]) -> list[Source]:
 
 
 def _remote(entry: str) -> list[Source]:
-    found: list[Source] = list(storage.find(entry))
+    # A web server's listing has no sizes or dates, which tell whether a file has changed.
+    found: list[Source] = [
+        file if file.size else storage.look_up(file.url) or file for file in storage.find(entry)
+    ]
     is_folder = all(
         isinstance(file, storage.Remote) and file.url.startswith(f'{entry.rstrip("/")}/') for file in found
     )

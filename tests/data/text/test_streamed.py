@@ -1,6 +1,7 @@
 import itertools
 import json
 import pickle
+import shutil
 import threading
 from collections import Counter
 
@@ -140,15 +141,16 @@ def config(work_dir, files, **changes):
 
 
 def test_a_resume_with_an_empty_cache_is_exact_and_leaves_finished_shards_alone(
-    files, tokenised, tmp_path, monkeypatch
+    files, tokenised, tmp_path, cache, monkeypatch
 ):
+    monkeypatch.setattr('imoe.ops.backend', lambda device: 'unused')  # A new cache would compile the op anew.
     build_runner(config(tmp_path / 'whole', files)).train()
     build_runner(config(tmp_path / 'parts', files, total_iters=7)).train()
     counts = Checkpoint(tmp_path / 'parts').state(at='run')['data']['stream']['rows']
     assert sorted(counts.values()) == [0, 2, 6, 8, 10]
     settle()
     tokenised.clear()
-    monkeypatch.setenv('IMOE_CACHE_DIR', str(tmp_path / 'elsewhere'))
+    shutil.rmtree(cache)
     build_runner(config(tmp_path / 'parts', files, total_iters=8), resume=True).train()
     settle()
     assert tokenised.keys() == {'4.jsonl', '5.jsonl'}
