@@ -1,5 +1,6 @@
 """Measurement for the benchmarks. Only ratios from one interleaved run mean anything across machines."""
 
+import itertools
 import platform
 import statistics
 import time
@@ -23,9 +24,9 @@ def time_interleaved(
     for round_ in range(rounds + 1):
         first = round_ % len(names)
         for name in names[first:] + names[:first]:
-            start = _now(device)
+            start = now(device)
             candidates[name]()
-            times[name].append(_now(device) - start)
+            times[name].append(now(device) - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
@@ -43,6 +44,28 @@ def saved_bytes(forward: Callable[[], object], parameters: Iterable[Tensor]) -> 
     for parameter in parameters:
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+class PeakMemory:
+    """The most bytes of tensors that were allocated between ``start`` and ``stop`` and held at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.bytes = device, 0
+
+    def start(self) -> None:
+        if self._device.type == 'cuda':
+            torch.cuda.reset_peak_memory_stats(self._device)
+            self.bytes = -torch.cuda.memory_allocated(self._device)
+        else:
+            self._profile = torch.autograd.profiler.profile(profile_memory=True).__enter__()
+
+    def stop(self) -> None:
+        if self._device.type == 'cuda':
+            self.bytes += torch.cuda.max_memory_allocated(self._device)
+        else:
+            self._profile.__exit__(None, None, None)
+            events = sorted(self._profile.kineto_results.events(), key=lambda event: event.start_ns())
+            self.bytes = max(itertools.accumulate(e.nbytes() for e in events if e.name() == '[memory]'))
 
 
 def describe_machine(device: torch.device | str = 'cpu') -> str:
@@ -63,7 +86,8 @@ def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
     return '\n'.join(f'| {" | ".join(line[key].ljust(widths[key]) for key in widths)} |' for line in lines)
 
 
-def _now(device: torch.device | str) -> float:
+def now(device: torch.device | str) -> float:
+    """The clock, once the device has caught up."""
     if torch.device(device).type == 'cuda':
         torch.cuda.synchronize(device)
     return time.perf_counter()

@@ -1,0 +1,156 @@
+"""A whole update of a small Mixtral through the Runner, beside transformers' model in a bare loop.
+
+python -m benchmarks.lm_update [--device cuda] [--rounds N]
+
+Both start from the same weights and see the same batches, with the balancing loss, clipping and fused AdamW.
+The Runner's time includes reading the batch and all its default hooks.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import MixtralForCausalLM
+
+from imoe.builder import build_runner
+from imoe.engine import Hook, Runner
+from imoe.registry import DATASETS, HOOKS
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
+from benchmarks.harness import PeakMemory, describe_machine, markdown_table, now
+
+VOCABULARY, HIDDEN, LAYERS, HEADS, KV_HEADS, EXPERTS, WIDTH, TOP_K = 8192, 256, 4, 4, 2, 32, 128, 4
+ROWS, LENGTH, RATE = 8, 512, 1e-4
+
+
+@DATASETS.register_module()
+class RandomTokens:
+    def __len__(self) -> int:
+        return 1 << 20
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        ids = torch.randint(VOCABULARY, (LENGTH,))
+        return {'input_ids': ids, 'labels': ids}
+
+
+@HOOKS.register_module()
+class Rivals(Hook):
+    """Runs the peer and the floor between the Runner's updates. The last update measures memory instead."""
+
+    priority = 'LOWEST'
+
+    def before_train(self, runner: Runner) -> None:
+        self.device = runner.world.device
+        runner.model.save_pretrained(runner.work_dir / 'peer')  # type: ignore[operator]
+        self.peer = MixtralForCausalLM.from_pretrained(
+            runner.work_dir / 'peer', experts_implementation='grouped_mm'
+        )
+        self.peer.to(self.device).train()  # type: ignore[arg-type]
+        self.optimizer = torch.optim.AdamW(self.peer.parameters(), RATE, fused=True)
+        self.floor = products_alone(self.device)
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.memory = {name: PeakMemory(self.device) for name in ('imoe', 'peer')}
+        self.started = now(self.device)
+
+    def after_train_iter(self, runner: Runner) -> None:
+        ids = runner.micro_batches[0].data['input_ids'].to(self.device)
+        if runner.iter == runner.total_iters:
+            self.memory['imoe'].stop()
+            self.memory['peer'].start()
+            self.update(ids)
+            self.memory['peer'].stop()
+            return
+        ticks = [self.started, now(self.device)]
+        loss = self.update(ids)
+        ticks.append(now(self.device))
+        self.floor()
+        ticks.append(now(self.device))
+        for name, (start, end) in zip(('imoe', 'peer', 'floor'), itertools.pairwise(ticks), strict=True):
+            self.seconds[name].append(end - start)
+        if abs(loss.item() - runner.metrics['loss']) > (1e-3 if self.device.type == 'cpu' else 5e-2):
+            raise RuntimeError(f'the losses differ: {runner.metrics["loss"]} and {loss.item()}')
+        if runner.iter == runner.total_iters - 1:
+            runner.optimizer.zero_grad()
+            self.memory['imoe'].start()
+        self.started = now(self.device)
+
+    def update(self, ids: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == 'cuda'):
+            loss = self.peer(ids, labels=ids, output_router_logits=True, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.peer.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+
+def products_alone(device: torch.device) -> Callable[[], None]:
+    """The floor: each matrix product and its two in backward, less the half that causal masks skip."""
+    tokens, head = ROWS * LENGTH, HIDDEN // HEADS
+    routed = tokens * TOP_K // EXPERTS
+    layer = [(1, tokens, HIDDEN, 2 * HIDDEN + 2 * KV_HEADS * head + EXPERTS)]
+    layer += [(EXPERTS, routed, HIDDEN, 2 * WIDTH), (EXPERTS, routed, WIDTH, HIDDEN)]
+    layer += [(ROWS * HEADS, LENGTH, head, LENGTH // 2), (ROWS * HEADS, LENGTH, LENGTH // 2, head)]
+    dtype = torch.float32 if device.type == 'cpu' else torch.bfloat16
+    products = []
+    for batch, m, k, n in [*layer * LAYERS, (1, tokens, HIDDEN, VOCABULARY)]:
+        a, b, c = (torch.randn(batch, *size, device=device, dtype=dtype) for size in ((m, k), (k, n), (m, n)))
+        products += [(left, right, left @ right) for left, right in ((a, b), (c, b.mT), (a.mT, c))]
+
+    def run() -> None:
+        for left, right, out in products:
+            torch.bmm(left, right, out=out)
+
+    return run
+
+
+def measure(device: str, rounds: int) -> dict[str, str]:
+    sizes = dict(vocab_size=VOCABULARY, hidden_size=HIDDEN, num_layers=LAYERS, ffn_hidden_size=WIDTH)
+    moe = dict(num_experts=EXPERTS, top_k=TOP_K, aux_loss='pooled')
+    with tempfile.TemporaryDirectory() as folder:
+        config = dict(
+            model=dict(type='MoELM', num_heads=HEADS, num_kv_heads=KV_HEADS, moe=moe, **sizes),
+            train_data=dict(dataset=dict(type='RandomTokens'), batch_size=ROWS),
+            optimizer=dict(type='AdamW', lr=RATE, fused=True),
+            optimizer_config=dict(grad_clip=dict(max_norm=1.0)),
+            custom_hooks=[dict(type='Rivals')],
+            by_iter=True,
+            total_iters=rounds + 2,
+            bf16=device == 'cuda',
+            model_device=device,
+            log_level='WARNING',
+            seed=0,
+            work_dir=folder,
+        )
+        runner = build_runner(config)
+        runner.train()
+    (rivals,) = (hook for hook in runner.hooks if isinstance(hook, Rivals))
+    seconds = {name: statistics.median(times[1:]) for name, times in rivals.seconds.items()}
+    ours, theirs = (rivals.memory[name].bytes for name in ('imoe', 'peer'))
+    return {
+        'imoe': f'{seconds["imoe"] * 1e3:.0f} ms',
+        'transformers': f'{seconds["peer"] * 1e3:.0f} ms',
+        'Floor': f'{seconds["floor"] * 1e3:.0f} ms',
+        'Speed-up': f'{seconds["peer"] / seconds["imoe"]:.2f}x',
+        "Floor's rate": f'{seconds["floor"] / seconds["imoe"]:.0%}',
+        'Peak memory': f'{ours / 2**20:.0f} of {theirs / 2**20:.0f} MiB: {ours / theirs:.2f}',
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument('--device', choices=['cpu', 'cuda'], default='cpu')
+    parser.add_argument('--rounds', type=int, default=7)
+    args = parser.parse_args()
+    print(describe_machine(args.device), markdown_table([measure(args.device, args.rounds)]), sep='\n\n')
+
+
+if __name__ == '__main__':
+    main()
