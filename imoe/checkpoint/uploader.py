@@ -18,6 +18,7 @@ logger = logging.getLogger('imoe')
 
 RECORDS = ('config.py', 'metrics.jsonl', 'timing.jsonl', 'train.log', 'mlperf_compliance.log')
 _PAUSES = (0.2, 30.0)  # Seconds between attempts, at first and at most.
+_STALL_SECONDS = 60.0
 
 
 class _Open(NamedTuple):
@@ -30,7 +31,7 @@ class _Open(NamedTuple):
 
 
 class _Closed(Exception):
-    """The run has stopped waiting."""
+    """Nobody waits for this attempt any more."""
 
 
 class Uploader:
@@ -49,7 +50,9 @@ class Uploader:
         self._failure = ''
         self._sent: dict[str, bytes] = {}  # The manifests that are known to be there, by name.
         self._damaged: dict[str, bytes] = {}
-        self._unpruned = False
+        self._unpruned = self._atomic = False
+        self._attempt: threading.Thread | None = None
+        self._moved, self._stall = 0.0, _STALL_SECONDS
         threading.Thread(target=self._serve, name='imoe-mirror', daemon=True).start()
 
     def notify(self, keep: int | None) -> None:
@@ -81,32 +84,54 @@ class Uploader:
             logger.info(f'{self._url} holds {" and ".join(names)}.')
 
     def _serve(self) -> None:
-        pause, since = _PAUSES[0], 0.0
+        pause = _PAUSES[0]
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or self._served < self._asked)
                 if self._closed:
                     return
                 asked = self._asked
-            try:
-                self._round()
-            except Exception as error:  # Each back end has errors of its own.
-                if not (self._failure or self._closed):
-                    since = time.monotonic()
-                    logger.warning(
-                        f'Cannot upload to {self._url} ({storage.describe(error)}). Training goes on, and '
-                        'so do the attempts.'
-                    )
-                self._failure = storage.describe(error)
+            if error := self._try_round():
+                self._report(error)
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed, pause)
                 pause = min(2 * pause, _PAUSES[1])
                 continue
             if self._failure and not self._closed:
-                logger.warning(f'Uploads to {self._url} work again, after {time.monotonic() - since:.0f} s.')
+                logger.warning(f'Uploads to {self._url} work again.')
             with self._changed:
                 self._failure, self._served, pause = '', asked, _PAUSES[0]
                 self._changed.notify_all()
+
+    def _report(self, error: Exception) -> None:
+        known, self._failure = self._failure, storage.describe(error)
+        if not (known or self._closed):
+            logger.warning(
+                f'Cannot upload to {self._url} ({self._failure}). Training goes on, and so do the attempts.'
+            )
+
+    def _try_round(self) -> Exception | None:
+        """Watches a round from outside, since a client may wait for ever on a server that has gone silent."""
+        errors: list[Exception] = []
+
+        def attempt() -> None:
+            try:
+                self._round()
+            except Exception as error:  # Each back end has errors of its own.
+                errors.append(error)
+
+        self._moved = time.monotonic()
+        thread = self._attempt = threading.Thread(target=attempt, name='imoe-upload', daemon=True)
+        thread.start()
+        while thread.is_alive():
+            thread.join(self._stall / 4)
+            if thread.is_alive() and time.monotonic() - self._moved > self._stall:
+                silence = TimeoutError(f'no answer for {self._stall:g} s')
+                if self._atomic:  # Should it wake up, it can only write a whole file once more.
+                    self._attempt, self._stall = None, 2 * self._stall  # The line may merely be slow.
+                    return silence
+                self._report(silence)
+        return next(iter(errors), None)
 
     def _newest(self) -> list[Path]:
         found = folder.checkpoints(self._work_dir / 'checkpoints')
@@ -115,6 +140,7 @@ class Uploader:
 
     def _round(self) -> None:
         store, root = storage.connect(f'{self._url}/checkpoints')
+        self._atomic = store.async_impl  # Those are the object stores.
         with ExitStack() as stack:
             # `best` is opened last and sent first, so no iter_N is there without the best that it remembers.
             for checkpoint in reversed(self._open_newest(stack)):
@@ -151,6 +177,7 @@ class Uploader:
                 and store.cat_file(f'{path}/{MANIFEST}') == checkpoint.manifest_bytes
             ):
                 return
+            self._proceed()
             remote.set_aside(store, path)  # It may be the only good one, so it is not written over.
         remote.make_folder(store, f'{path}/records')
         for name, source in checkpoint.files.items():
@@ -163,24 +190,32 @@ class Uploader:
                     sizes[f'records/{name}'] = self._send(store, source, f'{path}/records/{name}')['size']
         if short := sizes.items() - _sizes(store, path).items():
             raise OSError(f'{min(short)[0]} did not arrive whole')
-        self._check_open()
+        self._proceed()
         store.pipe_file(f'{path}/{MANIFEST}', checkpoint.manifest_bytes)
         self._unpruned = True
 
     def _send(self, store: Any, source: BinaryIO, target: str) -> dict[str, int]:
         """Uploads a file as far as it is written now, and returns its entry in a manifest."""
         size, crc, end = 0, 0, os.fstat(source.fileno()).st_size
-        self._check_open()
+        self._proceed()
         with store.open(target, 'wb') as stream:
-            while chunk := source.read(min(1 << 20, end - size)):
-                self._check_open()
-                stream.write(chunk)
-                size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+            try:
+                while chunk := source.read(min(1 << 20, end - size)):
+                    self._proceed()
+                    stream.write(chunk)
+                    size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+            except Exception:
+                if self._atomic:  # Closing would store the part that has been written.
+                    stream.closed = True
+                    stream.discard()
+                raise
         return {'size': size, 'crc32': crc}
 
-    def _check_open(self) -> None:
-        if self._closed:  # The work directory, and with it the mirror, may belong to another run by now.
+    def _proceed(self) -> None:
+        """Notes progress, or ends an attempt that was given up: the mirror may be another's by now."""
+        if self._closed or threading.current_thread() is not self._attempt:
             raise _Closed
+        self._moved = time.monotonic()
 
     def _prune(self, store: Any, root: str) -> None:
         """Removes unfinished uploads, and old checkpoints if a later one of their kind has been sent."""
@@ -192,7 +227,7 @@ class Uploader:
             whole = [n for n in numbers if n <= newest and f'{kind}_{n}/{MANIFEST}' in files]
             for number in numbers:
                 if number < newest and number not in whole[-(keep or 0) :]:
-                    self._check_open()
+                    self._proceed()
                     remote.remove(store, f'{root}/{kind}_{number}')
 
 

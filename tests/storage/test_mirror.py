@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from imoe.builder import build_runner, evaluate_checkpoint
-from imoe.checkpoint import Checkpoint
+from imoe.checkpoint import Checkpoint, uploader
 from imoe.errors import ConfigError, RunError, UserError
 from tests.parallel.runs import assert_identical_run, on_ranks, train_all
 from tests.storage.stores import StoreEvents, outage, until
@@ -124,6 +124,37 @@ def test_a_stuck_upload_neither_holds_up_training_nor_minds_local_pruning(site, 
     saving = dict(checkpoint_config__max_num_checkpoints=1, checkpoint_config__mirror_wait=0)
     site.train('a', events={2: lambda: stuck.wait(60), 11: release}, **saving)
     assert Checkpoint(site.folder / 'iter_2').iteration == 2
+
+
+@pytest.mark.parametrize('object_store', [False, True])
+def test_a_silent_store_is_reported_and_an_object_store_is_tried_anew(
+    site, flaky, monkeypatch, caplog, object_store
+):
+    monkeypatch.setattr(uploader, '_STALL_SECONDS', 0.2)
+    go, hung = threading.Event(), []
+
+    def hang_once(operation, path):
+        if operation == 'write' and 'iter_2' in path and not hung:
+            hung.append(path)
+            monkeypatch.setattr(flaky, 'async_impl', False)  # The disk does need its folders made.
+            go.wait(60)
+            if object_store:
+                raise ConnectionError
+
+    def begin():
+        monkeypatch.setattr(flaky, 'async_impl', object_store)
+        (site.folder / 'iter_2/records').mkdir(parents=True)
+        flaky.trouble = hang_once
+
+    def end():
+        until(lambda: 'no answer for' in caplog.text)
+        if object_store:
+            site.wait_for('iter_2')
+        go.set()
+
+    site.train('a', stop=3, events={1: begin, 2: end}, val_data=None, eval_iter_period=None)
+    assert site.whole()[-1] == 3
+    assert 'work again' in caplog.text
 
 
 def test_half_an_upload_does_not_count_and_the_end_says_so(site, flaky, unbroken, caplog):

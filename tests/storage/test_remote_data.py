@@ -1,12 +1,14 @@
 """Data behind URLs gives the samples of its local copy."""
 
 import json
+import tarfile
 
 import pytest
 import torch
 from PIL import Image
 
 from imoe.builder import build_runner
+from imoe.data.captions import CaptionedImages
 from imoe.data.video import LabelledVideos
 from imoe.data.vision import LabelledImages
 from imoe.errors import UserError
@@ -62,6 +64,26 @@ def test_videos_with_an_annotation_file(images, tmp_path):
     options = dict(subset='training', extension='.gif', frames=2, stride=2)
     data = assert_same_data(lambda at: LabelledVideos(f'{at}/annotation.json', **options), tmp_path)
     assert [sample['labels'] for sample in data] == [1]
+
+
+def test_caption_files_find_their_pictures_beside_them(images):
+    (images / 'a.json').write_text(json.dumps({'cat/0.png': ['one'], 'cat/1.png': ['two']}))
+    (images / 'b.json').write_text(json.dumps({'cat/0.png': ['three'], 'cat/gone.png': ['four']}))
+    data = assert_same_data(lambda at: CaptionedImages(f'{at}/*.json'), images)
+    found = [(sample['captions'], sample['readable']) for sample in data]
+    assert found == [(['one', 'three'], True), (['two'], True), (['four'], False)]
+
+
+@pytest.mark.parametrize('files', ['shards', 'shards/{0..1}.tar', 'shards/*.tar'])
+def test_shards(images, tmp_path, files):
+    (tmp_path / 'shards').mkdir()
+    for number in range(2):
+        (tmp_path / 'caption').write_text(f'picture {number}')
+        with tarfile.open(tmp_path / f'shards/{number}.tar', 'w') as shard:
+            shard.add(images / f'cat/{number}.png', 'x.png')
+            shard.add(tmp_path / 'caption', 'x.txt')
+    data = assert_same_data(lambda at: CaptionedImages(f'{at}/{files}'), tmp_path)
+    assert [sample['captions'] for sample in data] == [['picture 0'], ['picture 1']]
 
 
 def test_an_outage_is_waited_out_or_ends_the_run_but_replaces_no_sample(images, tmp_path, flaky, monkeypatch):

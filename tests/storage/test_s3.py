@@ -19,12 +19,15 @@ from tests.toys import toy_config
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
-# Holds the run after update 2 until the test has stopped the server.
+# Holds the run after update 2 until the test has stopped the server, and has it notice silence sooner.
 GATE = """
 from pathlib import Path
+from imoe.checkpoint import uploader
 from imoe.engine import Hook
 from imoe.registry import HOOKS
 from tests.storage.stores import until
+
+uploader._STALL_SECONDS = 4
 
 @HOOKS.register_module()
 class Gate(Hook):

@@ -3,13 +3,12 @@
 import bisect
 import hashlib
 import logging
-import os
 from array import array
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
+from imoe import storage
 from imoe.data.captions.formats import Record
 from imoe.data.strings import Strings
 from imoe.errors import UserError
@@ -31,13 +30,15 @@ class CaptionedFiles:
         fingerprint: Changes with the names and captions, but not when a root moves.
     """
 
-    def __init__(self, sources: Iterable[tuple[Path, Path, Iterable[Record]]]) -> None:
+    def __init__(
+        self, sources: Iterable[tuple[storage.Location, storage.Location, Iterable[Record]]]
+    ) -> None:
         self._names, self._texts, self._spans = Strings(), Strings(), array('q')
         self._roots, self._root_ends = list[str](), list[int]()
         keys, counts = bytearray(), array('q')
         for source, root, records in sources:
             start, bare = len(self._names), Strings()
-            self._roots.append(os.path.abspath(root))
+            self._roots.append(storage.absolute(root))
             for name, captions, span in records:
                 if not captions:
                     bare.append(name)
@@ -82,16 +83,16 @@ class CaptionedFiles:
         return self._roots[bisect.bisect_right(self._root_ends, record)]
 
     def _path(self, record: int) -> str:
-        return os.path.join(self._root(record), self._names.file_name(record))
+        return storage.join(self._root(record), self._names.file_name(record))
 
-    def _check(self, source: Path, records: range, bare: Strings) -> None:
+    def _check(self, source: storage.Location, records: range, bare: Strings) -> None:
         if not records:
             raise UserError(f'{source} holds no captions.')
         if len(bare):
             logger.warning(f'{source}: left out {len(bare):,} record(s) with no caption, such as {bare[0]}.')
         # A few missing files are damage. If all of a sample are missing, the paths start elsewhere.
         tried = map(self._path, records[:: len(records) // 50 + 1])
-        if not self._spans[-2] and not any(map(os.path.exists, tried)):
+        if not self._spans[-2] and not any(map(storage.is_file, tried)):
             raise UserError(
                 f'{source} lists files that do not exist, such as {self._path(records[0])}. '
                 'Set root to the folder that its paths start from, and extension if the names lack it.'

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from imoe import storage
 from imoe.arguments import NonNegativeInt, satisfies, under_key
 from imoe.data.captions.files import CaptionedFiles
 from imoe.data.captions.formats import Reading, Record, read_annotations
 from imoe.data.captions.shards import expand_names, is_shard, read_member, read_shard
 from imoe.data.fraction import Share, choose_fraction
 from imoe.data.text.rows import Column
-from imoe.data.text.sources import Files, find_files
+from imoe.data.text.sources import Files, list_files
 from imoe.data.video.videos import Videos
 from imoe.data.vision import Media
 from imoe.data.vision.images import Images
@@ -43,7 +44,7 @@ class CaptionedMedia(Media):
 
     Args:
         files: Annotation files or WebDataset shards: a name, a pattern, a range such as
-            ``'{000..127}.tar'``, a folder of shards, or a list of these.
+            ``'{000..127}.tar'``, a folder of shards, or a list of these. Any may be a URL.
         root: Where the paths in annotation files start. By default, each one's own folder.
         extension: What to append to those paths, such as ``'.avi'``.
         splits: Those to read of Karpathy's ``dataset_*.json``, such as ``['train', 'restval']``.
@@ -99,16 +100,17 @@ class CaptionedMedia(Media):
             shown = self.files.bounds.searchsorted(self._caption_of, 'right') - 1
         self._set_samples(len(self.files), self.files.fingerprint, shown)
 
-    def _open(self, source: Path, reading: Reading) -> tuple[Path, Path, Iterable[Record]]:
+    def _open(self, found: Path | storage.Remote, reading: Reading) -> tuple[str, str, Iterable[Record]]:
+        source, name = storage.fetch(found), str(found) if isinstance(found, Path) else found.url
         if is_shard(source):
-            return source, source, map(self._tidy, read_shard(source, self.extensions, reading))
+            return name, str(source), map(self._tidy, read_shard(source, self.extensions, reading))
         reading.used |= {'root', 'extension'}
         records = (
             Record(file.replace('\\', '/') + self._extension, captions)
             for file, captions, _ in read_annotations(source, reading)
         )
-        root = source.parent if self._root is None else Path(self._root).expanduser()
-        return source, root, map(self._tidy, records)
+        root = storage.parent(name) if self._root is None else storage.expand(self._root)
+        return name, root, map(self._tidy, records)
 
     def _tidy(self, record: Record) -> Record:
         captions = [caption for caption in map(str.strip, record.captions) if caption]
@@ -118,7 +120,7 @@ class CaptionedMedia(Media):
 
     def _read(self, index: int) -> Tensor:
         path, member = self.files.path(index), self.files.member(index)
-        return self._prepare_bytes(read_member(*member, path), path) if member else self.prepare(path)
+        return self._prepare_bytes(read_member(*member, path), path) if member else self._prepare_any(path)
 
     def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
         if self._caption_of is None:
@@ -142,8 +144,8 @@ class CaptionedVideos(Videos, CaptionedMedia):
         super().__init__(files=files, **options)
 
 
-def _sources(files: Files | None) -> list[Path]:
+def _sources(files: Files | None) -> Sequence[Path | storage.Remote]:
     if files is None:
         return []
     entries = [files] if isinstance(files, str | os.PathLike) else files
-    return find_files([name for entry in entries for name in expand_names(os.path.expanduser(entry))])
+    return list_files([name for entry in entries for name in expand_names(os.path.expanduser(entry))])

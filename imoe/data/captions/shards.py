@@ -13,8 +13,9 @@ from pathlib import Path
 
 import filelock
 
+from imoe import storage
 from imoe.data.captions.formats import Reading, Record
-from imoe.data.text.cache import cache_dir, stamp
+from imoe.data.text.cache import stamp
 from imoe.data.text.readers import parse_object
 from imoe.data.vision import Unreadable
 from imoe.errors import RunError, UserError
@@ -31,8 +32,8 @@ def is_shard(path: Path) -> bool:
 
 def expand_names(entry: str) -> list[str]:
     """The shards of a folder, or the names that ``{008..010}`` and ``{train,val}`` stand for."""
-    if os.path.isdir(entry):
-        if not (shards := sorted(map(str, Path(entry).glob('[!.]*.tar')))):
+    if storage.is_folder(entry):
+        if not (shards := _shards_in(entry)):
             raise UserError(f'{entry} is a folder without .tar shards. Name the files of captions.')
         return shards
     if os.path.exists(entry) or not (match := _BRACES.search(entry)):
@@ -46,11 +47,20 @@ def expand_names(entry: str) -> list[str]:
     return [name for part in parts for name in expand_names(entry.replace(match[0], part, 1))]
 
 
+def _shards_in(folder: str) -> list[str]:
+    if not storage.is_url(folder):
+        return sorted(map(str, Path(folder).glob('[!.]*.tar')))
+    files = storage.below(folder, recursive=False)
+    return [file.url for name, file in files.items() if name.endswith('.tar') and not name.startswith('.')]
+
+
 def read_shard(path: Path, extensions: Collection[str], reading: Reading) -> Iterator[Record]:
     """The samples of a shard, from an index that is made on first use. Many processes may ask at once."""
     reading.used |= {'caption_key', 'join_words'}
     recipe = [FORMAT_VERSION, stamp(path), sorted(extensions), reading.caption_keys, reading.join_words]
-    index = cache_dir('shards') / f'{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]}.json'
+    index = (
+        storage.cache_dir('shards') / f'{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]}.json'
+    )
     if (samples := _load(index)) is None:
         try:
             index.parent.mkdir(parents=True, exist_ok=True)
