@@ -210,3 +210,15 @@ def test_compiles_without_a_graph_break(device, bias):
     for tokens in (9, 14):
         case = Case(device, (tokens, 16, 8, 4, 2), bias=bias)
         case.check(case.token_loop, 1e-5, compiled.__get__(case))
+
+
+def test_large_buffers_are_reused_but_never_shared(device):
+    case = Case(device, sizes=(4100, 128, 64, 33, 2), drop=0.5)
+    case.ids.clamp_(max=30)  # The last experts get nothing, so their gradients must be cleared.
+    first = case.results(case.op)
+    expected = [tensor.clone() for tensor in first]
+    for tensor in case.results(case.op):
+        tensor.detach().fill_(torch.nan)  # What the next call finds in its memory.
+    del tensor
+    assert_close([first, case.results(case.op)], [expected, expected], rtol=0, atol=0)
+    first[3].untyped_storage().resize_(0)  # As FSDP frees tensors.

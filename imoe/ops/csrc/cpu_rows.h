@@ -1,4 +1,4 @@
-// CPU building blocks: threads, allocation, and vector arithmetic in fp32 on rows of any float type.
+// CPU building blocks: threads, and vector arithmetic in fp32 on rows of any float type.
 #pragma once
 
 #include <ATen/cpu/vec/vec.h>
@@ -7,11 +7,7 @@
 #include <exception>
 #include <mutex>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
-#include "common.h"
+#include "cpu_memory.h"
 
 namespace imoe {
 
@@ -45,20 +41,6 @@ void for_each_row(int64_t rows, int64_t width, const Body& body) {
   parallel(rows, grain_of(width), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) body(row);
   });
-}
-
-// An uninitialised tensor. Large ones come fresh from the system on every call, and faulting them in 4 kB
-// at a time takes about as long as the product that fills them, so this asks for huge pages.
-template <class T>
-Tensor allocate(at::IntArrayRef shape) {
-  Tensor tensor = at::empty(shape, at::TensorOptions(c10::CppTypeToScalarType<T>::value));
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t huge = 2 << 20;
-  const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
-  const uintptr_t begin = (start + huge - 1) / huge * huge, end = (start + tensor.nbytes()) / huge * huge;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // Only a hint.
-#endif
-  return tensor;
 }
 
 using Vec = at::vec::Vectorized<float>;
