@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from imoe import seeding
 from imoe.data.order import SampleOrder
-from imoe.errors import ConfigError, UserError
+from imoe.errors import ConfigError, RunError, UserError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -231,7 +231,7 @@ def read_jobs(
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         for result in results:
-            if isinstance(result, UserError):
+            if isinstance(result, UserError | RunError):
                 raise result
             yield result
     finally:
@@ -297,10 +297,10 @@ class _Guarded:
     def __init__(self, read: Callable[[Job], MicroBatch]) -> None:
         self._read = read
 
-    def __getitem__(self, job: Job) -> MicroBatch | UserError:
+    def __getitem__(self, job: Job) -> MicroBatch | UserError | RunError:
         try:
             return self._read(job)
-        except UserError as error:
+        except (UserError, RunError) as error:
             return error
 
 
