@@ -1,8 +1,9 @@
 """Checkpoints that leave out frozen weights, and read them from where the run first got them."""
 
+import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,12 @@ class Base:
     Attributes:
         path: What ``load_weights`` read them from.
         tensors: By the model's names, the ``dtype``, ``shape`` and ``crc32`` of each.
+        relative: The way there from the ``checkpoints`` folder, in case both are moved together.
     """
 
     path: str
     tensors: dict[str, dict[str, Any]]
+    relative: str | None = None
 
     @classmethod
     def of(cls, model: nn.Module, path: Path, names: Iterable[str]) -> 'Base':
@@ -45,12 +48,21 @@ class Base:
         if not (folder / f'{PART}.json').exists():
             return None
         part = Part(folder, PART)
-        return cls(**part.decode(part.tree))
+        base = cls(**part.decode(part.tree))
+        nearby = (folder.parent / base.relative).resolve() if base.relative else None
+        moved = nearby and nearby.exists() and not Path(base.path).exists()
+        return replace(base, path=str(nearby)) if moved else base
+
+    def seen_from(self, directory: Path) -> 'Base':
+        relative = os.path.relpath(self.path, directory.resolve()) if Path(self.path).is_absolute() else None
+        return replace(self, relative=relative)
 
     def unchanged(self, weights: Mapping[str, Any]) -> 'Base':
         """Without what has been thawed or written to since, as a teacher's weights are. A collective."""
         now = _fingerprints(weights.items(), set(self.tensors))
-        return Base(self.path, {name: found for name, found in now.items() if found == self.tensors[name]})
+        return replace(
+            self, tensors={name: found for name, found in now.items() if found == self.tensors[name]}
+        )
 
 
 def open_weights(folder: Path, base: Base | None, model: nn.Module | None) -> Weights:

@@ -1,6 +1,7 @@
 """A run's ``checkpoints`` folder: saving, pruning and finding the newest."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -75,6 +76,8 @@ class CheckpointStore:
         if not names:
             return
         ranks = Ranks()
+        if contents.base:
+            contents = dataclasses.replace(contents, base=contents.base.seen_from(self.directory))
         plan = make_plan(contents, ranks)
         if ranks.rank == 0 and (conflicts := set(plan.conflicts) - self._warned):
             self._warned |= conflicts

@@ -59,6 +59,14 @@ def test_a_tuned_run_is_the_base_of_another(tuning, tmp_path):
     assert second.head.weight.equal(first.head.weight) and second.encoder.weight.equal(first.encoder.weight)
 
 
+def test_it_moves_together_with_its_base(tuning, tmp_path):
+    (tmp_path / 'old').mkdir()
+    tuning['load_from'] = str(shutil.move(tuning['load_from'], tmp_path / 'old'))
+    model = train(tmp_path / 'old' / 'run', checkpoint_config__tuned_only=True, **tuning).model
+    (tmp_path / 'old').rename(tmp_path / 'new')
+    assert load_model(tmp_path / 'new' / 'run').encoder.weight.equal(model.encoder.weight)
+
+
 def test_a_frozen_weight_that_changes_is_saved(tuning, tmp_path):
     changes = dict(checkpoint_config__tuned_only=True, custom_hooks=[dict(type=Nudge)])
     model = train(tmp_path / 'run', **changes, **tuning).model
