@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow lint bench
 .NOTPARALLEL:
 
 setup:
@@ -23,3 +23,7 @@ lint: setup
 	$(BIN)/python -m ruff check
 	$(BIN)/python -m ruff format --check
 	$(BIN)/python -m mypy
+
+# BENCH chooses benchmarks and options: make bench BENCH="moe_layer lm_update --device cuda"
+bench: setup
+	@$(BIN)/python -m benchmarks $(BENCH)

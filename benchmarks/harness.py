@@ -1,10 +1,12 @@
 """Measurement for the benchmarks. Only ratios from one interleaved run mean anything across machines."""
 
+import contextlib
 import itertools
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -69,21 +71,18 @@ class PeakMemory:
 
 
 def describe_machine(device: torch.device | str = 'cpu') -> str:
-    """The hardware and the torch version, in one line."""
+    """The hardware, and the versions of torch and of the peers that are installed, in one line."""
+    versions = [f'torch {torch.__version__}']
+    for peer in ('transformers', 'mmengine', 'decord'):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f'{peer} {metadata.version(peer)}')
     if torch.device(device).type == 'cuda':
-        return f'{torch.cuda.get_device_name(device)}, torch {torch.__version__}'
+        return f'{torch.cuda.get_device_name(device)}; {", ".join(versions)}'
     info = Path('/proc/cpuinfo')
     lines = info.read_text().splitlines() if info.exists() else []
     models = [line.partition(':')[2].strip() for line in lines if line.startswith('model name')]
     model, capability = models[0] if models else platform.machine(), torch.backends.cpu.get_cpu_capability()
-    return f'{model} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}'
-
-
-def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
-    """Rows with the same keys as an aligned table, ready for the docs."""
-    widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
-    lines = [{key: key for key in widths}, {key: '-' * width for key, width in widths.items()}, *rows]
-    return '\n'.join(f'| {" | ".join(line[key].ljust(widths[key]) for key in widths)} |' for line in lines)
+    return f'{model} ({capability}), {torch.get_num_threads()} thread(s); {", ".join(versions)}'
 
 
 def now(device: torch.device | str) -> float:

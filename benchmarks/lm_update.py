@@ -12,7 +12,7 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -24,7 +24,8 @@ from imoe.engine import Hook, Runner
 from imoe.registry import DATASETS, HOOKS
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
-from benchmarks.harness import PeakMemory, describe_machine, markdown_table, now
+from benchmarks.harness import PeakMemory, now
+from benchmarks.report import Row, duration, figure, options, show, size
 
 VOCABULARY, HIDDEN, LAYERS, HEADS, KV_HEADS, EXPERTS, WIDTH, TOP_K = 8192, 256, 4, 4, 2, 32, 128, 4
 ROWS, LENGTH, RATE = 8, 512, 1e-4
@@ -101,7 +102,9 @@ def products_alone(device: torch.device) -> Callable[[], None]:
     dtype = torch.float32 if device.type == 'cpu' else torch.bfloat16
     products = []
     for batch, m, k, n in [*layer * LAYERS, (1, tokens, HIDDEN, VOCABULARY)]:
-        a, b, c = (torch.randn(batch, *size, device=device, dtype=dtype) for size in ((m, k), (k, n), (m, n)))
+        a, b, c = (
+            torch.randn(batch, *sides, device=device, dtype=dtype) for sides in ((m, k), (k, n), (m, n))
+        )
         products += [(left, right, left @ right) for left, right in ((a, b), (c, b.mT), (a.mT, c))]
 
     def run() -> None:
@@ -111,7 +114,12 @@ def products_alone(device: torch.device) -> Callable[[], None]:
     return run
 
 
-def measure(device: str, rounds: int) -> dict[str, str]:
+def parser() -> argparse.ArgumentParser:
+    return options(__doc__, rounds=7)
+
+
+def figures(args: argparse.Namespace) -> Iterator[Row]:
+    device, rounds = args.device, args.rounds
     sizes = dict(vocab_size=VOCABULARY, hidden_size=HIDDEN, num_layers=LAYERS, ffn_hidden_size=WIDTH)
     moe = dict(num_experts=EXPERTS, top_k=TOP_K, aux_loss='pooled')
     with tempfile.TemporaryDirectory() as folder:
@@ -133,24 +141,13 @@ def measure(device: str, rounds: int) -> dict[str, str]:
         runner.train()
     (rivals,) = (hook for hook in runner.hooks if isinstance(hook, Rivals))
     seconds = {name: statistics.median(times[1:]) for name, times in rivals.seconds.items()}
+    ours, theirs, floor = (seconds[name] for name in ('imoe', 'peer', 'floor'))
+    times = duration(ours), f'transformers {duration(theirs)}', duration(floor)
+    yield figure('speed', *times, ratio=theirs / ours, at_least=1.5)
+    yield figure("floor's rate", times[0], '', times[2], ratio=floor / ours)
     ours, theirs = (rivals.memory[name].bytes for name in ('imoe', 'peer'))
-    return {
-        'imoe': f'{seconds["imoe"] * 1e3:.0f} ms',
-        'transformers': f'{seconds["peer"] * 1e3:.0f} ms',
-        'Floor': f'{seconds["floor"] * 1e3:.0f} ms',
-        'Speed-up': f'{seconds["peer"] / seconds["imoe"]:.2f}x',
-        "Floor's rate": f'{seconds["floor"] / seconds["imoe"]:.0%}',
-        'Peak memory': f'{ours / 2**20:.0f} of {theirs / 2**20:.0f} MiB: {ours / theirs:.2f}',
-    }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument('--device', choices=['cpu', 'cuda'], default='cpu')
-    parser.add_argument('--rounds', type=int, default=7)
-    args = parser.parse_args()
-    print(describe_machine(args.device), markdown_table([measure(args.device, args.rounds)]), sep='\n\n')
+    yield figure('peak memory', size(ours), f'transformers {size(theirs)}', ratio=ours / theirs, at_most=0.6)
 
 
 if __name__ == '__main__':
-    main()
+    show(parser(), figures)

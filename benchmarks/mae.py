@@ -6,7 +6,7 @@ about 6 GB of memory.
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from imoe.models import MAE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
-from benchmarks.harness import describe_machine, markdown_table, time_interleaved
+from benchmarks.harness import time_interleaved
+from benchmarks.report import Row, duration, figure, options, positive, show
 
 
 def update_of(model: nn.Module, loss: Callable[[], Tensor], device: str) -> Callable[[], None]:
@@ -32,14 +33,13 @@ def update_of(model: nn.Module, loss: Callable[[], Tensor], device: str) -> Call
     return update
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument('--device', choices=['cpu', 'cuda'], default='cpu')
-    parser.add_argument('--batch-size', type=int, default=8)
-    parser.add_argument('--rounds', type=int, default=7)
-    args = parser.parse_args()
-    if min(args.batch_size, args.rounds) < 1:
-        parser.error('--batch-size and --rounds must be at least 1')
+def parser() -> argparse.ArgumentParser:
+    parser = options(__doc__, rounds=5)
+    parser.add_argument('--batch-size', type=positive, default=8)
+    return parser
+
+
+def figures(args: argparse.Namespace) -> Iterator[Row]:
     config = transformers.ViTMAEConfig(norm_pix_loss=True, attn_implementation='sdpa')  # type: ignore[call-arg]
     with torch.device(args.device):
         ours, theirs = MAE(), transformers.ViTMAEForPreTraining(config)
@@ -48,19 +48,15 @@ def main() -> None:
     def our_loss() -> Tensor:
         return ours(pixels, seed).losses['reconstruction'] / ours.loss_counts(pixels)['reconstruction']
 
-    peer = f'transformers {transformers.__version__}'
     updates = {
         'imoe': update_of(ours, our_loss, args.device),
-        peer: update_of(theirs, lambda: theirs(pixels).loss, args.device),
+        'peer': update_of(theirs, lambda: theirs(pixels).loss, args.device),
     }
     seconds = time_interleaved(updates, args.rounds, args.device)
-    print(f'{describe_machine(args.device)}, batch {args.batch_size}\n')
-    rows = [
-        {'Model': name, 'Update': f'{time:.2f} s', 'Ratio': f'{time / seconds[peer]:.3f}'}
-        for name, time in seconds.items()
-    ]
-    print(markdown_table(rows))
+    times = duration(seconds['imoe']), f'transformers {duration(seconds["peer"])}'
+    case = f'ViT-B/16, batch {args.batch_size}, speed'
+    yield figure(case, *times, ratio=seconds['peer'] / seconds['imoe'], at_least=1)
 
 
 if __name__ == '__main__':
-    main()
+    show(parser(), figures)

@@ -5,7 +5,7 @@ python -m benchmarks.moe_layer [--device cuda] [--shape TOKENS HIDDEN WIDTH EXPE
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,8 @@ from imoe import ops
 from imoe.layers import MoE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
-from benchmarks.harness import describe_machine, markdown_table, saved_bytes, time_interleaved
+from benchmarks.harness import saved_bytes, time_interleaved
+from benchmarks.report import Row, duration, figure, options, positive, show, size
 
 
 class Shape(NamedTuple):
@@ -28,10 +29,28 @@ class Shape(NamedTuple):
     experts: int
     top_k: int
 
+    def __str__(self) -> str:
+        return str(tuple(self))
+
+
+class Targets(NamedTuple):
+    speed: float | None = None
+    floor_rate: float | None = None
+    skewed: float | None = None
+    kept: float | None = None
+    bandwidth: float | None = None
+
 
 SHAPES = {
-    'cpu': [Shape(4096, 512, 1792, 8, 2), Shape(4096, 768, 256, 128, 8), Shape(4096, 512, 128, 64, 8)],
-    'cuda': [Shape(40960, 768, 256, 128, 8), Shape(24576, 1536, 1024, 32, 2)],
+    'cpu': {
+        Shape(4096, 512, 1792, 8, 2): Targets(1.25, 0.85, 1.15, 0.5),
+        Shape(4096, 768, 256, 128, 8): Targets(1.7, 0.7, 1.15, 0.25),
+        Shape(4096, 512, 128, 64, 8): Targets(1.8, 0.7, 1.15, 0.25),
+    },
+    'cuda': {
+        Shape(40960, 768, 256, 128, 8): Targets(speed=1.3, bandwidth=0.75),
+        Shape(24576, 1536, 1024, 32, 2): Targets(speed=1.3, bandwidth=0.75),
+    },
 }
 DTYPES = {'cpu': torch.float32, 'cuda': torch.bfloat16}
 
@@ -80,8 +99,7 @@ def skew(x: Tensor, layer: MoE) -> Tensor:
     return skewed.requires_grad_()
 
 
-def measure_layer(shape: Shape, device: str, rounds: int) -> dict[str, str]:
-    """One row of the table for the layer."""
+def measure_layer(shape: Shape, device: str, rounds: int, targets: Targets) -> Iterator[Row]:
     torch.manual_seed(0)
     layer = MoE(shape.hidden, shape.width, shape.experts, shape.top_k).to(device, DTYPES[device])
     peer = peer_of(layer, shape)
@@ -102,20 +120,23 @@ def measure_layer(shape: Shape, device: str, rounds: int) -> dict[str, str]:
         'skewed': lambda: differentiate(layer, layer(skewed)[0], skewed),
     }
     seconds = time_interleaved(candidates, rounds, device)
-    kept = saved_bytes(lambda: layer(x), layer.parameters()) / saved_bytes(lambda: peer(x), peer.parameters())
-    return {
-        'Shape': str(tuple(shape)),
-        'imoe': f'{seconds["imoe"] * 1e3:.1f} ms',
-        'transformers': f'{seconds["peer"] * 1e3:.1f} ms',
-        'Floor': f'{seconds["floor"] * 1e3:.1f} ms',
-        'Speed-up': f'{seconds["peer"] / seconds["imoe"]:.2f}x',
-        "Floor's rate": f'{seconds["floor"] / seconds["imoe"]:.0%}',
-        'Skewed': f'{seconds["skewed"] / seconds["imoe"] - 1:+.0%}',
-        'Bytes kept': f'{kept:.2f}',
-    }
+    ours, theirs, floor, uneven = (seconds[name] for name in ('imoe', 'peer', 'floor', 'skewed'))
+    times = duration(ours), f'transformers {duration(theirs)}', duration(floor)
+    yield figure(f'{shape}, speed', *times, ratio=theirs / ours, at_least=targets.speed)
+    yield figure(
+        f"{shape}, floor's rate", times[0], '', times[2], ratio=floor / ours, at_least=targets.floor_rate
+    )
+    times = duration(uneven), f'even load {duration(ours)}', ''
+    yield figure(f'{shape}, time when skewed', *times, ratio=uneven / ours, at_most=targets.skewed)
+    ours, theirs = (
+        saved_bytes(lambda: layer(x), layer.parameters()),
+        saved_bytes(lambda: peer(x), peer.parameters()),
+    )
+    sizes = size(ours), f'transformers {size(theirs)}'
+    yield figure(f'{shape}, bytes kept', *sizes, ratio=ours / theirs, at_most=targets.kept)
 
 
-def measure_permutations(shape: Shape, device: str, rounds: int) -> dict[str, str]:
+def measure_permutations(shape: Shape, device: str, rounds: int, targets: Targets) -> Iterator[Row]:
     """The bytes per second that ``gather`` and ``combine`` must move, as a share of those of a copy."""
     scores = torch.rand(shape.tokens, shape.experts, device=device)
     weights, expert_ids = scores.topk(shape.top_k)
@@ -131,12 +152,12 @@ def measure_permutations(shape: Shape, device: str, rounds: int) -> dict[str, st
     repeats = 20 if device == 'cuda' else 1  # One kernel is too short beside the wait for it.
     seconds = time_interleaved({name: _repeat(call, repeats) for name, call in calls.items()}, rounds, device)
     ideal = seconds['copy'] * (rows.nbytes + x.nbytes) / (2 * rows.nbytes)
-    return {
-        'Shape': str(tuple(shape)),
-        'Grouping': f'{seconds["group"] / repeats * 1e3:.2f} ms',
-        'Gather, of copy bandwidth': f'{ideal / seconds["gather"]:.0%}',
-        'Combine, of copy bandwidth': f'{ideal / seconds["combine"]:.0%}',
-    }
+    yield Row(f'{shape}, grouping', duration(seconds['group'] / repeats))
+    for name in ('gather', 'combine'):
+        times = duration(seconds[name] / repeats), '', duration(ideal / repeats)
+        yield figure(
+            f"{shape}, {name}'s rate", *times, ratio=ideal / seconds[name], at_least=targets.bandwidth
+        )
 
 
 def _repeat(call: Callable[[], object], times: int) -> Callable[[], None]:
@@ -147,22 +168,21 @@ def _repeat(call: Callable[[], object], times: int) -> Callable[[], None]:
     return run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument('--device', choices=list(SHAPES), default='cpu')
-    parser.add_argument('--shape', type=int, nargs=5, action='append', metavar=Shape._fields)
-    parser.add_argument('--rounds', type=int, default=7)
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error(f'--rounds must be at least 1, not {args.rounds}')
-    shapes = [Shape(*sizes) for sizes in args.shape] if args.shape else SHAPES[args.device]
-    print(f'{describe_machine(args.device)}, {DTYPES[args.device]}, ops: {ops.backend(args.device)}')
-    print('Shapes are (tokens, hidden, expert width, experts, k).')
-    for measure in (measure_layer, measure_permutations):
-        print(
-            '\n' + markdown_table([measure(shape, args.device, args.rounds) for shape in shapes]), flush=True
-        )
+def parser() -> argparse.ArgumentParser:
+    parser = options(__doc__, rounds=7)
+    parser.add_argument('--shape', type=positive, nargs=5, action='append', metavar=Shape._fields)
+    return parser
+
+
+def figures(args: argparse.Namespace) -> Iterator[Row]:
+    known = SHAPES[args.device]
+    yield Row(
+        'kernels in use', f'{ops.backend(args.device)}, {str(DTYPES[args.device]).removeprefix("torch.")}'
+    )
+    for shape in [Shape(*sizes) for sizes in args.shape] if args.shape else known:
+        for measure in (measure_layer, measure_permutations):
+            yield from measure(shape, args.device, args.rounds, known.get(shape, Targets()))
 
 
 if __name__ == '__main__':
-    main()
+    show(parser(), figures)

@@ -16,7 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,8 @@ from imoe.builder import build_runner
 from imoe.registry import DATASETS, MODELS
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
-from benchmarks.harness import describe_machine, markdown_table, time_interleaved
+from benchmarks.harness import time_interleaved
+from benchmarks.report import Row, duration, figure, options, positive, show
 
 WIDTH, CLASSES, LOG_PERIOD = 32, 4, 50
 OPTIMIZER: dict[str, Any] = dict(lr=1e-3, fused=True)
@@ -126,29 +127,22 @@ def measure(periods: int, rounds: int, batch_size: int) -> dict[str, float]:
     return {name: statistics.median(values[periods:]) for name, values in seconds.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument('--periods', type=int, default=4, help='timed logging periods in a round')
-    parser.add_argument('--rounds', type=int, default=21)
-    parser.add_argument('--batch-sizes', type=int, nargs='+', default=[8, 64])
-    args = parser.parse_args()
+def parser() -> argparse.ArgumentParser:
+    parser = options(__doc__, rounds=21, cuda=False)
+    parser.add_argument('--periods', type=positive, default=4, help='timed logging periods in a round')
+    parser.add_argument('--batch-sizes', type=positive, nargs='+', default=[8, 64])
+    return parser
+
+
+def figures(args: argparse.Namespace) -> Iterator[Row]:
     torch.set_num_threads(1)
-    rows = []
     for batch_size in args.batch_sizes:
         seconds = measure(args.periods, args.rounds, batch_size)
         bare = seconds['bare loop']
         ours, theirs = seconds['imoe'] - bare, seconds['MMEngine'] - bare
-        rows.append(
-            {
-                'Batch': str(batch_size),
-                'Bare loop': f'{bare * 1e6:.0f} us',
-                'imoe adds': f'{ours * 1e6:.0f} us',
-                'MMEngine adds': f'{theirs * 1e6:.0f} us',
-                'imoe / MMEngine': f'{ours / theirs:.2f}',
-            }
-        )
-    print(describe_machine(), markdown_table(rows), sep='\n\n')
+        times = duration(ours), f'MMEngine {duration(theirs)}', duration(bare)
+        yield figure(f'batch {batch_size}, time added', *times, ratio=ours / theirs, at_most=1)
 
 
 if __name__ == '__main__':
-    main()
+    show(parser(), figures)

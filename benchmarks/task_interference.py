@@ -14,7 +14,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import markdown_table
+from report import table
 
 CONFIG = Path(__file__).parents[1] / 'configs' / 'uni_perceiver' / 'fashion_wikitext.py'
 MODELS = {'dense': ['model.moe=None'], 'routed': []}
@@ -57,7 +57,8 @@ def main() -> None:
             name: f'{statistics.mean(v):.4f} ± {statistics.stdev(v):.4f}' for name, v in values.items()
         }
         rows.append({'Result': f'`{result}`', **spreads})
-    print(f'Mean ± standard deviation over {args.seeds} seeds.\n\n{markdown_table(rows)}')
+    print(f'Mean ± standard deviation over {args.seeds} seeds.\n')
+    print(table(list(rows[0]), [list(row.values()) for row in rows]))
 
 
 if __name__ == '__main__':

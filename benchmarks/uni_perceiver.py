@@ -1,11 +1,12 @@
 """Forward plus backward of Uni-Perceiver-MoE Base against its dense twin, as in the Kinetics-400 recipe.
 
-Each pass encodes the clips and 400 class names of up to 9 tokens. On a CPU it needs about 9 GB of memory.
+Each pass encodes the clips and 400 class names of up to 9 tokens. By default both models are cut to 2
+layers, which keeps the share of routed ones. `--layers 12` is the full size, and needs about 9 GB on a CPU.
 """
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from imoe.config import load_config
 from imoe.registry import MODELS
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
-from benchmarks.harness import describe_machine, markdown_table, time_interleaved
+from benchmarks.harness import time_interleaved
+from benchmarks.report import Row, duration, figure, options, positive, show
 
 RECIPE = Path(__file__).parents[1] / 'configs' / 'uni_perceiver' / 'kinetics400.py'
 
@@ -37,26 +39,22 @@ def training_pass(section: dict[str, Any], batch_size: int, device: str) -> Call
     return run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument('--device', choices=['cpu', 'cuda'], default='cpu')
-    parser.add_argument('--batch-size', type=int, default=1)
-    parser.add_argument('--layers', type=int, default=12, help='fewer give a quick estimate')
-    parser.add_argument('--rounds', type=int, default=3)
-    args = parser.parse_args()
-    if min(args.batch_size, args.layers, args.rounds) < 1:
-        parser.error('--batch-size, --layers and --rounds must be at least 1')
+def parser() -> argparse.ArgumentParser:
+    parser = options(__doc__, rounds=9)
+    parser.add_argument('--batch-size', type=positive, default=1)
+    parser.add_argument('--layers', type=positive, default=2)
+    return parser
+
+
+def figures(args: argparse.Namespace) -> Iterator[Row]:
     section = load_config(RECIPE, {'model.num_layers': args.layers}).to_dict()['model']
     sections = {'dense': section | {'moe': None}, 'experts': section}
     passes = {name: training_pass(each, args.batch_size, args.device) for name, each in sections.items()}
     seconds = time_interleaved(passes, args.rounds, args.device)
-    print(f'{describe_machine(args.device)}, {args.layers} layers, batch {args.batch_size}\n')
-    rows = [
-        {'Model': name, 'Forward and backward': f'{time:.2f} s', 'Ratio': f'{time / seconds["dense"]:.3f}'}
-        for name, time in seconds.items()
-    ]
-    print(markdown_table(rows))
+    times = duration(seconds['experts']), f'dense twin {duration(seconds["dense"])}'
+    case = f'Base, {args.layers} layers, batch {args.batch_size}, time'
+    yield figure(case, *times, ratio=seconds['experts'] / seconds['dense'], at_most=1.1)
 
 
 if __name__ == '__main__':
-    main()
+    show(parser(), figures)

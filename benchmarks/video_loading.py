@@ -10,7 +10,7 @@ import argparse
 import functools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.harness import describe_machine, markdown_table, time_interleaved
+from benchmarks.harness import time_interleaved
+from benchmarks.report import Row, duration, figure, options, show
 from imoe.data import LabelledVideos
 from imoe.seeding import seed_all
 
 BILINEAR = {'interpolation': 'bilinear', 'antialias': False}
 CASES: dict[str, dict[str, Any]] = {
-    'Training clip': {
+    'training clip': {
         'training': True,
         'transforms': [
             {'type': 'RandomResize', 'sizes': (256, 320), **BILINEAR},
@@ -68,7 +69,7 @@ def load_all(load: Callable[[Path], Tensor], paths: list[Path]) -> list[Tensor]:
     return [load(path) for path in paths]
 
 
-def measure(case: str, paths: list[Path], rounds: int) -> dict[str, str]:
+def measure(case: str, paths: list[Path], rounds: int) -> Iterator[Row]:
     pyav, through_decord = (LabelledVideos(None, backend=name, **CASES[case]) for name in ('pyav', 'decord'))
     loads: dict[str, Callable[[Path], Tensor]] = {
         'plain': functools.partial(with_plain_decord, pyav),
@@ -81,27 +82,28 @@ def measure(case: str, paths: list[Path], rounds: int) -> dict[str, str]:
         for a, b, c in zip(*(run() for run in runs.values()), strict=True)
     )
     seconds = time_interleaved(runs, rounds)
-    return {
-        'Sample': case,
-        'Plain decord': f'{seconds["plain"] / len(paths) * 1e3:.0f} ms',
-        **{f'{name} / plain': f'{seconds[name] / seconds["plain"]:.2f}' for name in ('pyav', 'decord')},
-        'Same pixels': 'yes' if same else 'no',
-    }
+    plain = f'plain decord {duration(seconds["plain"] / len(paths))}'
+    for name in ('pyav', 'decord'):
+        title = f'{case}, {name}, speed{"" if same else " (the pixels differ)"}'
+        ours = duration(seconds[name] / len(paths))
+        yield figure(title, ours, plain, ratio=seconds['plain'] / seconds[name], at_least=1)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def parser() -> argparse.ArgumentParser:
+    parser = options(__doc__, rounds=15, cuda=False)
     parser.add_argument('videos', type=Path, nargs='*')
-    parser.add_argument('--rounds', type=int, default=15)
-    args = parser.parse_args()
+    return parser
+
+
+def figures(args: argparse.Namespace) -> Iterator[Row]:
     torch.set_num_threads(1)
     if hasattr(os, 'sched_setaffinity'):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
         paths = args.videos or [write_video(Path(folder, 'pan.mp4'))]
-        rows = [measure(case, paths, args.rounds) for case in CASES]
-    print(describe_machine(), markdown_table(rows), sep='\n\n')
+        for case in CASES:
+            yield from measure(case, paths, args.rounds)
 
 
 if __name__ == '__main__':
-    main()
+    show(parser(), figures)
