@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
         config.load_from.path = args.load_from  # Its allow_missing and strict still apply.
     elif args.load_from:
         config.load_from = args.load_from
+    if foreign and (args.load_from or isinstance(args.resume, str)):
+        foreign.translation.report.settle(['load_from'])
     first = os.environ.get('RANK', '0') == '0'
     if args.dry_run:
         from imoe.builder.plan import describe_run

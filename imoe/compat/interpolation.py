@@ -15,6 +15,7 @@ from omegaconf.grammar_visitor import GrammarVisitor
 
 from imoe.compat.arithmetic import bounded
 from imoe.compat.context import Context
+from imoe.compat.report import Mention
 from imoe.compat.table import Unresolved
 from imoe.errors import ConfigError, suggest
 
@@ -24,13 +25,13 @@ _DEEPEST = 30
 Location = tuple[str, ...]
 
 
-def resolve(values: dict[str, Any], context: Context) -> tuple[dict[str, Any], set[str]]:
-    """``values`` with every interpolation replaced, and the dotted keys that they mention.
+def resolve(values: dict[str, Any], context: Context) -> tuple[dict[str, Any], list[Mention]]:
+    """``values`` with every interpolation replaced, and which keys mention which.
 
     What cannot be worked out becomes ``Unresolved``, which is an error only under a key that has an effect.
     """
     resolver = _Resolver(values, context)
-    return resolver.value(values, ()), resolver.mentioned
+    return resolver.value(values, ()), resolver.mentions
 
 
 class _Unknown(Exception):
@@ -42,7 +43,7 @@ class _Resolver:
         self.values, self.context = values, context
         self.done: dict[Location, Any] = {}
         self.open: list[Location] = []
-        self.mentioned: set[str] = set()
+        self.mentions: list[Mention] = []
         self.substituted = self.parsed = 0
         self.functions: dict[str, Callable] = {
             'env': self.variable,
@@ -101,7 +102,7 @@ class _Resolver:
                 hint = suggest(name, items) if isinstance(items, dict) else ''
                 raise _Unknown(f'the file has no key {".".join(target)}. {hint}'.strip())
             found = items[name]
-        self.mentioned.add('.'.join(target))
+        self.mentions.append(Mention('.'.join(target), by='.'.join(at)))
         return self.counted(_known(self.value(found, target)))
 
     def call(self, name: str, args: tuple, args_str: tuple) -> Any:

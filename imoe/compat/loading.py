@@ -43,6 +43,7 @@ def load_either(
             )
         return native.load_config(path, overrides), None
     translation, file = translate_file(path, sets, world_size), Path(path).expanduser()
+    translation.report.settle(overrides)
     return make_config(translation.config, overrides, file, [file.resolve().parent, Path.cwd()]), translation
 
 

@@ -30,8 +30,8 @@ def parse_sets(sets: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def apply_set(document: Document, key: str, value: Any, table: Table) -> None:
-    """Set a key. As when the file is edited, the aliases of its anchor follow."""
+def apply_set(document: Document, key: str, value: Any, table: Table) -> Any:
+    """Set a key, and return what it held. As when the file is edited, the aliases of its anchor follow."""
     adding, key = key.startswith('+'), key.lstrip('+')
     old = _find(document.values, key)
     if old is _ABSENT and not adding and (hint := Keys(document.values, table).misspelt(key)):
@@ -45,6 +45,7 @@ def apply_set(document: Document, key: str, value: Any, table: Table) -> None:
     for target in sorted(copies):
         if _find(document.values, target) == old:  # Otherwise the copy has been given a value of its own.
             _put(document.values, target, copy.deepcopy(value))
+    return None if old is _ABSENT else old
 
 
 def _find(value: Any, key: str) -> Any:

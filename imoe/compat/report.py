@@ -1,5 +1,6 @@
 """What became of each key of a foreign file."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +24,13 @@ class Entry(NamedTuple):
     fixed: bool = False
 
 
+class Mention(NamedTuple):
+    """An interpolation under the key ``by`` that names ``key``."""
+
+    key: str
+    by: str
+
+
 @dataclass
 class Report:
     """The account of a translation.
@@ -32,12 +40,26 @@ class Report:
         assumptions: Sizes and the like that the file does not give.
         warnings: What is probably a mistake, and is translated as written.
         differences: Faults of the original that are not reproduced, and other departures from it.
+        settled_by: For an assumption, the native keys of which any one makes it needless.
     """
 
     entries: list[Entry] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
+    settled_by: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def assume(self, sentence: str, unless: tuple[str, ...] = ()) -> None:
+        """Note an assumption, which lapses if one of the native keys ``unless`` is overridden."""
+        if sentence not in self.assumptions:
+            self.assumptions.append(sentence)
+        self.settled_by[sentence] = unless
+
+    def settle(self, overridden: Collection[str]) -> None:
+        """Drop the assumptions that these native keys make needless."""
+        for sentence, keys in self.settled_by.items():
+            if sentence in self.assumptions and any(overlap(a, b) for a in keys for b in overridden):
+                self.assumptions.remove(sentence)
 
     def having(self, *statuses: Status) -> list[Entry]:
         return [entry for entry in self.entries if entry.status in statuses]
@@ -69,6 +91,11 @@ class Report:
             **{heading: [f'- {line}' for line in lines] for heading, lines in self.notes().items()},
         }
         return '\n\n'.join('\n  '.join([f'{title}:', *lines]) for title, lines in sections.items() if lines)
+
+
+def overlap(first: str, second: str) -> bool:
+    """Whether one of two dotted keys is the other, or lies in it."""
+    return f'{first}.'.startswith(f'{second}.') or f'{second}.'.startswith(f'{first}.')
 
 
 def _line(entry: Entry, remark: str) -> str:

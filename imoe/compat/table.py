@@ -5,8 +5,9 @@ section covers all that is in it. A key counts as mapped only if the translator 
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from imoe.arguments import check_value
@@ -67,12 +68,35 @@ def unsupported(because: str) -> Rule:
     return Rule('unsupported', because)
 
 
+def under(section: str, rules: Table | None = None, /, **more: Rule) -> dict[str, Rule]:
+    """Rules for the keys of a section, given by their names in it."""
+    return {f'{section}.{name}': rule for name, rule in {**(rules or {}), **more}.items()}
+
+
+def alike(names: str, rule: Rule) -> dict[str, Rule]:
+    """One rule for several names, with spaces between them."""
+    return dict.fromkeys(names.split(), rule)
+
+
+@dataclass
+class _Node:
+    """A key of a table, with the keys that lie in it."""
+
+    rule: Rule | None = None
+    inner: defaultdict[str, '_Node'] = field(default_factory=lambda: defaultdict(_Node))
+
+
 class Keys:
     """A composed document, seen through its table. ``keys['a.0.b']`` is the value or its default."""
 
     def __init__(self, document: Mapping[str, Any], table: Table) -> None:
         self._document, self._table = document, table
-        self._patterns = [(pattern.split('.'), rule) for pattern, rule in table.items()]
+        self._root = _Node()
+        for pattern, rule in table.items():
+            node = self._root
+            for name in pattern.split('.'):
+                node = node.inner[name]
+            node.rule = rule
         self._read: set[str] = set()
         self._ignored: dict[str, str] = {}
         self.report = Report()
@@ -177,23 +201,22 @@ class Keys:
         return next((why for name, why in self._ignored.items() if f'{key}.'.startswith(f'{name}.')), None)
 
     def _rule(self, key: str) -> Rule | None:
-        parts = key.split('.')
-        found = (
-            rule for pattern, rule in self._patterns if len(pattern) == len(parts) and _fits(pattern, parts)
-        )
-        return self._table.get(key) or next(found, None)
+        return next((node.rule for node in self._nodes(key) if node.rule), None)
 
     def _names_under(self, key: str) -> set[str]:
-        parts = key.split('.') if key else []
-        depth = len(parts)
-        return {
-            pattern[depth] for pattern, _ in self._patterns if len(pattern) > depth and _fits(pattern, parts)
-        }
+        return {name for node in self._nodes(key) for name in node.inner}
+
+    def _nodes(self, key: str) -> list[_Node]:
+        """Those that fit ``key``, with a name before a ``*``."""
+        nodes = [self._root]
+        for part in key.split('.') if key else ():
+            nodes = [node.inner[name] for node in nodes for name in (part, '*') if name in node.inner]
+        return nodes
 
     def _find(self, key: str) -> Any:
         value: Any = self._document
         for part in key.split('.'):
-            value = dict(_items(value)).get(part, REQUIRED)
+            value = (value if isinstance(value, dict) else dict(_items(value))).get(part, REQUIRED)
         return value
 
 
@@ -209,7 +232,3 @@ def _refuse_unresolved(value: Any, key: str) -> None:
         raise ConfigError(key, value.problem)
     for name, item in _items(value):
         _refuse_unresolved(item, f'{key}.{name}')
-
-
-def _fits(pattern: list[str], parts: list[str]) -> bool:
-    return all(wanted in ('*', part) for wanted, part in zip(pattern, parts, strict=False))

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,7 @@ from imoe.compat.context import Context
 from imoe.compat.groups import main_file_of, with_groups
 from imoe.compat.overrides import apply_set, parse_sets
 from imoe.compat.reader import Document, Repeated, read_yaml
-from imoe.compat.report import Entry, Report
+from imoe.compat.report import Entry, Mention, Report, overlap
 from imoe.compat.table import Keys
 from imoe.errors import ConfigError, UserError
 
@@ -37,14 +38,14 @@ class Composed(NamedTuple):
     """A file as its translator is given it.
 
     Attributes:
-        mentioned: The keys that an interpolation names.
+        mentions: What each interpolation names.
         overridden: The keys that ``--set`` gives.
     """
 
     translator: ModuleType
     values: dict[str, Any]
     warnings: list[str]
-    mentioned: set[str]
+    mentions: list[Mention]
     overridden: list[str]
 
 
@@ -67,17 +68,18 @@ def compose(path: Path, sets: Sequence[str], context: Context) -> Composed:
     if through == '_BASE_' and 'TASKS' not in document.values:
         raise UserError(f'{path}: is a base file, without TASKS. Give a config that names it in _BASE_.')
     overrides = {key: value for key, value in overrides.items() if key not in groups}
-    for key, value in overrides.items():
-        apply_set(document, key, value, translator.TABLE)
+    replaced = [apply_set(document, key, value, translator.TABLE) for key, value in overrides.items()]
     values = _settle_repeats(document, Keys({}, translator.TABLE))
-    mentioned: set[str] = set()
+    mentions: list[Mention] = []
     if through == '_BASE_':
         values = map_leaves(values, lambda _, value: python_literal(value))
     elif through == 'defaults':
         from imoe.compat.interpolation import resolve  # OmegaConf takes a while to import.
 
-        values, mentioned = resolve(values, context)
-    return Composed(translator, values, document.warnings, mentioned, [key.lstrip('+') for key in overrides])
+        values, mentions = resolve(values, context)
+        # A key of the user's own does not become a mistake because --set has replaced its mention.
+        mentions += [Mention(key, by='--set') for key in re.findall(r'\$\{([\w.]+)\}', repr(replaced))]
+    return Composed(translator, values, document.warnings, mentions, [key.lstrip('+') for key in overrides])
 
 
 def translate(composed: Composed, context: Context, name: str) -> Translation:
@@ -101,9 +103,8 @@ def translate(composed: Composed, context: Context, name: str) -> Translation:
         lines = [f'imoe cannot run this {translator.NAME} config:', *map(_line, refused)]
         raise ConfigError(name, '\n'.join(lines))
     for key in composed.overridden:
-        entries = [entry for entry in report.entries if _overlap(entry.key, key)]
-        used = any(_overlap(key, other) for other in composed.mentioned)
-        if entries and not used and all(entry.status == 'without effect' for entry in entries):
+        entries = [entry for entry in report.entries if overlap(entry.key, key)]
+        if entries and all(entry.status == 'without effect' for entry in entries):
             report.warnings.append(f'--set {key} has no effect: {entries[0].detail.rstrip(".")}.')
     return Translation(config, report, translator.NAME)
 
@@ -158,18 +159,35 @@ def _settle_repeats(document: Document, keys: Keys) -> dict[str, Any]:
 
 
 def _account(keys: Keys, composed: Composed) -> Report:
-    """A key of the user's own is no mistake if an interpolation reads it."""
+    """A key that an interpolation names has the effect of the key that names it, and is never unknown."""
     report = keys.account()
-    for index, entry in enumerate(report.entries):
-        if entry.status == 'unknown' and any(_overlap(entry.key, key) for key in composed.mentioned):
-            detail = 'a helper, which acts only through the keys that mention it'
-            report.entries[index] = entry._replace(status='without effect', detail=detail)
+    entries, mapped = report.entries, report.having('mapped')
+    idle = [
+        index
+        for index, entry in enumerate(entries)
+        if entry.status in ('unknown', 'without effect')
+        and any(overlap(entry.key, mention.key) for mention in composed.mentions)
+    ]
+    for index in idle:
+        entry = entries[index]
+        if reader := _mapped_reader(entry.key, composed.mentions, mapped):
+            entries[index] = entry._replace(status='mapped', detail=f'{reader.detail}, through {reader.key}')
+        elif entry.status == 'unknown':
+            detail = 'no key with an effect mentions it'
+            entries[index] = entry._replace(status='without effect', detail=detail)
     return report
 
 
-def _overlap(first: str, second: str) -> bool:
-    """Whether one of two dotted keys is the other, or lies in it."""
-    return f'{first}.'.startswith(f'{second}.') or f'{second}.'.startswith(f'{first}.')
+def _mapped_reader(key: str, mentions: Sequence[Mention], mapped: Sequence[Entry]) -> Entry | None:
+    """The nearest of the ``mapped`` keys whose value comes from ``key``, directly or by way of others."""
+    reached = [key]
+    for source in reached:
+        for mention in mentions:
+            if overlap(source, mention.key) and mention.by not in reached:
+                if reader := next((entry for entry in mapped if overlap(entry.key, mention.by)), None):
+                    return reader
+                reached.append(mention.by)
+    return None
 
 
 def _line(entry: Entry) -> str:

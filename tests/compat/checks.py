@@ -1,6 +1,7 @@
 """What must hold for every translator."""
 
 import copy
+import json
 import os
 from pathlib import Path
 
@@ -46,7 +47,11 @@ def assert_every_mapped_key_matters(path, sets=(), alternatives=None, world_size
         outcomes = []
         for value in given or other_values(entry.value):
             try:
-                config = translate(copy_of(composed, entry.key, value), context, 'file').config
+                if ', through ' in entry.detail:  # It acts while the file is composed.
+                    changed = compose(Path(path), [*sets, f'{entry.key}={json.dumps(value)}'], context)
+                else:
+                    changed = copy_of(composed, entry.key, value)
+                config = translate(changed, context, 'file').config
             except UserError as error:
                 if (entry.fixed or given) and entry.key in str(error):
                     break

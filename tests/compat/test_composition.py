@@ -231,6 +231,19 @@ def test_bad_sets(toy, files, option, message):
         translate_file(files(a='lr: 1.0\ndead: {colour: 1}\nTASKS: [SIZE: 1]'), [option])
 
 
+def test_a_key_has_the_effect_of_those_that_mention_it(toy, files):
+    path = files(a='lr: 1.0\nn: 2\ndead: ${n}\nnet: {width: "${dead}"}\nspare: 3\naside: ${spare}')
+    with refusal('aside: unknown key'):
+        translate_file(path)
+    path = files(a='lr: 1.0\nn: 2\nm: ${n}\nnet: {width: "${m}"}\nspare: 3\ndead: ${spare}')
+    report = translate_file(path, ['n=4', 'spare=4']).report
+    details = {entry.key: entry.detail for entry in report.having('mapped')}
+    assert details['n'] == details['m'] == 'width, through net.width'
+    assert report.warnings == ['--set spare has no effect: no key with an effect mentions it.']
+    assert translate_file(path, ['m=5']).config['net.width'] == 5
+    assert_every_mapped_key_matters(path)
+
+
 def test_setting_a_key_without_effect_warns(toy, files):
     report = translate_file(files(a='lr: 1.0'), ['dead=1', 'lr=2.0']).report
     assert report.warnings == ['--set dead has no effect: nothing reads it.']

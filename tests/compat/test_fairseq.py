@@ -129,6 +129,11 @@ def test_an_assumed_vocabulary_that_is_too_large_does_not_pass_in_silence(small,
     assert 'is 50265, but train_data has only 41' in caplog.text
 
 
+def test_a_vocabulary_that_is_given_is_not_assumed(small, capsys):
+    assert not main(['train', str(small), '--dry-run', '--cfg-options', 'model.vocab_size=99'])
+    assert '50,265' not in capsys.readouterr().out
+
+
 def test_the_files_batch_is_kept_on_fewer_processes(small):
     config, report, _ = translate_file(small, [f'{WORLD}=8', 'common.fp16=true'], world_size=2)
     assert config['train_data']['global_batch_size'] == 48

@@ -128,6 +128,7 @@ def test_tokens_and_matrices_decay_but_no_vector(small):
         (['micro_batch_interleave_num=2'], dict(gradient_accumulation_steps=2)),
         (['runner_wrapper.use_clip_grad=true'], dict(optimizer_config=dict(grad_clip=dict(max_norm=1)))),
         (['recompute_config.recompute=true'], dict(recompute=True)),
+        (['context.max_device_memory=31GB', 'context.ascend_config={a: 1}'], dict(model_device=None)),
         (['context.device_target=CPU'], dict(model_device='cpu')),
         (
             ['train_dataset.repeat=2', 'lr_schedule.warmup_epochs=1'],
@@ -178,6 +179,7 @@ def test_a_feature_that_the_original_ignores_is_a_warning(small, key):
     [
         ['model.arch.type=ViTForImageClassification'],
         ['run_mode=predict'],
+        ['context.device_targt=CPU'],
         ['load_checkpoint=mae.ckpt'],
         ['resume_training=true'],
         ['remote_save_url=bucket/run'],

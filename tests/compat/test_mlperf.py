@@ -120,6 +120,13 @@ def test_the_original_means_pre_trained_weights_and_streamed_c4(original):
     )
 
 
+def test_keys_that_act_through_an_interpolation_are_mapped(original):
+    indirect = {'exp_name', 'output_dir', 'per_device_train_batch_size', 'per_device_eval_batch_size'}
+    assert indirect <= {entry.key for entry in translate_file(original).report.having('mapped')}
+    report = translate_file(original, ['run_dir=here', 'exp_name=other']).report
+    assert report.warnings == ['--set exp_name has no effect: run_dir is given, and does not mention it.']
+
+
 def test_the_rates_are_nemos(small, golden_dir):
     for case in json.loads((golden_dir / 'imix_solver.json').read_text())['mlperf_sched_cases']:
         sets = [f'+sched.{key}={value}' for key, value in ({'warmup_steps': 'null'} | case['sched']).items()]

@@ -1,6 +1,5 @@
 """Uni-Perceiver's YAML files become the native configs that they mean."""
 
-import functools
 import json
 
 import pytest
@@ -11,8 +10,6 @@ from safetensors.torch import load_file
 from imoe.builder.plan import describe_run
 from imoe.cli import main
 from imoe.compat import translate_file
-from imoe.compat.table import Keys
-from imoe.compat.uni_perceiver import TABLE
 from imoe.errors import UserError
 from imoe.models.uni_perceiver import upstream
 from imoe.registry import MODELS
@@ -150,10 +147,7 @@ def test_the_dense_count(shipped):
 
 
 @pytest.mark.parametrize('name', [*SHIPPED[:-1], pytest.param(SIXTEEN, marks=pytest.mark.slow)])
-def test_every_mapped_key_matters(shipped, name, monkeypatch):
-    for method in ('_rule', '_names_under'):  # Hundreds of translations search the same long table.
-        search = functools.cache(functools.partial(getattr(Keys, method), Keys({}, TABLE)))
-        monkeypatch.setattr(Keys, method, staticmethod(search))
+def test_every_mapped_key_matters(shipped, name):
     generates = {'TASKS.*.INFERENCE.GENERATION_MODE': 'caption' not in name}
     assert_every_mapped_key_matters(shipped / name, alternatives=ALTERNATIVES | generates)
 
@@ -275,6 +269,14 @@ def test_settings(own, sets, key, wanted):
     assert found == wanted
     assert len(set(counts(translation))) == 1
     describe_run(translation.config, 4)
+
+
+@pytest.mark.parametrize(
+    'options', [[], ['--load-from', 'a.pth'], ['--cfg-options', 'load_from=a.pth'], ['--resume', 'iter_2']]
+)
+def test_weights_are_said_to_be_random_only_if_they_are(own, options, capsys):
+    assert main(['train', str(own), '--dry-run', *options]) == 0
+    assert ('start at random' in capsys.readouterr().out) == (not options)
 
 
 def test_data_path_and_a_local_tokenizer(own, tmp_path, monkeypatch):

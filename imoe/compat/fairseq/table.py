@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
-from imoe.compat.table import REQUIRED, Rule, Table, mapped, no_effect, only
+from imoe.compat.table import REQUIRED, Rule, Table, mapped, no_effect, only, under
 
 TEXT = 'model.modalities.text'
 
@@ -42,10 +42,6 @@ MODEL_KEYS: dict[str, tuple[str, Any, Any, Any]] = {
 }
 
 
-def _under(section: str, **rules: Rule) -> dict[str, Rule]:
-    return {f'{section}.{name}': rule for name, rule in rules.items()}
-
-
 _filled = satisfies(bool, 'a list of one or more')
 _Rates = NonNegativeFloat | Annotated[Sequence[NonNegativeFloat], _filled]
 _Counts = PositiveInt | Annotated[Sequence[PositiveInt], _filled]
@@ -60,7 +56,7 @@ _ONE_PERIOD = "the cosine has one period, of the run's length"
 
 _MODEL = {
     **{key: mapped(kind, default, f'model.{to}') for key, (to, kind, default, _) in MODEL_KEYS.items()},
-    **_under(
+    **under(
         'model',
         _name=only('data2vec_multi', because='the model is Data2VecText', default=None),
         supported_modality=only('TEXT', because='imoe has data2vec 2.0 for text only', default=None),
@@ -79,7 +75,7 @@ _MODEL = {
         instance_norm_targets=mapped(bool, False, 'model.targets.final_norms'),
         decoder_group=mapped(bool, False, 'optimizer.groups', 'the optimizer is not composite'),
     ),
-    **_under(
+    **under(
         TEXT,
         mask_length=only(1, because='single tokens are hidden, never spans', default=5),
         prenet_depth=only(0, because='all blocks are shared ones', default=4),
@@ -90,7 +86,7 @@ _MODEL = {
 }
 
 _DATA = {
-    **_under(
+    **under(
         'task',
         _name=only('masked_lm', because='the data set is TextBlocks', default=None),
         data=mapped(str, REQUIRED, 'train_data.dataset.files, model.vocab_size'),
@@ -106,7 +102,7 @@ _DATA = {
         random_token_prob=_MODEL_MASKS,
         leave_unmasked_prob=_MODEL_MASKS,
     ),
-    **_under(
+    **under(
         'dataset',
         batch_size=mapped(PositiveInt, REQUIRED, 'train_data.batch_size'),
         max_tokens=only(None, because='a batch has a fixed number of rows: give dataset.batch_size instead'),
@@ -120,7 +116,7 @@ _DATA = {
         ignore_unused_valid_subsets=no_effect('other splits in the folder are never an error'),
         skip_invalid_size_inputs_valid_test=no_effect('a line that fits no row is always left out'),
     ),
-    **_under(
+    **under(
         'distributed_training',
         distributed_world_size=mapped(PositiveInt | None, None, 'train_data.global_batch_size'),
         ddp_backend=no_effect("imoe uses torch's DDP, unless its own parallel says otherwise"),
@@ -129,7 +125,7 @@ _DATA = {
 
 
 def _adam(section: str) -> dict[str, Rule]:
-    return _under(
+    return under(
         section,
         adam_betas=mapped(str | Sequence[float], (0.9, 0.999), 'optimizer.betas'),
         adam_eps=mapped(PositiveFloat, 1e-8, 'optimizer.eps'),
@@ -138,7 +134,7 @@ def _adam(section: str) -> dict[str, Rule]:
 
 
 def _cosine(section: str) -> dict[str, Rule]:
-    return _under(
+    return under(
         section,
         warmup_updates=mapped(NonNegativeInt, 0, 'lr_config.warmup_updates'),
         min_lr=mapped(NonNegativeFloat, 0, 'lr_config.min_lr'),
@@ -154,7 +150,7 @@ _OPTIMIZER = only('adam', 'composite', because='the optimizer is FairseqAdam')
 _POLICY = only('cosine', 'pass_through', because='the policy is FairseqCosine')
 
 _SOLVER = {
-    **_under(
+    **under(
         'optimization',
         max_update=mapped(PositiveInt, REQUIRED, 'total_iters'),
         max_epoch=only(0, because='the run goes by updates, not by epochs'),
@@ -178,7 +174,7 @@ _SOLVER = {
 }
 
 _RUNTIME = {
-    **_under(
+    **under(
         'common',
         seed=mapped(NonNegativeInt, 1, 'seed'),
         cpu=mapped(bool, False, 'model_device'),
@@ -193,7 +189,7 @@ _RUNTIME = {
         tensorboard_logdir=mapped(str | None, None, 'log_config.tensorboard, in the work directory'),
         user_dir=no_effect('data2vec is built in, and a YAML file imports no code'),
     ),
-    **_under(
+    **under(
         'checkpoint',
         save_dir=mapped(str | None, None, 'work_dir'),
         finetune_from_model=mapped(str | None, None, 'load_from'),

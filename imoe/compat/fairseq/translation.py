@@ -56,9 +56,10 @@ def _vocab_size(keys: Keys, context: Context, folder: str) -> int:
     """Four implicit symbols, those of the dictionary, and ``<mask>`` unless it is among them."""
     content = context.read(f'{folder}/dict.txt')
     if content is None:
-        keys.report.assumptions.append(
+        keys.report.assume(
             f"{folder}/dict.txt is not on this machine, so the vocabulary is taken to be RoBERTa's "
-            f'{_ROBERTA_VOCABULARY:,} tokens (model.vocab_size).'
+            f'{_ROBERTA_VOCABULARY:,} tokens (model.vocab_size).',
+            unless=('model.vocab_size',),
         )
         return _ROBERTA_VOCABULARY
     # Only lines are counted here. The data set checks them.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
-from imoe.compat.table import REQUIRED, Rule, Table, mapped, no_effect, only
+from imoe.compat.table import REQUIRED, Table, alike, mapped, no_effect, only, under
 
 _Length = Annotated[int, satisfies(lambda n: n == -1 or n >= 1, 'an integer of 1 or more, or -1')]
 _three = satisfies(lambda values: len(values) == 3, 'three numbers')
@@ -34,11 +34,8 @@ MODEL_KEYS: dict[str, tuple[str, Any, Any]] = {
 SAVERS = ('CheckpointMointor', 'CheckpointMonitor')  # The first is how the original spells it.
 
 
-def _under(section: str, **rules: Rule) -> dict[str, Rule]:
-    return {f'{section}.{name}': rule for name, rule in rules.items()}
-
-
 _COMPILER = no_effect("a setting of MindSpore's compiler")
+_ASCEND = no_effect("tunes MindSpore's runtime on Ascend")
 _LOADER = no_effect("tunes MindSpore's data pipeline")
 _DEAD = no_effect('the original does not use it for MAE')
 _ANY_LAYOUT = no_effect('a checkpoint opens in any layout')
@@ -51,7 +48,7 @@ _MODEL = {
     'trainer.type': only('masked_image_modeling', because='only the pre-training of MAE is translated'),
     'trainer.model_name': no_effect("only finds one of the original's default configs"),
     'model.arch.type': only('ViTMAEForPreTraining', because='the model is MAE'),
-    **_under(
+    **under(
         'model.model_config',
         type=only('ViTMAEConfig', because='the model is MAE'),
         num_channels=only(3, because='pictures are read as RGB'),
@@ -61,7 +58,7 @@ _MODEL = {
         ),
         **{name: mapped(kind, default, f'model.{to}') for name, (to, kind, default) in MODEL_KEYS.items()},
     ),
-    **_under(
+    **under(
         'moe_config',
         expert_num=_DEAD,
         capacity_factor=_DEAD,
@@ -73,7 +70,7 @@ _MODEL = {
 
 _DATA = {
     'train_dataset': mapped(dict, REQUIRED, 'train_data'),
-    **_under(
+    **under(
         'train_dataset',
         seed=no_effect('the top-level seed replaces it'),
         batch_size=no_effect('runner_config.batch_size replaces it'),
@@ -87,14 +84,14 @@ _DATA = {
         numa_enable=_LOADER,
         prefetch_size=_LOADER,
     ),
-    **_under(
+    **under(
         'train_dataset.data_loader',
         type=only('ImageFolderDataset', because='pictures are read from a folder'),
         dataset_dir=mapped(str, REQUIRED, 'train_data.dataset.files'),
         shuffle=mapped(bool, True, 'train_data.shuffle'),
         num_parallel_workers=no_effect('the workers that transform also read'),
     ),
-    **_under(
+    **under(
         'train_dataset.transforms.*',
         type=only(
             'RandomCropDecodeResize',
@@ -118,7 +115,7 @@ _DATA = {
             Annotated[Sequence[PositiveFloat], _three], REQUIRED, 'train_data.dataset.std', _OTHER_TYPE
         ),
     ),
-    **_under(
+    **under(
         'train_dataset.mask_policy',
         type=only('MaeMask', because='single patches are hidden at random'),
         input_size=mapped(PositiveInt, REQUIRED, 'model.image_size, as model_config must say too'),
@@ -132,7 +129,7 @@ _DATA = {
 }
 
 _SOLVER = {
-    **_under(
+    **under(
         'optimizer',
         type=only('adamw', 'AdamWeightDecay', because='the optimizer is Adam without bias correction'),
         beta1=mapped(Fraction, 0.9, 'optimizer.betas'),
@@ -140,7 +137,7 @@ _SOLVER = {
         eps=mapped(PositiveFloat, 1e-6, 'optimizer.eps'),
         weight_decay=mapped(NonNegativeFloat, 0, 'optimizer.weight_decay'),
     ),
-    **_under(
+    **under(
         'lr_schedule',
         type=only('cosine', because='the policy is MindFormersCosine'),
         learning_rate=mapped(NonNegativeFloat, REQUIRED, 'optimizer.lr'),
@@ -157,14 +154,14 @@ _SOLVER = {
     'lr_scale_factor': mapped(PositiveInt, REQUIRED, 'auto_scale_lr.base_batch_size', 'lr_scale is off'),
     'layer_scale': _DEAD,
     'layer_decay': _DEAD,
-    **_under(
+    **under(
         'runner_wrapper',
         type=only('MFTrainOneStepCell', because='a step scales the loss, and is skipped on overflow'),
         use_clip_grad=mapped(bool, False, 'optimizer_config.grad_clip'),
         max_grad_norm=mapped(PositiveFloat, 1.0, 'optimizer_config.grad_clip', 'use_clip_grad is off'),
         scale_sense=mapped(PositiveFloat | dict, 1, 'fp16.loss_scale'),
     ),
-    **_under(
+    **under(
         'runner_wrapper.scale_sense',
         type=only('FixedLossScaleUpdateCell', because='the loss scale is fixed'),
         loss_scale_value=mapped(PositiveFloat, REQUIRED, 'fp16.loss_scale'),
@@ -183,7 +180,7 @@ _RUNTIME = {
     'remote_save_url': mapped(
         str | None, None, 'checkpoint_config.mirror', 'it needs to be a URL, with ObsMonitor in callbacks'
     ),
-    **_under(
+    **under(
         'runner_config',
         epochs=mapped(PositiveInt, REQUIRED, 'total_epochs'),
         batch_size=mapped(PositiveInt, REQUIRED, 'train_data.batch_size'),
@@ -191,15 +188,15 @@ _RUNTIME = {
         sink_mode=mapped(bool, False, 'log_config.period', 'profile turns it off'),
         sink_size=mapped(_Length, -1, 'log_config.period', 'sink_mode is off, or profile is on'),
     ),
-    **_under(
+    **under(
         'context',
+        alike('enable_graph_kernel graph_kernel_flags max_call_depth save_graphs save_graphs_path', _COMPILER)
+        | alike('jit_config enable_compile_cache compile_cache_path memory_optimize_level', _COMPILER)
+        | alike('max_device_memory variable_memory_max_size mempool_block_size', _ASCEND)
+        | alike('ascend_config runtime_num_threads affinity_cpu_list', _ASCEND),
         mode=no_effect("MindSpore's graph or eager mode; imoe's nearest is compile=True"),
         device_target=mapped(str, 'Ascend', 'model_device', 'imoe uses a GPU if there is one'),
         device_id=no_effect('CUDA_VISIBLE_DEVICES chooses the device'),
-        enable_graph_kernel=_COMPILER,
-        graph_kernel_flags=_COMPILER,
-        max_call_depth=_COMPILER,
-        save_graphs=_COMPILER,
     ),
     'profile': mapped(bool, False, 'ProfilerHook'),
     'profile_start_step': mapped(
@@ -209,7 +206,7 @@ _RUNTIME = {
     'init_start_profile': mapped(bool, False, 'ProfilerHook.start', _NOT_PROFILING),
     'profile_memory': mapped(bool, True, 'ProfilerHook.profile_memory', _NOT_PROFILING),
     'profile_communication': no_effect('a trace always has the collectives'),
-    **_under(
+    **under(
         'callbacks.*',
         type=only(
             'MFLossMonitor',
@@ -228,7 +225,7 @@ _RUNTIME = {
 
 _PARALLEL = {
     'use_parallel': mapped(bool, False, 'parallel', _BY_LAUNCH),
-    **_under(
+    **under(
         'parallel',
         parallel_mode=only(0, 1, 2, because='mode 3 needs a model that is sharded by hand'),
         gradients_mean=only(True, because='gradients are averaged over the ranks'),
@@ -238,7 +235,7 @@ _PARALLEL = {
         search_mode=_COMPILER,
         strategy_ckpt_save_file=_ANY_LAYOUT,
     ),
-    **_under(
+    **under(
         'parallel_config',
         data_parallel=mapped(
             PositiveInt, 1, 'train_data.global_batch_size', 'it counts only with full_batch, in mode 1 or 2'
@@ -247,10 +244,11 @@ _PARALLEL = {
         pipeline_stage=only(1, because='MAE has no pipeline stages'),
         micro_batch_num=only(1, because='MAE has no pipeline stages'),
         expert_parallel=_DEAD,
+        vocab_emb_dp=no_effect('MAE has no vocabulary'),
         gradient_aggregation_group=_DEAD,
     ),
     'micro_batch_interleave_num': mapped(PositiveInt, 1, 'gradient_accumulation_steps'),
-    **_under(
+    **under(
         'recompute_config',
         recompute=mapped(bool, False, 'recompute'),
         parallel_optimizer_comm_recompute=_DEAD,

@@ -10,10 +10,10 @@ _Step = Annotated[int, satisfies(lambda n: n >= -1, 'an integer of 0 or more, or
 _Length = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')]
 
 _DEAD = no_effect('the original never uses it')
-_NOT_IN_RUN_DIR = 'it acts only through run_dir'
+_NOT_IN_RUN_DIR = 'run_dir is given, and does not mention it'
 _C4_ONLY = 'only c4_mlperf uses it'
 _HOLD_ONLY = 'only WarmupHoldPolicy uses it'
-_GLOBAL_WINS = 'it acts only through the global batch size'
+_GLOBAL_WINS = 'the global batch size is given, and does not mention it'
 
 TABLE: Table = {
     'exp_name': mapped(str | int, 'moe_trial', 'work_dir', _NOT_IN_RUN_DIR),

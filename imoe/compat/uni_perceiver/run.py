@@ -93,7 +93,8 @@ def _start(top: Scope) -> dict[str, Any]:
         )
     else:
         top.assume(
-            'The file names no weights, so they start at random. Give them by --set MODEL.WEIGHTS=PATH.'
+            'The file names no weights, so they start at random. Give them by --set MODEL.WEIGHTS=PATH.',
+            unless=('load_from', 'resume_from'),
         )
     return changed(
         dict(

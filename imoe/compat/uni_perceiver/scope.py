@@ -34,8 +34,8 @@ class Scope:
     def refuse(self, name: str, because: str) -> NoReturn:
         self.keys.refuse(self.key(name), because)
 
-    def assume(self, sentence: str) -> None:
-        _add(self.keys.report.assumptions, sentence)
+    def assume(self, sentence: str, unless: tuple[str, ...] = ()) -> None:
+        self.keys.report.assume(sentence, unless)
 
     def warn(self, sentence: str) -> None:
         _add(self.keys.report.warnings, sentence)

@@ -97,7 +97,8 @@ def _loss_scale(top: Scope) -> dict[str, Any] | None:
     if not top['SOLVER.AMP_FP16']:
         return None
     top.differ(
-        'A loss scale below MIN_LOSS_SCLE does not grow faster, as it does late in a run of the original.'
+        'The loss scale always waits LOSS_SCALE_WINDOW updates to grow. Past update 5000, the original waits '
+        'only 5 while it is below MIN_LOSS_SCLE.'
     )
     return changed(
         dict(init_scale=8192, growth_interval=top['SOLVER.LOSS_SCALE_WINDOW']), growth_interval=2000

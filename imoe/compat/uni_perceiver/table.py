@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
-from imoe.compat.table import REQUIRED, Rule, Table, mapped, no_effect, only
+from imoe.compat.table import REQUIRED, Rule, Table, alike, mapped, no_effect, only, under
 
 TEMPERATURES = (
     *('img_cls', 'video_cls', 'text_mlm', 'text_caption', 'caption', 'mlm', 'retrieve'),
@@ -33,14 +33,6 @@ _WIDTH = mapped(PositiveInt, None, 'model.hidden_size')
 _BETAS = Annotated[list[Fraction], satisfies(lambda betas: len(betas) == 2, 'two numbers')]
 
 
-def _under(section: str, rules: Table | None = None, **more: Rule) -> dict[str, Rule]:
-    return {f'{section}.{name}': rule for name, rule in {**(rules or {}), **more}.items()}
-
-
-def _all(names: str, rule: Rule) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), rule)
-
-
 def _named(name: str) -> Rule:
     return only(name, because=f'imoe has only {name}')
 
@@ -54,7 +46,7 @@ def _plain(what: str) -> dict[str, Rule]:
 
 # What a task reads from its own entry, or else from the top level.
 _TASK = {
-    **_under(
+    **under(
         'DATASETS',
         TRAIN=mapped(str, '', f'train_data: {_DATASET}'),
         VAL=mapped(str, '', f'val_data: {_DATASET}'),
@@ -64,12 +56,12 @@ _TASK = {
         TARGET_SET=mapped(list[str], [], "the task's candidates", "retrieval reads the batch's captions"),
         VERSION=mapped(Literal['v1', 'v2'], 'v1', 'dataset.files'),
     ),
-    **_under(
+    **under(
         'DATALOADER',
-        _all('SEQ_PER_SAMPLE MIN_SEQ_PER_SAMPLE RANDOM_MASK ONE_STREAM CACHE_ORIGIN_IMAGE TASK_TYPE', _DEAD)
-        | _all('AS_NUMPY_AS_POSSIBLE CLASS_NAME_FILE CIRCULAR_CACHE_MODE PADDING_TO_MAX', _DEAD)
-        | _all('CACHE_MODE SAMPLER', _MEMORY)
-        | _all('DO_AS_GEN SINGLE_CLASS MAX_FEAT_NUM', _VQA),
+        alike('SEQ_PER_SAMPLE MIN_SEQ_PER_SAMPLE RANDOM_MASK ONE_STREAM CACHE_ORIGIN_IMAGE TASK_TYPE', _DEAD)
+        | alike('AS_NUMPY_AS_POSSIBLE CLASS_NAME_FILE CIRCULAR_CACHE_MODE PADDING_TO_MAX', _DEAD)
+        | alike('CACHE_MODE SAMPLER', _MEMORY)
+        | alike('DO_AS_GEN SINGLE_CLASS MAX_FEAT_NUM', _VQA),
         USE_WEIGHTED_SAMPLER=_DEAD,
         UNIFIED_DATASET=only(True, because='the original aborts without it'),
         TRAIN_BATCH_SIZE=mapped(PositiveInt, 64, 'train_data: batch_size, for each process'),
@@ -101,14 +93,14 @@ _TASK = {
         MIXUP_MODE=mapped(str, '', 'dataset.mixup.mode', _NO_MIXING),
         MIXUP_LABEL_SMOOTHING=mapped(Fraction, 0.0, "the task's label_smoothing", _NO_MIXING),
     ),
-    **_under(
+    **under(
         'MODEL',
         MAX_SEQ_LEN=mapped(int, REQUIRED, "the task's max_length", 'the task has no text in its input'),
         EVAL_MAX_SEQ_LEN=mapped(PositiveInt, None, "the task's max_steps", 'the task writes no captions'),
         TEMP_NAME=mapped(str, 'logit_scale_downstream', "the task's temperature"),
         LABELS_NUM=no_effect('the classes are counted in the candidate file'),
     ),
-    **_under(
+    **under(
         'LOSSES',
         NAMES=mapped(list[str], REQUIRED, "the form of the task's loss", 'the task is not trained'),
         LOSS_WEIGHT=mapped(PositiveFloat | None, None, "the task's loss_weight", 'the task is not trained'),
@@ -116,16 +108,16 @@ _TASK = {
         REDUCTION=only('mean', because='losses are means'),
         LOSS_FP32=_ROUNDING,
     ),
-    **_under(
+    **under(
         'DECODE_STRATEGY',
         NAME=_named('CaptionBeamSearcherV3'),
         BEAM_SIZE=mapped(PositiveInt, None, "the task's beam_size", 'the task writes no captions'),
         LEN_PENALTY=mapped(NonNegativeFloat, 0, "the task's length_penalty", 'the task writes no captions'),
     ),
-    **_under(
+    **under(
         'INFERENCE',
-        _all('ID_KEY VALUE', no_effect('no file of predictions is written'))
-        | _all('VAL_ANNFILE TEST_ANNFILE', no_effect('the answers are those of the evaluated data set')),
+        alike('ID_KEY VALUE', no_effect('no file of predictions is written'))
+        | alike('VAL_ANNFILE TEST_ANNFILE', no_effect('the answers are those of the evaluated data set')),
         NAME=no_effect("the metrics follow from the task's type and data set"),
         EVAL_BS=no_effect('recall counts every query, however many there are'),
         VOCAB=only('CLIP', because='the original has no other tokenizer'),
@@ -136,8 +128,8 @@ _TASK = {
 }
 
 _MODEL = {
-    **_all('DECODER DECODER_DIM CLS_TOKEN QUEUE_LEN MAX_LABEL_LEN VISUAL_EMBED IN_TUNING', _DEAD),
-    **_all('GATE_FP32 TAG_TRANSFORM_FP32 LAYER_SCALE_FP32', _ROUNDING),
+    **alike('DECODER DECODER_DIM CLS_TOKEN QUEUE_LEN MAX_LABEL_LEN VISUAL_EMBED IN_TUNING', _DEAD),
+    **alike('GATE_FP32 TAG_TRANSFORM_FP32 LAYER_SCALE_FP32', _ROUNDING),
     'CHECKPOINT_FILETER': _DEAD,
     'META_ARCHITECTURE': _named('MultiTaskTransformerEncoder'),
     'ENCODER': _named('UnifiedBertEncoder'),
@@ -171,7 +163,7 @@ _MODEL = {
     'PROMPT_PARAM': mapped(list[str], [], 'optimizer.trainable', 'PROMPT is off'),
     'FC_PROMPT': mapped(bool, False, 'model.prompts.fc'),
     'FC_PROMPT_OUT': mapped(int, -1, 'model.prompts.fc', _NO_PROMPT),
-    **_under(
+    **under(
         'TOKEN_EMBED',
         _plain('embeddings'),
         NAME=_named('TokenBaseEmbedding'),
@@ -181,9 +173,9 @@ _MODEL = {
         POSITION_MAX_LEN=mapped(PositiveInt, 512, 'model.max_text_length'),
         TYPE_VOCAB_SIZE=only(2, because='text always has its type vector'),
     ),
-    **_under(
+    **under(
         'VIDEO_EMBED',
-        _plain('embeddings') | _all('PATCH_SIZE_S USE_VISUAL_TOKENIZER USE_VISUAL_POS', _DEAD),
+        _plain('embeddings') | alike('PATCH_SIZE_S USE_VISUAL_TOKENIZER USE_VISUAL_POS', _DEAD),
         POSITION=_DEAD,
         MAX_LENGTH=_DEAD,
         NAME=_named('VideoBaseEmbedding'),
@@ -197,9 +189,9 @@ _MODEL = {
         POS_RANDOM=mapped(bool, True, 'model.random_time_offset'),
         ADD_TYPE_EMBED=mapped(bool, False, 'model.visual_type'),
     ),
-    **_under(
+    **under(
         'BERT',
-        _all('NORMALIZE_DECISION INTERMEDIATE_DROP FFN_DROPOUT_PROB ATTENTION_PROBS_DROPOUT_PROB', _DEAD),
+        alike('NORMALIZE_DECISION INTERMEDIATE_DROP FFN_DROPOUT_PROB ATTENTION_PROBS_DROPOUT_PROB', _DEAD),
         NUM_GENERATION_LAYERS=_DEAD,
         SCALE_MULTI_BEFORE=_ROUNDING,
         UNIFY_QKV=only(True, because='the original aborts without it'),
@@ -212,9 +204,9 @@ _MODEL = {
         DROP_PATH_PROB=mapped(Fraction, 0.0, 'model.drop_path'),
         DROP_PATH_PROB_FIXED=mapped(bool, False, 'model.drop_path_rises', 'DROP_PATH_PROB is 0'),
     ),
-    **_under(
+    **under(
         'PROMPT_EMBED',
-        _plain('prompts') | _all('WITH_POS', _DEAD),
+        _plain('prompts') | alike('WITH_POS', _DEAD),
         NAME=only('PrefixPromptEmbedding', because='imoe has no other prompts'),
         ELU_ALPHA=no_effect('prompts have no activation'),
         USE_NORM=only(False, because='prompts have no norm'),
@@ -235,8 +227,8 @@ _MODEL = {
 }
 
 _MOE = {
-    **_all('CAPACITY_FACTOR EVAL_MIN_CAPACITY MIN_CAPACITY BATCH_PRIO USE_TUTEL EP_WORLD_SIZE', _DEAD),
-    **_all('MOE_PARAM_GROUP SA_LINEAR_OUT_MOE', _DEAD),
+    **alike('CAPACITY_FACTOR EVAL_MIN_CAPACITY MIN_CAPACITY BATCH_PRIO USE_TUTEL EP_WORLD_SIZE', _DEAD),
+    **alike('MOE_PARAM_GROUP SA_LINEAR_OUT_MOE', _DEAD),
     'MOE': mapped(bool, False, 'model.moe'),
     'MOE_TYPE': only('attribute', because='the original has no other; model.moe.condition has more'),
     'TAG_Transform': only(True, because='the original crashes without it'),
@@ -255,8 +247,8 @@ _MOE = {
 
 _GROUPS = 'optimizer.paramwise_cfg'
 _SOLVER = {
-    **_all('TORCH_OPTIMIZER PARAMS_SEPERATE MOMENTUM DAMPENING NESTEROV GRAD_CLIP_TYPE', _DEAD),
-    **_all('FORCE_SOFTMAX_FP16 FORCE_LN_FP16 FORCE_NORM_FP16 FORCE_EMBED_FP16 FORCE_WG_RECAST', _ROUNDING),
+    **alike('TORCH_OPTIMIZER PARAMS_SEPERATE MOMENTUM DAMPENING NESTEROV GRAD_CLIP_TYPE', _DEAD),
+    **alike('FORCE_SOFTMAX_FP16 FORCE_LN_FP16 FORCE_NORM_FP16 FORCE_EMBED_FP16 FORCE_WG_RECAST', _ROUNDING),
     'FORCE_EXPERT_ADDING_FP16': _ROUNDING,
     'NAME': mapped(str, 'Adam', 'optimizer.type: LAMB, or AdamW for any other name'),
     'MAX_ITER': mapped(PositiveInt, REQUIRED, 'total_iters'),
@@ -264,7 +256,7 @@ _SOLVER = {
     'BETAS': mapped(_BETAS, [0.9, 0.999], 'optimizer.betas'),
     'EPS': mapped(NonNegativeFloat, 1e-8, 'optimizer.eps'),
     'WEIGHT_DECAY': mapped(NonNegativeFloat, 0.0, 'optimizer.weight_decay'),
-    **_all(
+    **alike(
         'WEIGHT_DECAY_NORM WEIGHT_DECAY_BIAS WEIGHT_DECAY_EMBEDDING', mapped(NonNegativeFloat, 0, _GROUPS)
     ),
     'WEIGHT_DECAY_WG': mapped(NonNegativeFloat, 0.0, _GROUPS, 'the model has no gates'),
@@ -287,16 +279,16 @@ _SOLVER = {
 
 # What only the top level decides.
 _RUN = {
-    **_under('MODEL', _MODEL),
-    **_under('MOE', _MOE),
-    **_under('SOLVER', _SOLVER),
-    **_under(
+    **under('MODEL', _MODEL),
+    **under('MOE', _MOE),
+    **under('SOLVER', _SOLVER),
+    **under(
         'LR_SCHEDULER',
         NAME=_named('WarmupCosine'),
         WARMUP=mapped(NonNegativeInt, REQUIRED, 'lr_config.num_warmup_steps'),
         MIN_LR=mapped(NonNegativeFloat, 0.0, 'lr_config.min_lr'),
     ),
-    **_under('SCHEDULED_SAMPLING', _all('START_EPOCH INC_EVERY_EPOCH INC_PROB MAX_PROB', _DEAD)),
+    **under('SCHEDULED_SAMPLING', alike('START_EPOCH INC_EVERY_EPOCH INC_PROB MAX_PROB', _DEAD)),
     'ENGINE.NAME': _named('UnifiedTrainer'),
     'DATALOADER.STRATEGY': mapped(
         Literal['', 'turn', 'uniform', 'uniformv2'], '', 'train_data.sampling', 'only one task is trained'
@@ -309,9 +301,9 @@ _RUN = {
 TABLE: Table = {
     **_TASK,
     **_RUN,
-    **_under('TASKS.*', _TASK, NAME=mapped(str, REQUIRED, "the task's name")),
-    **_under('TASKS.*', dict.fromkeys(_RUN, no_effect('it is read from the top level only'))),
-    **_under(
+    **under('TASKS.*', _TASK, NAME=mapped(str, REQUIRED, "the task's name")),
+    **under('TASKS.*', dict.fromkeys(_RUN, no_effect('it is read from the top level only'))),
+    **under(
         'SHARED_TARGETS.*',
         {
             'SHARED_TARGETS_CFG.FILE_PATH': mapped(
