@@ -8,6 +8,7 @@ that reads the tokens themselves sends them through ``imoe.ops``.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,6 +17,43 @@ from imoe.layers.attention import Attention
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.gate import Condition, Decision, Gate
 from imoe.ops import combine, gather, group_by_expert
+
+
+class _Merge(torch.autograd.Function):
+    """The weighted sum of some experts' matrices. It keeps no copy of them for backward."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(experts: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return weights @ experts.index_select(0, ids).flatten(1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        experts, ids, weights = ctx.saved_tensors
+        for_experts = for_weights = None
+        with torch.autocast(grad.device.type, enabled=False):
+            if ctx.needs_input_grad[0]:
+                shares = torch.outer(weights, grad).unflatten(1, experts.shape[1:])
+                for_experts = _zeros(experts.shape, grad).index_add_(0, ids, shares)
+            if ctx.needs_input_grad[2]:
+                for_weights = (grad[None] @ experts.index_select(0, ids).flatten(1).T)[0]
+        return for_experts, None, for_weights
+
+
+def _zeros(shape: torch.Size, like: Tensor) -> Tensor:
+    """On a CPU, torch fills fresh memory page by page, which costs more than all the rest of a merge.
+
+    NumPy asks for huge pages that are zero already, so those of unchosen experts need not be touched.
+    """
+    plain = type(like) is Tensor and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+    if plain and like.is_cpu and like.dtype == torch.float32:
+        return torch.from_numpy(np.zeros(shape, np.float32))
+    return like.new_zeros(shape)
 
 
 class ExpertLinear(nn.Module):
@@ -37,7 +75,7 @@ class ExpertLinear(nn.Module):
         """The weight and the bias of the one map that equals the weighted sum of ``[top_k]`` experts."""
         with torch.autocast(weights.device.type, enabled=False):
             weights = weights.to(self.weight.dtype)
-            weight = weights @ self.weight.index_select(0, ids).flatten(1)
+            weight = _Merge.apply(self.weight, ids, weights)
             return weight.view(self.weight.shape[1:]), weights @ self.bias.index_select(0, ids)
 
     def forward(self, x: Tensor, decision: Decision) -> Tensor:

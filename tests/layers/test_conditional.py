@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from imoe.layers import Condition, ExpertLinear, Gate, PatchEmbedding
 
@@ -74,6 +75,43 @@ def test_the_gate_stays_in_fp32_under_autocast(kind):
         found = gate(x, condition())
         assert ExpertLinear(6, 7, 4, 2)(x, found).dtype == torch.bfloat16
     assert torch.equal(found.weights, gate(x, condition()).weights)
+
+
+def merge_twice(layer, weights):
+    return sum(layer.merged(torch.tensor(ids), weights)[0].sin().sum() for ids in ([3, 0], [3, 1]))
+
+
+def merge_compiled(*inputs):
+    return torch.compile(merge_twice, backend='aot_eager', fullgraph=True)(*inputs)
+
+
+@pytest.mark.parametrize('dtype', [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(
+    'run',
+    [
+        merge_twice,
+        lambda *inputs: checkpoint(merge_twice, *inputs, use_reentrant=False),
+        pytest.param(merge_compiled, marks=pytest.mark.slow),
+    ],
+    ids=['eager', 'recomputed', 'compiled'],
+)
+def test_a_merge_has_the_gradients_of_plain_indexing_and_zeros_for_the_unchosen(run, dtype):
+    torch.manual_seed(0)
+    layer = ExpertLinear(5, 3, num_experts=4, top_k=2).to(dtype)
+    weights = torch.tensor([0.25, 0.75], dtype=dtype, requires_grad=True)
+    plain = sum((weights @ layer.weight[ids].flatten(1)).sin().sum() for ids in ([3, 0], [3, 1]))
+    expected = torch.autograd.grad(plain, [layer.weight, weights])
+    with torch.no_grad():
+        layer.weight[2] = torch.nan  # An unchosen expert is never read.
+    run(layer, weights).backward()
+    torch.testing.assert_close((layer.weight.grad, weights.grad), expected)
+    assert not layer.weight.grad[2].any()
+
+
+def test_a_merge_has_a_second_derivative():
+    layer = ExpertLinear(3, 2, num_experts=4, top_k=2).double()
+    weights = torch.tensor([0.25, 0.75], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda _, shares: merge_twice(layer, shares), (layer.weight, weights))
 
 
 def test_patches_are_a_linear_map_row_by_row():
