@@ -26,7 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    args, strays = parser.parse_known_args(argv)
+    if strays:
+        # Hydra and Uni-Perceiver take overrides without an option.
+        bare = hasattr(args, 'set') and not strays[0].startswith('-')
+        hint = ". Overrides are KEY=VALUE, after --set for a YAML file's keys or --cfg-options for imoe's."
+        parser.error(f'unrecognized arguments: {" ".join(strays)}{hint if bare else ""}')
     log_to_console('INFO' if os.environ.get('RANK', '0') == '0' else 'ERROR')
     try:
         return args.run(args) or 0

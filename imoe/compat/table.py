@@ -99,6 +99,7 @@ class Keys:
             node.rule = rule
         self._read: set[str] = set()
         self._ignored: dict[str, str] = {}
+        self._idle: dict[str, str] = {}
         self.report = Report()
 
     def __getitem__(self, key: str) -> Any:
@@ -133,6 +134,10 @@ class Keys:
     def ignore(self, key: str, because: str) -> None:
         """In this file, the key or section has no effect, whatever the table says."""
         self._ignored[key] = because
+
+    def pass_over(self, key: str, because: str) -> None:
+        """Give the reason why the key has no effect, in case nothing else reads it."""
+        self._idle[key] = because
 
     def refuse(self, key: str, because: str) -> NoReturn:
         value = self._find(key)
@@ -194,7 +199,7 @@ class Keys:
             status: Status = 'mapped' if value in rule.values else 'unsupported'
             return Entry(key, value, status, rule.detail, fixed=True)
         if rule.status == 'mapped' and key not in self._read:
-            return Entry(key, value, 'without effect', rule.idle)
+            return Entry(key, value, 'without effect', self._idle.get(key, rule.idle))
         return Entry(key, value, rule.status, rule.detail)
 
     def _ignored_because(self, key: str) -> str | None:

@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from imoe import compat
+from imoe.cli import main
 from imoe.config import load_config
 
 YAML = """
@@ -105,6 +106,12 @@ def test_mistakes(imoe, command, message):
 
 
 @pytest.mark.slow
+def test_overrides_without_an_option_are_pointed_to_one(capsys):
+    with pytest.raises(SystemExit, match='2'):
+        main(['train', 'moe.yml', 'sched=CosineAnnealing'])
+    assert 'sched=CosineAnnealing. Overrides are KEY=VALUE, after --set' in capsys.readouterr().err
+
+
 def test_a_launch_translates_for_its_processes(monkeypatch):
     monkeypatch.setenv('OMP_NUM_THREADS', '1')
     command = [sys.executable, '-m', 'imoe.cli', 'launch', 'train', '2', 'moe.yml', '--work-dir', 'run']

@@ -143,6 +143,14 @@ def test_the_files_batch_is_kept_on_fewer_processes(small):
         translate_file(small, [f'{WORLD}=8'], world_size=3)
 
 
+def test_the_settings_of_a_cluster_change_nothing(small):
+    sets = [f'distributed_training.{key}=8' for key in ('distributed_port', 'nprocs_per_node')]
+    sets += ['common.log_file=a.log', 'dataset.data_buffer_size=10']
+    config = translate_file(small, [*sets, 'distributed_training.find_unused_parameters=true']).config
+    assert config == translate_file(small).config | dict(find_unused_parameters=True)
+    check_config(config)
+
+
 def test_the_decoder_as_a_group(small):
     sets = [*COMPOSITE, group('decoder', 0.5)]
     assert 'groups' not in translate_file(small, sets).config['optimizer']

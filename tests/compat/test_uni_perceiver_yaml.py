@@ -279,6 +279,12 @@ def test_weights_are_said_to_be_random_only_if_they_are(own, options, capsys):
     assert ('start at random' in capsys.readouterr().out) == (not options)
 
 
+def test_a_key_that_the_task_overrides_says_so(shipped):
+    key = 'DATALOADER.TEST_BATCH_SIZE'
+    report = translate_file(shipped / KINETICS, [f'{key}=2', 'DATALOADER.NUM_WORKERS=2']).report
+    assert report.warnings == [f'--set {key} has no effect: TASKS.0.{key} takes its place.']
+
+
 def test_data_path_and_a_local_tokenizer(own, tmp_path, monkeypatch):
     assert any('bpe_simple_vocab' in line for line in translate_file(own).report.assumptions)
     merges = tmp_path / 'data/bpe_simple_vocab_16e6.txt.gz'

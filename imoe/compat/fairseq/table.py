@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
-from imoe.compat.table import REQUIRED, Rule, Table, mapped, no_effect, only, under
+from imoe.compat.table import REQUIRED, Rule, Table, alike, mapped, no_effect, only, under
 
 TEXT = 'model.modalities.text'
 
@@ -51,6 +51,8 @@ _NO_VALIDATION = 'validation is off'
 _MODEL_MASKS = no_effect('the model does the masking')
 _FIXED_INPUTS = no_effect("d2v2_multi fixes the model's inputs")
 _BY_UPDATES = no_effect('the run goes by updates, not by epochs')
+_BY_LAUNCH = no_effect('the launcher starts and connects the processes')
+_SPEED = no_effect("it only tunes the original's speed or memory")
 _NO_DROP_PATH = only(0, because='the text encoder has no drop path')
 _ONE_PERIOD = "the cosine has one period, of the run's length"
 
@@ -106,6 +108,8 @@ _DATA = {
         'dataset',
         batch_size=mapped(PositiveInt, REQUIRED, 'train_data.batch_size'),
         max_tokens=only(None, because='a batch has a fixed number of rows: give dataset.batch_size instead'),
+        required_batch_size_multiple=no_effect('batch_size is never rounded'),
+        data_buffer_size=_SPEED,
         num_workers=mapped(NonNegativeInt, 1, 'train_data.num_workers'),
         train_subset=mapped(str, 'train', 'train_data.dataset.files'),
         disable_validation=mapped(bool, False, 'val_data'),
@@ -118,6 +122,10 @@ _DATA = {
     ),
     **under(
         'distributed_training',
+        alike('distributed_port distributed_init_method distributed_backend distributed_rank', _BY_LAUNCH)
+        | alike('nprocs_per_node distributed_no_spawn device_id', _BY_LAUNCH),
+        find_unused_parameters=mapped(bool, False, 'find_unused_parameters'),
+        bucket_cap_mb=_SPEED,
         distributed_world_size=mapped(PositiveInt | None, None, 'train_data.global_batch_size'),
         ddp_backend=no_effect("imoe uses torch's DDP, unless its own parallel says otherwise"),
     ),
@@ -185,6 +193,10 @@ _RUNTIME = {
         min_loss_scale=mapped(PositiveFloat, 1e-4, 'fp16.min_scale', _NO_FP16),
         fp16_no_flatten_grads=no_effect('each weight has its own fp32 tensor anyway'),
         log_interval=mapped(PositiveInt, 100, 'log_config.period'),
+        log_file=no_effect('the log is train.log, in the work directory'),
+        no_progress_bar=no_effect('there is no progress bar'),
+        empty_cache_freq=_SPEED,
+        wandb_project=only(None, because='logs go to text, JSON and TensorBoard'),
         log_format=no_effect('the log is always written as text and as JSON'),
         tensorboard_logdir=mapped(str | None, None, 'log_config.tensorboard, in the work directory'),
         user_dir=no_effect('data2vec is built in, and a YAML file imports no code'),

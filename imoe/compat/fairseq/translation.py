@@ -136,5 +136,6 @@ def _runtime(keys: Keys) -> dict[str, Any]:
         work_dir=keys['checkpoint.save_dir'],
         load_from=keys['checkpoint.finetune_from_model'],
         model_device=keys['common.cpu'] and 'cpu',
+        find_unused_parameters=keys['distributed_training.find_unused_parameters'],
     )
     return dict(log_config=log, seed=keys['common.seed']) | {k: v for k, v in optional.items() if v}

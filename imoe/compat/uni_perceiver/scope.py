@@ -18,6 +18,8 @@ class Scope:
     def __getitem__(self, name: str) -> Any:
         key = self.key(name)
         value = self.keys[key]
+        if key != name:
+            self.keys.pass_over(name, f'{key} takes its place')
         if key not in self.keys and name.rpartition('.')[2] in UNCHECKED_DEFAULTS:
             self.assume(f'{name} is not set, and is taken to be {value!r}.')
         return value
