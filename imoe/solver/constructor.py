@@ -1,6 +1,7 @@
 """The default optimizer constructor, which turns ``paramwise_cfg`` into settings for each parameter."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any
 
 from torch import nn
@@ -23,7 +24,7 @@ class Multipliers:
 class Rules:
     """The keys of ``paramwise_cfg``, which docs/solver.md describes."""
 
-    custom_keys: dict[str, Annotated[dict, arguments_of(Multipliers)]] = field(default_factory=dict)
+    custom_keys: dict[str, Annotated[dict, arguments_of(Multipliers)] | None] = field(default_factory=dict)
     bias_lr_mult: NonNegativeFloat = 1.0
     bias_decay_mult: NonNegativeFloat | None = None
     norm_decay_mult: NonNegativeFloat | None = None
@@ -32,10 +33,15 @@ class Rules:
     layer_decay: Annotated[float, satisfies(lambda x: 0 < x <= 1, 'a number above 0, up to 1')] = 1.0
     bypass_duplicate: bool = False
 
+    @cached_property
+    def patterns(self) -> dict[str, dict]:
+        """``custom_keys`` without those that are None, which takes out a pattern of a base config."""
+        return {pattern: value for pattern, value in self.custom_keys.items() if value is not None}
+
     def multipliers(self, entry: Entry) -> Multipliers:
-        found = [pattern for pattern in sorted(self.custom_keys) if entry.matches(pattern)]
+        found = [pattern for pattern in sorted(self.patterns) if entry.matches(pattern)]
         if found:
-            return Multipliers(**self.custom_keys[max(found, key=len)])
+            return Multipliers(**self.patterns[max(found, key=len)])
         if entry.in_norm:
             decay = self.norm_decay_mult
         elif entry.in_depthwise_conv:
@@ -65,7 +71,7 @@ class DefaultOptimizerConstructor:
         rules, entries = self.rules, list_parameters(model)
         if rules.bypass_duplicate:
             entries = [Entry(entry.param, entry.names[:1], entry.modules[:1]) for entry in entries]
-        select(entries, rules.custom_keys, 'paramwise_cfg.custom_keys')
+        select(entries, rules.patterns, 'paramwise_cfg.custom_keys')
         depths = [0] * len(entries)
         if rules.layer_decay != 1:
             depths = depths_from_top(model, entries, 'paramwise_cfg.layer_decay')

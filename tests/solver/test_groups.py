@@ -68,6 +68,12 @@ def test_longest_custom_key_wins_alone():
     assert (found['head.weight'], found['head.bias']) == ((1, 4), (1, 1))  # A tie goes by the alphabet.
 
 
+def test_none_drops_a_custom_key():
+    kept = {'encoder': dict(lr_mult=2)}
+    found = settings(paramwise_cfg=dict(custom_keys=kept | {'encoder.1': None, 'nowhere': None}))
+    assert found == settings(paramwise_cfg=dict(custom_keys=kept))
+
+
 @pytest.mark.parametrize('has_blocks', [True, False])
 def test_layer_decay(has_blocks):
     model = Model()

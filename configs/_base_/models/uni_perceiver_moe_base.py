@@ -1,4 +1,6 @@
-# Uni-Perceiver-MoE Base. With moe=None it is Uni-Perceiver Base. A recipe adds its tasks.
+# Uni-Perceiver-MoE Base. A recipe adds its tasks. The dense Uni-Perceiver Base has no gates, so for it use
+#   --cfg-options model.moe=None "optimizer.paramwise_cfg.custom_keys={'gate.':None}"
+# and in prompt tuning also optimizer.frozen=[].
 model = dict(
     type='UniPerceiver',
     tokenizer='openai/clip-vit-base-patch16',  # Or the path of CLIP's bpe_simple_vocab_16e6.txt.gz.

@@ -122,6 +122,13 @@ def test_pretraining():
     assert logged == set(config['model']['tasks']) and len(logged) == 16
 
 
+@pytest.mark.parametrize('name', ['imagenet', 'pretraining', 'glue/sst2', 'kinetics400_prompts'])
+def test_the_options_that_make_a_recipe_dense(name):
+    options = ['model.moe=None', "optimizer.paramwise_cfg.custom_keys={'gate.':None}", 'model.num_layers=1']
+    options += ['optimizer.frozen=[]'] * name.endswith('prompts')
+    assert main(['train', str(RECIPES / f'{name}.py'), '--dry-run', '--cfg-options', *options]) == 0
+
+
 def test_coco_captioning():
     pictures('coco/val2014')
     karpathy('coco/dataset_coco.json', ['train', 'restval', 'val', 'test'], filepath='val2014')
