@@ -22,3 +22,4 @@ if ops.backend('cuda') != 'cuda':
 END
 "$PYTHON" -m pytest -m gpu "$@"
 "$PYTHON" benchmarks/moe_layer.py --device cuda --rounds 30
+"$PYTHON" benchmarks/lm_update.py --device cuda

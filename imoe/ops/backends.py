@@ -10,7 +10,7 @@ from torch import Tensor
 
 from imoe.errors import UserError
 from imoe.ops import build, twin
-from imoe.ops.selfcheck import compare_with_twin
+from imoe.ops.selfcheck import checked_kernels
 from imoe.ops.staged import Staged
 
 TWIN = Staged(twin)
@@ -78,6 +78,4 @@ def _load(device: torch.device) -> Any:
         ) from error
     if device.type == 'cpu':
         return torch.ops.imoe_cpu
-    kernels = Staged(torch.ops.imoe_cuda, grouped=True)
-    compare_with_twin(kernels, device)
-    return kernels
+    return checked_kernels(torch.ops.imoe_cuda, device)

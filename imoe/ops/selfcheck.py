@@ -1,5 +1,6 @@
 """Compares the CUDA kernels with the twin on first use, because no test of this project has run on a GPU."""
 
+import warnings
 from itertools import product
 from typing import Any
 
@@ -11,6 +12,19 @@ from imoe.ops.staged import Staged
 
 # The largest error, as a share of the largest value. That of fp32 leaves room for TF32 products.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def checked_kernels(native: Any, device: torch.device) -> Staged:
+    """``native`` with grouped products or, if only those fail, with a loop. Otherwise it raises."""
+    kernels = Staged(native, grouped=True)
+    try:
+        compare_with_twin(kernels, device)
+    except RuntimeError as error:
+        kernels = Staged(native)
+        compare_with_twin(kernels, device)
+        message = f'imoe multiplies one expert at a time, because with grouped_mm {error}'
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return kernels
 
 
 def compare_with_twin(kernels: Any, device: torch.device) -> None:

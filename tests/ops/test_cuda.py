@@ -9,7 +9,7 @@ import torch
 
 from imoe.ops import backend, build, expert_ffn, group_by_expert, staged, twin
 from imoe.ops.backends import kernels_for
-from imoe.ops.selfcheck import compare_with_twin
+from imoe.ops.selfcheck import checked_kernels, compare_with_twin
 
 
 def test_the_first_use_check_accepts_every_back_end_and_draws_no_random_numbers(device):
@@ -24,6 +24,18 @@ def test_the_first_use_check_refuses_a_wrong_kernel(name, factor):
     kernels = SimpleNamespace(**{**vars(twin), name: lambda *args: getattr(twin, name)(*args) * factor})
     with pytest.raises(RuntimeError, match='differs from the PyTorch one'):
         compare_with_twin(staged.Staged(kernels), torch.device('cpu'))
+
+
+def test_a_failing_grouped_product_costs_only_the_grouping(monkeypatch):
+    cpu = torch.device('cpu')
+    monkeypatch.setattr(staged, '_has_grouped_kernel', lambda x: True)
+    assert checked_kernels(twin, cpu).grouped
+    project = staged.GroupedProducts.project
+    monkeypatch.setattr(staged.GroupedProducts, 'project', lambda *args: 2 * project(*args))
+    with pytest.warns(RuntimeWarning, match='one expert at a time, because with grouped_mm'):
+        assert not checked_kernels(twin, cpu).grouped
+    with pytest.raises(RuntimeError, match='gather differs'):
+        checked_kernels(SimpleNamespace(**vars(twin) | {'gather': lambda *args: -twin.gather(*args)}), cpu)
 
 
 @pytest.mark.slow
