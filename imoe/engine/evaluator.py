@@ -1,5 +1,7 @@
 """One pass over a validation set."""
 
+import functools
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +14,12 @@ from torch.utils._pytree import tree_map_only
 
 from imoe.data.loader import Loader, TaskBatch
 from imoe.engine.executor import Executor
-from imoe.engine.tally import ROWS, Summary, Tally, join_tasks
+from imoe.engine.prefetch import Prefetcher
+from imoe.engine.tally import ROWS, Summary, Tally, Unread, join_tasks
 from imoe.evaluation import Metric
 from imoe.seeding import preserving_random_state, seed_all
+
+logger = logging.getLogger('imoe')
 
 
 class Evaluator:
@@ -30,37 +35,46 @@ class Evaluator:
         self._names: list[str] = []
 
     def __call__(self, executor: Executor) -> dict[str, float]:
-        return self._run(executor, self.loader.count_updates(0, 1))
+        values = self._run(executor, self.loader.count_updates(0, 1))
+        self._names = self._names or list(values)
+        return values
+
+    def rehearse(self, executor: Executor) -> None:
+        """Fail now on what would fail the first evaluation, as far as one batch shows it. A collective."""
+        if not self._names:
+            self._run(executor, 1, rehearsal=True)
 
     def names(self, executor: Executor) -> list[str]:
         """The keys of the result, found by evaluating a single batch. A collective."""
         self._names = self._names or list(self._run(executor, 1))
         return self._names
 
-    def _run(self, executor: Executor, batches: int) -> dict[str, float]:
+    def _run(self, executor: Executor, batches: int, rehearsal: bool = False) -> dict[str, float]:
         world, tally = executor.world, Tally()
         counts: Counter = Counter()
         collected = []
-        with evaluating(executor), closing(self.loader.updates(0, batches)) as updates:
+        with evaluating(executor), closing(Prefetcher(self.loader, 0, batches, executor.uploads)) as updates:
             for (batch,), _, end in updates:
                 if self.task is not None:
                     batch = TaskBatch(batch.data, batch.rows, batch.slot, self.task)
                 seed_all('val', end, batch.slot, device=world.device)
                 counts.update(executor.count([batch]))
                 predictions = executor.evaluate(batch, tally)
+                updates.read_ahead()
                 if self.metrics and batch.rows and world.leads_data_rank:
                     data = executor.to_device(batch.data)
                     results = [metric.collect(predictions, data) for metric in self.metrics]
                     collected.append(((end, batch.slot), tree_map_only(Tensor, Tensor.cpu, results)))
         totals = world.sum(counts)
-        values: dict[str, Any] = tally.summarize(totals, world).metrics
+        values: dict[str, Any] = Unread({None: tally}, {None: totals}, {}).read(world)[0].metrics
         if len(totals) > 1 and not any(count for name, count in totals.items() if name != ROWS):
             values['loss'] = math.nan  # Nothing was scored, and a loss of 0 would become the best.
         ordered = sorted(
             (item for part in world.gather(collected) for item in part), key=lambda item: item[0]
         )
         for index, metric in enumerate(self.metrics):
-            values |= metric.compute([results[index] for _, results in ordered])
+            compute = functools.partial(_try_compute, metric) if rehearsal else metric.compute
+            values |= compute([results[index] for _, results in ordered])
         return {name: float(value) for name, value in values.items()}
 
 
@@ -74,6 +88,10 @@ class TaskEvaluator:
         summaries = {task: Summary(evaluator(executor), {}) for task, evaluator in self.evaluators.items()}
         return join_tasks(summaries, dict.fromkeys(summaries, 1 / len(summaries))).metrics
 
+    def rehearse(self, executor: Executor) -> None:
+        for evaluator in self.evaluators.values():
+            evaluator.rehearse(executor)
+
     def names(self, executor: Executor) -> list[str]:
         """The keys of the result, found by evaluating a single batch of each task. A collective."""
         parts = self.evaluators.items()
@@ -81,6 +99,20 @@ class TaskEvaluator:
             'loss',
             *(f'{task}/{name}' for task, evaluator in parts for name in evaluator.names(executor)),
         ]
+
+
+def _try_compute(metric: Metric, results: list[Any]) -> Mapping[str, float]:
+    """A user's metric may be undefined on so few samples, so its failure proves nothing."""
+    try:
+        return metric.compute(results)
+    except Exception as error:
+        if type(metric).__module__.startswith('imoe.'):
+            raise
+        logger.warning(
+            f'{type(metric).__name__}.compute failed on a trial of one batch: {error!r}. Unless it only '
+            'needs more samples, the first evaluation will end the run.'
+        )
+        return {}
 
 
 @contextmanager

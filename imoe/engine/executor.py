@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from imoe.data.loader import Batch
-from imoe.engine.tally import ROWS, Summary, Tally, as_output, count_of, join_tasks
+from imoe.engine.prefetch import Uploads
+from imoe.engine.tally import ROWS, Tally, Unread, as_output, count_of
 from imoe.errors import ConfigError
 from imoe.models import ModelOutput
 from imoe.parallel.replica import Replica
@@ -30,9 +30,10 @@ class Executor:
     def __init__(self, replica: Replica, dtype: torch.dtype | None = None) -> None:
         self.replica, self.dtype = replica, dtype
         self.model, self.world = replica.model, replica.world
+        self.uploads = Uploads(self.world.device, getattr(self.model, '_host_inputs', ()))
         self._checked: set[str | None] = set()
 
-    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Summary:
+    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Unread:
         """Add to each ``.grad`` the gradient of the global batch's loss, times ``loss_scale``.
 
         Each summed term is divided by its count over all micro-batches and ranks, so the result does not
@@ -53,9 +54,7 @@ class Executor:
             if batch.rows:
                 tallies[batch.task].add(output, factor, batch.rows)
         self.replica.finish()
-        return join_tasks(
-            {task: tallies[task].summarize(counts[task], self.world) for task in counts}, shares
-        )
+        return Unread(tallies, counts, shares)
 
     def evaluate(self, batch: Batch, tally: Tally) -> Any:
         """Add one batch's losses to ``tally``, and return its predictions."""
@@ -79,9 +78,7 @@ class Executor:
         return torch.autocast(self.world.device.type, self.dtype) if self.dtype else nullcontext()
 
     def to_device(self, data: Any) -> Any:
-        if self.world.device.type == 'cpu':
-            return data
-        return tree_map_only(Tensor, lambda tensor: tensor.to(self.world.device, non_blocking=True), data)
+        return self.uploads.take(data)
 
     def _count_by_task(self, micro_batches: Sequence[Batch]) -> tuple[dict[Any, dict], dict[Any, float]]:
         """Over all ranks, and in the same order on each: every task's counts, and its share of the slots."""

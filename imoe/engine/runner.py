@@ -3,22 +3,25 @@
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from torch import Tensor
 from torch.optim import Optimizer
 
-from imoe.data.loader import Batch, Loader, Update
+from imoe.data.loader import Batch, Loader
 from imoe.data.mixture import Mixture
 from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.engine.executor import Executor
 from imoe.engine.hook import STAGES, Hook, arrange
+from imoe.engine.prefetch import Prefetcher
 from imoe.engine.signals import catching_signals
-from imoe.engine.tally import Load, routing_metrics
+from imoe.engine.tally import ROUTING_METRICS, Load, Unread, routing_metrics
 from imoe.errors import RunError, UserError
+from imoe.ops.transfers import download
 from imoe.seeding import derive_seed, seed_all
 
 
@@ -32,8 +35,7 @@ class Runner:
         iter: Updates done, skipped ones included.
         position: The place in the stream of samples at which the next update starts. With tasks, the sum.
         samples: How many the current update has, over all ranks.
-        micro_batches: This rank's data for the current update.
-        metrics: The current update's values over all ranks, such as ``loss``, ``lr`` and ``grad_norm``.
+        micro_batches: This rank's data for the current update, on the CPU.
         routing: The current update's load in each token-routed layer.
         timing: Recent speed and memory.
         val_metrics: The result of the latest evaluation.
@@ -65,7 +67,9 @@ class Runner:
         self.logger = logging.getLogger('imoe')
         self.iter = self.position = self.samples = self.stop_signal = 0
         self.micro_batches: Sequence[Batch] = []
-        self.metrics: dict[str, Any] = {}
+        self._metrics: dict[str, Any] = {}
+        self._loads: dict[str, Load] = {}  # Those that ``_metrics`` does not show yet.
+        self._unread: Unread | None = None
         self.routing: dict[str, Load] = {}
         self.timing: dict[str, float] = {}
         self.val_metrics: dict[str, float] = {}
@@ -83,6 +87,8 @@ class Runner:
         }
         # The last save comes first, before any hook releases the state that it must hold.
         self._calls['after_train'].sort(key=lambda method: not hasattr(method.__self__, '_runs_last'))
+        # Unless another hook comes first, the wait for the gradient norm also brings the logged values.
+        self._hook_reads = any(hasattr(method, '_reads') for method in self._calls['after_backward'][:1])
         self.fetching = self._has_run = False
         # Built-in hooks and optimizers draw nothing, so a run with only those is spared the seeding.
         self._reseed = any(
@@ -96,11 +102,13 @@ class Runner:
         if self._has_run:  # Its claim on the work directory has ended, and its hooks are closed.
             raise UserError('A Runner trains once. To go on, use build_runner(config, resume=True).')
         self._has_run = True
-        updates = self.loader.updates(self.position, self.total_iters - self.iter)
+        updates = Prefetcher(self.loader, self.position, self.total_iters - self.iter, self.executor.uploads)
         with self.resources, catching_signals(self._on_signal), closing(updates):
             try:
                 self.model.train()
                 self._call('before_train')
+                if self.evaluator and self.iter < self.total_iters:
+                    self.evaluator.rehearse(self.executor)
                 while self.iter < self.total_iters and not self.should_stop():
                     if self.at_epoch_boundary:
                         self._call('before_train_epoch')
@@ -114,14 +122,16 @@ class Runner:
             finally:
                 self._finish()
 
-    def _iterate(self, updates: Iterator[Update]) -> None:
+    def _iterate(self, updates: Prefetcher) -> None:
         started, self.fetching = time.perf_counter(), True
         self.micro_batches, self.samples, end = next(updates)
         self.data_time, self.fetching, self.metrics = time.perf_counter() - started, False, {}
         self._call('before_train_iter')
         seed = derive_seed(self.seed, 'forward', self.iter)
-        metrics, self.routing = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
-        self.metrics = metrics | self.metrics | routing_metrics(self.routing)
+        self._unread = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
+        self.data_time += updates.read_ahead()
+        if not self._hook_reads:
+            self._read()
         self._call('after_backward')
         self.iter, self.position = self.iter + 1, end
         self._call('after_train_iter', reseed=False)
@@ -158,6 +168,19 @@ class Runner:
         return bool(period and self.iter % period == 0)
 
     @property
+    def metrics(self) -> dict[str, Any]:
+        """The current update's values over all ranks, such as ``loss``, ``lr`` and ``grad_norm``."""
+        # Those of the routing are worked out on demand. Built-in hooks that need none use ``_metrics``.
+        if self._loads:
+            self._metrics.update(routing_metrics(self._loads))
+            self._loads = {}
+        return self._metrics
+
+    @metrics.setter
+    def metrics(self, values: dict[str, Any]) -> None:
+        self._metrics, self._loads = values, {}
+
+    @property
     def rank(self) -> int:
         return self.world.rank
 
@@ -170,6 +193,16 @@ class Runner:
     def at_epoch_boundary(self) -> bool:
         """Whether the run goes by epoch and stands between two."""
         return self.loader.by_epoch and self.position % self.loader.size == 0
+
+    def _read(self, tensors: Sequence[Tensor] = ()) -> list[Any]:
+        """``tensors`` as numbers. An update's first call also fills the metrics, and is a collective."""
+        unread, self._unread = self._unread, None
+        if unread is None:
+            return download(tensors)
+        (metrics, self.routing), numbers = unread.read(self.world, tensors)
+        self._loads = {name: load for name, load in self.routing.items() if load.tokens}
+        self._metrics = metrics | self._metrics | dict.fromkeys(ROUTING_METRICS if self._loads else ())
+        return numbers
 
     def _call(self, stage: str, reseed: bool = True) -> None:
         if reseed and self._reseed:  # Hooks then draw the same on every rank, and after a resume.

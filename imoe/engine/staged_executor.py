@@ -11,7 +11,7 @@ from torch.distributed import pipelining
 
 from imoe.data.loader import Batch
 from imoe.engine.executor import Executor, objective
-from imoe.engine.tally import Summary, Tally
+from imoe.engine.tally import Tally, Unread
 from imoe.layers import RoutingSums
 from imoe.models import ModelOutput
 from imoe.parallel.collectives import summed
@@ -35,7 +35,7 @@ class StagedExecutor(Executor):
         # A schedule is fixed to one number and shape of micro-batches, and holds buffers for them.
         self._schedule = functools.lru_cache(maxsize=4)(self._build_schedule)
 
-    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Summary:
+    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Unread:
         counts, tally = self.world.sum(self.count(micro_batches)), Tally()
         shape = self._queue(
             micro_batches,
@@ -52,7 +52,7 @@ class StagedExecutor(Executor):
             schedule = self._schedule(len(micro_batches), shape, True)
             schedule.step(target=torch.zeros(len(micro_batches)), return_outputs=False)
         self.replica.finish()
-        return tally.summarize(counts, self.world)
+        return Unread({None: tally}, {None: counts}, {})
 
     def evaluate(self, batch: Batch, tally: Tally) -> None:
         shape = self._queue([batch], tally, 0, lambda losses, rows: losses['cross_entropy'])

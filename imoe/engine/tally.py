@@ -1,7 +1,7 @@
 """Add up what a model returns, over micro-batches and ranks."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor
 from imoe.errors import UserError
 from imoe.models import ModelOutput
 from imoe.models.output import Spread
+from imoe.ops.transfers import download
 from imoe.parallel import World
 
 ROWS = '*'  # The key of the count of rows, which serves every term of a model without loss_counts.
+ROUTING_METRICS = ('max_load', 'router_entropy', 'dropped_share', 'expert_load')
 
 
 class Load(NamedTuple):
@@ -57,7 +59,7 @@ def count_of(name: str, counts: Mapping[str, float]) -> float:
 
 
 class Tally:
-    """Running sums. They stay on the device until ``summarize``, so adding never waits for it."""
+    """Running sums. They stay on the device until they are read, so adding never waits for it."""
 
     def __init__(self) -> None:
         self._parts: dict[tuple[str, ...], list[tuple[Any, float]]] = {}
@@ -76,12 +78,14 @@ class Tally:
             for field in Load._fields:
                 self._add(('routing', layer, field), getattr(sums, field))
 
-    def summarize(self, counts: Mapping[str, float], world: World) -> Summary:
-        """Sum over the ranks and divide. A collective."""
-        parts = self._parts if world.tensor_rank == 0 else {}  # Tensor-parallel ranks repeat each other.
-        totals = world.sum(
-            {key: sum(_to_host(v) * factor for v, factor in part) for key, part in parts.items()}
-        )
+    def values(self) -> list[Any]:
+        """All that has been added."""
+        return [value for part in self._parts.values() for value, _ in part]
+
+    def summarize(self, numbers: Iterator[Any], counts: Mapping[str, float], world: World) -> Summary:
+        """Sum over the ranks and divide. ``numbers`` yields the ``values`` on the host. A collective."""
+        own = {key: sum(next(numbers) * factor for _, factor in part) for key, part in self._parts.items()}
+        totals = world.sum(own if world.tensor_rank == 0 else {})  # Tensor-parallel ranks repeat each other.
         terms = {
             key[1]: total / count_of(key[1], counts) for key, total in totals.items() if key[0] == 'loss'
         }
@@ -98,6 +102,22 @@ class Tally:
         )
 
 
+class Unread(NamedTuple):
+    """An update or an evaluation whose values are still on the device. The keys are tasks, or None."""
+
+    tallies: Mapping[Any, Tally]
+    counts: Mapping[Any, Mapping[str, float]]
+    shares: Mapping[Any, float]
+
+    def read(self, world: World, others: Sequence[Tensor] = ()) -> tuple[Summary, list[Any]]:
+        """The summary, and ``others`` as numbers, for one wait in all. A collective."""
+        values = [value for tally in self.tallies.values() for value in tally.values()]
+        numbers = iter(download([*values, *others]))
+        tallies = self.tallies.items()
+        summaries = {task: tally.summarize(numbers, self.counts[task], world) for task, tally in tallies}
+        return join_tasks(summaries, self.shares), list(numbers)
+
+
 def join_tasks(summaries: Mapping[Any, Summary], shares: Mapping[Any, float]) -> Summary:
     """Each task's values under its name, and as ``loss`` the sum of their losses times their shares."""
     if None in summaries:
@@ -111,25 +131,15 @@ def join_tasks(summaries: Mapping[Any, Summary], shares: Mapping[Any, float]) ->
     return Summary(metrics, routing)
 
 
-def routing_metrics(routing: Mapping[str, Load]) -> dict[str, Any]:
-    """The logged view of the loads: each expert's share by layer, and three figures over all layers."""
-    loads = {name: load for name, load in routing.items() if load.tokens}
-    if not loads:
-        return {}
+def routing_metrics(loads: Mapping[str, Load]) -> dict[str, Any]:
+    """The logged view of loads with tokens: three figures over all layers, and each expert's share."""
     shares = {name: load.counts / load.counts.sum() for name, load in loads.items()}
-    return {
-        'max_load': max(float(share.max()) * len(share) for share in shares.values()),
-        'router_entropy': sum(load.entropy / load.tokens for load in loads.values()) / len(loads),
-        'dropped_share': sum(load.dropped / float(load.counts.sum()) for load in loads.values()) / len(loads),
-        'expert_load': {name: share.tolist() for name, share in shares.items()},
-    }
+    greatest = max(float(share.max()) * len(share) for share in shares.values())
+    entropy = sum(load.entropy / load.tokens for load in loads.values()) / len(loads)
+    dropped = sum(load.dropped / float(load.counts.sum()) for load in loads.values()) / len(loads)
+    by_layer = {name: share.tolist() for name, share in shares.items()}
+    return dict(zip(ROUTING_METRICS, (greatest, entropy, dropped, by_layer), strict=True))
 
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0)
-
-
-def _to_host(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return value.to('cpu', torch.float64).numpy() if value.ndim else value.item()

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from imoe.errors import ConfigError, UserError
+from imoe.ops.transfers import upload
 from imoe.parallel.experts import SplitExperts
 from imoe.parallel.lockstep import Lockstep
 from imoe.parallel.usage import Usage
@@ -144,13 +145,14 @@ class ShardedReplica(Replica):
         flags = [p.grad is not None for p in whole] + [p in self._usage.used for p in watched]
         self._usage.used.clear()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in whole]
-        used = torch.tensor(flags, dtype=torch.float32, device=self.world.device)
+        used = upload(torch.tensor(flags, dtype=torch.float32), self.world.device)
         flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)])
         dist.all_reduce(flat, group=self._holders)
         used, *totals = flat.split([len(used), *(gradient.numel() for gradient in gradients)])
         for parameter, total in zip(whole, totals, strict=True):
             parameter.grad = total.view_as(parameter).to(parameter.dtype)
-        for parameter, users in zip(whole + watched, used.tolist(), strict=True):
+        # A rank that has used every parameter itself need not wait for the device to hear of the others.
+        for parameter, users in zip(whole + watched, flags if all(flags) else used.tolist(), strict=True):
             if not users:
                 parameter.grad = None
         copy_first_buffers(self.model, self._holders)
@@ -160,9 +162,18 @@ class ShardedReplica(Replica):
             unit.reshard()
 
 
+def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The owner and the name of each buffer that is saved with the model. Its value may be None."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name in module._buffers
+        if name not in module._non_persistent_buffers_set
+    ]
+
+
 def copy_first_buffers(model: nn.Module, group: Any) -> None:
     """Give all ranks the first one's running statistics, so that they evaluate the model that is saved."""
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
-                dist.broadcast(buffer, group=group, group_src=0)
+    for module, name in persistent_buffers(model):
+        if (buffer := getattr(module, name)) is not None:
+            dist.broadcast(buffer, group=group, group_src=0)

@@ -7,6 +7,7 @@ from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import UserError
 from imoe.layers import MoE
+from imoe.ops.transfers import upload
 
 
 def bias_balanced(model: nn.Module) -> dict[str, MoE]:
@@ -29,4 +30,5 @@ class ExpertBiasHook(Hook):
             )
         for name, layer in self._layers.items():
             if name in runner.routing and not runner.skipped:
-                layer.update_bias(torch.as_tensor(runner.routing[name].counts).long().to(runner.world.device))
+                counts = torch.as_tensor(runner.routing[name].counts).long()
+                layer.update_bias(upload(counts, runner.world.device))

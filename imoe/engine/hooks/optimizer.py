@@ -12,6 +12,7 @@ from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
 from imoe.parallel.gradients import local, total_norm
+from imoe.parallel.replica import persistent_buffers
 
 
 class GradClip:
@@ -75,12 +76,7 @@ class OptimizerHook(Hook):
         if self._clip and self._clip.use_scale is not None:
             runner.logger.warning('grad_clip.use_scale has no effect: clipping follows unscaling.')
         self._parameters = list(runner.model.parameters())
-        self._buffers = [
-            (module, name)
-            for module in runner.model.modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
-        ]
+        self._buffers = persistent_buffers(runner.model)
 
     def before_train_iter(self, runner: Runner) -> None:
         for parameter in self._parameters:
@@ -94,8 +90,8 @@ class OptimizerHook(Hook):
         shards = [gradient.values() if gradient.is_sparse else local(gradient) for gradient in gradients]
         if runner.loss_scale != 1 and shards:
             torch._foreach_mul_(shards, 1 / runner.loss_scale)
-        norm = total_norm(gradients, self._clip.norm_type if self._clip else 2, runner.world)
-        runner.skipped = not (math.isfinite(norm) and math.isfinite(runner.metrics['loss']))
+        norm = total_norm(gradients, self._clip.norm_type if self._clip else 2, runner.world, runner._read)
+        runner.skipped = not (math.isfinite(norm) and math.isfinite(runner._metrics['loss']))
         if runner.skipped:
             self._skipped += 1
             for (module, name), (buffer, values) in zip(self._buffers, self._backups, strict=True):
@@ -107,11 +103,13 @@ class OptimizerHook(Hook):
             if self._clip and shards:
                 self._clip.apply(shards, norm)
             runner.optimizer.step()
-        runner.metrics |= {'lr': float(runner.optimizer.param_groups[0]['lr']), 'grad_norm': norm}
+        runner._metrics |= {'lr': float(runner.optimizer.param_groups[0]['lr']), 'grad_norm': norm}
         if self._skipped:
-            runner.metrics['skipped'] = self._skipped
+            runner._metrics['skipped'] = self._skipped
         if runner.skipped and not self._is_routine(runner):
             self._count_failure(runner)
+
+    after_backward._reads = True  # type: ignore[attr-defined]  # On the method, so an override lacks it.
 
     def _is_routine(self, runner: Runner) -> bool:
         return False
@@ -190,9 +188,11 @@ class Fp16OptimizerHook(OptimizerHook):
 
     def after_backward(self, runner: Runner) -> None:
         super().after_backward(runner)
-        runner.metrics['loss_scale'] = runner.loss_scale
-        if math.isfinite(runner.metrics['loss']):  # The scale is not to blame for the forward pass.
+        runner._metrics['loss_scale'] = runner.loss_scale
+        if math.isfinite(runner._metrics['loss']):  # The scale is not to blame for the forward pass.
             self._scaler.update(overflow=runner.skipped)
+
+    after_backward._reads = True  # type: ignore[attr-defined]
 
     def _is_routine(self, runner: Runner) -> bool:
         return math.isfinite(runner.metrics['loss']) and runner.loss_scale > self._scaler.min_scale

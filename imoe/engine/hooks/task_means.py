@@ -23,7 +23,7 @@ class TaskMeansHook(Hook):
     def after_train_iter(self, runner: Runner) -> None:
         own = {
             name: value
-            for name, value in runner.metrics.items()
+            for name, value in runner._metrics.items()
             if name.startswith(self._prefixes) and isinstance(value, int | float)
         }
         for name, value in own.items():

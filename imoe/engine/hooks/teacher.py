@@ -53,7 +53,7 @@ class TeacherHook(Hook):
             # Both are sharded alike, so each rank averages what it holds.
             averages, weights = ([local(t) for t in tensors] for tensors in (self._averages, self._weights))
             torch._foreach_lerp_(averages, weights, 1 - self._model.ema.decay_at(self.updates))
-        runner.metrics['ema_decay'] = 1000 * self._model.ema.decay_at(self.updates)
+        runner._metrics['ema_decay'] = 1000 * self._model.ema.decay_at(self.updates)
         # Each norm reads all the weights again, so they are taken only when they will be written.
         if runner.iter == runner.total_iters or any(runner.every(hook.period) for hook in self._loggers):
             for key, tensors in (('model_norm', self._weights), ('ema_norm', self._averages)):
@@ -64,7 +64,7 @@ class TeacherHook(Hook):
         """The metrics are pooled over all ranks, so all decide alike."""
         guards = self._model.guards
         for key in ('target_var', 'pred_var') if self.updates > guards.after_iters else ():
-            if (value := runner.metrics[key]) < (least := getattr(guards, f'min_{key}')):
+            if (value := runner._metrics[key]) < (least := getattr(guards, f'min_{key}')):
                 reason = f'the features have collapsed: {key} is {value:.3g}, below model.guards.min_{key}'
                 runner.stop(f'{reason} ({least}). Try a lower rate or a higher model.ema.decay', failed=True)
 

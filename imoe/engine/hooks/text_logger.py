@@ -30,7 +30,7 @@ class TextLoggerHook(LoggerHook):
     def after_train_iter(self, runner: Runner) -> None:
         super().after_train_iter(runner)
         if self._bar:
-            status = '  '.join([f'loss {runner.metrics["loss"]:.4f}', *_pace(runner.timing)])
+            status = '  '.join([f'loss {runner._metrics["loss"]:.4f}', *_pace(runner.timing)])
             self._bar.update(self._task, completed=runner.iter, description=status)
 
     def write(self, runner: Runner, mode: LogMode, values: Mapping[str, Any]) -> None:

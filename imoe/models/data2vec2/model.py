@@ -13,6 +13,7 @@ from imoe.models.data2vec2.encoder import TextEncoder
 from imoe.models.data2vec2.masking import draw_masks, split_positions, take
 from imoe.models.data2vec2.teacher import Averaging, Guards, Targets, Teacher
 from imoe.models.output import ModelOutput, Spread
+from imoe.ops.transfers import upload
 from imoe.registry import MODELS
 
 
@@ -30,6 +31,8 @@ class Data2VecText(TextEncoder):
         loss_beta: 0 gives the squared error. Above 0, the smooth L1 loss, which is linear beyond this.
         loss_scale: A factor on the loss, which sums over channels; None for ``1 / sqrt(hidden_size)``.
     """
+
+    _host_inputs = ('seed',)  # Masks are drawn on the CPU, so the executor leaves their seeds there.
 
     def __init__(
         self,
@@ -144,4 +147,4 @@ class Data2VecText(TextEncoder):
                 f'mask has shape {list(mask.shape)}, expected {expected}: num_masks for each row.'
             )
         kept, hidden = split_positions(mask.bool())
-        return kept.to(input_ids.device), hidden.to(input_ids.device)
+        return upload(kept, input_ids.device), upload(hidden, input_ids.device)

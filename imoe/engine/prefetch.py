@@ -1,0 +1,126 @@
+"""Read the next update and copy it to the device, while the device works on this one."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from imoe.data.loader import Batch, Loader, Update
+from imoe.data.mixture import Mixture
+from imoe.ops.transfers import upload
+from imoe.seeding import preserving_random_state
+
+_MOST_BYTES = 2**29  # Of one update. With many accumulation steps, all of it might not fit the device.
+
+
+class Uploads:
+    """Brings batches to the device. They also stay on the CPU, where hooks and ``loss_counts`` read them.
+
+    Args:
+        host_inputs: The keys of a batch that the model wants on the CPU.
+
+    Attributes:
+        stream: The side stream on which ``start`` copies. Only a GPU has one.
+    """
+
+    def __init__(self, device: torch.device, host_inputs: Collection[str] = ()) -> None:
+        self.device, self._host_inputs = device, host_inputs
+        self.stream = _side_stream(device)
+        self._started = WeakTensorKeyDictionary()  # A copy that nobody takes goes with its batch.
+
+    def start(self, batches: Iterable[Batch]) -> None:
+        """Pin the tensors and begin to copy them, beside whatever the device is computing."""
+        room = _MOST_BYTES
+        with torch.cuda.stream(self.stream):
+            for tensor in tree_leaves([self._split(batch.data)[0] for batch in batches]):
+                if _is_plain(tensor) and tensor.nbytes <= room:
+                    room -= tensor.nbytes
+                    copy = upload(tensor, self.device)
+                    self._started[tensor] = (copy, self.stream.record_event(), tensor._version)
+
+    def take(self, data: Any) -> Any:
+        """``data`` on the device, ready for the current stream."""
+        if self.device.type == 'cpu' and self.stream is None:
+            return data
+        moving, staying = self._split(data)
+        moved = tree_map_only(Tensor, self._take, moving)
+        return moved | staying if staying else moved
+
+    def _take(self, tensor: Tensor) -> Tensor:
+        copy, done, version = self._started.pop(tensor, (None, None, None))
+        if copy is None or version != tensor._version:  # A hook has replaced or changed it since.
+            return tensor.to(self.device, non_blocking=True)
+        current = torch.cuda.current_stream(self.device)
+        current.wait_event(done)
+        copy.record_stream(current)  # Or the side stream could reuse its memory while it is still read.
+        return copy
+
+    def _split(self, data: Any) -> tuple[Any, dict[str, Any]]:
+        if not (self._host_inputs and isinstance(data, Mapping)):
+            return data, {}
+        staying = {key: data[key] for key in self._host_inputs if key in data}
+        return {key: value for key, value in data.items() if key not in staying}, staying
+
+
+class Prefetcher:
+    """Yields ``loader.updates(start, count)``. Reading ahead changes nothing that a run can see or save."""
+
+    def __init__(self, loader: Loader | Mixture, start: int, count: int, uploads: Uploads) -> None:
+        self._updates, self._uploads = loader.updates(start, count), uploads
+        self._mixture = loader if isinstance(loader, Mixture) else None
+        self._epoch_size = loader.size if loader.by_epoch else None
+        self._ahead: Update | Exception | None = None
+        self._place: Any = None  # Where the mixture stands after that update.
+        self._end = start
+
+    def __iter__(self) -> 'Prefetcher':
+        return self
+
+    def __next__(self) -> Update:
+        update, self._ahead = self._ahead, None
+        if isinstance(update, Exception):
+            raise update
+        if update is None:
+            update = next(self._updates)
+        elif self._mixture:
+            self._mixture.seek(*self._place)
+        self._end = update.end
+        return update
+
+    def read_ahead(self) -> float:
+        """Call it when the device has its work, and before waiting for it. Returns the seconds it took."""
+        # Hooks may change the data set between two epochs.
+        if self._uploads.stream is None or (self._epoch_size and self._end % self._epoch_size == 0):
+            return 0.0
+        started, mixture = time.perf_counter(), self._mixture
+        place: Any = mixture and (mixture.iteration, mixture.positions)
+        try:
+            with preserving_random_state(self._uploads.device):
+                self._ahead = next(self._updates, None)
+        except Exception as error:  # It belongs to the next update, so this one can still be saved.
+            self._ahead = error
+        if mixture:  # A checkpoint takes its positions.
+            self._place = (mixture.iteration, mixture.positions)
+            mixture.seek(*place)
+        if isinstance(self._ahead, Update):
+            self._uploads.start(self._ahead.micro_batches)
+        return time.perf_counter() - started
+
+    def close(self) -> None:
+        self._ahead = None
+        self._updates.close()
+
+
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device) if device.type == 'cuda' else None
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a dense CPU tensor whose changes torch counts, and of which no gradient is wanted."""
+    if type(value) is not Tensor or value.is_nested or value.layout != torch.strided:
+        return False
+    return value.is_cpu and not (value.requires_grad or value.is_inference())

@@ -1,0 +1,45 @@
+"""Copies between the host and a device that wait for it as seldom as possible."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor`` on ``device``. A plain ``to`` would first wait for all work that is queued there."""
+    if tensor.is_cpu and device.type == 'cuda':
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def download(values: Sequence[Any]) -> list[Any]:
+    """``values``, with a number for each scalar tensor and an fp64 array for any other tensor.
+
+    All that lie on one device come in a single transfer.
+    """
+    results = list(values)
+    places: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, value in enumerate(values):
+        if type(value) is Tensor and not value.is_cpu:
+            places[value.device][value.dtype].append(index)
+        elif isinstance(value, Tensor):
+            results[index] = value.to('cpu', torch.float64).numpy() if value.ndim else value.item()
+    for by_dtype in places.values():
+        # Tensors of one dtype are joined by one kernel, and mixed ones by one each.
+        parts = [torch.cat([values[i].reshape(-1) for i in group]).double() for group in by_dtype.values()]
+        flat, start = torch.cat(parts).cpu().numpy(), 0
+        for index in (index for group in by_dtype.values() for index in group):
+            like = values[index]
+            results[index] = _unpacked(flat[start : start + like.numel()], like)
+            start += like.numel()
+    return results
+
+
+def _unpacked(numbers: np.ndarray, like: Tensor) -> Any:
+    if like.ndim:
+        return numbers.reshape(like.shape)
+    return float(numbers[0]) if like.is_floating_point() else int(numbers[0])
