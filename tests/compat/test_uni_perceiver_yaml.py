@@ -285,6 +285,11 @@ def test_a_key_that_the_task_overrides_says_so(shipped):
     assert report.warnings == [f'--set {key} has no effect: TASKS.0.{key} takes its place.']
 
 
+def test_unchecked_defaults_in_force_are_named(own):
+    assumed = ' '.join(translate_file(own, ['MODEL.OUTPUT_PROJ=True']).report.assumptions)
+    assert 'SOLVER.BETAS is not set' in assumed and 'does not set PRED_USE_NORM' in assumed
+
+
 def test_data_path_and_a_local_tokenizer(own, tmp_path, monkeypatch):
     assert any('bpe_simple_vocab' in line for line in translate_file(own).report.assumptions)
     merges = tmp_path / 'data/bpe_simple_vocab_16e6.txt.gz'

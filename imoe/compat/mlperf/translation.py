@@ -16,7 +16,7 @@ _DIFFERENCES = (
     'The two newest checkpoints and the best are kept, saved at evaluations. The original never saves.',
     'The run always ends with an evaluation and one run_stop, and every evaluation may meet the target.',
     'The data starts again when it runs out before max_steps. XLA stops there.',
-    "The logged rate is the update's own, eval_samples is counted, and no output.txt is written.",
+    "The logged rate is the update's own, eval_samples is counted, and there is no output.txt or open port.",
 )
 
 

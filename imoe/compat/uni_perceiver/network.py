@@ -7,6 +7,11 @@ from imoe.compat.uni_perceiver.scope import Scope, changed
 MERGES = 'bpe_simple_vocab_16e6.txt.gz'
 HUB_TOKENIZER = 'openai/clip-vit-base-patch16'
 _BRANCHES = {'SA': 'attention', 'FFN': 'feed_forward'}
+# imoe has these only turned on, and the original's defaults for them have not been checked.
+_ALWAYS_ON = (
+    *('OUTPUT_PROJ', 'PRED_USE_NORM'),
+    *('TOKEN_EMBED.USE_NORM', 'VIDEO_EMBED.USE_NORM', 'VIDEO_EMBED.DIVIDE_ST_POS'),
+)
 _NOISES = {'vmoe': 'gaussian', 'RSample': 'gumbel', 'Jitter': 'jitter'}
 
 
@@ -31,6 +36,8 @@ def network(top: Scope, tokenizer: str) -> dict[str, Any]:
             top.refuse(key, f'it must equal MODEL.BERT.HIDDEN_SIZE, which is {width}')
     if top['MODEL.VIDEO_EMBED.IN_DIM'] not in (None, 3 * patch**2):
         top.refuse('MODEL.VIDEO_EMBED.IN_DIM', f'an RGB patch of MODEL.PATCH_SIZE has {3 * patch**2} values')
+    if absent := [name for name in _ALWAYS_ON if f'MODEL.{name}' not in top.keys]:
+        top.assume(f'MODEL does not set {", ".join(absent)}. Each is taken to be True.')
     layers, drop_path = top['MODEL.BERT.NUM_HIDDEN_LAYERS'], top['MODEL.BERT.DROP_PATH_PROB']
     model = dict(
         type='UniPerceiver',
