@@ -47,7 +47,9 @@ def compare(case: str, prepare: Callable[[int], Work], count: int, rounds: int) 
     case = f'{count:,} {case}'
     times, sizes = (duration(slow), f'a tenth {duration(fast)}'), (size(large), f'a tenth {size(small)}')
     yield figure(f'{case}, time', *times, ratio=slow / fast, at_most=LINEAR)
-    yield figure(f'{case}, memory', *sizes, ratio=large / max(small, LEAST_BYTES), at_most=LINEAR)
+    yield figure(
+        f'{case}, memory', *sizes, ratio=max(large, LEAST_BYTES) / max(small, LEAST_BYTES), at_most=LINEAR
+    )
 
 
 def tokens(folder: Path, count: int, rounds: int) -> Iterator[Row]:
