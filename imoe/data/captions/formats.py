@@ -12,6 +12,7 @@ from imoe.data.text.tables import read_table
 from imoe.errors import UserError, suggest
 
 _KEYS = 'file_key and caption_key'
+_CAPTION_OPTIONS = frozenset({'caption_key', 'join_words'})
 
 
 class Record(NamedTuple):
@@ -39,7 +40,7 @@ class Reading:
 
     def captions_of(self, entry: Any) -> list[str]:
         """The captions of a JSON object. Of several keys it may lack some."""
-        self.used |= {'caption_key', 'join_words'}
+        self.used |= _CAPTION_OPTIONS
         keys = self.caption_keys
         present = [key for key in keys if isinstance(entry, dict) and key in entry] or keys
         captions = []
@@ -101,6 +102,13 @@ def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
 
 def _record(entry: Any, reading: Reading) -> Record:
     reading.used.add('file_key')
+    if (
+        type(entry) is dict and type(reading.caption_key) is str
+    ):  # The usual record, of which there are millions.
+        file, caption = entry.get(reading.file_key), entry.get(reading.caption_key)
+        if type(file) is type(caption) is str and file.isascii() and (file := file.strip()):
+            reading.used |= _CAPTION_OPTIONS
+            return Record(file, [check_characters(caption, reading.caption_key)])
     return Record(_name(entry, reading.file_key, ' file_key selects another.'), reading.captions_of(entry))
 
 

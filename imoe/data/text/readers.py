@@ -23,6 +23,7 @@ JSON_SUFFIXES = ('.jsonl', '.ndjson', '.json')
 # A tokenizer needs some hundred bytes per character while it works, so it never gets more than this.
 PIECE_LENGTH = 1 << 16
 
+_DECODER = json.JSONDecoder(strict=False)  # json.loads would build one for each line.
 _BLANK_LINES = re.compile(r'\n\s*\n')
 _LAST_WORD_GAP = re.compile(r'.*\w(?= \w)', re.DOTALL)
 _UNDECODABLE = '\udc80'
@@ -128,7 +129,8 @@ def _plain_blocks(stream: TextIO, path: Path) -> Iterator[str]:
 
 def _plain_lines(stream: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(stream, 1):
-        _check_text(line, path, number)
+        if _UNDECODABLE in line or '\0' in line:  # A call for each line would cost more than reading it.
+            _check_text(line, path, number)
         yield line.lstrip('\ufeff')
 
 
@@ -150,7 +152,7 @@ def parse_object(line: str, text_key: str) -> dict[str, Any]:
     if line.startswith('['):
         raise UserError(f"found a JSON array. {expected} jq -c '.[]' converts an array.")
     try:
-        record = json.loads(line, strict=False)
+        record = _DECODER.decode(line)
     except (ValueError, RecursionError) as error:
         raise UserError(f'not valid JSON ({getattr(error, "msg", error)}). {expected}') from None
     if not isinstance(record, dict):
@@ -170,7 +172,7 @@ def _parse(line: str, text_key: str) -> str:
 
 def check_characters(text: str, text_key: str) -> str:
     """Refuse what JSON can spell but no tokenizer takes."""
-    if half := _SURROGATE.search(text):
+    if not text.isascii() and (half := _SURROGATE.search(text)):
         raise UserError(f'field {text_key!r} holds {half.group()!a}, which is half of a character.')
     return text
 

@@ -26,7 +26,8 @@ from imoe.registry import DATASETS
 def read_image(path: str | os.PathLike) -> np.ndarray:
     """An upright RGB picture, uint8 ``[H, W, 3]``. As in the original recipes, alpha is dropped."""
     try:
-        data = Path(path).read_bytes()
+        with open(path, 'rb') as file:  # Path interns each name, and a worker's table of those would grow.
+            data = file.read()
     except OSError as error:
         raise Unreadable(f'Cannot read {path}: {error.strerror}.') from None
     return _decode(data, path)

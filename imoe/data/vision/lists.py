@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from imoe import storage
-from imoe.data.lines import BLANK, DELIMITERS, read_lines
+from imoe.data.lines import BLANK, DELIMITERS, iterate_lines
 from imoe.errors import UserError
 
 logger = logging.getLogger('imoe')
@@ -28,34 +28,39 @@ def read_list(
         extensions: Those of the media. They show where a path ends, even one with spaces or commas in it.
         labelled: Whether each entry must have a label. Otherwise the labels given are empty.
     """
-    lines = read_lines(path)
-    if _IMAGENET_22K.fullmatch(next(filter(str.strip, lines), '')):
-        for index, line in enumerate(lines):
-            if short := _IMAGENET_22K.fullmatch(line):
-                lines[index] = f'{short[1]}/{short[1]}_{short[2]}.JPEG {short[3]}'
     ending = re.compile(f'(?:{"|".join(map(re.escape, extensions))})(?=$|[\\s"\',;|])', re.IGNORECASE)
-    numbers = (n for n, line in enumerate(lines, 1) if line.strip(BLANK) and not line.startswith('# '))
-    above = []
-    for first in numbers:
-        line = lines[first - 1].strip()
+    lines, above = _filled_lines(path), []
+    for number, written in lines:
+        line = written.strip()
         if ending.search(line) or storage.is_file(
             storage.join(root, re.split('[\\s,;|]', line)[0].strip('"'))
         ):
+            if above:
+                logger.info(f'{path}: the entries start in line {number}, below {above[-1]!r:.80}.')
             break
         above.append(line)
     else:
         raise UserError(f'{path}: no line names a file that ends in {", ".join(sorted(extensions))}.')
-    if above:
-        logger.info(f'{path}: the entries start in line {first}, below {above[-1]!r:.80}.')
 
     form = _Form(line, above[-1] if above else '', ending, labelled)
-    number = first
     try:
-        yield (*form.start(lines[first - 1]), first)
-        for number in numbers:
-            yield (*form.split(lines[number - 1]), number)
+        yield (*form.start(written), number)
+        for number, written in lines:
+            yield (*form.split(written), number)
     except (ValueError, csv.Error) as error:
-        raise UserError(f'{path}, line {number}: found {lines[number - 1]!r:.200}, {error}') from None
+        raise UserError(f'{path}, line {number}: found {written!r:.200}, {error}') from None
+
+
+def _filled_lines(path: storage.Location) -> Iterator[tuple[int, str]]:
+    """Numbered lines, without blanks and comments, and with ImageNet-22k's short form written out."""
+    is_short = None
+    for number, line in enumerate(iterate_lines(path), 1):
+        if is_short is None and line.strip():
+            is_short = bool(_IMAGENET_22K.fullmatch(line))
+        if is_short and (short := _IMAGENET_22K.fullmatch(line)):
+            yield number, f'{short[1]}/{short[1]}_{short[2]}.JPEG {short[3]}'
+        elif line.strip(BLANK) and not line.startswith('# '):
+            yield number, line
 
 
 class _Form:
