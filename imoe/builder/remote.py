@@ -80,6 +80,9 @@ class Mirror:
         Returns:
             ``path``, or its copy if it lies in the mirror.
         """
+        scheme, _, place = self._url.partition('://')
+        if scheme == 'file' and Path(place).expanduser().resolve().is_relative_to(self._work_dir.resolve()):
+            raise ConfigError(_KEY, f'found {self._url}, expected a place outside the work directory.')
         try:
             with under_key(_KEY):
                 self._found = remote.in_folder(f'{self._url}/checkpoints')

@@ -252,6 +252,12 @@ def test_mistakes(site, changes, message):
     assert list(site.root.iterdir()) == []
 
 
+@pytest.mark.parametrize('inner', ['', '/checkpoints'])
+def test_a_mirror_in_the_work_directory_is_refused(site, inner):
+    with pytest.raises(ConfigError, match='outside the work directory'):
+        build_runner(site.config('a', checkpoint_config__mirror=f'file://{site.root}/a{inner}'))
+
+
 def test_urls_serve_for_testing_loading_and_resuming(site, unbroken):
     first = site.train('a', stop=8)
     plain = toy_config(site.root / 'b', **RUN)

@@ -65,7 +65,7 @@ class CheckpointHook(Hook):
                 storage.check_url(mirror)
             if not (storage.is_url(mirror) and mirror.partition('://')[2].strip('/')):
                 raise ConfigError(
-                    'mirror', f'found {mirror!r}, expected such as s3://bucket/run or file:///nfs/run.'
+                    'mirror', f'found {mirror!r}, expected a URL such as s3://bucket/run or file:///nfs/run.'
                 )
         self._mirror, self._mirror_wait = mirror and mirror.rstrip('/'), mirror_wait
         if best_mode and not best_metric:
