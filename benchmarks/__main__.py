@@ -37,6 +37,7 @@ def collect(module: str, device: str = 'cpu', arguments: Sequence[str] = ()) -> 
 
 def _send_rows(module: str, device: str, arguments: list[str], sink: Connection) -> None:
     sys.stdout = sys.stderr  # The table alone goes to the standard output.
+    multiprocessing.set_start_method(None, force=True)  # Loader workers start as in any run, not by spawn.
     try:
         benchmark = importlib.import_module(module)
         args = benchmark.parser().parse_args(arguments)

@@ -53,7 +53,7 @@ class Rivals(Hook):
         self.peer = MixtralForCausalLM.from_pretrained(
             runner.work_dir / 'peer', experts_implementation='grouped_mm'
         )
-        self.peer.to(self.device).train()  # type: ignore[arg-type]
+        self.peer.to(self.device).train()
         self.optimizer = torch.optim.AdamW(self.peer.parameters(), RATE, fused=True)
         self.floor = products_alone(self.device)
         self.seconds: dict[str, list[float]] = defaultdict(list)

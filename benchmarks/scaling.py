@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -40,10 +41,13 @@ Work = Callable[[], object]
 
 
 def compare(case: str, prepare: Callable[[int], Work], count: int, rounds: int) -> Iterator[Row]:
-    """The rows for ``prepare(count)`` against a tenth of it, with the least cost of the rounds."""
-    works = [prepare(count // 10), prepare(count)]
-    costs = [[cost(work) for work in works] for _ in range(rounds)]
-    (fast, small), (slow, large) = (map(min, zip(*runs, strict=True)) for runs in zip(*costs, strict=True))
+    """The rows for ``prepare(count)`` against a tenth of it, which runs before and after it in each round."""
+    tenth, whole = prepare(count // 10), prepare(count)
+    costs = [(cost(tenth), cost(whole), cost(tenth)) for _ in range(rounds)]
+    before, during, after = zip(*costs, strict=True)
+    # Means, since a long run averages the machine's busy spells, which the best of short runs would escape.
+    fast, small = map(statistics.fmean, zip(*before, *after, strict=True))
+    slow, large = map(statistics.fmean, zip(*during, strict=True))
     case = f'{count:,} {case}'
     times, sizes = (duration(slow), f'a tenth {duration(fast)}'), (size(large), f'a tenth {size(small)}')
     yield figure(f'{case}, time', *times, ratio=slow / fast, at_most=LINEAR)

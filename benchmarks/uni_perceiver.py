@@ -40,7 +40,7 @@ def training_pass(section: dict[str, Any], batch_size: int, device: str) -> Call
 
 
 def parser() -> argparse.ArgumentParser:
-    parser = options(__doc__, rounds=9)
+    parser = options(__doc__, rounds=7)
     parser.add_argument('--batch-size', type=positive, default=1)
     parser.add_argument('--layers', type=positive, default=2)
     return parser

@@ -29,7 +29,7 @@ def read_list(
         labelled: Whether each entry must have a label. Otherwise the labels given are empty.
     """
     ending = re.compile(f'(?:{"|".join(map(re.escape, extensions))})(?=$|[\\s"\',;|])', re.IGNORECASE)
-    lines, above = _filled_lines(path), []
+    lines, above = _filled_lines(path), list[str]()
     for number, written in lines:
         line = written.strip()
         if ending.search(line) or storage.is_file(
