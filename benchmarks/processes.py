@@ -1,5 +1,6 @@
 """The time and the memory of whole processes. It needs Linux."""
 
+import ctypes
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -47,6 +48,8 @@ def cost(work: Callable[[], object]) -> Cost:
     """The CPU time of ``work()``, and how far it raises the resident memory, mapped files apart."""
 
     def measure() -> Cost:
+        if trim := getattr(ctypes.CDLL(None), 'malloc_trim', None):
+            trim(0)  # Small work would otherwise fit unseen into the heap's free pages.
         Path('/proc/self/clear_refs').write_text('5')  # Resets the peak.
         before, started = memory('VmRSS') - memory('RssFile'), time.process_time()
         work()
