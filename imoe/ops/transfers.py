@@ -1,6 +1,5 @@
 """Copies between the host and a device that wait for it as seldom as possible."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +21,10 @@ def download(values: Sequence[Any]) -> list[Any]:
     All that lie on one device come in a single transfer.
     """
     results = list(values)
-    places: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(lambda: defaultdict(list))
+    places: dict[torch.device, dict[torch.dtype, list[int]]] = {}
     for index, value in enumerate(values):
         if type(value) is Tensor and not value.is_cpu:
-            places[value.device][value.dtype].append(index)
+            places.setdefault(value.device, {}).setdefault(value.dtype, []).append(index)
         elif isinstance(value, Tensor):
             results[index] = value.to('cpu', torch.float64).numpy() if value.ndim else value.item()
     for by_dtype in places.values():
