@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 ORDER = [  # As in docs/design.md.
     {'errors'},
-    {'arguments', 'logs', 'pickles', 'seeding', 'storage'},
+    {'arguments', 'logs', 'pickles', 'seeding', 'storage', 'tensors'},
     {'registry', 'config'},
     {'ops'},
     {'layers'},

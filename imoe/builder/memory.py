@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 from imoe.builder.model import place_model
 from imoe.config.settings import Settings
-from imoe.parallel.gradients import local
 from imoe.parallel.joining import pretending
 from imoe.parallel.layout import Layout
 from imoe.solver import build_optimizer
 from imoe.solver.build import Group
+from imoe.tensors import local
 
 
 class Memory(NamedTuple):

@@ -11,14 +11,15 @@ from torch import nn
 from imoe.arguments import check_arguments, construct, under_key
 from imoe.builder.world import read_layout
 from imoe.checkpoint import Checkpoint, LoadReport, load_weights
-from imoe.checkpoint.base import Base
+from imoe.checkpoint.frozen import Base
 from imoe.checkpoint.ranks import Ranks
 from imoe.config.settings import PathLike, Settings
 from imoe.engine.executor import Executor
 from imoe.errors import ConfigError
 from imoe.layers import recompute
+from imoe.layers.modules import blocks_of
 from imoe.parallel import World
-from imoe.parallel.initialization import Initializer, blocks_of, can_initialize_by_part, move_to_meta
+from imoe.parallel.initialization import Initializer, can_initialize_by_part, move_to_meta
 from imoe.parallel.parallelize import StagedReplica, parallelize
 from imoe.registry import MODELS
 from imoe.seeding import seed_all

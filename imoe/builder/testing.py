@@ -19,8 +19,8 @@ from imoe.builder.remote import with_local_weights
 from imoe.builder.tasks import check_task_names
 from imoe.builder.world import choose_device, joining_world
 from imoe.checkpoint import Checkpoint, load_weights
+from imoe.checkpoint.folder import find
 from imoe.checkpoint.ranks import Ranks
-from imoe.checkpoint.reader import find
 from imoe.checkpoint.remote import fetch_weights
 from imoe.checkpoint.standalone import read_header
 from imoe.config import Config

@@ -1,4 +1,4 @@
-"""What goes into a checkpoint, and the checks that it passes first."""
+"""What a checkpoint holds: a model and an optimizer as trees, and the checks that they pass first."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from imoe.checkpoint.base import Base
-from imoe.checkpoint.shards import local
+from imoe.checkpoint.frozen import Base
+from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.tree import describe, walk
 from imoe.errors import RunError, UserError
+from imoe.tensors import local
 
 
 @dataclass
@@ -42,6 +43,25 @@ def model_tree(model: nn.Module) -> dict[str, Any]:
                 f"The model's {name} is on the meta device and has no data: call to_empty() first."
             )
     return tree
+
+
+def all_shapes(targets: dict[str, Any], ranks: Ranks) -> dict[str, tuple[int, ...] | None]:
+    """The shape under each name of any rank's model. None marks a module's extra state."""
+    mine = {
+        name: None
+        if name.endswith('_extra_state') or not isinstance(value, torch.Tensor)
+        else tuple(value.shape)
+        for name, value in targets.items()
+    }
+    return {name: shape for shapes in ranks.gather(mine) for name, shape in shapes.items()}
+
+
+def hand_over(model: nn.Module, filled: dict[str, Any]) -> None:
+    """Gives the model those entries of its state dict that were copies, made by a hook or as extra state."""
+    live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    copies = {name: value for name, value in filled.items() if id(value) not in live}
+    if copies:
+        model.load_state_dict(copies, strict=False)
 
 
 def optimized(
@@ -94,7 +114,7 @@ def _extremes(value: Any) -> list[float]:
         return [value]
     if not isinstance(value, torch.Tensor):
         return []
-    data = local(value)
+    data = local(value).detach()
     if data.is_complex():
         data = torch.view_as_real(data.resolve_conj())
     if not data.is_floating_point() or not data.numel():

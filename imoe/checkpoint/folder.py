@@ -45,6 +45,13 @@ def newest_first(directory: Path) -> list[tuple[int | None, Path]]:
     return sorted(found, key=lambda entry: float('-inf') if entry[0] is None else -entry[0])
 
 
+def find(path: Path) -> list[Path]:
+    """The checkpoints that ``path`` may mean, newest first."""
+    if is_checkpoint(resolve(path)):
+        return [resolve(path)]
+    return [found for _, found in newest_first(path) or newest_first(path / 'checkpoints')]
+
+
 def number(name: str) -> int:
     return int(name.removeprefix('iter_'))
 

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from imoe.checkpoint import folder, tree
-from imoe.checkpoint.base import Base, open_weights
-from imoe.checkpoint.contents import model_tree, optimized
+from imoe.checkpoint import tree
+from imoe.checkpoint.contents import all_shapes, hand_over, model_tree, optimized
+from imoe.checkpoint.folder import find
+from imoe.checkpoint.frozen import Base, open_weights
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from imoe.checkpoint.part import Part, Weights
 from imoe.checkpoint.ranks import Ranks
@@ -199,32 +200,6 @@ class Checkpoint:
             return part.decode(part.tree)
 
         return ranks.each(read)
-
-
-def find(path: Path) -> list[Path]:
-    """The checkpoints that ``path`` may mean, newest first."""
-    if folder.is_checkpoint(folder.resolve(path)):
-        return [folder.resolve(path)]
-    return [found for _, found in folder.newest_first(path) or folder.newest_first(path / 'checkpoints')]
-
-
-def all_shapes(targets: dict[str, Any], ranks: Ranks) -> dict[str, tuple[int, ...] | None]:
-    """The shape under each name of any rank's model. None marks a module's extra state."""
-    mine = {
-        name: None
-        if name.endswith('_extra_state') or not isinstance(value, torch.Tensor)
-        else tuple(value.shape)
-        for name, value in targets.items()
-    }
-    return {name: shape for shapes in ranks.gather(mine) for name, shape in shapes.items()}
-
-
-def hand_over(model: nn.Module, filled: dict[str, Any]) -> None:
-    """Gives the model those entries of its state dict that were copies, made by a hook or as extra state."""
-    live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    copies = {name: value for name, value in filled.items() if id(value) not in live}
-    if copies:
-        model.load_state_dict(copies, strict=False)
 
 
 def listed(names: Iterable[str], limit: int = 8) -> str:

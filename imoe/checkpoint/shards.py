@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from imoe.errors import RunError
+from imoe.tensors import local
 
 
 class Block(NamedTuple):
@@ -18,12 +19,6 @@ class Block(NamedTuple):
     data: torch.Tensor
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The data that this rank holds, outside autograd."""
-    with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-
-
 def window(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
     """The index that selects a block."""
     return tuple(slice(start, start + length) for start, length in zip(offset, shape, strict=True))
@@ -31,7 +26,7 @@ def window(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
 
 def blocks(tensor: torch.Tensor) -> list[Block]:
     """The blocks of this rank: one as a rule, none of an empty shard, several of a strided one."""
-    data = local(tensor)
+    data = local(tensor).detach()
     if not isinstance(tensor, DTensor):
         return [Block((0,) * data.ndim, data)] if data.numel() else []
     coordinate = tensor.device_mesh.get_coordinate()
@@ -67,7 +62,7 @@ def blocks_to_fill(tensor: torch.Tensor) -> list[Block]:
             tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False
         ):
             if placement.is_partial('sum') and position > 0:
-                local(tensor).zero_()
+                local(tensor).detach().zero_()
                 return []
     return blocks(tensor)
 

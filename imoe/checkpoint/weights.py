@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from imoe.checkpoint.contents import model_tree
+from imoe.checkpoint.contents import all_shapes, hand_over, model_tree
 from imoe.checkpoint.converted import Converted
-from imoe.checkpoint.files import open_file
+from imoe.checkpoint.folder import find
+from imoe.checkpoint.foreign import open_file
 from imoe.checkpoint.part import Weights
 from imoe.checkpoint.ranks import Ranks
-from imoe.checkpoint.reader import Checkpoint, all_shapes, find, hand_over, listed
+from imoe.checkpoint.reader import Checkpoint, listed
 from imoe.checkpoint.shards import fill
 from imoe.errors import ConfigError, UserError, suggest
 
@@ -73,7 +74,7 @@ def load_weights(
     shapes = {name: shape for name, shape in all_shapes(targets, ranks).items() if shape is not None}
     targets = {name: target for name, target in targets.items() if name in shapes}
     source: Mapping[str, torch.Tensor]
-    if ranks.first(lambda: bool(find(Path(path)))):
+    if ranks.first(lambda: bool(find(path))):
         checkpoint = Checkpoint(path, optimizer=False)
         source, path = ranks.each(lambda: checkpoint.weights(model)), checkpoint.path
     else:

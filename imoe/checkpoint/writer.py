@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner, HuggingFaceStorageW
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from imoe.checkpoint import base, tree
+from imoe.checkpoint import frozen, tree
 from imoe.checkpoint.contents import Contents, model_tree, optimizer_tree, refuse_non_finite
 from imoe.checkpoint.manifest import FORMAT_VERSION, fingerprint, sync
 from imoe.checkpoint.ranks import Ranks
@@ -104,7 +104,7 @@ def make_plan(contents: Contents, ranks: Ranks) -> Plan:
         if contents.base:
             kept = contents.base.unchanged(weights)
             weights = {name: value for name, value in weights.items() if name not in kept.tensors}
-            parts.append(_Part(base.PART, asdict(kept)))
+            parts.append(_Part(frozen.PART, asdict(kept)))
         parts.insert(0, _Part('model', weights))
         tree.check_state(contents.rank_state, 'rank_state')
         parts.append(_Part(rank_part(ranks.rank), contents.rank_state))

@@ -6,6 +6,7 @@ import inspect
 import re
 from pathlib import Path
 
+from imoe.cli.trained import add_model_arguments, using_model
 from imoe.errors import ConfigError, UserError
 
 
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         'checkpoint', metavar='CHECKPOINT', help='a checkpoint of any layout, or a work directory'
     )
     parser.add_argument('output', metavar='OUTPUT', help='a name ending in .safetensors, or else a folder')
-    parser.add_argument('--ema', action='store_true', help="export EMAHook's average of the weights")
+    add_model_arguments(parser, device=False)
     parser.add_argument('--fold', action='store_true', help='merge conditional experts into a dense model')
     parser.add_argument('--task', metavar='NAME', help='the one to fold, of a model with several')
     parser.add_argument('--average-experts', action='store_true', help='for a format that has no experts')
@@ -24,15 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.task and not args.fold:
         raise UserError('--task says what --fold keeps, and has no effect without it.')
-    if args.output.endswith('.safetensors'):
-        _export_file(args)
-    elif args.fold:
+    is_file = args.output.endswith('.safetensors')
+    if args.fold and not is_file:
         raise UserError(
             f'--fold writes one file: found {args.output}, expected a name ending in .safetensors.'
         )
-    else:
-        _check_folder(Path(args.output), args.max_shard_size)
-        _export_folder(args)
+    with using_model(args):
+        if is_file:
+            _export_file(args)
+        else:
+            _check_folder(Path(args.output), args.max_shard_size)
+            _export_folder(args)
     print(f'Wrote {args.output}.')
 
 
@@ -70,7 +73,7 @@ def _export_folded(args: argparse.Namespace) -> None:
 
 
 def _check_folder(folder: Path, max_shard_size: str | None) -> None:
-    from imoe.checkpoint.reader import find
+    from imoe.checkpoint.folder import find
 
     if max_shard_size and not re.fullmatch(r'\d+(\.\d+)? ?[KMGT]B', max_shard_size, re.IGNORECASE):
         raise UserError(f'--max-shard-size: found {max_shard_size!r}, expected a size such as 500MB or 5GB.')

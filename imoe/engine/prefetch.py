@@ -11,8 +11,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from imoe.data.loader import Batch, Loader, Update
 from imoe.data.mixture import Mixture
-from imoe.ops.transfers import upload
 from imoe.seeding import preserving_random_state
+from imoe.tensors import upload
 
 _MOST_BYTES = 2**29  # Of one update. With many accumulation steps, all of it might not fit the device.
 

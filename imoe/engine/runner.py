@@ -21,8 +21,8 @@ from imoe.engine.prefetch import Prefetcher
 from imoe.engine.signals import catching_signals
 from imoe.engine.tally import ROUTING_METRICS, Load, Unread, routing_metrics
 from imoe.errors import RunError, UserError
-from imoe.ops.transfers import download
 from imoe.seeding import derive_seed, seed_all
+from imoe.tensors import download
 
 
 class Runner:

@@ -11,8 +11,8 @@ from torch import Tensor
 from imoe.errors import UserError
 from imoe.models import ModelOutput
 from imoe.models.output import Spread
-from imoe.ops.transfers import download
 from imoe.parallel import World
+from imoe.tensors import download
 
 ROWS = '*'  # The key of the count of rows, which serves every term of a model without loss_counts.
 ROUTING_METRICS = ('max_load', 'router_entropy', 'dropped_share', 'expert_load')

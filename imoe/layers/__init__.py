@@ -6,7 +6,8 @@ from imoe.layers.conditional import ConditionalAttention, ConditionalFeedForward
 from imoe.layers.experts import Experts, FeedForward
 from imoe.layers.gate import Condition, Gate
 from imoe.layers.losses import RoutingLoss
-from imoe.layers.moe import MoE, count_parameters
+from imoe.layers.modules import count_parameters
+from imoe.layers.moe import MoE
 from imoe.layers.patches import PatchEmbedding
 from imoe.layers.placement import MoESettings, build_feed_forwards
 from imoe.layers.router import Router, RoutingSums

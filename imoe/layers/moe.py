@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from imoe.arguments import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, check_arguments
 from imoe.errors import ConfigError
 from imoe.layers.capacity import Capacity
-from imoe.layers.conditional import ExpertLinear
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.experts import Activation, Experts, FeedForward
 from imoe.layers.router import Choice, Router, RoutingSums
@@ -206,20 +205,3 @@ def balancing_loss(counts: Tensor, probabilities: Tensor, top_k: int) -> Tensor:
     """The loss of Fedus et al. (2021) times the number of tokens, from sums with the experts last."""
     shares = counts.to(probabilities.dtype) / counts.sum(-1, keepdim=True).clamp(min=1)
     return counts.shape[-1] * top_k * (shares * probabilities).sum()
-
-
-def count_parameters(model: nn.Module) -> tuple[int, int]:
-    """How many parameters ``model`` has, and how many of them are left without a token's idle experts.
-
-    A module that sets ``is_copy``, such as a teacher that averages the student, is not counted.
-    """
-    copies = {part for m in model.modules() if getattr(m, 'is_copy', False) for part in m.modules()}
-    counted = [module for module in model.modules() if module not in copies]
-    total = sum(p.numel() for p in {p for module in counted for p in module.parameters(recurse=False)})
-    idle = sum(
-        p.numel() // moe.num_experts * (moe.num_experts - moe.top_k)
-        for moe in counted
-        if isinstance(moe, MoE | ExpertLinear)
-        for p in (moe.experts if isinstance(moe, MoE) else moe).parameters()
-    )
-    return total, total - idle

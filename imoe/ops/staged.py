@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imoe.ops.twin import widen
+from imoe.tensors import widen
 
 _ALIGNMENT = 8  # grouped_mm wants rows that start on 16 bytes, which is 8 half-precision numbers.
 

@@ -8,12 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imoe.tensors import widen
+
 _GELU_FORMS = {'gelu': 'none', 'gelu_tanh': 'tanh'}
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """``tensor`` in the dtype that sums are made in: fp32, or fp64 for fp64."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def group(expert_ids: Tensor, num_experts: int, keep: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,13 +8,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from imoe.ops.transfers import download
 from imoe.parallel.world import World
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, sharing its memory, or a plain tensor itself."""
-    return getattr(tensor, '_local_tensor', tensor)
+from imoe.tensors import download, local
 
 
 def total_norm(

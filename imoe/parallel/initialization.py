@@ -8,18 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from imoe.errors import ConfigError
+from imoe.layers.modules import blocks_of
 from imoe.seeding import seed_all
 
 
 def can_initialize_by_part(model_class: object) -> bool:
     return hasattr(model_class, 'blocks') and hasattr(model_class, 'reset_parameters')
-
-
-def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
-    """The blocks that the model names, by their names in it."""
-    blocks = model.blocks() if hasattr(model, 'blocks') else ()  # type: ignore[operator]
-    names = {module: name for name, module in model.named_modules()}
-    return {names[block]: block for block in blocks}
 
 
 def move_to_meta(model: nn.Module) -> nn.Module:

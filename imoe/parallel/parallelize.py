@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from imoe.layers import Experts
+from imoe.layers.modules import blocks_of
 from imoe.parallel.context import split_sequences
 from imoe.parallel.experts import split_experts
-from imoe.parallel.initialization import blocks_of
 from imoe.parallel.meshes import Meshes
 from imoe.parallel.replica import DataParallelReplica, Replica, ShardedReplica
 from imoe.parallel.sharding import Sharder

@@ -11,11 +11,11 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from imoe.errors import ConfigError, UserError
-from imoe.ops.transfers import upload
 from imoe.parallel.experts import SplitExperts
 from imoe.parallel.lockstep import Lockstep
 from imoe.parallel.usage import Usage
 from imoe.parallel.world import World
+from imoe.tensors import upload
 
 
 class Replica:

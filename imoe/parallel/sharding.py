@@ -10,8 +10,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from imoe.layers import Router
-from imoe.parallel.gradients import local
-from imoe.parallel.initialization import blocks_of
+from imoe.layers.modules import blocks_of
+from imoe.tensors import local
 
 
 class Sharder:

@@ -1,16 +1,6 @@
 """Optimizers, parameter groups and rate policies."""
 
-from imoe.solver import (  # noqa: F401 (they register)
-    adam,
-    constructor,
-    fairseq_policies,
-    mindformers_policies,
-    muon,
-    nemo_policies,
-    policies,
-    torch_policies,
-    trust_ratio,
-)
+from imoe.solver import constructor, optimizers, policies  # noqa: F401 (they register)
 from imoe.solver.build import build_optimizer, check_optimizer, freeze, plan_groups
 from imoe.solver.schedule import Schedule, build_schedule, check_schedule
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from imoe.arguments import join_keys, under_key
 from imoe.errors import ConfigError
-from imoe.solver.composite import CompositeOptimizer
+from imoe.solver.optimizers.composite import CompositeOptimizer
 from imoe.solver.parameters import Entry, hidden_matrices, list_parameters, select
 from imoe.solver.recipe import Options, Recipe, read_config
 

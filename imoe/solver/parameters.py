@@ -1,12 +1,13 @@
 """What grouping rules ask about a model's parameters: names, kinds and depth."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from torch import nn
 
 from imoe.errors import ConfigError
+from imoe.layers.modules import list_blocks
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -62,15 +63,6 @@ def select(entries: list[Entry], patterns: Iterable[str], key: str) -> list[Entr
     return [entry for entry in entries if any(map(entry.matches, patterns))]
 
 
-def named_blocks(model: nn.Module) -> list[nn.Module]:
-    """The result of ``model.blocks()``, or nothing if there is no such method."""
-    method = getattr(model, 'blocks', None)
-    if isinstance(method, nn.Module) or not callable(method):
-        return []
-    blocks = method()
-    return list(blocks.values() if isinstance(blocks, (Mapping, nn.ModuleDict)) else blocks)
-
-
 def depths_from_top(model: nn.Module, entries: list[Entry], key: str) -> list[int]:
     """For each entry: 0 after the blocks, 1 in the last of L blocks, L in the first and L + 1 before them.
 
@@ -81,7 +73,7 @@ def depths_from_top(model: nn.Module, entries: list[Entry], key: str) -> list[in
         for module in model.modules()
         if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
     ]
-    blocks = named_blocks(model) or max(stacks, key=len, default=[])
+    blocks = list_blocks(model) or max(stacks, key=len, default=[])
     if not blocks:
         raise ConfigError(key, f'{type(model).__name__} has no blocks() method and no list of layers.')
     depth_of = {param: len(blocks) - i for i, block in enumerate(blocks) for param in block.parameters()}
@@ -94,7 +86,7 @@ def depths_from_top(model: nn.Module, entries: list[Entry], key: str) -> list[in
 
 def hidden_matrices(model: nn.Module, entries: list[Entry]) -> set[Entry]:
     """The weights that suit Muon: matrices and stacked experts; no table, kernel, bias or output layer."""
-    blocks = named_blocks(model)
+    blocks = list_blocks(model)
     if blocks:
         hidden = {param for block in blocks for param in block.parameters()}
     else:

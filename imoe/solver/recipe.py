@@ -21,9 +21,9 @@ from imoe.arguments import (
 )
 from imoe.errors import ConfigError, suggest
 from imoe.registry import OPTIMIZER_BUILDERS, OPTIMIZERS
-from imoe.solver.base import Betas
-from imoe.solver.composite import OwnPolicy
-from imoe.solver.muon import Muon
+from imoe.solver.optimizers.base import Betas
+from imoe.solver.optimizers.composite import OwnPolicy
+from imoe.solver.optimizers.muon import Muon
 from imoe.solver.schedule import check_own_policy
 
 _REFUSED: dict[Any, str] = {

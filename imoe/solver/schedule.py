@@ -17,9 +17,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from imoe.arguments import NonNegativeFloat, check_arguments, check_value, construct, join_keys, parameters_of
 from imoe.errors import ConfigError, UserError
 from imoe.registry import LR_SCHEDULERS
-from imoe.solver.composite import CompositeOptimizer, OwnPolicy
-from imoe.solver.policies import Milestones, Policy, plain_rate
-from imoe.solver.torch_policies import TORCH_RANGES
+from imoe.solver.optimizers.composite import CompositeOptimizer, OwnPolicy
+from imoe.solver.policies.base import Milestones, Policy, plain_rate
+from imoe.solver.policies.pytorch import TORCH_RANGES
 
 logger = logging.getLogger('imoe')
 

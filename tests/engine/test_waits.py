@@ -9,7 +9,7 @@ from imoe.builder import build_runner
 from imoe.engine import Runner
 from imoe.engine.hooks import OptimizerHook
 from imoe.ops import staged
-from imoe.ops.transfers import download
+from imoe.tensors import download
 from tests.engine.devices import Device, place
 from tests.engine.probes import probe
 from tests.engine.task_toys import tasks_config

@@ -11,8 +11,8 @@ from torch import nn
 from imoe.builder import build_runner, evaluate_checkpoint
 from imoe.engine import Hook
 from imoe.errors import ConfigError
-from imoe.parallel.gradients import local
 from imoe.registry import HOOKS, MODELS
+from imoe.tensors import local
 from tests.parallel.runs import assert_same_run, lm_config, on_ranks, train_all
 from tests.toys import checkpoints, records, toy_config
 

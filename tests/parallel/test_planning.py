@@ -13,8 +13,8 @@ from imoe.cli import main
 from imoe.config.settings import Settings
 from imoe.errors import ConfigError
 from imoe.parallel import World
-from imoe.parallel.gradients import local
 from imoe.parallel.initialization import Initializer
+from imoe.tensors import local
 from tests.parallel.runs import lm_config, on_ranks
 from tests.toys import toy_config
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from imoe import storage
 from imoe.arguments import PositiveInt, satisfies, under_key
 from imoe.checkpoint import CheckpointStore, check_state
-from imoe.checkpoint.base import Base
+from imoe.checkpoint.frozen import Base
 from imoe.checkpoint.uploader import Uploader
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.evaluation import Goal, Mode

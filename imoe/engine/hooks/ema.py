@@ -10,8 +10,8 @@ from imoe.arguments import Fraction
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
-from imoe.parallel.gradients import local
 from imoe.registry import HOOKS
+from imoe.tensors import local
 
 
 @HOOKS.register_module()

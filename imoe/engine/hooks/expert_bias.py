@@ -7,7 +7,7 @@ from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import UserError
 from imoe.layers import MoE
-from imoe.ops.transfers import upload
+from imoe.tensors import upload
 
 
 def bias_balanced(model: nn.Module) -> dict[str, MoE]:

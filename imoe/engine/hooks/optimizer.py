@@ -11,8 +11,9 @@ from imoe.arguments import PositiveFloat, PositiveInt, arguments_of, construct, 
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
-from imoe.parallel.gradients import local, total_norm
+from imoe.parallel.gradients import total_norm
 from imoe.parallel.replica import persistent_buffers
+from imoe.tensors import local
 
 
 class GradClip:

@@ -10,7 +10,8 @@ from imoe.engine.hook import Hook
 from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
 from imoe.models import Data2VecText
-from imoe.parallel.gradients import local, total_norm
+from imoe.parallel.gradients import total_norm
+from imoe.tensors import local
 
 
 def has_teacher(model: nn.Module) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -13,6 +12,7 @@ from imoe.layers import MoE
 from imoe.models.data2vec2.encoder import TextEncoder
 from imoe.models.output import ModelOutput
 from imoe.registry import MODELS
+from imoe.tensors import widen
 
 
 class SentenceHead(nn.Module):
@@ -87,8 +87,7 @@ class Data2VecTextClassifier(TextEncoder):
             pooled = (x * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
         else:
             pooled = x[:, 0]
-        logits = self.head(pooled)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = widen(self.head(pooled))
         losses = {}
         if labels is not None and self.num_classes == 1:
             losses['squared_error'] = F.mse_loss(logits[:, 0], labels.to(logits.dtype), reduction='sum')

@@ -13,8 +13,8 @@ from imoe.models.data2vec2.encoder import TextEncoder
 from imoe.models.data2vec2.masking import draw_masks, split_positions, take
 from imoe.models.data2vec2.teacher import Averaging, Guards, Targets, Teacher
 from imoe.models.output import ModelOutput, Spread
-from imoe.ops.transfers import upload
 from imoe.registry import MODELS
+from imoe.tensors import upload
 
 
 @MODELS.register_module()

@@ -24,6 +24,7 @@ from imoe.layers import (
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.patches import resize_positions, sincos_positions
 from imoe.models.mae.patches import to_patches
+from imoe.tensors import widen
 
 Activation = Literal['gelu', 'gelu_tanh']
 Init = Literal['original', 'mindformers']
@@ -174,7 +175,7 @@ class Encoder(Stack):
         x = F.linear(patches, self.patches.weight.permute(0, 2, 3, 1).flatten(1), self.patches.bias)
         x = x + (table if places is None else table[places])
         x = torch.cat([(self.class_token + self.positions[:, :1]).expand(len(x), -1, -1), x], 1)
-        x = x.to(torch.promote_types(x.dtype, torch.float32))  # FSDP may have rounded the table.
+        x = widen(x)  # FSDP may have rounded the table.
         mask, routing = None if rows is None else rows[:, None].expand(x.shape[:2]), {}
         for index, block in enumerate(self.layers):
             x, sums, _ = block(x, mask)

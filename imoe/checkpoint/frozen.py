@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from imoe.checkpoint.files import open_file
 from imoe.checkpoint.folder import is_checkpoint
+from imoe.checkpoint.foreign import open_file
 from imoe.checkpoint.part import Part, Weights
 from imoe.checkpoint.shards import fill
 from imoe.checkpoint.tree import dtype_name

@@ -6,8 +6,8 @@ from torch.optim import Optimizer
 
 from imoe.arguments import Fraction, NonNegativeFloat, PositiveInt
 from imoe.registry import LR_SCHEDULERS
-from imoe.solver.curves import cosine, steps_or_ratio
-from imoe.solver.policies import Policy, Warmup
+from imoe.solver.policies.base import Policy, Warmup
+from imoe.solver.policies.curves import cosine, steps_or_ratio
 
 
 @LR_SCHEDULERS.register_module()

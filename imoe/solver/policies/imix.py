@@ -1,16 +1,15 @@
-"""The rate policies of iMIX. Each computes the rate directly from the number of updates made."""
+"""The rate policies of iMIX."""
 
 import logging
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
+from imoe.arguments import Fraction, NonNegativeFloat, PositiveFloat, PositiveInt
 from imoe.errors import ConfigError
 from imoe.registry import LR_SCHEDULERS
-from imoe.solver.curves import (
+from imoe.solver.policies.base import Method, Milestones, Policy, Warmup, plain_rate
+from imoe.solver.policies.curves import (
     BertCurve,
     BertLength,
     BertWarmup,
@@ -18,46 +17,10 @@ from imoe.solver.curves import (
     cosine,
     linear,
     progress,
-    ramp,
     stairs,
 )
 
 logger = logging.getLogger('imoe')
-
-Milestones = Annotated[Sequence[NonNegativeInt], satisfies(lambda s: list(s) == sorted(s), 'ascending steps')]
-Warmup = Annotated[int, satisfies(lambda n: n >= -1, 'a number of iterations, or 0 or -1 for none')]
-Method = Literal['linear', 'constant']
-
-
-class Policy(LRScheduler):
-    """One warm-up times one decay. A subclass sets its attributes before it calls this constructor.
-
-    Args:
-        warmup: The iterations of warm-up.
-        start: The factor at which the warm-up starts.
-        method: Whether the factor rises during the warm-up or stays at ``start``.
-    """
-
-    def __init__(
-        self, optimizer: Optimizer, warmup: int = 0, start: float = 0, method: Method = 'linear'
-    ) -> None:
-        self.warmup, self.start, self.method = max(0, warmup), start, method
-        super().__init__(optimizer)
-
-    def decay(self, step: int) -> float:
-        return 1.0
-
-    def factor(self, step: int) -> float:
-        held = self.method == 'constant' and step < self.warmup
-        return (self.start if held else ramp(step, self.warmup, self.start)) * self.decay(step)
-
-    def rates(self, step: int) -> list[Any]:
-        """Each group's rate after ``step`` updates."""
-        factor = self.factor(step)
-        return [base * factor for base in self.base_lrs]
-
-    def get_lr(self) -> list[Any]:
-        return self.rates(self.last_epoch)
 
 
 @LR_SCHEDULERS.register_module()
@@ -264,35 +227,3 @@ class WarmupPolynomialSchedule(WarmupLinearSchedule):
     def decay(self, step: int) -> float:
         x = progress(step, self.warmup, self.length)
         return self.end + (1 - self.end) * linear(x) ** self.power
-
-
-@LR_SCHEDULERS.register_module()
-class WarmupCosine(WarmupLinearSchedule):
-    """Uni-Perceiver's: a rise from 0, then half a cosine that is cut off, not rescaled, at ``min_lr``.
-
-    Groups keep their ratios, except that none has a base rate below ``min_lr``.
-    """
-
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        num_warmup_steps: Warmup,
-        num_training_steps: PositiveInt,
-        min_lr: NonNegativeFloat = 0.0,
-    ) -> None:
-        peak = plain_rate(optimizer)
-        if min_lr > peak:
-            raise ConfigError('min_lr', f"found {min_lr}, expected at most the optimizer's lr ({peak}).")
-        self.min_lr, self.floor = min_lr, min_lr and min_lr / peak
-        super().__init__(optimizer, num_warmup_steps, num_training_steps)
-
-    def decay(self, step: int) -> float:
-        return max(self.floor, cosine(min(1.0, progress(step, self.warmup, self.length))))
-
-    def rates(self, step: int) -> list[Any]:
-        return [(base and max(base, self.min_lr)) * self.factor(step) for base in self.base_lrs]
-
-
-def plain_rate(optimizer: Optimizer) -> float:
-    """The optimizer's own rate, before any multiplier."""
-    return optimizer.defaults.get('lr') or optimizer.param_groups[0]['lr']

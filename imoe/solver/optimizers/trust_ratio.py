@@ -6,8 +6,9 @@ from torch.optim.optimizer import ParamsT
 
 from imoe.arguments import NonNegativeFloat, PositiveFloat
 from imoe.registry import OPTIMIZERS
-from imoe.solver.adam import update_moments
-from imoe.solver.base import Batch, Beta, Betas, ShardedOptimizer, local, whole_norms
+from imoe.solver.optimizers.adam import update_moments
+from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, whole_norms
+from imoe.tensors import local
 
 
 def scale_to_weights(steps: list[tuple[Tensor, Tensor, float]]) -> None:

@@ -1,4 +1,4 @@
-"""Copies between the host and a device that wait for it as seldom as possible."""
+"""Getting at a tensor's data: this rank's shard, in enough precision, or on another device."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, sharing its memory, or a plain tensor itself."""
+    return getattr(tensor, '_local_tensor', tensor)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """``tensor`` in the dtype that sums are made in: fp32, or fp64 for fp64."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from imoe.arguments import NonNegativeFloat, PositiveFloat, PositiveInt, satisfies
 from imoe.errors import UserError
 from imoe.registry import OPTIMIZERS
-from imoe.solver.base import Batch, Beta, ShardedOptimizer
+from imoe.solver.optimizers.base import Batch, Beta, ShardedOptimizer
 
 Coefficients = Annotated[Sequence[float], satisfies(lambda values: len(values) == 3, 'three numbers')]
 

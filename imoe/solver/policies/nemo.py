@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveInt
 from imoe.errors import ConfigError
 from imoe.registry import LR_SCHEDULERS
-from imoe.solver.curves import cosine, progress, steps_or_ratio
-from imoe.solver.policies import Policy, Warmup
+from imoe.solver.policies.base import Policy, Warmup
+from imoe.solver.policies.curves import cosine, progress, steps_or_ratio
 
 
 class NemoPolicy(Policy):

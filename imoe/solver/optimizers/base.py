@@ -12,14 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from imoe.arguments import satisfies
 from imoe.errors import UserError
+from imoe.tensors import local
 
 Beta = Annotated[float, satisfies(lambda x: 0 <= x < 1, 'a number from 0 to below 1')]
 Betas = Annotated[Sequence[Beta], satisfies(lambda pair: len(pair) == 2, 'two numbers')]
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of ``tensor``, sharing its memory."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class Batch:

@@ -10,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 from imoe.arguments import NonNegativeFloat
 from imoe.errors import ConfigError
 from imoe.registry import OPTIMIZERS
-from imoe.solver.base import Batch, Beta, Betas, ShardedOptimizer, whole_norms
-from imoe.solver.curves import BertCurve, BertLength, BertWarmup, bert_factor
+from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, whole_norms
+from imoe.solver.policies.curves import BertCurve, BertLength, BertWarmup, bert_factor
 
 
 def update_moments(batch: Batch) -> tuple[list[Tensor], list[Tensor]]:

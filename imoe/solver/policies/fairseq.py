@@ -5,8 +5,8 @@ from torch.optim import Optimizer
 from imoe.arguments import NonNegativeFloat, PositiveInt
 from imoe.errors import ConfigError
 from imoe.registry import LR_SCHEDULERS
-from imoe.solver.curves import cosine
-from imoe.solver.policies import Policy, Warmup, plain_rate
+from imoe.solver.policies.base import Policy, Warmup, plain_rate
+from imoe.solver.policies.curves import cosine
 
 _SHRINK = 0.1
 

@@ -6,7 +6,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
 from imoe.registry import LR_SCHEDULERS
-from imoe.solver.curves import progress
+from imoe.solver.policies.curves import progress
 
 
 def _are_functions(value: Any) -> bool:

@@ -1,0 +1,53 @@
+"""What can be asked of any model as a whole: its blocks, its size, and a spell in evaluation mode."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import nn
+
+from imoe.layers.conditional import ExpertLinear
+from imoe.layers.moe import MoE
+
+
+def list_blocks(model: nn.Module) -> list[nn.Module]:
+    """What ``model.blocks()`` gives. A model without that method has none, even with a submodule so named."""
+    method = getattr(model, 'blocks', None)
+    if isinstance(method, nn.Module) or not callable(method):
+        return []
+    blocks = method()
+    return list(blocks.values() if isinstance(blocks, Mapping | nn.ModuleDict) else blocks)
+
+
+def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The same, by their names in the model."""
+    names = {module: name for name, module in model.named_modules()}
+    return {names[block]: block for block in list_blocks(model)}
+
+
+def count_parameters(model: nn.Module) -> tuple[int, int]:
+    """How many parameters ``model`` has, and how many of them are left without a token's idle experts.
+
+    A module that sets ``is_copy``, such as a teacher that averages the student, is not counted.
+    """
+    copies = {part for m in model.modules() if getattr(m, 'is_copy', False) for part in m.modules()}
+    counted = [module for module in model.modules() if module not in copies]
+    total = sum(p.numel() for p in {p for module in counted for p in module.parameters(recurse=False)})
+    idle = sum(
+        p.numel() // moe.num_experts * (moe.num_experts - moe.top_k)
+        for moe in counted
+        if isinstance(moe, MoE | ExpertLinear)
+        for p in (moe.experts if isinstance(moe, MoE) else moe).parameters()
+    )
+    return total, total - idle
+
+
+@contextmanager
+def in_evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again, since some part may have been kept in evaluation."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
