@@ -14,6 +14,7 @@ from imoe.data.loader import Batch
 from imoe.engine.prefetch import Uploads
 from imoe.engine.tally import ROWS, Tally, Unread, as_output, count_of
 from imoe.errors import ConfigError
+from imoe.layers.gate import counting, named_gates
 from imoe.models import ModelOutput
 from imoe.parallel.replica import Replica
 from imoe.seeding import seed_all
@@ -32,6 +33,7 @@ class Executor:
         self.model, self.world = replica.model, replica.world
         self.uploads = Uploads(self.world.device, getattr(self.model, '_host_inputs', ()))
         self._checked: set[str | None] = set()
+        self._gates = named_gates(self.model)
 
     def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Unread:
         """Add to each ``.grad`` the gradient of the global batch's loss, times ``loss_scale``.
@@ -48,11 +50,13 @@ class Executor:
         for batch in micro_batches:
             seed_all(seed, batch.slot, device=self.world.device)
             with self.replica.accumulating(last=batch is micro_batches[-1]), self.replica.running(batch.task):
-                output, factor = self._forward(batch)
+                with counting(self._gates, self.world.device) if self._gates else nullcontext({}) as choices:
+                    output, factor = self._forward(batch)
                 scale = loss_scale * factor * shares[batch.task] if batch.rows else 0.0
                 objective(output.losses, counts[batch.task], scale).backward()
             if batch.rows:
                 tallies[batch.task].add(output, factor, batch.rows)
+                tallies[batch.task].add_gates(choices)
         self.replica.finish()
         return Unread(tallies, counts, shares)
 

@@ -3,7 +3,7 @@
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,8 @@ class Runner:
         self._loads: dict[str, Load] = {}  # Those that ``_metrics`` does not show yet.
         self._unread: Unread | None = None
         self.routing: dict[str, Load] = {}
+        self._usage: Mapping[Any, dict[str, Any]] = {}  # As in ``Summary``.
+        self._failed = False  # Whether the update was skipped, other than for a routine overflow.
         self.timing: dict[str, float] = {}
         self.val_metrics: dict[str, float] = {}
         self.loss_scale, self.data_time, self.skipped = 1.0, 0.0, False
@@ -194,12 +196,16 @@ class Runner:
         """Whether the run goes by epoch and stands between two."""
         return self.loader.by_epoch and self.position % self.loader.size == 0
 
+    def _is_due(self, period: int | None) -> bool:
+        """Whether a period ends with this update, or the run does."""
+        return self.every(period) or self.iter == self.total_iters
+
     def _read(self, tensors: Sequence[Tensor] = ()) -> list[Any]:
         """``tensors`` as numbers. An update's first call also fills the metrics, and is a collective."""
         unread, self._unread = self._unread, None
         if unread is None:
             return download(tensors)
-        (metrics, self.routing), numbers = unread.read(self.world, tensors)
+        (metrics, self.routing, self._usage), numbers = unread.read(self.world, tensors)
         self._loads = {name: load for name, load in self.routing.items() if load.tokens}
         self._metrics = metrics | self._metrics | dict.fromkeys(ROUTING_METRICS if self._loads else ())
         return numbers

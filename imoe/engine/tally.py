@@ -28,10 +28,17 @@ class Load(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """An update or an evaluation, on all ranks: the values to log, and each routed layer's load."""
+    """An update or an evaluation, on all ranks.
+
+    Attributes:
+        metrics: The values to log.
+        routing: Each token-routed layer's load.
+        usage: By task, or None, and then by such a layer or by gate: each expert's count.
+    """
 
     metrics: dict[str, Any]
     routing: dict[str, Load]
+    usage: Mapping[Any, dict[str, np.ndarray]] = {}
 
 
 def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
@@ -78,6 +85,11 @@ class Tally:
             for field in Load._fields:
                 self._add(('routing', layer, field), getattr(sums, field))
 
+    def add_gates(self, counts: Mapping[str, Tensor]) -> None:
+        """Count the choices that the gates of conditional experts made in one micro-batch."""
+        for gate, row in counts.items():
+            self._add(('gate', gate), row)
+
     def values(self) -> list[Any]:
         """All that has been added."""
         return [value for part in self._parts.values() for value, _ in part]
@@ -94,7 +106,10 @@ class Tally:
         layers = dict.fromkeys(key[1] for key in totals if key[0] == 'routing')
         routing = {name: Load(*(totals['routing', name, field] for field in Load._fields)) for name in layers}
         loss = sum(terms.values())
-        return Summary({'loss': loss} | logs | (terms if len(terms) > 1 else {}) | {'loss': loss}, routing)
+        metrics = {'loss': loss} | logs | (terms if len(terms) > 1 else {}) | {'loss': loss}
+        usage = {name: load.counts for name, load in routing.items() if load.tokens}
+        usage |= {key[1]: total for key, total in totals.items() if key[0] == 'gate' and total.any()}
+        return Summary(metrics, routing, {None: usage})
 
     def _add(self, key: tuple[str, ...], value: Any, factor: float = 1) -> None:
         self._parts.setdefault(key, []).append(
@@ -128,7 +143,7 @@ def join_tasks(summaries: Mapping[Any, Summary], shares: Mapping[Any, float]) ->
         metrics |= {f'{task}/{name}': value for name, value in summary.metrics.items()}
         for layer, load in summary.routing.items():
             routing[layer] = Load(*map(operator.add, routing[layer], load)) if layer in routing else load
-    return Summary(metrics, routing)
+    return Summary(metrics, routing, {task: each.usage.get(None, {}) for task, each in summaries.items()})
 
 
 def routing_metrics(loads: Mapping[str, Load]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The gate of conditional experts: from what is known of some tokens to the experts that they use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 import torch
@@ -66,6 +67,8 @@ class Gate(nn.Module):
         num_tasks: How many tasks there are.
     """
 
+    _counts: Tensor | None = None  # Only inside ``counting``.
+
     def __init__(
         self,
         token_size: int,
@@ -126,6 +129,8 @@ class Gate(nn.Module):
             self.top_k == 1
         ):  # A lone weight is always 1. It takes its score's gradient, or no gate would learn.
             weights = 1 + (scores - scores.detach())
+        if self._counts is not None:
+            self._counts.scatter_add_(0, ids.flatten(), _tokens_behind(ids, lengths, len(x)).flatten())
         return Decision(ids, weights, lengths)
 
     def _of_segments(self, condition: Condition, dtype: torch.dtype) -> Tensor:
@@ -156,3 +161,30 @@ class Gate(nn.Module):
 
     def extra_repr(self) -> str:
         return f'by {self.condition}'
+
+
+def named_gates(model: nn.Module) -> dict[str, Gate]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Gate)}
+
+
+@contextmanager
+def counting(gates: Mapping[str, Gate], device: torch.device) -> Iterator[dict[str, Tensor]]:
+    """Yields, for each gate, how many tokens it sends to each expert inside the block, padding included.
+
+    Put it around a forward pass alone: a block that is recomputed in backward is then counted once.
+    """
+    counts = {name: torch.zeros(g.num_experts, dtype=torch.long, device=device) for name, g in gates.items()}
+    try:
+        for name, gate in gates.items():
+            gate._counts = counts[name]
+        yield counts
+    finally:
+        for gate in gates.values():
+            gate._counts = None
+
+
+def _tokens_behind(ids: Tensor, lengths: Sequence[int] | None, rows: int) -> Tensor:
+    """For how many tokens each choice stands. It is filled on the device, since a copy would wait for it."""
+    if lengths is None:
+        return torch.ones_like(ids)
+    return torch.stack([torch.full_like(ids[0], rows * length) for length in lengths])

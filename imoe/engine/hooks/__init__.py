@@ -5,6 +5,8 @@ from imoe.engine.hooks.early_stopping import EarlyStoppingHook
 from imoe.engine.hooks.ema import EMAHook
 from imoe.engine.hooks.evaluation import EvalHook, InitialEvalHook
 from imoe.engine.hooks.expert_bias import ExpertBiasHook
+from imoe.engine.hooks.expert_use import ExpertUseHook
+from imoe.engine.hooks.health import HealthHook
 from imoe.engine.hooks.json_logger import JSONLoggerHook
 from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.hooks.lr_updater import LrUpdaterHook
@@ -24,7 +26,9 @@ __all__ = [
     'EarlyStoppingHook',
     'EvalHook',
     'ExpertBiasHook',
+    'ExpertUseHook',
     'Fp16OptimizerHook',
+    'HealthHook',
     'InitialEvalHook',
     'JSONLoggerHook',
     'LoggerHook',

@@ -20,7 +20,7 @@ class EvalHook(Hook):
         self._period = period
 
     def after_train_iter(self, runner: Runner) -> None:
-        if runner.every(self._period) or runner.at_epoch_boundary or runner.iter == runner.total_iters:
+        if runner._is_due(self._period) or runner.at_epoch_boundary:
             runner.evaluate()
 
 

@@ -39,7 +39,7 @@ class LoggerHook(Hook):
             self._write_validations(runner)
 
     def after_train_iter(self, runner: Runner) -> None:
-        if runner.every(self.period) or runner.iter == runner.total_iters:
+        if runner._is_due(self.period):
             self._write(runner, 'train', runner.iter, runner.metrics)
         self._passed = runner.iter
         self._write_validations(runner)

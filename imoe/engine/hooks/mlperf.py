@@ -7,7 +7,7 @@ from typing import Any
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.early_stopping import EarlyStoppingHook
 from imoe.engine.hooks.evaluation import single_loaders
-from imoe.engine.hooks.json_logger import append_line
+from imoe.engine.log_file import LogFile
 from imoe.engine.runner import Runner
 from imoe.registry import HOOKS
 
@@ -39,10 +39,11 @@ class MLPerfLoggerHook(Hook):
 
     def prepare(self, runner: Runner) -> None:
         self._training, self._validation = single_loaders(runner, self)
+        self._file = LogFile(runner.work_dir / 'mlperf_compliance.log')
 
     def before_train(self, runner: Runner) -> None:
         if runner.rank == 0 and not runner.iter:
-            (runner.work_dir / 'mlperf_compliance.log').write_text('')
+            self._file.rewind(0)
         sample = self._training.dataset[0]
         self._row_length = (
             len(sample['input_ids']) if isinstance(sample, dict) and 'input_ids' in sample else 1
@@ -108,5 +109,5 @@ class MLPerfLoggerHook(Hook):
         )
         event = dict(namespace='', time_ms=int(time.time() * 1000), event_type=kind, key=key, value=value)
         line = ':::MLLOG ' + json.dumps(event | {'metadata': metadata})
-        append_line(runner.work_dir / 'mlperf_compliance.log', line)
+        self._file.append(line)
         runner.logger.info(line)

@@ -107,7 +107,8 @@ class OptimizerHook(Hook):
         runner._metrics |= {'lr': float(runner.optimizer.param_groups[0]['lr']), 'grad_norm': norm}
         if self._skipped:
             runner._metrics['skipped'] = self._skipped
-        if runner.skipped and not self._is_routine(runner):
+        runner._failed = runner.skipped and not self._is_routine(runner)
+        if runner._failed:
             self._count_failure(runner)
 
     after_backward._reads = True  # type: ignore[attr-defined]  # On the method, so an override lacks it.

@@ -45,7 +45,7 @@ class PictureHook(Hook):
         self._dataset = (validation or training).dataset
 
     def after_train_iter(self, runner: Runner) -> None:
-        if not (runner.every(self._period) or runner.iter == runner.total_iters):
+        if not runner._is_due(self._period):
             return
         dataset = self._dataset
         with evaluating(runner.executor):  # On all ranks, since the weights may be sharded.

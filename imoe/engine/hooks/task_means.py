@@ -30,7 +30,7 @@ class TaskMeansHook(Hook):
             if math.isfinite(value):  # One skipped update would hide all the others.
                 total, count = self._sums.get(name, (0.0, 0))
                 self._sums[name] = (total + value, count + 1)
-        if runner.every(self._period) or runner.iter == runner.total_iters:
+        if runner._is_due(self._period):
             means = own | {name: total / count for name, (total, count) in self._sums.items()}
             others = {name: value for name, value in runner.metrics.items() if name not in means}
             runner.metrics = others | dict(sorted(means.items()))

@@ -43,7 +43,7 @@ class TimerHook(Hook):
         window['samples'] += runner.samples
         # With several ranks, this one's rows stand for all.
         window['tokens'] += sum(map(count_tokens, runner.micro_batches)) * runner.samples / max(rows, 1)
-        if now < self._next_refresh and not runner.every(self._period) and runner.iter < runner.total_iters:
+        if now < self._next_refresh and not runner._is_due(self._period):
             return
         self._next_refresh = now + 0.1  # Often enough for a progress bar.
         pace = (now - self._run_started) / (runner.iter - self._first_iter)

@@ -1,0 +1,49 @@
+"""Warn of what ``imoe report`` would find."""
+
+from collections.abc import Iterable
+
+from imoe.engine.hook import Hook
+from imoe.engine.hooks.expert_use import ExpertUseHook
+from imoe.engine.runner import Runner
+from imoe.report.health import Finding, Monitor
+from imoe.report.records import Record, numbers_in, read_log, read_records
+
+
+class HealthHook(Hook):
+    """Logs a warning the first time that each kind of fault is found.
+
+    It has no state to save: a resumed run reads its earlier records again, as the report does.
+    """
+
+    priority = 'LOW'
+
+    def __init__(self, period: int, experts: ExpertUseHook) -> None:
+        self._period, self._experts = period, experts
+        self._monitor: Monitor | None = None  # Only rank 0 has one.
+
+    def before_train(self, runner: Runner) -> None:
+        if runner.rank == 0:
+            failed = read_log(runner.work_dir).failed if runner.iter else []
+            self._monitor = Monitor(iteration for iteration in failed if iteration <= runner.iter)
+            for record in read_records(runner.work_dir) if runner.iter else ():
+                if record.mode == 'train':
+                    self._monitor.add(record)
+
+    def after_train_iter(self, runner: Runner) -> None:
+        if self._monitor is None:
+            return
+        if runner._failed:
+            self._monitor.failed.add(runner.iter)
+        if runner._is_due(self._period):
+            use = self._experts.written, self._experts.gates
+            record = Record('train', runner.iter, numbers_in(runner.metrics), runner.timing, *use)
+            _warn(runner, self._monitor.add(record))
+
+    def after_train(self, runner: Runner) -> None:
+        if self._monitor:
+            _warn(runner, self._monitor.close())
+
+
+def _warn(runner: Runner, findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        runner.logger.warning(str(finding))

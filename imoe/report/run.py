@@ -1,0 +1,123 @@
+"""One work directory, boiled down to what a page can show."""
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from pathlib import Path
+
+from imoe.errors import UserError
+from imoe.report.health import WINDOW, Monitor, pooled
+from imoe.report.records import Counts, Record, add_counts, read_config, read_log, read_records
+
+Curve = dict[int, float]  # By iteration.
+_MOST_COLUMNS = 64  # Of a picture of load over time.
+
+
+class Run:
+    """Reads the records once, and keeps of the experts' counts only what is drawn.
+
+    Attributes:
+        curves: By source, which is ``train``, ``val`` or ``timing``, and name.
+        history: The experts' counts in successive stretches of the run, each with its last iteration.
+        gates: As in ``Record``.
+        iter: The last iteration with a record.
+    """
+
+    def __init__(self, work_dir: Path, name: str, colour: str) -> None:
+        if not work_dir.is_dir():
+            raise UserError(f'{work_dir} is no folder. Give the work directory of a run.')
+        if not any((work_dir / file).exists() for file in ('metrics.jsonl', 'train.log', 'config.py')):
+            inside = sorted(str(file.parent) for file in work_dir.glob('*/metrics.jsonl'))
+            hint = f' Did you mean {" ".join(inside[:3])}?' if inside else ''
+            raise UserError(
+                f'{work_dir} holds no run: it has no metrics.jsonl, train.log or config.py.{hint}'
+            )
+        self.work_dir, self.name, self.colour = work_dir, name, colour
+        self.config, self.log = read_config(work_dir), read_log(work_dir)
+        self.monitor = Monitor(self.log.failed)
+        self.curves: dict[tuple[str, str], Curve] = defaultdict(dict)
+        self.history: list[tuple[int, Counts]] = []
+        self.gates: dict[str, str] = {}
+        self.iter = 0
+        self._by_task: dict[str, deque[Record]] = defaultdict(deque)
+        self._stride, self._room = 1, 0  # Records in a stretch, and how many the last one still lacks.
+        for record in read_records(work_dir):
+            self._add(record)
+        self.monitor.close()
+
+    def latest(self, source: str, name: str) -> float | None:
+        curve = self.curves.get((source, name))
+        return curve[max(curve)] if curve else None
+
+    @property
+    def state(self) -> str:
+        if self.log.error:
+            return 'failed'
+        if self.log.stop:
+            return 'stopped'
+        if self.log.total_iters:
+            return 'finished' if self.iter >= self.log.total_iters else 'running or killed'
+        return 'finished' if self.latest('timing', 'seconds_left') == 0 else 'running or killed'
+
+    @property
+    def best_val_loss(self) -> float | None:
+        return min(filter(math.isfinite, self.curves.get(('val', 'loss'), {}).values()), default=None)
+
+    @property
+    def layers(self) -> list[str]:
+        """Those with experts, in order: pipeline stages may have recorded them in another."""
+        names = dict.fromkeys(layer for _, counts in self.history for layer in counts)
+        stems = list(dict.fromkeys(re.split(r'\d', name)[0] for name in names))
+        return sorted(names, key=lambda name: (stems.index(re.split(r'\d', name)[0]), _numbers(name)))
+
+    @property
+    def recent(self) -> Counts:
+        """The counts that were last judged."""
+        return pooled(self.monitor.window) or self.history[-1][1]
+
+    @property
+    def tasks(self) -> dict[str, Counts]:
+        """Each task's counts over the latest updates that had it."""
+        return {task: pooled(records) for task, records in sorted(self._by_task.items())}
+
+    def _add(self, record: Record) -> None:
+        self.iter = max(self.iter, record.iter)
+        timing = dict(record.timing)
+        if timing.get('iter_time') and 'data_time' in timing:
+            timing['data_share'] = timing['data_time'] / timing['iter_time']
+        for source, values in ((record.mode, record.values), ('timing', timing)):
+            for name, value in values.items():
+                self.curves[source, name][record.iter] = value
+        if record.mode == 'train':
+            self.monitor.add(record)
+            self.gates.update(record.gates)
+        if counts := pooled([record]):
+            self._add_to_history(record.iter, counts)
+        for task in record.tasks.keys() - {''}:
+            kept = self._by_task[task]
+            kept.append(record._replace(tasks={task: record.tasks[task]}))
+            while kept[0].iter <= record.iter - WINDOW:
+                kept.popleft()
+
+    def _add_to_history(self, iteration: int, counts: Counts) -> None:
+        if not self._room:
+            if len(self.history) == _MOST_COLUMNS:
+                self.history = [_joined(self.history[i : i + 2]) for i in range(0, _MOST_COLUMNS, 2)]
+                self._stride *= 2
+            self.history.append((iteration, {}))
+            self._room = self._stride
+        self.history[-1] = _joined([self.history[-1], (iteration, counts)])
+        self._room -= 1
+
+
+def _joined(stretches: Iterable[tuple[int, Counts]]) -> tuple[int, Counts]:
+    ends, parts = zip(*stretches, strict=True)
+    totals: Counts = {}
+    for counts in parts:
+        add_counts(totals, counts)
+    return ends[-1], totals
+
+
+def _numbers(name: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r'\d+', name)]
