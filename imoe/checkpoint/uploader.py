@@ -16,7 +16,14 @@ from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 
 logger = logging.getLogger('imoe')
 
-RECORDS = ('config.py', 'metrics.jsonl', 'timing.jsonl', 'train.log', 'mlperf_compliance.log')
+RECORDS = (
+    'config.py',
+    'metrics.jsonl',
+    'timing.jsonl',
+    'experts.jsonl',
+    'train.log',
+    'mlperf_compliance.log',
+)
 _PAUSES = (0.2, 30.0)  # Seconds between attempts, at first and at most.
 _STALL_SECONDS = 60.0
 
