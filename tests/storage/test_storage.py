@@ -34,7 +34,7 @@ def test_folders_and_names_with_brackets(tree):
 
 
 def test_a_fetched_file_is_kept_until_it_changes(tree, flaky, monkeypatch):
-    monkeypatch.setattr(storage, 'CHUNK_BYTES', 3)
+    monkeypatch.setattr(storage.files, 'CHUNK_BYTES', 3)
     url = f'flaky://{tree}/a/1.txt'
     flaky.trouble = outage(lambda operation, _: operation == 'read', times=2)
     copy = storage.fetch(url)

@@ -10,6 +10,7 @@ import numpy as np
 
 from imoe import storage
 from imoe.data.captions.formats import Record
+from imoe.data.digests import fingerprint_of
 from imoe.data.strings import Strings
 from imoe.errors import UserError
 
@@ -59,10 +60,7 @@ class CaptionedFiles:
         self._order = owners.argsort(kind='stable')
         self._records, starts = np.unique(owners[self._order], return_index=True)
         self.bounds = np.append(starts, len(owners))
-        digest = hashlib.blake2b(self._names.data, digest_size=8)
-        digest.update(self._texts.data)
-        digest.update(owners.astype('<i8').tobytes())
-        self.fingerprint = digest.hexdigest()
+        self.fingerprint = fingerprint_of(self._names.data, self._texts.data, owners.astype('<i8'))
 
     def __len__(self) -> int:
         return len(self._records)

@@ -1,7 +1,6 @@
 """WebDataset shards (https://github.com/webdataset/webdataset), read by offset rather than as a stream."""
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -11,14 +10,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import filelock
-
 from imoe import storage
 from imoe.data.captions.formats import Reading, Record
-from imoe.data.text.cache import stamp
+from imoe.data.digests import cache_name, stamp
 from imoe.data.text.readers import parse_object
 from imoe.data.vision import Unreadable
-from imoe.errors import RunError, UserError
+from imoe.errors import UserError
 
 logger = logging.getLogger('imoe')
 
@@ -58,20 +55,14 @@ def read_shard(path: Path, extensions: Collection[str], reading: Reading) -> Ite
     """The samples of a shard, from an index that is made on first use. Many processes may ask at once."""
     reading.used |= {'caption_key', 'join_words'}
     recipe = [FORMAT_VERSION, stamp(path), sorted(extensions), reading.caption_keys, reading.join_words]
-    index = (
-        storage.cache_dir('shards') / f'{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]}.json'
-    )
+    index = storage.cache_dir('shards') / f'{cache_name(recipe)}.json'
     if (samples := _load(index)) is None:
-        try:
-            index.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(index.with_suffix('.lock')):
-                if (samples := _load(index)) is None:  # Whoever had the lock may have done the work.
-                    logger.info(f'Indexing {path}')
-                    samples = _scan(path, extensions, reading)
-                    # A file that is cut short is not JSON, so it is made again.
-                    index.write_text(json.dumps(dict(format_version=FORMAT_VERSION, samples=samples)))
-        except OSError as error:
-            raise RunError(f'cannot write {index}: {error}. IMOE_CACHE_DIR moves the cache.') from None
+        with storage.sole_use(index.with_suffix('')) as partial:
+            if (samples := _load(index)) is None:
+                logger.info(f'Indexing {path}')
+                samples = _scan(path, extensions, reading)
+                partial.write_text(json.dumps(dict(format_version=FORMAT_VERSION, samples=samples)))
+                partial.replace(index)
     return (Record(*sample) for sample in samples)
 
 

@@ -1,7 +1,6 @@
 """Rows for a masked language model."""
 
 import bisect
-import hashlib
 import itertools
 import logging
 import os
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 from imoe.arguments import satisfies, under_key
+from imoe.data.digests import fingerprint_of
 from imoe.data.text.blocking import Mode, cut_at_lines
 from imoe.data.text.cache import TokenCache
 from imoe.data.text.fairseq_file import LINES_AT_ONCE, FairseqFile, find_corpus
@@ -81,11 +81,8 @@ class TextBlocks(EncoderText):
         self._starts, self._lengths = self._cut(mode or 'none')  # --cfg-options reads none as None.
         longest_block = self._offsets[-1] if self._lengths is None else int(self._lengths.max())
         self.longest_row = min(seq_len, 1 + longest_block)
-        digest = hashlib.blake2b(
-            repr((checksums, self._offsets, seq_len, self.bos_id)).encode(), digest_size=8
-        )
-        digest.update(b'' if self._lengths is None else self._lengths.data)
-        self.fingerprint = digest.hexdigest()
+        recipe = repr((checksums, self._offsets, seq_len, self.bos_id))
+        self.fingerprint = fingerprint_of(recipe.encode(), self._lengths)
 
     def __len__(self) -> int:
         return len(self._starts)

@@ -4,40 +4,32 @@ A cached file is named after all that decides its content, so it never changes o
 source cannot disturb a run that is reading the old tokens.
 """
 
-import hashlib
 import itertools
-import json
 import logging
 import os
-import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
 import numpy as np
 
 from imoe import storage
+from imoe.data.digests import cache_name, stamp
 from imoe.data.text.progress import byte_progress
 from imoe.data.text.readers import PIECE_LENGTH, Piece, is_json_lines, read_pieces
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
 from imoe.data.text.tokenizer import Tokenizer
 from imoe.data.text.vocabulary import Vocabulary
-from imoe.errors import RunError, UserError
+from imoe.errors import UserError
 
 logger = logging.getLogger('imoe')
 
-_SMALL_FILE_BYTES = 1 << 20
 _MAX_THREADS = 16
-
-
-def cache_dir(kind: str = 'text') -> Path:
-    return storage.cache_dir(kind)
 
 
 class _Run(NamedTuple):
@@ -69,27 +61,23 @@ class TokenCache:
 
     def get(self, sources: Sequence[Path]) -> list[TokenFile]:
         """The tokens of each source, made now if they are missing. Many processes may ask at once."""
-        folder = cache_dir()
+        folder = storage.cache_dir('text')
         targets = {source: folder / self._name(source) for source in sources}
         found = _whole_files(targets.values())
         if not all(target in found for target in targets.values()):
-            try:
-                with _workshop(folder / _digest(sorted(path.name for path in targets.values()))) as scratch:
-                    found = _whole_files(targets.values())  # Whoever had the lock may have done the work.
-                    # Keyed by target first, since equal sources share one.
-                    todo = {target: source for source, target in targets.items() if target not in found}
-                    if todo:
-                        found |= self._make({source: target for target, source in todo.items()}, scratch)
-            except OSError as error:
-                raise RunError(
-                    f'cannot write the token cache in {folder}: {error}. IMOE_CACHE_DIR moves it.'
-                ) from None
+            job = cache_name(sorted(path.name for path in targets.values()))
+            with storage.sole_use(folder / job) as scratch:
+                found = _whole_files(targets.values())
+                # Keyed by target first, since equal sources share one.
+                if todo := {target: source for source, target in targets.items() if target not in found}:
+                    scratch.mkdir(exist_ok=True)
+                    found |= self._make({source: target for target, source in todo.items()}, scratch)
         return [found[targets[source]] for source in sources]
 
     def _name(self, source: Path) -> str:
         text_key = self.text_key if is_json_lines(source) else None
         recipe = [FORMAT_VERSION, stamp(source), self.tokenizer._digest, text_key, self.separator]
-        return f'{_digest(recipe)}.{"lines" if self.by_line else "tokens"}'
+        return f'{cache_name(recipe)}.{"lines" if self.by_line else "tokens"}'
 
     def _make(self, targets: dict[Path, Path], scratch: Path) -> dict[Path, TokenFile]:
         sizes = [source.stat().st_size for source in targets]
@@ -142,41 +130,6 @@ class TokenCache:
 
 def _whole_files(paths: Iterable[Path]) -> dict[Path, TokenFile]:
     return {path: handle for path in paths if (handle := TokenFile.open(path))}
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-def stamp(source: Path) -> object:
-    """Changes when the file does. Reading a large one at every start would take too long."""
-    try:
-        status = source.stat()
-        if status.st_size <= _SMALL_FILE_BYTES:
-            return hashlib.sha256(source.read_bytes()).hexdigest()
-    except OSError as error:
-        raise UserError(f'cannot read {source}: {error.strerror}.') from None
-    # The change time catches an edit that kept the size and put the modification time back.
-    return str(source.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-@contextmanager
-def _workshop(scratch: Path) -> Iterator[Path]:
-    """Sole use of the folder ``scratch``. The lock is the kernel's, so it ends with a killed owner."""
-    scratch.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(scratch.with_suffix('.lock'))
-    try:
-        lock.acquire(timeout=2)
-    except filelock.Timeout:
-        logger.info('Waiting for another process, which is tokenising the same files')
-        lock.acquire()
-    try:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(exist_ok=True)
-        yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        lock.release()
 
 
 def _in_parallel(work: Callable[..., _Run], jobs: Iterable[tuple]) -> Iterator[_Run]:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import os
-import shutil
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -70,7 +69,6 @@ def _fetch_pair(stem: str) -> Path:
         files.append(storage.fetch(dictionary))
 
     def link(folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         for file in files:
             (folder / file.name).symlink_to(os.path.relpath(file, folder))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,6 @@ def export_split(entry: str) -> list[Path]:
         raise UserError(f'{entry!r} has no text: {len(table)} rows of {", ".join(table.features)}.')
 
     def write(folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         for number, columns in enumerate(table.select_columns(plain).iter(_DOCUMENTS_IN_A_SHARD)):
             with (folder / f'{number:06}.jsonl').open('w') as file:

@@ -1,6 +1,5 @@
 """Sentences and pairs of sentences with a class or a score, as in GLUE (Wang et al., 2019)."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from imoe.arguments import NonNegativeInt, satisfies
+from imoe.data.digests import fingerprint_of
 from imoe.data.fraction import Share
 from imoe.data.strings import Strings
 from imoe.data.text.rows import ClassNames, Column, Columns, LabelledRows
@@ -72,10 +72,7 @@ class LabelledText(LabelledRows, EncoderText):
 
     @property
     def fingerprint(self) -> str:
-        digest = hashlib.blake2b(digest_size=8)
-        for part in (self._ids, self._ends, self._labels):
-            digest.update(b'' if part is None else part.tobytes())
-        return digest.hexdigest()
+        return fingerprint_of(self._ids, self._ends, self._labels)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -132,10 +129,7 @@ class LabelledSentences(LabelledRows):
 
     @property
     def fingerprint(self) -> str:
-        digest = hashlib.blake2b(np.asarray(self._labels).tobytes(), digest_size=8)
-        for column in self._columns:
-            digest.update(column.data)
-        return digest.hexdigest()
+        return fingerprint_of(self._labels, *(column.data for column in self._columns))
 
     def __len__(self) -> int:
         return len(self._columns[0])

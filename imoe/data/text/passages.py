@@ -1,7 +1,6 @@
 """Running text for a masked language model that tokenises it itself."""
 
 import bisect
-import hashlib
 import itertools
 import logging
 import re
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from imoe.arguments import PositiveInt, under_key
+from imoe.data.digests import fingerprint_of
 from imoe.data.text.cache import TokenCache
 from imoe.data.text.readers import is_json_lines
 from imoe.data.text.sources import Files, find_files
@@ -63,7 +63,7 @@ class Passages:
                 logger.warning(f'{source} holds no text.')
         self._starts = list(itertools.accumulate(map(len, self._files), initial=0))
         recipe = [words, append_eos, [(len(lines), lines.file.checksum) for lines in self._files]]
-        self.fingerprint = hashlib.blake2b(repr(recipe).encode(), digest_size=8).hexdigest()
+        self.fingerprint = fingerprint_of(repr(recipe).encode())
 
     def __len__(self) -> int:
         return self._starts[-1]

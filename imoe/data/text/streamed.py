@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -15,6 +14,7 @@ import torch
 
 from imoe import storage
 from imoe.arguments import under_key
+from imoe.data.digests import fingerprint_of
 from imoe.data.order import SampleOrder
 from imoe.data.text.packed import RowLength, RowsOfTokens
 from imoe.data.text.sources import Files, Source, list_files, name_of
@@ -172,7 +172,7 @@ class StreamedText(RowsOfTokens):
 
 
 def _digest(value: object) -> str:
-    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
+    return fingerprint_of(json.dumps(value).encode())
 
 
 def _size(source: Source) -> int:

@@ -125,7 +125,7 @@ def load_tokenizer(name: str | os.PathLike) -> Tokenizer:
         return _ByteTokenizer()
     if storage.is_url(name) and not str(name).endswith(_MERGES_FILES):
         return _from_files(*_fetch(str(name)))
-    path = storage.fetch(name).expanduser()
+    path = storage.fetch(storage.expand(name))
     if path.name.endswith(_MERGES_FILES) and path.is_file():
         return _load(path, lambda text: Tokenizer(clip.from_merges(text), {}), "CLIP's merges file")
     if path.exists():

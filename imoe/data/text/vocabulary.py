@@ -36,9 +36,8 @@ class Vocabulary:
         self, tokenizer: str | os.PathLike | None = None, dictionary: str | os.PathLike | None = None
     ) -> None:
         with under_key('dictionary'):
-            self.dictionary = (
-                None if dictionary is None else Dictionary.read(storage.fetch(dictionary).expanduser())
-            )
+            path = None if dictionary is None else storage.fetch(storage.expand(dictionary))
+            self.dictionary = None if path is None else Dictionary.read(path)
         if self.dictionary and tokenizer is None:
             self._splitter = self.dictionary.word_tokenizer()
         else:

@@ -1,21 +1,18 @@
 """A small set of real video files that needs no download."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import filelock
 import numpy as np
 
+from imoe import storage
 from imoe.arguments import NonNegativeInt
 from imoe.data.fraction import Share
-from imoe.data.text.cache import cache_dir
 from imoe.data.video.reader import Backend
 from imoe.data.video.videos import LabelledVideos
 from imoe.data.vision.media import MixupSection
 from imoe.data.vision.pipeline import Transforms
-from imoe.errors import RunError
 from imoe.registry import DATASETS
 
 FORMAT_VERSION = 1
@@ -104,18 +101,6 @@ def _write(folder: Path, split: str) -> None:
 
 
 def _folder(split: str) -> Path:
-    """The clips of ``split``, written now if they are missing. Many processes may ask at once."""
-    folder = cache_dir('video') / f'moving-shapes-v{FORMAT_VERSION}' / split
-    if folder.is_dir():
-        return folder
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix('.lock')):
-            if not folder.is_dir():  # Whoever had the lock may have done the work.
-                partial = folder.with_suffix('.partial')
-                shutil.rmtree(partial, ignore_errors=True)
-                _write(partial, split)
-                partial.rename(folder)
-    except OSError as error:
-        raise RunError(f'cannot write the clips in {folder}: {error}. IMOE_CACHE_DIR moves them.') from None
-    return folder
+    """The clips of ``split``, written now if they are missing."""
+    folder = storage.cache_dir('video') / f'moving-shapes-v{FORMAT_VERSION}' / split
+    return storage.make_once(folder, lambda partial: _write(partial, split))

@@ -1,6 +1,5 @@
 """Labelled files of any media: a folder per class, a ``path label`` list or a CSV."""
 
-import hashlib
 import os
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 
 from imoe import storage
 from imoe.data.classes import number_classes
+from imoe.data.digests import fingerprint_of
 from imoe.data.strings import Strings
 from imoe.data.vision.lists import Entry, read_list
 from imoe.errors import UserError
@@ -51,13 +51,11 @@ class LabelledFiles:
 
         self.labels: np.ndarray | None = None
         self.class_names: list[str] = []
-        digest = hashlib.blake2b(self._paths.data, digest_size=8)
         if labelled:
             places = {label: (source, line) for label, line in lines.items()}
             self.class_names, classes = number_classes(places, class_names)
             self.labels = np.array(classes, '<i4')[np.asarray(codes)]
-            digest.update(self.labels.tobytes())
-        self.fingerprint = digest.hexdigest()
+        self.fingerprint = fingerprint_of(self._paths.data, self.labels)
 
     def __len__(self) -> int:
         return len(self._paths)

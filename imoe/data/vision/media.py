@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import logging
 import os
 import random
@@ -19,6 +18,7 @@ from torch import Tensor
 from imoe import storage
 from imoe.arguments import NonNegativeInt, arguments_of, construct, under_key
 from imoe.data.classes import plain_name
+from imoe.data.digests import fingerprint_of
 from imoe.data.fraction import Share, choose_fraction
 from imoe.data.vision.class_names import read_class_names
 from imoe.data.vision.labelled import LabelledFiles, read_labelled
@@ -116,8 +116,7 @@ class Media(ABC):
         self._shown, self.fingerprint, self._files_in_use = shown, fingerprint, files
         if shown is not None:
             self._files_in_use = int(np.count_nonzero(np.bincount(shown)))
-            digest = hashlib.blake2b(fingerprint.encode() + shown.astype('<i8').tobytes(), digest_size=8)
-            self.fingerprint = digest.hexdigest()
+            self.fingerprint = fingerprint_of(fingerprint.encode(), shown.astype('<i8'))
         # Shared, so that the workers count together and name each file once.
         self._unreadable = torch.zeros(files, dtype=torch.bool, device='cpu').share_memory_()
 

@@ -15,7 +15,7 @@ def import_mmcv() -> ModuleType:
         return importlib.import_module('mmcv')
     except ImportError as error:
         raise UserError(
-            f'Images and videos need OpenCV and mmcv-lite, which do not load: {error}. Run `make setup`. On '
-            'a machine without libGL, it does this: pip uninstall --yes opencv-python '
+            f'Images and videos need OpenCV and mmcv-lite, which do not load: {error}. On a machine without '
+            'libGL, take the headless build of OpenCV: pip uninstall --yes opencv-python '
             'opencv-python-headless && pip install opencv-python-headless'
         ) from None

@@ -13,7 +13,7 @@ import pytest
 import imoe
 from imoe.data.text import PackedText, load_tokenizer, progress
 from imoe.data.text import cache as cache_module
-from imoe.data.text.cache import TokenCache, cache_dir
+from imoe.data.text.cache import TokenCache
 from imoe.errors import RunError, UserError
 
 BYTES = load_tokenizer('bytes')
@@ -27,17 +27,6 @@ def reads(monkeypatch):
         cache_module, 'read_pieces', lambda path, *how: names.append(path.name) or read_pieces(path, *how)
     )
     return names
-
-
-def test_where_the_cache_lies(monkeypatch, tmp_path):
-    monkeypatch.setenv('HOME', str(tmp_path))
-    monkeypatch.setenv('IMOE_CACHE_DIR', '~/mine')
-    monkeypatch.setenv('XDG_CACHE_HOME', '~/xdg')
-    assert cache_dir() == tmp_path / 'mine/text'
-    monkeypatch.delenv('IMOE_CACHE_DIR')
-    assert cache_dir() == tmp_path / 'xdg/imoe/text'
-    monkeypatch.delenv('XDG_CACHE_HOME')
-    assert cache_dir() == tmp_path / '.cache/imoe/text'
 
 
 @pytest.mark.parametrize(('separator', 'ends'), [(None, [2, 200_002, 200_003]), (7, [3, 200_004, 200_006])])

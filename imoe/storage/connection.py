@@ -1,0 +1,100 @@
+"""Reach a store through fsspec.
+
+What a store says is absent is absent. Any other failure is an outage, which is waited out and never taken
+for a missing or damaged file.
+"""
+
+import errno
+import logging
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from imoe.errors import RunError, UserError
+from imoe.storage.paths import check_url, redact
+
+logger = logging.getLogger('imoe')
+
+T = TypeVar('T')
+
+_EXTRAS = {'s3': 's3', 's3a': 's3', 'gs': 'gs', 'gcs': 'gs'}
+# Never freed: a forked worker that dropped its parent's client would close the parent's connections.
+_clients: dict[int, Any] = {}
+
+
+class Unreachable(RunError):
+    """A store that does not answer, or refuses to. That says nothing about the file that was asked for."""
+
+
+def connect(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, for this process, and the path within it."""
+    import fsspec
+
+    check_url(url)
+    scheme = url.partition('://')[0]
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        advice = f"Install it with: pip install 'imoe[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else error
+        raise UserError(f'{url} needs a back end for {scheme}:// that is not installed. {advice}') from None
+    except ValueError:
+        raise UserError(f'{url}: fsspec knows no {scheme}://. Expected s3://, gs:// or the like.') from None
+    store, path = fsspec.url_to_fs(url, use_listings_cache=False)
+    return _clients.setdefault(id(store), store), path
+
+
+def describe(error: BaseException) -> str:
+    """One line about a back end's error."""
+    return redact(f'{type(error).__name__}: {error}'.partition('\n')[0]).rstrip('.: ')
+
+
+def patiently(url: str, action: Callable[[Any, str], T]) -> T:
+    """``action(file system, path)``, tried again through an outage.
+
+    Raises:
+        FileNotFoundError: The store says that there is no such file.
+        Unreachable: It refused, or stayed away for ``IMOE_STORE_WAIT`` seconds.
+    """
+    patience, started, pause, warned = _patience(), time.monotonic(), 0.1, False
+    while True:
+        try:
+            result = action(*connect(url))
+        except (UserError, RunError):
+            raise
+        except Exception as error:  # Each back end has errors of its own.
+            if says_absent(error):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
+            if isinstance(error, PermissionError) or 'Credentials' in type(error).__name__:
+                raise Unreachable(f'No access to {url} ({describe(error)}). Check the credentials.') from None
+            if type(error) in (TypeError, ValueError) or 'Validation' in type(error).__name__:
+                raise UserError(f'Cannot use {url} ({describe(error)}).') from None
+            if (left := started + patience - time.monotonic()) <= 0:
+                raise Unreachable(
+                    f'Cannot reach {url} ({describe(error)}). Gave up after IMOE_STORE_WAIT={patience:g} '
+                    'seconds. Once the store is back, --resume continues a run.'
+                ) from None
+            if not warned:
+                logger.warning(f'Cannot reach {url} ({describe(error)}). Trying for up to {patience:g} s.')
+            time.sleep(min(pause, left))
+            pause, warned = min(2 * pause, 15), True
+        else:
+            if warned:
+                logger.info(f'Reached {url} again.')
+            return result
+
+
+def _patience() -> float:
+    given = os.environ.get('IMOE_STORE_WAIT') or '300'
+    if not re.fullmatch(r'[0-9]+(\.[0-9]*)?', given):
+        raise UserError(f'IMOE_STORE_WAIT: found {given!r}, expected a number of seconds.')
+    return float(given)
+
+
+def says_absent(error: Exception) -> bool:
+    if not isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+        return False
+    cause = error.__cause__  # fsspec's HTTP back end reports any failure as a missing file.
+    lost = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
+    return not lost and getattr(cause, 'status', 404) == 404

@@ -1,0 +1,118 @@
+"""Look up, list and read files in a store."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from imoe.errors import RunError, UserError
+from imoe.storage.connection import patiently, says_absent
+from imoe.storage.paths import Location, is_url
+
+CHUNK_BYTES = 32 << 20
+_VERSION_KEYS = ('ETag', 'etag', 'generation', 'mtime', 'LastModified', 'last_modified', 'created')
+
+
+class Remote(NamedTuple):
+    """A file in a store. ``version`` changes when its content does, if the store can tell."""
+
+    url: str
+    size: int
+    version: str
+
+
+def _remote(url: str, details: dict[str, Any]) -> Remote:
+    version = next((str(details[key]) for key in _VERSION_KEYS if details.get(key)), '')
+    return Remote(url, details.get('size') or 0, version)
+
+
+def look_up(url: str) -> Remote | None:
+    """The file of exactly that name, if there is one."""
+    try:
+        details = patiently(url, lambda store, path: store.info(path))
+    except FileNotFoundError:
+        return None
+    return None if details['type'] == 'directory' else _remote(url, details)
+
+
+def is_file(path: Location) -> bool:
+    return look_up(str(path)) is not None if is_url(path) else os.path.isfile(path)
+
+
+def is_folder(path: Location) -> bool:
+    if not is_url(path):
+        return os.path.isdir(path)
+    try:
+        return patiently(str(path), lambda store, inner: store.info(inner))['type'] == 'directory'
+    except FileNotFoundError:
+        return False
+
+
+def listing(store: Any, path: str, recursive: bool = True) -> dict[str, dict[str, Any]]:
+    """The details of the files below a folder, by relative name. Empty if there is no such folder."""
+    start = path.rstrip('/') + '/'
+    try:
+        if not recursive:
+            found = store.ls(path, detail=True)
+        elif store.async_impl and 'http' not in store.protocol:
+            found = store.find(path, detail=True).values()
+        else:  # These walk from folder to folder, and would pass over one that they cannot read.
+            found = store.find(path, detail=True, on_error='raise').values()
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if not says_absent(error):
+            raise
+        return {}
+    files = (entry for entry in found if entry['type'] != 'directory' and not entry['name'].endswith('/'))
+    return {entry['name'][len(start) :]: entry for entry in files if entry['name'].startswith(start)}
+
+
+def below(folder: str, recursive: bool = True) -> dict[str, Remote]:
+    """The files below a folder by relative name, in the order of a sorted walk."""
+    found = patiently(folder, lambda store, path: listing(store, path, recursive))
+    names = sorted(found, key=lambda name: name.split('/'))
+    return {name: _remote(f'{folder.rstrip("/")}/{name}', found[name]) for name in names}
+
+
+def find(pattern: str) -> list[Remote]:
+    """A file, the files below a folder, or those that match a pattern. Sorted, and without hidden ones."""
+    from fsspec.utils import glob_translate
+
+    if file := look_up(pattern):  # A name that exists is never taken for a pattern.
+        return [file]
+    found = below(pattern)
+    if not found and (magic := re.search(r'/[^/]*[*?[]', pattern)):
+        folder, rest = pattern[: magic.start()], pattern[magic.start() + 1 :]
+        matches = re.compile(glob_translate(re.sub(r'\*\*(?=[^/])', '*', rest))).match
+        found = {
+            name: file for name, file in below(folder, '/' in rest or '**' in rest).items() if matches(name)
+        }
+    if not (files := [file for name, file in found.items() if '/.' not in f'/{name}']):
+        raise UserError(f'no file matches {pattern!r}.')
+    return files
+
+
+def read_bytes(path: Location) -> bytes:
+    """The content of a file, which is not cached. Raises ``OSError`` if there is none."""
+    if not is_url(path):
+        return Path(path).read_bytes()
+    return patiently(str(path), lambda store, inner: store.cat_file(inner))
+
+
+def download(file: Remote, target: Path) -> None:
+    """Copy a file in pieces, so that an outage costs only one. Raises ``FileNotFoundError``."""
+
+    def piece(start: int) -> bytes:
+        span = (start, min(start + CHUNK_BYTES, file.size)) if file.size > CHUNK_BYTES else (None, None)
+        return patiently(file.url, lambda store, path: store.cat_file(path, start=span[0], end=span[1]))
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open('wb') as stream:
+            for start in range(0, file.size or 1, CHUNK_BYTES):
+                stream.write(piece(start))
+            stream.flush()
+            os.fsync(stream.fileno())
+    except OSError as error:
+        if error.filename == file.url:
+            raise
+        raise RunError(f'Cannot write {target}: {error.strerror}.') from None
