@@ -4,22 +4,38 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from imoe import __version__
-from imoe.cli import convert_config, export, generate, launch, predict, test, train
-from imoe.cli.reporting import report
+from imoe.cli import configs, convert_config, env, export, generate, launch, predict, report, test, train
+from imoe.cli.ranks import is_first_rank, print_error
 from imoe.errors import RunError, UserError
 from imoe.logs import log_to_console
 
 __all__ = ['main']
 
 
+class _Parser(argparse.ArgumentParser):
+    """Says so when an option that takes many words has taken a required argument as well."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._words = args or []
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        greedy = {flag for action in self._actions if action.nargs == '+' for flag in action.option_strings}
+        given = [word for word in self._words if word in greedy]
+        if given and 'arguments are required' in message:
+            message += f'. {given[-1]} takes all the words up to the next option, so put it last.'
+        super().error(message)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return the exit status: 2 for a user's mistake, 1 for a run that cannot go on."""
-    parser = argparse.ArgumentParser('imoe', description='Train mixture-of-experts transformers.')
+    parser = _Parser('imoe', description='Train mixture-of-experts transformers.')
     parser.add_argument('--version', action='version', version=f'imoe {__version__}')
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
-    for module in (train, test, launch, generate, predict, export, convert_config):
+    for module in (train, test, launch, report, generate, predict, export, convert_config, configs, env):
         name = module.__name__.rpartition('.')[2].replace('_', '-')
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
@@ -32,11 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         bare = hasattr(args, 'set') and not strays[0].startswith('-')
         hint = ". Overrides are KEY=VALUE, after --set for a YAML file's keys or --cfg-options for imoe's."
         parser.error(f'unrecognized arguments: {" ".join(strays)}{hint if bare else ""}')
-    log_to_console('INFO' if os.environ.get('RANK', '0') == '0' else 'ERROR')
+    log_to_console('INFO' if is_first_rank() else 'ERROR')
     try:
         return args.run(args) or 0
     except (UserError, RunError) as error:
-        report(str(error))
+        print_error(str(error))
         return 2 if isinstance(error, UserError) else 1
     except BrokenPipeError:  # As with `| head`. The exit would flush the output, and fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

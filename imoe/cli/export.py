@@ -43,7 +43,7 @@ def _export_file(args: argparse.Namespace) -> None:
     if args.max_shard_size or args.average_experts:
         option = '--max-shard-size' if args.max_shard_size else '--average-experts'
         raise UserError(f'{option} applies to a folder, not to a single file.')
-    from imoe.builder.testing import averaged_weights, model_for_base
+    from imoe.builder.trained import averaged_weights, model_for_base
     from imoe.checkpoint import export_weights
 
     if args.fold:
@@ -58,7 +58,7 @@ def _export_file(args: argparse.Namespace) -> None:
 
 
 def _export_folded(args: argparse.Namespace) -> None:
-    from imoe.builder.testing import load_model, saved_config
+    from imoe.builder.trained import load_model, saved_config
     from imoe.checkpoint.standalone import save_standalone
     from imoe.models import UniPerceiver
 
@@ -85,7 +85,7 @@ def _check_folder(folder: Path, max_shard_size: str | None) -> None:
 
 def _export_folder(args: argparse.Namespace) -> None:
     from imoe.arguments import under_key
-    from imoe.builder.testing import load_model, saved_tokenizer
+    from imoe.builder.trained import load_model, saved_tokenizer
     from imoe.data import load_tokenizer
 
     model = load_model(args.checkpoint, ema=args.ema)

@@ -7,14 +7,17 @@ import os
 import socket
 import tempfile
 
-from imoe.cli.reporting import REPORTED
+from imoe.cli.ranks import REPORTED
 from imoe.errors import RunError, UserError
+from imoe.logs import logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('command', choices=['train', 'test'])
     parser.add_argument('nproc', type=int, metavar='NPROC', help='processes on this machine')
-    parser.add_argument('arguments', nargs=argparse.REMAINDER, metavar='...', help="the command's arguments")
+    parser.add_argument(
+        'arguments', nargs=argparse.REMAINDER, metavar='...', help="the command's, from CONFIG on"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,7 +55,7 @@ def _torchrun_options(nproc: int) -> list[str]:
             f'NPROC must be 1 or more, and NODE_RANK below NNODES: found {nproc}, {node_rank}, {nodes}.'
         )
     if nodes > 1 and node_rank and not os.environ.get('MASTER_ADDR'):
-        logging.getLogger('imoe').warning('MASTER_ADDR is not set, so node 0 is sought on this machine.')
+        logger.warning('MASTER_ADDR is not set, so node 0 is sought on this machine.')
     port = _number('PORT', 29500 if nodes > 1 else 0)
     if port > 65535 or (nodes > 1 and not port):
         raise UserError(f'PORT: found {port}, expected 1 to 65535.')

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 
 def add_config_arguments(
-    parser: argparse.ArgumentParser, what: str = "a Python config file, or another project's YAML"
+    parser: argparse.ArgumentParser,
+    what: str = "a Python file, a name from `imoe configs`, or another project's YAML",
 ) -> None:
     parser.add_argument('config', metavar='CONFIG', help=what)
     pairs: dict[str, Any] = dict(nargs='+', action='extend', default=[], metavar='KEY=VALUE')
@@ -33,7 +34,7 @@ def read_config(
     """The config with its overrides. A misspelt top-level key is refused before torch is imported."""
     from imoe.cli.foreign import Foreign
     from imoe.compat.loading import launched_processes, load_either
-    from imoe.config.merging import parse_override
+    from imoe.config.overrides import parse_override
     from imoe.config.settings import Settings
 
     overrides = dict(map(parse_override, args.cfg_options))

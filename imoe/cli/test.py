@@ -2,9 +2,9 @@
 
 import argparse
 import json
-import os
 
 from imoe.cli.options import add_config_arguments, naming_origins, read_config
+from imoe.cli.ranks import is_first_rank
 from imoe.logs import logger
 
 
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> None:
         logger.warning(warning)  # The checkpoint settles what had to be assumed.
     with naming_origins(foreign):
         values = evaluate_checkpoint(config, args.checkpoint)
-    if os.environ.get('RANK', '0') == '0':
+    if is_first_rank():
         print(json.dumps({'mode': 'val', **values}))

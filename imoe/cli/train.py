@@ -4,6 +4,7 @@ import argparse
 import os
 
 from imoe.cli.options import add_config_arguments, naming_origins, plan_config, read_config
+from imoe.cli.ranks import is_first_rank
 from imoe.errors import UserError
 from imoe.logs import logger
 
@@ -31,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.world_size is not None and not (args.dry_run and args.world_size > 0):
-        raise UserError(
-            '--world-size takes 1 or more, with --dry-run. tools/dist_train.sh starts real ranks.'
-        )
+        raise UserError('--world-size takes 1 or more, with --dry-run. `imoe launch` starts real ranks.')
     read = plan_config if args.dry_run else read_config
     config, foreign = read(args, work_dir=args.work_dir, seed=args.seed)
     if args.load_from and isinstance(config.get('load_from'), dict):
@@ -42,11 +41,10 @@ def run(args: argparse.Namespace) -> int:
         config.load_from = args.load_from
     if foreign and (args.load_from or isinstance(args.resume, str)):
         foreign.translation.report.settle(['load_from'])
-    first = os.environ.get('RANK', '0') == '0'
     if args.dry_run:
         from imoe.builder.plan import describe_run
 
-        if first:
+        if is_first_rank():
             with naming_origins(foreign):
                 plan = describe_run(config, args.world_size or int(os.environ.get('WORLD_SIZE', 0)))
             print(foreign.around(plan) if foreign else plan)
@@ -57,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         foreign.warn()
     with naming_origins(foreign):
         runner = build_runner(config, args.resume)
-    if foreign and first:
+    if foreign and is_first_rank():
         logger.info(foreign.save(runner.work_dir))
     runner.train()
     # The shell's convention, so that `train && next step` does not go on after half a run.

@@ -1,7 +1,6 @@
 """``custom_imports``: the user's modules, whose import fills the registries."""
 
 import importlib
-import logging
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +10,8 @@ from typing import Any
 
 from imoe.arguments import check_arguments
 from imoe.errors import ConfigError, UserError
+from imoe.logs import logger
 
-logger = logging.getLogger('imoe')
 _kept: set[str] = set()  # The folders that stay on the path because a config imported from them.
 
 
@@ -80,7 +79,7 @@ def private_folder(module: str) -> str | None:
 def _describe(name: str, error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and f'{name}.'.startswith(f'{error.name}.'):
         return (
-            f'no module named {name!r} lies beside the config, in the current folder or on PYTHONPATH. '
+            f'no module named {name!r} is installed, in the current folder or beside a config. '
             'Give a module name, such as my_project.hooks, not a file name.'
         )
     frame = traceback.extract_tb(error.__traceback__)[-1]

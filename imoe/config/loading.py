@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import logging
 import os
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,23 +15,25 @@ from mmengine.config.config import RESERVED_KEYS
 from imoe.config.imports import locate_imports, searching
 from imoe.config.merging import DELETE, TypeChange, apply_overrides, merge
 from imoe.config.settings import KEYS
-from imoe.config.sources import Source, read_source
+from imoe.config.shipped import PREFIX, bare_name, shipped_configs, shipped_path
+from imoe.config.sources import Source, base_path, read_source
 from imoe.errors import ConfigError, UserError, suggest
-
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 
 def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a Python config with its ``_base_`` files.
 
     Args:
-        path: The file.
+        path: The file, or the name of a shipped config, such as ``moe_lm/quickstart``. Many of those share a
+            file name, so a name brings its own default ``work_dir``: ``work_dirs/moe_lm_quickstart``.
         overrides: Values by dotted key, as ``--cfg-options`` gives them.
 
     Returns:
         The config without its helper variables: those that a file reads, and those that start with ``_``.
     """
-    source, overrides = read_source(Path(path).expanduser()), overrides or {}
+    path, name = _locate(os.fspath(path))
+    source, overrides = read_source(path), overrides or {}
     files = source.lineage()
     for file in files:
         _refuse_misspelt_base(file)
@@ -44,8 +45,11 @@ def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = N
     with searching(folders):
         values = _evaluate(source, changes)
     helpers = {name for file in files for name in file.read} - KEYS
-    values = {name: value for name, value in values.items() if name not in helpers and name[0] != '_'}
-    return make_config(values, overrides, source.path, folders, changes)
+    values = {key: value for key, value in values.items() if key not in helpers and key[0] != '_'}
+    config = make_config(values, overrides, source.path, folders, changes)
+    if name and not config.get('work_dir'):
+        config.work_dir = f'work_dirs/{name.replace("/", "_")}'
+    return config
 
 
 def make_config(
@@ -92,11 +96,22 @@ def explain_stray_keys(error: ConfigError, config: Config, check: Callable[[dict
     return error
 
 
-def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
-    """Run the files through MMEngine, with two of its steps replaced.
+def _locate(text: str) -> tuple[Path, str | None]:
+    """The file, and the shipped name if it was given by one. A file of the user's wins over a shipped one."""
+    path, name = Path(text).expanduser(), bare_name(text)
+    if text.startswith(PREFIX):
+        return shipped_path(text), name
+    if path.is_file() or name not in shipped_configs():
+        return path, None
+    own = Path(f'{name}.py')
+    return own if own.is_file() else shipped_path(name), name
 
-    Its merge fails where a dict replaces None and leaves ``_delete_`` in new sections, and it cannot parse
-    a file that starts with a byte-order mark.
+
+def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
+    """Run the files through MMEngine, with three of its steps replaced.
+
+    Its merge fails where a dict replaces None and leaves ``_delete_`` in new sections, it cannot parse
+    a file that starts with a byte-order mark, and it knows ``package::`` only for OpenMMLab's packages.
     """
     stage = Config._substitute_predefined_vars
 
@@ -108,6 +123,7 @@ def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
         Config,
         _merge_a_into_b=staticmethod(lambda new, old: merge(new, old, changes)),
         _substitute_predefined_vars=staticmethod(stage_without_bom),
+        _get_cfg_path=staticmethod(lambda name, heir: (str(base_path(name, Path(heir))), None)),
     ):
         try:
             return Config._file2dict(str(source.path), lazy_import=False)[0]

@@ -1,12 +1,10 @@
 """Lay one config over another, as a child file or the command line does."""
 
-import ast
-import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from imoe.arguments import join_keys
-from imoe.errors import ConfigError, UserError
+from imoe.errors import ConfigError
 
 DELETE = '_delete_'
 
@@ -75,66 +73,3 @@ def _fill_lists(new: Any, old: Any, key: str) -> Any:
         return type(old)(items)
     old = old if isinstance(old, Mapping) else {}
     return {name: _fill_lists(value, old.get(name), join_keys(key, name)) for name, value in new.items()}
-
-
-def parse_override(text: str) -> tuple[str, Any]:
-    """Split ``KEY=VALUE``. The value is a Python literal, ``dict(...)``, a list with commas, or bare text."""
-    key, equals, value = text.partition('=')
-    if not equals or not all(key.strip().split('.')):
-        raise UserError(f'--cfg-options: found {text!r}, expected KEY=VALUE, such as optimizer.lr=0.001.')
-    try:
-        return key.strip(), _parse_value(value.strip())
-    except (ValueError, SyntaxError, TypeError):
-        raise ConfigError(key, f'cannot read the value {value!r}. Check its brackets and quotes.') from None
-
-
-_WORDS = {
-    'true': True,
-    'false': False,
-    'none': None,
-    'null': None,
-    'inf': float('inf'),
-    '-inf': -float('inf'),
-}
-
-
-def _parse_value(text: str) -> Any:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    items = _split(text)
-    if len(items) > 1:
-        return [_parse_value(item) for item in items if item]
-    if text[:1] + text[-1:] in ('[]', '()'):
-        values = [_parse_value(item) for item in _split(text[1:-1]) if item]
-        return values if text[0] == '[' else tuple(values)
-    if text.startswith('dict('):
-        pairs = [item.split('=', 1) for item in _split(text[5:-1]) if item]
-        return {name.strip(): _parse_value(value.strip()) for name, value in pairs}
-    if text[:1] in ('{', '"', "'"):
-        return ast.literal_eval(text)
-    if '_' not in text or text.replace('_', '').isdigit():
-        for number in (int, float):
-            with contextlib.suppress(ValueError):
-                return number(text)
-    return text
-
-
-def _split(text: str) -> list[str]:
-    """Cut at the commas that lie outside brackets and quotes."""
-    items, start, depth, quote, escaped = [], 0, 0, '', False
-    for index, char in enumerate(text):
-        if quote:
-            quote = '' if char == quote and not escaped else quote
-            escaped = char == '\\' and not escaped
-        elif char in '\'"' and text[:index].rstrip()[-1:] in '([{,=:':  # Not the apostrophe of a bare word.
-            quote = char
-        elif char in '([{)]}':
-            depth += 1 if char in '([{' else -1
-            if depth < 0:
-                break
-        elif char == ',' and not depth:
-            items.append(text[start:index].strip())
-            start = index + 1
-    if depth or quote:
-        raise ValueError(text)
-    return [*items, text[start:].strip()]

@@ -1,10 +1,12 @@
 """What a config's source text says without being run: its bases, and the names that it sets and reads."""
 
 import ast
+import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from imoe.config.shipped import PREFIX, shipped_path, suggest_shipped
 from imoe.errors import UserError, suggest
 
 _SCOPES = (
@@ -38,10 +40,17 @@ def read_source(path: Path, heirs: tuple[Path, ...] = ()) -> Source:
         raise UserError('_base_ goes round in a cycle: ' + ' -> '.join(map(str, (*heirs, path))))
     tree = _parse(path, f' (named in _base_ of {heirs[-1]})' if heirs else '')
     _refuse_unread_forms(tree, path)
-    bases = [read_source(path.parent / base, (*heirs, path)) for base in _base_names(tree, path)]
+    bases = [read_source(base_path(base, path), (*heirs, path)) for base in _base_names(tree, path)]
     source = Source(path, bases, set(), set())
     _scan(tree, source, frozenset())
     return source
+
+
+def base_path(name: str, heir: Path) -> Path:
+    """The file that an item of ``_base_`` in ``heir`` stands for."""
+    if name.startswith(PREFIX):
+        return shipped_path(name, f' (named in _base_ of {heir})')
+    return heir.parent / name
 
 
 def _scan(node: ast.AST, source: Source, local: frozenset[str], changed: bool = False) -> None:
@@ -88,9 +97,7 @@ def _refuse_unread_forms(tree: ast.Module, path: Path) -> None:
 
 def _parse(path: Path, origin: str) -> ast.Module:
     if not path.is_file():
-        siblings = [file.name for file in (path if path.is_dir() else path.parent).glob('*.py')]
-        hint = f' {suggest(path.name, siblings)}' if siblings else ''
-        raise UserError(f'{path}{origin}: no such config file.{hint}')
+        raise UserError(f'{path}{origin}: no such config file. {_nearest(path, bool(origin))}'.rstrip())
     if path.suffix != '.py':  # MMEngine's YAML reader would run whatever code the file names.
         cure = 'Run imoe convert-config on it.' if origin else 'imoe.compat.load_config reads YAML.'
         hint = f' {cure}' if path.suffix in ('.yaml', '.yml') else ''
@@ -105,6 +112,17 @@ def _parse(path: Path, origin: str) -> ast.Module:
         raise UserError(f'{place}: {error.msg}') from None
     except (OSError, ValueError) as error:
         raise UserError(f'{path}: cannot be read: {error}') from None
+
+
+def _nearest(path: Path, as_base: bool) -> str:
+    """A sentence about what may have been meant: a file of the user's rather than a shipped one."""
+    siblings = [file.name for file in (path if path.is_dir() else path.parent).glob('*.py')]
+    is_near = path.is_dir() or difflib.get_close_matches(path.name, siblings, cutoff=0.75)
+    if not is_near and (shipped := suggest_shipped(path, as_base)):
+        return shipped
+    if siblings:
+        return suggest(path.name, siblings)
+    return '' if as_base else '`imoe configs` lists the shipped ones.'
 
 
 def _base_names(tree: ast.Module, path: Path) -> list[str]:

@@ -66,7 +66,7 @@ class Layout:
             raise ConfigError(
                 'parallel',
                 f'{", ".join(sizes)} needs a multiple of {step} ranks, such as {first * step} or '
-                f'{(first + 1) * step}, but there are {world_size}. tools/dist_train.sh starts several.',
+                f'{(first + 1) * step}, but there are {world_size}. `imoe launch` starts several.',
             )
 
     def check_model(self, model: nn.Module) -> None:

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imoe.config.merging import apply_overrides, parse_override
+from imoe.config.merging import apply_overrides
+from imoe.config.overrides import parse_override
 from imoe.errors import UserError
 
 finite = st.floats(allow_nan=False, allow_infinity=False)

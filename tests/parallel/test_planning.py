@@ -48,7 +48,7 @@ def test_a_users_model_is_refused_what_it_cannot_take(tmp_path, name, message):
 
 
 def test_one_process_is_refused_a_layout_for_several_before_anything_is_written(tmp_path):
-    with pytest.raises(ConfigError, match=r'dist_train\.sh'):
+    with pytest.raises(ConfigError, match='imoe launch'):
         build_runner(lm_config(tmp_path / 'run', parallel=dict(tensor=2)))
     assert not (tmp_path / 'run').exists()
 

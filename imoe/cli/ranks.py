@@ -1,4 +1,4 @@
-"""Print an error once, however many ranks meet it."""
+"""Say a thing once, however many ranks run the command."""
 
 import hashlib
 import os
@@ -8,7 +8,11 @@ from pathlib import Path
 REPORTED = 'IMOE_REPORTED'  # The launcher's folder, with an empty file for each message printed so far.
 
 
-def report(message: str) -> None:
+def is_first_rank() -> bool:
+    return os.environ.get('RANK', '0') == '0'
+
+
+def print_error(message: str) -> None:
     if folder := os.environ.get(REPORTED):
         try:
             Path(folder, hashlib.sha256(message.encode(errors='replace')).hexdigest()).touch(exist_ok=False)
