@@ -1,3 +1,4 @@
+# The seed, logging and checkpoint settings that the recipes start from.
 seed = 0
 log_level = 'INFO'
 log_config = dict(period=50)

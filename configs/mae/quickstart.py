@@ -1,5 +1,5 @@
-# A small MAE that learns to complete striped pictures, which it draws itself. Watch pictures/ in the work
-# directory.
+# A small MAE that learns to complete striped pictures, which it draws itself.
+# Watch pictures/ in the work directory.
 _base_ = ['../_base_/default_runtime.py']
 
 model = dict(

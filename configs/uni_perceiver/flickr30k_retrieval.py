@@ -1,5 +1,5 @@
-# Uni-Perceiver-MoE Base, fine-tuned to match Flickr30k's images and captions. Add --load-from with the
-# pre-trained weights. Karpathy's file for it has the form of COCO's.
+# Uni-Perceiver-MoE Base, fine-tuned to match Flickr30k's images and captions.
+# Add --load-from with the pre-trained weights. Karpathy's file for it has the form of COCO's.
 _base_ = [
     '../_base_/models/uni_perceiver_moe_base.py',
     '../_base_/datasets/coco_captions.py',

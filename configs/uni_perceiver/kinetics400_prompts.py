@@ -1,5 +1,5 @@
-# Prompt tuning on 1% of Kinetics-400. Add --load-from with the pre-trained weights, and keep that file:
-# the checkpoints hold only what is tuned.
+# Prompt tuning on 1% of Kinetics-400.
+# Add --load-from with the pre-trained weights, and keep that file: the checkpoints hold only what is tuned.
 _base_ = ['kinetics400.py']
 
 model = dict(prompts=dict(token_bias=True, deep=10, fc=400), tasks=dict(kinetics=dict(label_smoothing=0.1)))

@@ -1,4 +1,5 @@
-# Uni-Perceiver-MoE Base. A recipe adds its tasks. The dense Uni-Perceiver Base has no gates, so for it use
+# Uni-Perceiver-MoE Base. A recipe adds its tasks.
+# The dense Uni-Perceiver Base has no gates, so for it use
 #   --cfg-options model.moe=None "optimizer.paramwise_cfg.custom_keys={'gate.':None}"
 # and in prompt tuning also optimizer.frozen=[].
 model = dict(

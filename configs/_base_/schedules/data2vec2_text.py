@@ -1,3 +1,4 @@
+# The optimizer and schedule of data2vec 2.0's pre-training on text.
 by_iter = True
 total_iters = 600_000
 

@@ -1,12 +1,7 @@
 # The base encoder, fine-tuned on QQP. Add --load-from with the pre-trained weights.
-_base_ = [
-    '../../_base_/models/data2vec2_text_base.py',
-    '../../_base_/datasets/glue.py',
-    '../../_base_/schedules/glue.py',
-    '../../_base_/default_runtime.py',
-]
+_base_ = ['../../_base_/data2vec2_glue.py']
 
-model = dict(type='Data2VecTextClassifier', num_classes=2)
+model = dict(num_classes=2)
 
 _columns = dict(text_key=['question1', 'question2'], label_key='is_duplicate')
 train_data = dict(dataset=dict(_columns, files='data/glue/QQP/train.tsv'), batch_size=32)
@@ -17,4 +12,3 @@ val_data = dict(
 total_iters = 113272
 eval_iter_period = 11328
 lr_config = dict(num_warmup_steps=28318)
-checkpoint_config = dict(best_metric='accuracy', best_mode='max')

@@ -1,3 +1,4 @@
+# Uni-Perceiver-MoE Base, fine-tuned on CoLA. Add --load-from with the pre-trained weights.
 _base_ = ['sst2.py']
 
 model = dict(tasks=dict(glue=dict(template='{a} This is {mask} .', words=['incorrect', 'correct'])))

@@ -1,3 +1,4 @@
+# Uni-Perceiver-MoE Base, fine-tuned on MNLI. Add --load-from with the pre-trained weights.
 _base_ = ['sst2.py']
 
 model = dict(tasks=dict(glue=dict(template='{a} {mask} , {b}', words=['no', 'maybe', 'yes'])))

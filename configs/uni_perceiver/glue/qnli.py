@@ -1,3 +1,4 @@
+# Uni-Perceiver-MoE Base, fine-tuned on QNLI. Add --load-from with the pre-trained weights.
 _base_ = ['sst2.py']
 
 model = dict(tasks=dict(glue=dict(template='{a:bare} {end} it is {mask} , {b:rest}', words=['no', 'yes'])))

@@ -1,3 +1,4 @@
+# Uni-Perceiver-MoE Base, fine-tuned on QQP. Add --load-from with the pre-trained weights.
 _base_ = ['sst2.py']
 
 model = dict(tasks=dict(glue=dict(template='{a:bare} {end} {mask} , {b}', words=['no', 'yes'])))

@@ -1,5 +1,6 @@
-# Uni-Perceiver-MoE Base, fine-tuned to fill a gap after each sentence of SST-2. Add --load-from with the
-# pre-trained weights. The other GLUE tasks keep these settings, which are the original's for SST-2.
+# Uni-Perceiver-MoE Base, fine-tuned to fill a gap after each sentence of SST-2.
+# Add --load-from with the pre-trained weights. The other GLUE tasks keep these settings, which are the
+# original's for SST-2.
 _base_ = [
     '../../_base_/models/uni_perceiver_moe_base.py',
     '../../_base_/schedules/uni_perceiver_finetuning.py',
