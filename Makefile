@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow lint bench
+.PHONY: setup demo test test-slow test-install lint bench
 .NOTPARALLEL:
 
 setup:
@@ -18,6 +18,10 @@ test: setup
 
 test-slow: setup
 	$(BIN)/python -m pytest -n 2 -m slow
+
+# SOURCE is what pip installs, by default a wheel built here: make test-install SOURCE=git+file://$PWD
+test-install: setup
+	PYTHON=$(BIN)/python tools/check_install.sh $(SOURCE)
 
 lint: setup
 	$(BIN)/python -m ruff check

@@ -1,10 +1,11 @@
 """Packaging. With IMOE_BUILD_OPS=1 the native op is compiled now rather than on first use."""
 
 import os
+import re
 import runpy
 from pathlib import Path
 
-from setuptools import Distribution, find_packages, setup
+from setuptools import Distribution, find_namespace_packages, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 
@@ -37,19 +38,36 @@ class BuildOps(build_ext):
 
 setup(
     name='imoe',
-    version='0.1.0',
+    version=re.findall(r"__version__ = '(.+)'", Path('imoe/__init__.py').read_text(encoding='utf-8'))[0],
     description='Hook-based training of mixture-of-experts and multimodal transformers',
+    long_description=Path('README.md').read_text(encoding='utf-8'),
+    long_description_content_type='text/markdown',
+    license_expression='Apache-2.0',
+    license_files=['LICENSE'],
+    classifiers=[
+        'Programming Language :: Python :: 3',
+        'Topic :: Scientific/Engineering :: Artificial Intelligence',
+        'Typing :: Typed',
+    ],
     python_requires='>=3.10',
-    packages=find_packages(include=['imoe', 'imoe.*']),
-    package_data={'imoe': ['py.typed'], 'imoe.ops': ['csrc/*']},
+    packages=[
+        *find_packages(include=['imoe', 'imoe.*']),
+        'imoe.configs',
+        *(f'imoe.configs.{name}' for name in find_namespace_packages('configs')),
+    ],
+    package_dir={'imoe': 'imoe', 'imoe.configs': 'configs'},
+    package_data={'': ['py.typed', '*.css', '*.html', '*.js'], 'imoe.ops': ['csrc/*']},
+    include_package_data=False,
     install_requires=[
-        'torch>=2.11',
+        'torch>=2.11',  # No upper bound, and pyproject.toml builds without it: the user's torch stays.
         'av>=17.1',
         'decord>=0.6; platform_machine == "x86_64" and sys_platform == "linux"',
         'filelock>=3.12',
         'fsspec>=2025.3',
         'ftfy>=6.1',
         'huggingface_hub>=0.30',
+        'jinja2>=3.1',
+        'matplotlib>=3.8',
         'mmcv-lite>=2.2,<3',
         'mmengine>=0.10.7,<0.11',
         'ninja>=1.11',
