@@ -74,7 +74,7 @@ def load_weights(
     shapes = {name: shape for name, shape in all_shapes(targets, ranks).items() if shape is not None}
     targets = {name: target for name, target in targets.items() if name in shapes}
     source: Mapping[str, torch.Tensor]
-    if ranks.first(lambda: bool(find(path))):
+    if ranks.first(lambda: bool(find(Path(path)))):
         checkpoint = Checkpoint(path, optimizer=False)
         source, path = ranks.each(lambda: checkpoint.weights(model)), checkpoint.path
     else:

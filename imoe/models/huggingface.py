@@ -1,9 +1,10 @@
 """Hugging Face's folders, whatever the model: ``config.json`` beside one or several safetensors files."""
 
+import functools
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from imoe.errors import ConfigError, RunError, UserError
 from imoe.layers import MoE
+from imoe.tensors import LazyTensors
 
 CONFIG, _SINGLE, _INDEX = 'config.json', 'model.safetensors', 'model.safetensors.index.json'
 
@@ -22,7 +24,22 @@ def model_type(path: Path) -> str | None:
     return read_json(path / CONFIG).get('model_type') if (path / CONFIG).is_file() else None
 
 
-class StoredTensors(Mapping[str, Tensor]):
+def require_supported(file: str | Path, key: str, found: Any, supported: Any) -> None:
+    """Refuse a ``config.json`` that asks for what imoe does not compute."""
+    if found != supported:
+        raise UserError(f'{file} has {key}={found!r}, and only {supported!r} is supported.')
+
+
+def require_settings(
+    file: Path, config: Mapping[str, Any], own: Mapping[str, Any], keys: Mapping[str, str]
+) -> None:
+    """Refuse a ``config.json`` that contradicts the model's ``own`` settings. It calls them by ``keys``."""
+    for name, value in own.items():
+        if (found := config.get(keys[name])) != value:
+            raise UserError(f'{file} has {keys[name]}={found!r}, but model.{name} is {value!r}.')
+
+
+class StoredTensors(LazyTensors):
     """The tensors of a folder. One is read when asked for, and not kept.
 
     Args:
@@ -31,30 +48,13 @@ class StoredTensors(Mapping[str, Tensor]):
     """
 
     def __init__(self, folder: Path, rename: Callable[[str], str | None] = str) -> None:
-        self._entries: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
+        super().__init__()
         for file in _weight_files(folder):
             with _open(file) as reader:
                 for stored in reader.keys():  # noqa: SIM118
                     if (name := rename(stored)) is not None:
-                        self._entries[name] = file, stored, tuple(reader.get_slice(stored).get_shape())
-
-    def __getitem__(self, name: str) -> Tensor:
-        file, stored, _ = self._entries[name]
-        with _open(file) as reader:
-            return reader.get_tensor(stored)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        """The shape of a tensor, without reading it."""
-        return self._entries[name][2]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries  # Mapping's own would read the tensor.
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
+                        shape = reader.get_slice(stored).get_shape()
+                        self.offer(name, shape, functools.partial(_read, file, stored))
 
 
 def write_folder(
@@ -157,6 +157,11 @@ def _weight_files(folder: Path) -> list[Path]:
     if not isinstance(files, dict):
         raise UserError(f'{folder / _INDEX} has no weight_map.')
     return sorted({folder / str(file) for file in files.values()})
+
+
+def _read(file: Path, name: str) -> Tensor:
+    with _open(file) as reader:
+        return reader.get_tensor(name)
 
 
 def _open(file: Path) -> Any:

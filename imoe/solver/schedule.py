@@ -132,9 +132,8 @@ class PlateauSchedule(Schedule):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        history = [
-            value if math.isfinite(value) else str(value) for value in self._history
-        ]  # JSON has no NaN.
+        # JSON has no NaN.
+        history = [value if math.isfinite(value) else str(value) for value in self._history]
         return {**super().state_dict(), 'metric': self.metric, 'history': history}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

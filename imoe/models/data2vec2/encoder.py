@@ -26,6 +26,7 @@ from imoe.layers import (
 )
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.models.data2vec2 import fairseq, roberta
+from imoe.models.tokens import check_length, real_tokens
 
 logger = logging.getLogger('imoe')
 
@@ -191,19 +192,10 @@ class TextEncoder(nn.Module):
     def _real_tokens(self, input_ids: Tensor, lengths: Tensor | None) -> Tensor:
         if input_ids.ndim != 2 or not input_ids.numel():
             raise UserError(f'input_ids has shape {list(input_ids.shape)}, expected [batch, length].')
-        batch, length = input_ids.shape
-        if length > self.max_positions:
-            raise UserError(
-                f"{length} tokens in a row exceed the model's max_positions, {self.max_positions}."
-            )
-        real = input_ids != self.pad_id
-        if lengths is None:
-            return real
-        if lengths.shape != (batch,):
-            raise UserError(
-                f'lengths has shape {list(lengths.shape)}, expected [{batch}] to match input_ids.'
-            )
-        return real & (torch.arange(length, device=lengths.device) < lengths[:, None])
+        check_length(input_ids.shape[1], self.max_positions)
+        real = real_tokens(input_ids, lengths, input_ids != self.pad_id)
+        assert real is not None
+        return real
 
     def _embed(self, input_ids: Tensor, real: Tensor) -> Tensor:
         return F.dropout(self.embedding(input_ids, real), self.dropouts.embedding, self.layers.training)

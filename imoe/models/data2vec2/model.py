@@ -64,9 +64,8 @@ class Data2VecText(TextEncoder):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         for _, average, weight in self.teacher_pairs():
-            if (
-                not average.is_meta
-            ):  # When parts are filled one by one, the builder makes the copy afterwards.
+            # When parts are filled one by one, the builder makes the copy afterwards.
+            if not average.is_meta:
                 average.copy_(0 if weight.is_meta else weight)  # type: ignore[arg-type]
 
     def blocks(self) -> list[nn.Module]:

@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from imoe.errors import ConfigError, UserError
-from imoe.models.huggingface import CONFIG, StoredTensors, dense_tensors, model_type, read_json, write_folder
+from imoe.models.huggingface import (
+    CONFIG,
+    StoredTensors,
+    dense_tensors,
+    model_type,
+    read_json,
+    require_settings,
+    require_supported,
+    write_folder,
+)
 
 if TYPE_CHECKING:
     from imoe.models.data2vec2.encoder import TextEncoder
@@ -58,13 +67,8 @@ def read(folder: Path, model: 'TextEncoder') -> dict[str, Tensor] | None:
         return None
     config = read_json(folder / CONFIG)
     for key, accepted in _FIXED.items():
-        if config.get(key, accepted) != accepted:
-            raise UserError(
-                f'{folder / CONFIG} has {key}={config[key]!r}, and only {accepted!r} is supported.'
-            )
-    for own, key in _SETTINGS.items():
-        if config.get(key) != (value := getattr(model, own)):
-            raise UserError(f'{folder / CONFIG} has {key}={config.get(key)!r}, but model.{own} is {value!r}.')
+        require_supported(folder / CONFIG, key, config.get(key, accepted), accepted)
+    require_settings(folder / CONFIG, config, {name: getattr(model, name) for name in _SETTINGS}, _SETTINGS)
     weights = dict(StoredTensors(folder, _own_name))
     if not {_POSITIONS, _TYPES} <= weights.keys():
         raise UserError(f'{folder} lacks the table of positions, or that of token types.')

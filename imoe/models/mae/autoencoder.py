@@ -84,22 +84,10 @@ class MAE(nn.Module):
             )
         if norm_pix_loss and channels * patch_size == 1:
             raise ConfigError('norm_pix_loss', 'needs more than one value in a patch. Set it to False.')
-        self.mask_ratio, self.norm_pix_loss, self.unbiased_variance = (
-            mask_ratio,
-            norm_pix_loss,
-            unbiased_variance,
-        )
-        style = Style(
-            activation,
-            norm_eps,
-            qkv_bias,
-            skip_from_norm,
-            dropout,
-            attention_dropout,
-            drop_path,
-            init,
-            init_std,
-        )
+        self.mask_ratio, self.norm_pix_loss = mask_ratio, norm_pix_loss
+        self.unbiased_variance = unbiased_variance
+        dropouts = dropout, attention_dropout, drop_path
+        style = Style(activation, norm_eps, qkv_bias, skip_from_norm, *dropouts, init, init_std)
         moe = None if moe is None else {'aux_loss_coef': _AUX_LOSS_COEF, **moe}
         self.encoder = Encoder(patches, num_layers, num_heads, ffn_hidden_size, moe, style)
         try:

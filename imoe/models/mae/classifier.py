@@ -58,17 +58,7 @@ class ViTClassifier(nn.Module):
         super().__init__()
         self.num_classes, self.pool, self.label_smoothing = num_classes, pool, label_smoothing
         self.class_names: list[str] = []
-        style = Style(
-            activation,
-            norm_eps,
-            qkv_bias,
-            skip_from_norm,
-            dropout,
-            attention_dropout,
-            drop_path,
-            'original',
-            0.02,
-        )
+        style = Style(activation, norm_eps, qkv_bias, skip_from_norm, dropout, attention_dropout, drop_path)
         patches = PatchEmbedding(hidden_size, image_size, patch_size, channels)
         self.encoder = Encoder(
             patches,

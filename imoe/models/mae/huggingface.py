@@ -211,9 +211,8 @@ def _stored_name(name: str) -> str:
 
 
 def _own_name(name: str) -> str:
-    name = name.replace(
-        'decoder.decoder_encoder.layer.', 'decoder.decoder_layers.'
-    )  # As transformers 5 saves it.
+    # The first spelling is how transformers 5 saves it.
+    name = name.replace('decoder.decoder_encoder.layer.', 'decoder.decoder_layers.')
     name = name if name.startswith(('vit.', 'decoder.')) else f'vit.{name}'  # ViTMAEModel, the encoder alone.
     return _translate(
         name, *({theirs: ours for ours, theirs in table.items()} for table in (_PREFIXES, _IN_BLOCK))

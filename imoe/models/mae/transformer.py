@@ -41,8 +41,8 @@ class Style:
     dropout: float
     attention_dropout: float
     drop_path: float
-    init: Init
-    init_std: float
+    init: Init = 'original'
+    init_std: float = 0.02
 
 
 class VisionBlock(Block):

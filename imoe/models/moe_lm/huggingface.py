@@ -1,8 +1,9 @@
 """Hugging Face's Mixtral folder: ``config.json`` beside one or several safetensors files."""
 
+import functools
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,15 @@ from torch import Tensor
 from imoe.arguments import PositiveFloat, PositiveInt, check_value
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoE
-from imoe.models.huggingface import CONFIG, StoredTensors, read_json, write_folder
+from imoe.models.huggingface import (
+    CONFIG,
+    StoredTensors,
+    read_json,
+    require_settings,
+    require_supported,
+    write_folder,
+)
+from imoe.tensors import LazyTensors
 
 if TYPE_CHECKING:
     from imoe.models.moe_lm.model import MoELM
@@ -88,26 +97,24 @@ def download(name: str, model: 'MoELM') -> Path:
 
 
 def _matching_config(folder: Path, model: 'MoELM') -> dict[str, Any]:
-    config = _read_config(folder)
-    for ours, value in _settings_of(model).items():
-        if value != config[theirs := _SETTINGS[ours]]:
-            raise UserError(
-                f'{folder / CONFIG} has {theirs}={config[theirs]!r}, but model.{ours} is {value!r}.'
-            )
+    config = _completed(read_json(folder / CONFIG), folder / CONFIG)
+    require_settings(folder / CONFIG, config, _settings_of(model), _SETTINGS)
     return config
 
 
-class MixtralWeights(Mapping[str, Tensor]):
+class MixtralWeights(LazyTensors):
     """A folder's weights under the names of ``model``. A tensor is read when asked for, and not kept.
 
     The config, and the name and shape of every tensor, are checked against ``model`` at once.
     """
 
     def __init__(self, folder: Path, model: 'MoELM') -> None:
-        self._layout = _layout(_matching_config(folder, model))
+        super().__init__()
+        layout = _layout(_matching_config(folder, model))
         self._stored = StoredTensors(folder)
         shapes = {name: list(self._stored.shape(name)) for name in self._stored}
-        for names, shape in self._layout.values():
+        for own, (names, shape) in layout.items():
+            self.offer(own, shape, functools.partial(self._stack, names, shape))
             expected = list(shape[-2:])
             for name in names:
                 if (found := shapes.pop(name, None)) != expected:
@@ -116,27 +123,13 @@ class MixtralWeights(Mapping[str, Tensor]):
         if stray := [name for name in shapes if not name.endswith('rotary_emb.inv_freq')]:
             raise UserError(f'{folder}: tensor {stray[0]} has no place in the model of {CONFIG}.')
 
-    def __getitem__(self, key: str) -> Tensor:
-        names, shape = self._layout[key]
+    def _stack(self, names: list[str], shape: tuple[int, ...]) -> Tensor:
         for index, name in enumerate(names):
             part = self._stored[name]
             if index == 0:
                 whole = part.new_empty(len(names), *part.shape)
             whole[index] = part
         return whole.view(shape)
-
-    def shape(self, key: str) -> tuple[int, ...]:
-        """The shape of a tensor, without reading it."""
-        return self._layout[key][1]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._layout  # Mapping's own would read the tensor.
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._layout)
-
-    def __len__(self) -> int:
-        return len(self._layout)
 
 
 def save(model: 'MoELM', folder: Path, max_shard_size: int | str, extra: Mapping[str, Any]) -> None:
@@ -226,10 +219,6 @@ def _layout(config: Mapping[str, Any]) -> dict[str, tuple[list[str], tuple[int, 
     }
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
-    return _completed(read_json(folder / CONFIG), folder / CONFIG)
-
-
 def _completed(config: dict[str, Any], file: str | Path) -> dict[str, Any]:
     """``config.json``, with every key of ``_SETTINGS`` filled in. Refuses what imoe does not compute."""
     rope = config.get('rope_scaling') or config.get('rope_parameters') or {}
@@ -241,8 +230,7 @@ def _completed(config: dict[str, Any], file: str | Path) -> dict[str, Any]:
         ('rope_type', rope.get('rope_type', rope.get('type', 'default')), 'default'),
         ('sliding_window', None if window and positions and window >= positions else window, None),
     ]:
-        if found != accepted:
-            raise UserError(f'{file} has {key}={found!r}, and only {accepted!r} is supported.')
+        require_supported(file, key, found, accepted)
     config['rope_theta'] = rope.get('rope_theta', config.get('rope_theta', 1e6))
     config.setdefault('rms_norm_eps', 1e-5)
     try:

@@ -23,11 +23,13 @@ from imoe.layers import (
     build_feed_forwards,
     rotary_angles,
 )
+from imoe.layers.modules import in_evaluation_mode
 from imoe.models.huggingface import model_type
 from imoe.models.moe_lm import huggingface
 from imoe.models.moe_lm.head import IGNORE_INDEX, LMHead
 from imoe.models.moe_lm.sampling import Sampler
 from imoe.models.output import ModelOutput
+from imoe.models.tokens import check_length, check_shape, real_tokens
 from imoe.registry import MODELS
 
 
@@ -147,7 +149,7 @@ class MoELM(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """The ids, the targets and the two masks of ``features``: all by position, so they can be cut."""
         mask = real_tokens(input_ids, lengths, attention_mask)
-        self._check_length(input_ids.shape[1])
+        check_length(input_ids.shape[1], self.max_positions)
         return input_ids, next_tokens(input_ids, labels, mask), mask, None if attention_mask is None else mask
 
     def loss_counts(
@@ -190,7 +192,7 @@ class MoELM(nn.Module):
         Returns:
             The hidden states, and the sums of each ``MoE`` by its name.
         """
-        self._check_length(inputs.shape[1])
+        check_length(inputs.shape[1], self.max_positions)
         x = inputs if self.embedding is None else self.embedding(inputs)
         if positions is None:
             positions = torch.arange(inputs.shape[1], device=inputs.device)
@@ -236,14 +238,12 @@ class MoELM(nn.Module):
         if input_ids.min() < 0 or input_ids.max() >= self.vocab_size:
             raise UserError(f'The prompt has token ids outside the vocabulary, 0 to {self.vocab_size - 1}.')
         total = input_ids.shape[1] + max_new_tokens
-        self._check_length(total)
+        check_length(total, self.max_positions)
         caches = {name: KeyValueCache(total) for name in self.layers}
         positions = torch.arange(total, device=input_ids.device)
         ended = torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
         pieces, start = [input_ids], 0
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        try:
+        with in_evaluation_mode(self):
             for end in range(input_ids.shape[1], total):
                 hidden, _ = self.features(pieces[-1], positions=positions[start:end], caches=caches)
                 tokens, start = sample(self.head(hidden[:, -1])), end
@@ -253,9 +253,6 @@ class MoELM(nn.Module):
                 pieces.append(tokens[:, None])
                 if eos_token_id is not None and ended.all():
                     break
-        finally:
-            for module, training in modes.items():
-                module.training = training
         return torch.cat(pieces, 1)
 
     @classmethod
@@ -288,37 +285,11 @@ class MoELM(nn.Module):
             path = huggingface.download(str(path).removeprefix(huggingface.HUB_PREFIX), self)
         return huggingface.MixtralWeights(Path(path), self) if model_type(Path(path)) == 'mixtral' else None
 
-    def _check_length(self, length: int) -> None:
-        if self.max_positions is not None and length > self.max_positions:
-            raise UserError(
-                f"{length} tokens in a row exceed the model's max_positions, {self.max_positions}."
-            )
-
-
-def real_tokens(input_ids: Tensor, lengths: Tensor | None, attention_mask: Tensor | None) -> Tensor | None:
-    """``[batch, length]``, False for padding; None if nothing marks any."""
-    if input_ids.ndim != 2:
-        raise UserError(f'input_ids has shape {list(input_ids.shape)}, expected [batch, length].')
-    mask = None
-    if attention_mask is not None:
-        _check_shape('attention_mask', attention_mask, input_ids.shape)
-        mask = attention_mask.bool()
-    if lengths is not None:
-        _check_shape('lengths', lengths, input_ids.shape[:1])
-        within = torch.arange(input_ids.shape[1], device=lengths.device) < lengths[:, None]
-        mask = within if mask is None else mask & within
-    return mask
-
 
 def next_tokens(input_ids: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
     """``[batch, length]``, what each position predicts. Padding neither predicts nor is predicted."""
-    _check_shape('labels', labels, input_ids.shape)
+    check_shape('labels', labels, input_ids.shape)
     targets = labels[:, 1:]
     if mask is not None:
         targets = targets.masked_fill(~(mask[:, :-1] & mask[:, 1:]), IGNORE_INDEX)
     return F.pad(targets, (0, 1), value=IGNORE_INDEX)
-
-
-def _check_shape(name: str, tensor: Tensor, shape: torch.Size) -> None:
-    if tensor.shape != shape:
-        raise UserError(f'{name} has shape {list(tensor.shape)}, expected {list(shape)} to match input_ids.')

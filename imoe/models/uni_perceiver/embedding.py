@@ -97,9 +97,8 @@ class Embedding(nn.Module):
 
         if other_length(name := 'temporal_positions', frames):
             found[name] = Conversion([name], lambda table: resize_positions(table, frames, 1), 'resized')
-        if (length := other_length(name := 'spatial_positions', grid**2)) and math.isqrt(
-            length
-        ) ** 2 == length:
+        length = other_length(name := 'spatial_positions', grid**2)
+        if length and math.isqrt(length) ** 2 == length:
             found[name] = Conversion([name], lambda table: resize_positions(table, grid, 2), 'resized')
             if self._keeps_own_table:  # position_scale has already laid it over the old grid, and exactly.
                 found[name] = Conversion([name], lambda _: self._computed_table(), 'recomputed')

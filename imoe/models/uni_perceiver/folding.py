@@ -7,6 +7,7 @@ import torch
 from imoe.errors import UserError
 from imoe.layers import Gate
 from imoe.layers.conditional import folded_state
+from imoe.layers.modules import in_evaluation_mode
 from imoe.models.uni_perceiver.task import Task
 
 if TYPE_CHECKING:
@@ -31,18 +32,12 @@ def fold(model: 'UniPerceiver', task: Task) -> 'UniPerceiver':
         )
     doubled = sorted({*model.target_layers, *(() if gate.condition == 'task' else routed)}, key=int)
 
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
+    with in_evaluation_mode(model):
         state = folded_state(model, model.condition(task, [task.input_attributes], [1]))
         for name in doubled:
             block = (model.target_layers if name in model.target_layers else model.layers)[name]
             targets = folded_state(block, model.condition(task, [task.target_attributes], [1]))
             state |= {f'target_layers.{name}.{key}': tensor.clone() for key, tensor in targets.items()}
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
     tasks = {task.name: model.arguments['tasks'][task.name]}
     changes = dict[str, Any](moe=None, tasks=tasks, target_layers=[*map(int, doubled)])
     with torch.device('meta'):

@@ -1,13 +1,14 @@
 """Captions and rankings from a model alone."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from imoe.errors import UserError
+from imoe.layers.modules import in_evaluation_mode
 from imoe.models.uni_perceiver.captioning import Captioning
 from imoe.models.uni_perceiver.classification import Classification
 from imoe.models.uni_perceiver.retrieval import Retrieval, text_features, visual_features
@@ -50,12 +51,7 @@ def _choose(model: 'UniPerceiver', name: str | None, kinds: tuple[type[Task], ..
 
 @contextmanager
 def _evaluating(model: 'UniPerceiver') -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    if training:  # Otherwise the features of the vocabulary stay from call to call.
-        model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+    # Each call of eval() drops the features of the vocabulary, which can otherwise stay from call to call.
+    training = any(module.training for module in model.modules())
+    with in_evaluation_mode(model) if training else nullcontext(), torch.no_grad():
+        yield

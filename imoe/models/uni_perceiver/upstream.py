@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from imoe.errors import UserError
+from imoe.tensors import LazyTensors
 
 _OLD_TO_NEW = {
     r'^encoder\.': 'fused_encoder.',
@@ -69,7 +70,7 @@ def recognizes(names: Collection[str]) -> bool:
     return any(name.startswith(('token_embed.', 'video_embed.', 'fused_encoder.')) for name in names)
 
 
-class Weights(Mapping[str, Tensor]):
+class Weights(LazyTensors):
     """Such a file under imoe's names. Experts are stacked only when they are looked up.
 
     Args:
@@ -78,6 +79,7 @@ class Weights(Mapping[str, Tensor]):
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], own: Collection[str]) -> None:
+        super().__init__()
         plain: dict[str, Tensor] = {}
         experts: dict[str, dict[int, Tensor]] = {}
         for original, tensor in tensors.items():
@@ -91,30 +93,16 @@ class Weights(Mapping[str, Tensor]):
         if old and _VISUAL_TYPE not in own and {_VISUAL_TYPE, _PATCH_BIAS} <= plain.keys():
             plain[_PATCH_BIAS] = plain[_PATCH_BIAS].float() + plain[_VISUAL_TYPE]
 
-        self._makers: dict[str, Callable[[], Tensor]] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
         for name, tensor in plain.items():
             if name in own or not (_OPTIONAL.search(name) and _is_spare(name, plain)):
-                self._makers[name], self._shapes[name] = tensor.detach, tuple(tensor.shape)
+                self.offer(name, tensor.shape, tensor.detach)
         for name, found in experts.items():
             if sorted(found) != list(range(len(found))) or len({t.shape for t in found.values()}) > 1:
                 raise UserError(
                     f'The file has the experts {sorted(found)} of {name}: some are missing or odd.'
                 )
-            self._makers[name] = functools.partial(torch.stack, [found[index] for index in sorted(found)])
-            self._shapes[name] = (len(found), *found[0].shape)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._makers[name]()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._makers)
-
-    def __len__(self) -> int:
-        return len(self._makers)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._shapes[name]
+            parts = [found[index] for index in sorted(found)]
+            self.offer(name, (len(parts), *parts[0].shape), functools.partial(torch.stack, parts))
 
 
 def _replace(name: str, rules: Mapping[str, str]) -> str:

@@ -1,0 +1,31 @@
+"""Rows of token ids, as the language models take them: their padding, and the checks of their shapes."""
+
+import torch
+from torch import Tensor
+
+from imoe.errors import UserError
+
+
+def real_tokens(input_ids: Tensor, lengths: Tensor | None, attention_mask: Tensor | None) -> Tensor | None:
+    """``[batch, length]``, False for padding; None if nothing marks any."""
+    if input_ids.ndim != 2:
+        raise UserError(f'input_ids has shape {list(input_ids.shape)}, expected [batch, length].')
+    mask = None
+    if attention_mask is not None:
+        check_shape('attention_mask', attention_mask, input_ids.shape)
+        mask = attention_mask.bool()
+    if lengths is not None:
+        check_shape('lengths', lengths, input_ids.shape[:1])
+        within = torch.arange(input_ids.shape[1], device=lengths.device) < lengths[:, None]
+        mask = within if mask is None else mask & within
+    return mask
+
+
+def check_shape(name: str, tensor: Tensor, shape: torch.Size) -> None:
+    if tensor.shape != shape:
+        raise UserError(f'{name} has shape {list(tensor.shape)}, expected {list(shape)} to match input_ids.')
+
+
+def check_length(length: int, max_positions: int | None) -> None:
+    if max_positions is not None and length > max_positions:
+        raise UserError(f"{length} tokens in a row exceed the model's max_positions, {max_positions}.")
