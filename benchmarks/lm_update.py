@@ -9,23 +9,19 @@ The Runner's time includes reading the batch and all its default hooks.
 import argparse
 import itertools
 import statistics
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import MixtralForCausalLM
 
+from benchmarks.harness import PeakMemory, now
+from benchmarks.report import Row, duration, figure, options, show, size
 from imoe.builder import build_runner
 from imoe.engine import Hook, Runner
 from imoe.registry import DATASETS, HOOKS
-
-sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
-from benchmarks.harness import PeakMemory, now
-from benchmarks.report import Row, duration, figure, options, show, size
 
 VOCABULARY, HIDDEN, LAYERS, HEADS, KV_HEADS, EXPERTS, WIDTH, TOP_K = 8192, 256, 4, 4, 2, 32, 128, 4
 ROWS, LENGTH, RATE = 8, 512, 1e-4

@@ -13,11 +13,9 @@ import functools
 import itertools
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,12 +24,10 @@ from mmengine.runner import Runner as MMEngineRunner
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from imoe.builder import build_runner
-from imoe.registry import DATASETS, MODELS
-
-sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
 from benchmarks.harness import time_interleaved
 from benchmarks.report import Row, duration, figure, options, positive, show
+from imoe.builder import build_runner
+from imoe.registry import DATASETS, MODELS
 
 WIDTH, CLASSES, LOG_PERIOD = 32, 4, 50
 OPTIMIZER: dict[str, Any] = dict(lr=1e-3, fused=True)

@@ -10,7 +10,6 @@ import json
 import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,15 +20,13 @@ from typing import Any
 import torch
 from tokenizers import ByteLevelBPETokenizer
 
+from benchmarks.processes import cost, in_fork, memory, require_linux
+from benchmarks.report import Row, duration, figure, options, positive, show, size, verdict
 from imoe.builder import build_runner
 from imoe.data import CaptionedImages, LabelledImages, Loader, PackedText
 from imoe.engine import Hook, Runner
 from imoe.layers import MoE
 from imoe.registry import HOOKS
-
-sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
-from benchmarks.processes import cost, in_fork, memory, require_linux
-from benchmarks.report import Row, duration, figure, options, positive, show, size, verdict
 
 LINEAR, FLAT = 12, 1.2  # Ten times and once, each with a fifth more for caches and noise.
 FLAT_MEMORY = 1.05

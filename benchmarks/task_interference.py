@@ -2,7 +2,7 @@
 
 Both train on the same mix for the same updates, with each seed. A seed gives both the same samples and masks.
 
-    python benchmarks/task_interference.py TRAIN.txt TEST.txt      # Two splits of WikiText-2.
+    python -m benchmarks.task_interference TRAIN.txt TEST.txt      # Two splits of WikiText-2.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from report import table
+from benchmarks.report import table
 
 CONFIG = Path(__file__).parents[1] / 'configs' / 'uni_perceiver' / 'fashion_wikitext.py'
 MODELS = {'dense': ['model.moe=None'], 'routed': []}
