@@ -21,7 +21,14 @@ def save_standalone(model: nn.Module, config: dict[str, Any], file: str | os.Pat
     tensors = {name: value.contiguous() for name, value in state.items() if isinstance(value, Tensor)}
     extra = {name: value for name, value in state.items() if name not in tensors}
     header = json.dumps({'format_version': FORMAT_VERSION, 'config': config, 'extra_state': extra})
-    write_file(Path(file), lambda partial: save_file(tensors, partial, {'format': 'pt', 'imoe': header}))
+
+    def write(partial: Path) -> None:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors makes files that only their owner can read.
+        save_file(tensors, partial, {'format': 'pt', 'imoe': header})
+        partial.chmod(mode)
+
+    write_file(Path(file), write)
 
 
 def read_header(file: str | os.PathLike[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from imoe.models.moe_lm.head import LMHead
 from imoe.models.moe_lm.sampling import Sampler
 from imoe.registry import MODELS
 
-CONFIGS = Path(__file__).parents[2] / 'configs' / '_base_' / 'models'
+CONFIGS = Path(__file__).parents[3] / 'configs' / '_base_' / 'models'
 
 
 def means_and_gradients(model, *micro_batches):
