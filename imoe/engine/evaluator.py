@@ -1,7 +1,6 @@
 """One pass over a validation set."""
 
 import functools
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,9 +16,8 @@ from imoe.engine.executor import Executor
 from imoe.engine.prefetch import Prefetcher
 from imoe.engine.tally import ROWS, Summary, Tally, Unread, join_tasks
 from imoe.evaluation import Metric
+from imoe.logs import logger
 from imoe.seeding import preserving_random_state, seed_all
-
-logger = logging.getLogger('imoe')
 
 
 class Evaluator:

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import logging
 import signal
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +20,7 @@ from imoe.engine.prefetch import Prefetcher
 from imoe.engine.signals import catching_signals
 from imoe.engine.tally import ROUTING_METRICS, Load, Unread, routing_metrics
 from imoe.errors import RunError, UserError
+from imoe.logs import logger
 from imoe.seeding import derive_seed, seed_all
 from imoe.tensors import download
 
@@ -64,7 +64,7 @@ class Runner:
         self.executor, self.optimizer, self.loader, self.evaluator = executor, optimizer, loader, evaluator
         self.model, self.world = executor.model, executor.world
         self.total_iters, self.work_dir, self.seed, self.cfg = total_iters, work_dir, seed, cfg or Config()
-        self.logger = logging.getLogger('imoe')
+        self.logger = logger
         self.iter = self.position = self.samples = self.stop_signal = 0
         self.micro_batches: Sequence[Batch] = []
         self._metrics: dict[str, Any] = {}

@@ -9,8 +9,8 @@ from imoe.arguments import PositiveInt, satisfies, under_key
 from imoe.checkpoint import CheckpointStore, check_state
 from imoe.checkpoint.frozen import Base
 from imoe.checkpoint.uploader import Uploader
+from imoe.engine.goal import Goal, Mode
 from imoe.engine.hook import Hook
-from imoe.engine.hooks.evaluation import Goal, Mode
 from imoe.engine.hooks.optimizer import OptimizerHook
 from imoe.engine.runner import Runner
 from imoe.engine.state import capture

@@ -3,8 +3,8 @@
 from typing import Any
 
 from imoe.arguments import NonNegativeFloat, PositiveInt
+from imoe.engine.goal import Goal, Mode
 from imoe.engine.hook import Hook
-from imoe.engine.hooks.evaluation import Goal, Mode
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
 from imoe.registry import HOOKS

@@ -56,7 +56,7 @@ class TeacherHook(Hook):
             torch._foreach_lerp_(averages, weights, 1 - self._model.ema.decay_at(self.updates))
         runner._metrics['ema_decay'] = 1000 * self._model.ema.decay_at(self.updates)
         # Each norm reads all the weights again, so they are taken only when they will be written.
-        if runner.iter == runner.total_iters or any(runner.every(hook.period) for hook in self._loggers):
+        if any(runner._is_due(hook.period) for hook in self._loggers):
             for key, tensors in (('model_norm', self._weights), ('ema_norm', self._averages)):
                 parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
                 runner.metrics[key] = total_norm(parameters, 2, runner.world)

@@ -1,0 +1,50 @@
+"""How a hook follows a validation metric."""
+
+import math
+from typing import Literal
+
+from imoe.engine.runner import Runner
+from imoe.errors import ConfigError, suggest
+
+Mode = Literal['min', 'max']
+
+
+class Goal:
+    """A validation metric, the direction in which it improves, and its best value so far.
+
+    Args:
+        mode: By default ``'min'`` for a name that contains ``loss``; for any other it must be given.
+        mode_key: The argument in which the user gives the mode, for the message.
+    """
+
+    def __init__(self, metric: str, mode: Mode | None, mode_key: str) -> None:
+        if mode is None and 'loss' not in metric:
+            raise ConfigError(mode_key, f"is required for the metric {metric!r}: 'min' or 'max'.")
+        self.metric, self.mode = metric, mode or 'min'
+        self.best: float | None = None
+
+    def check(self, runner: Runner, key: str) -> None:
+        """Refuse, before training, a metric that evaluation will not give."""
+        if runner.evaluator is None:
+            raise ConfigError(key, 'follows a validation metric, so val_data is required.')
+        if self.metric != 'loss' and self.metric not in (names := runner.evaluator.names(runner.executor)):
+            raise ConfigError(
+                key, f'evaluation gives no metric {self.metric!r}. {suggest(self.metric, names)}'
+            )
+
+    def gain(self, value: float, over: float) -> float:
+        return over - value if self.mode == 'min' else value - over
+
+    def offer(self, value: float, margin: float = 0.0) -> bool:
+        """Whether ``value`` beats the best by more than ``margin``, in which case it becomes the best."""
+        improved = math.isfinite(value) and (self.best is None or self.gain(value, self.best) > margin)
+        if improved:
+            self.best = value
+        return improved
+
+    def state_dict(self) -> dict:
+        return {'metric': self.metric, 'mode': self.mode, 'best': self.best}
+
+    def load_state_dict(self, state: dict) -> None:
+        if (state['metric'], state['mode']) == (self.metric, self.mode):
+            self.best = state['best']
