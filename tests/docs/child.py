@@ -1,4 +1,4 @@
-"""Run one ``imoe`` command or doctest of a tutorial. test_tutorials.py supplies ``JOB``."""
+"""Run one ``imoe`` command or doctest of the manual. pages.py supplies ``JOB``."""
 
 import doctest
 import os

@@ -1,38 +1,25 @@
-"""Follow each page of docs/tutorials as a reader would, in an empty folder with links to configs/ and tools/.
+"""Follow each page of docs/tutorials as a reader would: in an empty folder, with nothing of the checkout.
 
 A new page is tested as soon as it exists. Each of its code blocks must be one of these:
 
 - A file, if the text before it ends with the name in backticks and a colon: "Save this as `tiny.py`:".
 - ``console``: commands after ``$ ``, each followed by an excerpt of its output. Those lines must appear in
-  that order, and ``...`` stands for any text. The status must be 2 if one starts with ``error:``, else 0.
+  that order, and ``...`` stands for any text. The status must be 2 if one starts with ``error:``, else 0,
+  unless ``$ echo $?`` follows and shows another.
 - ``pycon``: a doctest, in a fresh interpreter.
+- Left out, if the line before it tells the reader why: "**Needs a cluster:**", or GPUs, or a full data set.
 
-``<!-- uses: configs.md -->`` first writes the files of that page. ``<!-- not run: REASON -->`` just before a
-block leaves it out. ``<!-- slow -->`` marks the page's test as slow.
+``<!-- uses: configs.md -->`` first writes the files of that page. ``<!-- slow -->`` marks the test as slow.
 """
 
-import multiprocessing
 import re
-import runpy
-import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PAGES = sorted((ROOT / 'docs' / 'tutorials').glob('*.md'))
-BLOCK = re.compile(r'(?P<lead>[^\n]*)\n+```(?P<language>\w*)\n(?P<code>.*?)^```$', re.DOTALL | re.MULTILINE)
-TIMEOUT = 300
+from tests.docs.pages import DOCS, blocks, fork, run
 
-
-@pytest.fixture(scope='module')
-def context():
-    """Its children start with torch imported, and with nothing that other tests have registered."""
-    context = multiprocessing.get_context('forkserver')
-    context.set_forkserver_preload(['imoe.builder', 'pytest', 'torch._dynamo', 'torch.utils.tensorboard'])
-    return context
+PAGES = sorted((DOCS / 'tutorials').glob('*.md'))
+NOT_RUN = re.compile(r'\*\*Needs (a GPU|GPUs|a cluster|a full data set)\b[^*]*:\*\*$')
 
 
 @pytest.mark.parametrize(
@@ -42,46 +29,48 @@ def context():
         for p in PAGES
     ],
 )
-def test_tutorial(page, context, tmp_path, monkeypatch):
-    monkeypatch.setenv('PYTHON', sys.executable)
-    for folder in ('configs', 'tools'):
-        (tmp_path / folder).symlink_to(ROOT / folder)
-    follow(page, context, tmp_path)
+def test_tutorial(page, tmp_path):
+    follow(page, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ('language', 'code'),
+    ('lead', 'language', 'code'),
     [
-        ('console', '$ echo one\ntwo'),
-        ('console', '$ seq 2\n2\n1'),
-        ('console', '$ imoe train missing.py'),
-        ('pycon', '>>> 1 + 1\n3'),
-        ('python', 'unnamed = True'),
+        ('Look:', 'console', '$ echo one\ntwo'),
+        ('Look:', 'console', '$ seq 2\n2\n1'),
+        ('Look:', 'console', '$ imoe train missing.py'),
+        ('Look:', 'console', '$ true\n$ echo $?\n1'),
+        ('Look:', 'console', 'false'),
+        ('Look:', 'pycon', '>>> 1 + 1\n3'),
+        ('Look:', 'python', 'unnamed = True'),
+        ('**Needs patience:**', 'bash', 'true'),
     ],
 )
-def test_a_false_or_unchecked_block_fails(language, code, context, tmp_path):
+def test_a_false_or_unchecked_block_fails(lead, language, code, tmp_path):
     page = tmp_path / 'page.md'
-    page.write_text(f'Look:\n\n```{language}\n{code}\n```\n')
+    page.write_text(f'{lead}\n\n```{language}\n{code}\n```\n')
     with pytest.raises(AssertionError):
-        follow(page, context, tmp_path)
+        follow(page, tmp_path)
 
 
-def follow(page, context, folder):
+def follow(page, folder):
     text = page.read_text()
     for name in re.findall(r'<!-- uses: (\S+) -->', text):
-        for block in BLOCK.finditer(page.with_name(name).read_text()):
+        for block in blocks(page.with_name(name).read_text()):
             save(block, folder)
-    blocks = list(BLOCK.finditer(text))
-    assert len(blocks) * 2 == text.count('```') > 0, 'Code blocks must start at the margin.'
-    for block in blocks:
-        if block['lead'].startswith('<!-- not run: '):
+    for block in blocks(text):
+        if NOT_RUN.search(block['lead']):
             continue
         if block['language'] == 'console':
-            for part in re.split(r'^\$ ', block['code'].replace('\\\n', ''), flags=re.MULTILINE)[1:]:
-                command, *excerpt = part.splitlines()
-                check(command, excerpt, *run(command, context, folder))
+            before, *parts = re.split(r'^\$ (?!echo \$\?)', block['code'].replace('\\\n', ''), flags=re.M)
+            assert not before, f'This is no command: {before}'
+            for part in parts:
+                shown, _, status = part.partition('$ echo $?\n')
+                command, *excerpt = shown.splitlines()
+                status = status or 2 * any(line.startswith('error:') for line in excerpt)
+                check(command, int(status), excerpt, *run(command, folder))
         elif block['language'] == 'pycon':
-            check(block['code'], [], *fork(context, folder, example=block['code']))
+            check(block['code'], 0, [], *fork(folder, example=block['code']))
         else:
             assert save(block, folder), f'This block is neither a named file nor run:\n{block["code"]}'
 
@@ -95,28 +84,9 @@ def save(block, folder):
     return True
 
 
-def run(command, context, folder):
-    if command.startswith('imoe '):
-        return fork(context, folder, argv=shlex.split(command)[1:])
-    result = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT)
-    return result.returncode, result.stdout + result.stderr
-
-
-def fork(context, folder, argv=None, example=None):
-    output = folder / '.output'
-    job = dict(folder=folder, output=output, argv=argv, example=example)
-    script = str(Path(__file__).with_name('child.py'))
-    child = context.Process(target=runpy.run_path, args=(script, {'JOB': job}, '__main__'))
-    child.start()
-    child.join(TIMEOUT)
-    child.kill()
-    child.join()
-    return child.exitcode, output.read_text()
-
-
-def check(command, excerpt, status, output):
+def check(command, expected_status, excerpt, status, output):
     report = f'$ {command}\n{output}'
-    assert status == (2 if any(line.startswith('error:') for line in excerpt) else 0), report
+    assert status == expected_status, report
     remaining = iter(output.splitlines())
     for line in excerpt:
         pattern = '.*'.join(map(re.escape, line.split('...')))

@@ -1,0 +1,48 @@
+"""Run the README's commands in an empty folder, with training cut to two iterations.
+
+Two cannot run inside a test, and CI runs them instead: ``make test``, which is this suite, and
+``pip install``, by ``make test-install``.
+"""
+
+import re
+
+import pytest
+
+from tests.docs.pages import ROOT, blocks, read, run
+
+BY_CI = {'make test': 'test', 'pip install path/to/imoe': 'test-install'}
+SHORT = ' --cfg-options total_iters=2 val_data.dataset.files=text.txt train_data.dataset.files=text.txt'
+
+
+def commands():
+    for block in blocks(read(ROOT / 'README.md')):
+        assert block['language'] == 'bash', f'This block is not run:\n{block["code"]}'
+        yield from (line.partition('#')[0].strip() for line in block['code'].splitlines())
+
+
+def recipe(target):
+    """The Makefile's commands, for the environment of this test."""
+    for line in re.findall(rf'^{target}:.*\n((?:\t.*\n)+)', read(ROOT / 'Makefile'), re.M)[0].splitlines():
+        line = line.strip().removeprefix('$(BIN)/').replace('python tools/train.py', 'imoe train')
+        yield line.replace(' configs/', f' {ROOT}/configs/')
+
+
+def test_ci_runs_the_commands_that_a_test_cannot():
+    targets = ' '.join(re.findall(r'^make .*', read(ROOT / '.ci/run'), re.MULTILINE)).split()
+    assert BY_CI.keys() <= set(commands())
+    assert set(BY_CI.values()) <= set(targets)
+
+
+@pytest.mark.slow
+def test_the_other_commands_work(tmp_path):
+    (tmp_path / 'text.txt').write_text('def twice(x):\n    return 2 * x\n' * 200)
+    outputs = ''
+    for shown in (command for command in commands() if command not in BY_CI):
+        for command in recipe(shown.split()[1]) if shown.startswith('make ') else [shown]:
+            assert command.startswith('imoe '), f'Nothing checks this command: {command}'
+            status, output = run(command + SHORT * command.startswith('imoe train'), tmp_path)
+            assert status == 0, f'$ {command}\n{output}'
+            outputs += output
+    assert all(f'\n{start}' in outputs for start in ('def ', 'moe_lm/quickstart ', 'torch: '))
+    assert (tmp_path / 'run/report.html').is_file()
+    assert (tmp_path / 'exported/config.json').is_file()
