@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from imoe.errors import ConfigError
 
+_QUERY_BLOCK = 128
+
 
 def rotary_angles(positions: Tensor, head_size: int, theta: float) -> tuple[Tensor, Tensor]:
     """The factors of rotary position embedding (Su et al., 2021), to be shared by all layers of a pass.
@@ -85,7 +87,20 @@ class DotProductAttention(nn.Module):
             # The fused CUDA kernel for masks and for fp32 needs as many key heads as query heads.
             k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
         dropout = self.dropout if self.training else 0.0
+        if causal and q.is_cpu and not dropout and 2 * _QUERY_BLOCK <= queries <= 8 * _QUERY_BLOCK:
+            return _causal_by_blocks(q, k, v)
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=group > 1)
+
+
+def _causal_by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """torch's CPU kernel skips future keys only 512 at a time, so on short rows it does twice the work."""
+    length, outputs = q.shape[2], []
+    past = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_()
+    for start, block in zip(range(0, length, _QUERY_BLOCK), q.split(_QUERY_BLOCK, 2), strict=True):
+        end = start + block.shape[2]
+        seen = k[:, :, :end], v[:, :, :end], past[start:end, :end]
+        outputs.append(F.scaled_dot_product_attention(block, *seen, enable_gqa=True).transpose(1, 2))
+    return torch.cat(outputs, 1).transpose(1, 2)  # Laid out as the output projection reads it.
 
 
 class Attention(nn.Module):

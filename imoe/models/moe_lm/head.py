@@ -78,11 +78,17 @@ def _by_chunks(
     weight = weight.to(dtype)
     counted = (targets != IGNORE_INDEX)[:, None]
     targets = targets[:, None].long() * counted
+    # One buffer serves all chunks: on the CPU, each fresh one of this size would be faulted in page by page.
+    buffer = weight.new_empty(min(chunk_size, len(hidden)), len(weight))
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), chunk_size):
             rows = slice(start, start + chunk_size)
             x = hidden[rows].to(dtype)
-            log_p = (x @ weight.T).log_softmax(1, dtype=wide)
+            logits = torch.mm(x, weight.T, out=buffer[: len(x)])
+            in_place = logits.is_cpu and dtype == wide and not torch.compiler.is_compiling()
+            log_p = (
+                torch.log_softmax(logits, 1, out=logits) if in_place else logits.log_softmax(1, dtype=wide)
+            )
             loss -= torch.where(counted[rows], log_p.gather(1, targets[rows]), 0).sum()
             if not any(wanted):
                 continue

@@ -24,6 +24,7 @@ from imoe.layers import (
     rotary_angles,
 )
 from imoe.layers.modules import in_evaluation_mode
+from imoe.layers.norm import RMSNorm
 from imoe.models.huggingface import model_type
 from imoe.models.moe_lm import huggingface
 from imoe.models.moe_lm.head import IGNORE_INDEX, LMHead
@@ -82,7 +83,7 @@ class MoELM(nn.Module):
         self.max_positions = max_positions
         self.init_std = init_std
 
-        norm = functools.partial(nn.RMSNorm, eps=norm_eps)
+        norm = functools.partial(RMSNorm, eps=norm_eps)
         self.embedding = nn.Embedding(vocab_size, hidden_size)
         self.layers = nn.ModuleDict()  # A pipeline stage deletes some, and the others keep their names.
         for index, ffn in enumerate(build_feed_forwards(num_layers, hidden_size, ffn_hidden_size, moe)):

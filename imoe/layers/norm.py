@@ -1,0 +1,41 @@
+"""RMSNorm (Zhang and Sennrich, 2019), with a quicker backward on the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class RMSNorm(nn.RMSNorm):
+    """torch fuses this norm only on a GPU. On the CPU its backward makes a dozen passes over the stream."""
+
+    def __init__(self, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        plain = (
+            x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and not torch.compiler.is_compiling()
+        )
+        if not plain or torch.is_autocast_enabled('cpu'):
+            return super().forward(x)
+        return _Normalize.apply(x, self.weight, self.eps)
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        squares = x.square()
+        scale = squares.mean(-1, keepdim=True).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return torch.mul(x, scale, out=squares).mul_(weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        """LayerNorm's fused backward around a mean of zero, plus the term that it takes off for the mean."""
+        x, weight, scale = ctx.saved_tensors
+        wanted = [True, ctx.needs_input_grad[1], False]
+        x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        return x_grad.addcmul_((grad @ weight)[..., None], scale, value=1 / len(weight)), weight_grad, None

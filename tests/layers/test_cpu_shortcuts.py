@@ -1,0 +1,42 @@
+"""The quicker CPU forms of the norm and of causal attention, against torch's own in fp64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from imoe.layers.attention import DotProductAttention
+from imoe.layers.norm import RMSNorm
+
+
+def assert_same(output, inputs, reference):
+    grad, wide = torch.randn_like(output), [x.detach().double().requires_grad_() for x in inputs]
+    expected = reference(*wide)
+    pairs = zip(
+        [output, *torch.autograd.grad(output, inputs, grad)],
+        [expected, *torch.autograd.grad(expected, wide, grad.double())],
+        strict=True,
+    )
+    for found, wanted in pairs:
+        torch.testing.assert_close(found, wanted.float())
+
+
+@pytest.mark.parametrize('shape', [(7,), (3, 5, 24), (0, 8)])
+@pytest.mark.parametrize('strided', [False, True])
+def test_norm(shape, strided):
+    torch.manual_seed(0)
+    norm, x = RMSNorm(shape[-1], 1e-5), torch.randn(shape) + 3
+    x = (x.transpose(0, -1).contiguous().transpose(0, -1) if strided else x).requires_grad_()
+    torch.nn.init.normal_(norm.weight)
+    assert_same(norm(x), [x, norm.weight], lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-5))
+    norm.requires_grad_(False)
+    assert_same(norm(x), [x], lambda x: F.rms_norm(x, norm.weight.shape, norm.weight.double(), 1e-5))
+
+
+@pytest.mark.parametrize(('length', 'kv_heads'), [(256, 4), (257, 2), (600, 1)])
+def test_causal_attention(length, kv_heads):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
+    output = DotProductAttention(causal=True)(*inputs)
+    assert_same(
+        output, inputs, lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+    )
