@@ -4,6 +4,7 @@ python -m benchmarks.moe_layer [--device cuda] [--shape TOKENS HIDDEN WIDTH EXPE
 """
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -145,7 +146,7 @@ def measure_permutations(shape: Shape, device: str, rounds: int, targets: Target
     rows = ops.gather(x, grouping)
     calls: dict[str, Callable[[], object]] = {
         'group': lambda: ops.group_by_expert(expert_ids, shape.experts),
-        'copy': rows.clone,
+        'copy': functools.partial(torch.empty_like(rows).copy_, rows),
         'gather': lambda: ops.gather(x, grouping),
         'combine': lambda: ops.combine(rows, weights, grouping),
     }
