@@ -15,6 +15,8 @@ class _Console(logging.Handler):
     """Looks the stream up each time, since the progress bar and notebooks replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if _shown_by_root(record):
+            return
         warning = record.levelno >= logging.WARNING
         prefix = f'{record.levelname.lower()}: ' if warning else ''
         stream = sys.stderr if warning else sys.stdout
@@ -22,6 +24,17 @@ class _Console(logging.Handler):
         line = (prefix + self.format(record)).encode(encoding, 'backslashreplace').decode(encoding)
         with suppress(OSError):  # A closed pipe or terminal is no reason to end a run.
             print(line, file=stream, flush=True)
+
+
+def _shown_by_root(record: logging.LogRecord) -> bool:
+    """Whether the program's own logging, such as ``basicConfig`` sets up, prints the record as well."""
+    consoles = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
+    return logger.propagate and any(
+        isinstance(handler, logging.StreamHandler)
+        and handler.stream in consoles
+        and record.levelno >= handler.level
+        for handler in logging.root.handlers
+    )
 
 
 class _File(logging.FileHandler):

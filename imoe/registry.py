@@ -78,13 +78,19 @@ class Registry(mmengine.registry.Registry):
         self.import_from_location()  # Built-in entries first, so that a clash is reported in the user's file.
         names = [module_name] if isinstance(module_name, str) else module_name or [module.__name__]
         for name in names:
-            if name in self.module_dict and not force:
+            if name in self.module_dict and not (force or _redefines(module, self.module_dict[name])):
                 raise UserError(
                     f'{self.name} {name!r} is already registered, by {self.module_dict[name].__module__}. '
                     f'Give the one in {module.__module__} another name, '
                     'or replace the first with register_module(force=True).'
                 )
-        super()._register_module(module, module_name, force)
+        super()._register_module(module, module_name, force=True)
+
+
+def _redefines(new: Any, old: Any) -> bool:
+    """Whether the same definition has run again, as in a notebook's cell or a module that is reloaded."""
+    first, second = ((entry.__module__, getattr(entry, '__qualname__', '<')) for entry in (new, old))
+    return first == second and '<' not in first[1]  # Local classes and lambdas share their names.
 
 
 MODELS = Registry('model', 'imoe.models')

@@ -17,10 +17,11 @@ ORDER = [  # As in docs/design.md.
     {'data', 'solver', 'evaluation'},
     {'models'},
     {'parallel'},
-    {'checkpoint'},
+    {'checkpoint', 'report'},
     {'engine'},
     {'builder', 'compat'},
-    {'cli'},
+    {'api'},
+    {'cli', '__init__'},
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 

@@ -8,6 +8,7 @@ from imoe.builder.data import check_data, task_names
 from imoe.builder.hooks import check_hooks
 from imoe.builder.model import check_model
 from imoe.builder.rates import check_scaling
+from imoe.builder.ready import check_sections, object_in, recorded
 from imoe.config import Config, dump_config
 from imoe.config.imports import import_modules
 from imoe.config.loading import explain_stray_keys
@@ -33,9 +34,10 @@ def _check(values: dict[str, Any], training: bool) -> Settings:
     settings = Settings.of(values)
     if settings.custom_imports is not None:
         construct(import_modules, settings.custom_imports, 'custom_imports')
+    check_sections(values)
     check_model(settings)
     check_data(settings)
-    if settings.optimizer is not None:
+    if settings.optimizer is not None and object_in(settings.optimizer) is None:
         check_optimizer(settings.optimizer)
     check_hooks(settings)
     if training:
@@ -46,5 +48,5 @@ def _check(values: dict[str, Any], training: bool) -> Settings:
             raise ConfigError('by_iter', 'must be True, with total_iters: a mix of tasks has no epochs.')
         settings.length()
         check_scaling(settings)
-        dump_config(values)
+        dump_config(recorded(values))
     return settings

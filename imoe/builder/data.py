@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from imoe.arguments import NonNegativeInt, PositiveInt, construct, satisfies, under_key
+from imoe.builder.ready import class_of
 from imoe.config.settings import Section, Settings, refuse_replaced
 from imoe.data import Loader, StreamedText
 from imoe.data.loader import check_dataset
@@ -95,7 +96,7 @@ def check_data(settings: Settings) -> None:
         for task, data in read_parts(settings, key).items() if getattr(settings, key) is not None else ():
             where = _where(key, task)
             DATASETS.check(data.dataset, f'{where}.dataset', _supplied(data, where))
-            if DATASETS.lookup(data.dataset, f'{where}.dataset')[0] is StreamedText:
+            if class_of(DATASETS.lookup(data.dataset, f'{where}.dataset')[0]) is StreamedText:
                 _check_streaming(settings, where)
             for index, metric in enumerate(getattr(data, 'metrics', ())):
                 METRICS.check(metric, f'{where}.metrics[{index}]')
@@ -266,6 +267,8 @@ def _build_dataset(data: Any, where: str) -> Any:
         raise ConfigError(f'{where}.dataset', str(error)) from error
     with under_key(where):
         check_dataset(dataset)
+    if isinstance(dataset, Media) and dataset.training != (training := where.startswith('train_data')):
+        logger.warning(f'{where}.dataset reads its files with training={not training}. Give it {training}.')
     return dataset
 
 

@@ -7,6 +7,8 @@ from torch import nn
 
 from imoe.arguments import check_value, construct, parameters_of, under_key
 from imoe.builder.data import task_names, validation_key
+from imoe.builder.rates import rate_policy
+from imoe.builder.ready import class_of
 from imoe.config.settings import LogSettings, Section, Settings, refuse_replaced
 from imoe.engine import Hook, hooks
 from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
@@ -71,18 +73,17 @@ def _built_in_hooks(settings: Settings, accumulation: int, for_model: Sequence[H
         hooks.TextLoggerHook(log.period),
         hooks.JSONLoggerHook(log.period),
         *([hooks.TensorboardLoggerHook(log.period)] if log.tensorboard else []),
+        experts := hooks.ExpertUseHook(log.period),
+        hooks.HealthHook(log.period, experts),  # Its warnings follow the record that they are about.
         construct(hooks.CheckpointHook, settings.checkpoint_config or {}, 'checkpoint_config'),
     ]
 
 
 def _lr_updater(settings: Settings, accumulation: int) -> Hook:
-    policy = dict(settings.lr_config or {})
-    advance_on_skip = policy.pop('advance_on_skip', False)
+    policy, advance_on_skip = rate_policy(settings), (settings.lr_config or {}).get('advance_on_skip', False)
     check_value(advance_on_skip, bool, 'lr_config.advance_on_skip')
-    check_schedule(policy or None)
-    return hooks.LrUpdaterHook(
-        policy or None, advance_on_skip, 1 if settings.is_lr_accumulation else accumulation
-    )
+    check_schedule(policy)
+    return hooks.LrUpdaterHook(policy, advance_on_skip, 1 if settings.is_lr_accumulation else accumulation)
 
 
 def _optimizer_hook(settings: Settings) -> Hook:
@@ -102,7 +103,7 @@ def _read_entry(entry: Section, key: str) -> tuple[Section, dict[str, Any]]:
     taken = entry.keys() & {'priority', 'level', 'name'} - parameters_of(cls)[0].keys()
     attributes = {}
     with under_key(key):
-        check_hook_class(cls)
+        check_hook_class(class_of(cls))
         if 'priority' in entry and 'level' in taken:
             raise ConfigError('level', 'is another way to give priority. Give only one of them.')
         if 'priority' in entry:

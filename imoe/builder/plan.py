@@ -8,7 +8,7 @@ from imoe.builder.data import accumulation_steps, read_parts, read_section
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.memory import Memory, plan_memory
 from imoe.builder.model import construct_model
-from imoe.builder.rates import scaled_optimizer
+from imoe.builder.rates import rate_policy, scaled_optimizer
 from imoe.builder.tasks import check_tasks
 from imoe.builder.world import read_layout
 from imoe.config import Config
@@ -39,9 +39,8 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     steps = accumulation_steps(settings, ranks)
     iters, epochs = settings.length()
     hooks = arrange(build_hooks(settings, steps, hooks_for_model(model)))
-    policy = {key: value for key, value in (settings.lr_config or {}).items() if key != 'advance_on_skip'}
     if iters:  # Some of a policy's mistakes show only beside the rates and the length.
-        build_schedule(policy or None, build_optimizer(model, solver, groups=groups), iters)
+        build_schedule(rate_policy(settings), build_optimizer(model, solver, groups=groups), iters)
     rows = {
         'model': type(model).__name__,
         'parameters': f'{total:,} in total, {active:,} active',

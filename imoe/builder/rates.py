@@ -1,9 +1,10 @@
-"""``auto_scale_lr``: rates that follow the global batch size (Goyal et al., 2017)."""
+"""The rates: their policy, and ``auto_scale_lr``, by which they follow the batch (Goyal et al., 2017)."""
 
 from dataclasses import dataclass
 
 from imoe.arguments import PositiveInt, construct
 from imoe.builder.data import accumulation_steps, read_parts
+from imoe.builder.ready import object_in
 from imoe.config.settings import Section, Settings
 from imoe.errors import ConfigError
 
@@ -13,9 +14,18 @@ class _AutoScale:
     base_batch_size: PositiveInt
 
 
+def rate_policy(settings: Settings) -> Section | None:
+    """``lr_config`` without the key that belongs to its hook."""
+    return {
+        key: value for key, value in (settings.lr_config or {}).items() if key != 'advance_on_skip'
+    } or None
+
+
 def check_scaling(settings: Settings) -> None:
     if settings.auto_scale_lr is not None:
         construct(_AutoScale, settings.auto_scale_lr, 'auto_scale_lr')
+        if object_in(settings.optimizer):
+            raise ConfigError('auto_scale_lr', 'cannot scale an optimizer that is an object. Set it to None.')
         _scaled(settings.optimizer or {}, 1, 'optimizer')
         _batch_size(settings)
 

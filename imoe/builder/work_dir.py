@@ -18,6 +18,11 @@ _HEADER = '# The resolved config of this run, written by imoe. Training from it 
 _held: set[Path] = set()  # A POSIX lock does not keep out the process that holds it.
 
 
+def work_dir_of(config: Config) -> Path:
+    """The one that the config names, or else one named after its file."""
+    return Path(config.get('work_dir') or Path('work_dirs', Path(config.filename or 'run').stem)).expanduser()
+
+
 @contextmanager
 def claiming(work_dir: Path) -> Iterator[None]:
     """Keep other runs out of the directory. A run refused before ``write_config`` leaves nothing new."""
@@ -80,7 +85,7 @@ def _lock(path: Path, work_dir: Path) -> BinaryIO:
 
 def copy_records(work_dir: Path, folder: Path) -> None:
     """Keep the config and metrics of checkpoints that were set aside: the resumed run will rewrite both."""
-    for name in ('config.py', 'metrics.jsonl', 'timing.jsonl'):
+    for name in ('config.py', 'metrics.jsonl', 'timing.jsonl', 'experts.jsonl'):
         try:
             if (work_dir / name).exists():
                 shutil.copyfile(work_dir / name, folder / name)

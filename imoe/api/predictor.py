@@ -1,0 +1,175 @@
+"""Use a trained model on prompts and files. ``imoe generate`` and ``imoe predict`` do no more than this."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imoe.api.answers import Answer, Names, Question, answer_to
+from imoe.arguments import PositiveInt, check_value, under_key
+from imoe.builder.ready import recorded_class
+from imoe.builder.trained import load_model, saved_config, saved_tokenizer
+from imoe.builder.world import choose_device
+from imoe.config.settings import PathLike
+from imoe.data import load_tokenizer
+from imoe.data.text import Tokenizer
+from imoe.data.vision import Media
+from imoe.errors import ConfigError, UserError
+from imoe.logs import logger
+from imoe.models import MoELM
+from imoe.registry import DATASETS
+from imoe.seeding import preserving_random_state, seed_all
+
+
+class Predictor:
+    """A trained model, with the tokenizer and the transforms of its run.
+
+    Args:
+        path: A checkpoint, a work directory, a folded export or a Hugging Face Mixtral folder.
+        ema: Take the average that ``EMAHook`` kept instead of the weights.
+        device: As ``model_device``.
+        model: Fill this one instead of building one. A run that was given its model as an object needs it.
+
+    Attributes:
+        model: In evaluation mode.
+    """
+
+    def __init__(
+        self, path: PathLike, *, ema: bool = False, device: str = 'auto', model: nn.Module | None = None
+    ) -> None:
+        self._path, self._device = os.path.expanduser(path), choose_device(device)
+        self._is_folder = Path(self._path, 'config.json').is_file()
+        if self._is_folder and (ema or model is not None):
+            raise ConfigError('ema' if ema else 'model', f'{path} is an export, and holds one whole model.')
+        self.model: nn.Module = (
+            MoELM.from_pretrained(self._path).to(self._device).eval()
+            if self._is_folder
+            else load_model(self._path, ema=ema, device=device, model=model)
+        )
+        self._tokenizers: dict[PathLike | None, Tokenizer] = {}
+        self._datasets: dict[str | None, Media] = {}
+        self._last: tuple[Question, Answer] | None = None  # It keeps the features of its class names.
+
+    def generate(
+        self,
+        prompt: str = '\n',
+        max_new_tokens: int = 200,
+        *,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        tokenizer: PathLike | None = None,
+    ) -> str:
+        """``prompt`` and a language model's continuation of it.
+
+        Args:
+            temperature: 0 takes the likeliest token.
+            top_k: Draw from that many of the likeliest tokens.
+            top_p: Draw from the likeliest tokens that sum to this.
+            tokenizer: Instead of the one that the model was trained with.
+        """
+        if not isinstance(self.model, MoELM):
+            raise UserError(f'{self._path} holds a {type(self.model).__name__}, not a language model.')
+        check_value(prompt, str, 'prompt')
+        if not 0 <= seed < 2**64:
+            raise ConfigError('seed', f'found {seed}, expected an integer from 0 to 2**64 - 1.')
+        if prompt.encode(errors='ignore').decode() != prompt:
+            raise UserError('`prompt` is not UTF-8 text.')
+        coder = self._tokenizer(tokenizer)
+        if not (start := coder.encode(prompt)):
+            raise UserError('`prompt` must hold at least one token.')
+        ids = self.model.generate(
+            torch.tensor([start], device=self._device),
+            max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            generator=torch.Generator(self._device).manual_seed(seed),
+            eos_token_id=coder.eos_id,
+        )
+        return coder.decode(ids[0].tolist())
+
+    def predict(
+        self,
+        file: PathLike | Tensor,
+        *,
+        task: str | None = None,
+        classes: Sequence[str] | PathLike | None = None,
+        texts: Sequence[str] | PathLike | None = None,
+        top_k: int | None = None,
+    ) -> dict[str, Any]:
+        """Label or caption an image or video, or rank texts against it.
+
+        Args:
+            file: Of the kind that the model was trained on, or the ``pixels`` of one sample.
+            task: Which of the model's tasks to run, if several suit.
+            classes: Names to score instead of the trained ones, or a file with one on each line.
+            texts: Texts to rank, or such a file.
+            top_k: How many classes or texts to give. By default 5.
+
+        Returns:
+            ``caption``, or else ``classes`` or ``texts`` with their ``probabilities``, the likeliest first.
+
+        Raises:
+            imoe.data.vision.Unreadable: The file is missing or damaged.
+        """
+        check_value(top_k, PositiveInt | None, 'top_k')
+        question = Question(task, _names(classes, 'classes'), _names(texts, 'texts'), top_k)
+        if self._last is None or self._last[0] != question:
+            self._last = question, answer_to(question, self.model, self._path)
+        answer = self._last[1]
+        with torch.no_grad(), preserving_random_state(self._device):
+            seed_all('predict')
+            pixels = file if isinstance(file, Tensor) else self._dataset(answer.task).prepare(file)
+            return answer.compute(pixels[None].to(self._device))
+
+    def _tokenizer(self, name: PathLike | None) -> Tokenizer:
+        if name not in self._tokenizers:
+            if not (source := name or (self._path if self._is_folder else saved_tokenizer(self._path))):
+                raise UserError(f'`tokenizer` is required: the config in {self._path} names none.')
+            with under_key('tokenizer'):
+                self._tokenizers[name] = load_tokenizer(source)
+        return self._tokenizers[name]
+
+    def _dataset(self, task: str | None) -> Media:
+        if task not in self._datasets:
+            self._datasets[task] = _dataset_without_data(self._path, task)
+        return self._datasets[task]
+
+
+def _names(given: Sequence[str] | PathLike | None, key: str) -> Names | None:
+    if given is None:
+        return None
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    check_value(given, Sequence[str], key)
+    return tuple(given)
+
+
+def _dataset_without_data(path: str, task: str | None) -> Media:
+    """What prepares a file as the run's evaluation did. None of the run's data is read."""
+    config = saved_config(path)
+    for key in 'test_data', 'val_data', 'train_data':
+        data = config.get(key) or {}
+        if section := data.get('dataset') or ((data.get('tasks') or {}).get(task) or {}).get('dataset'):
+            break
+    else:
+        raise UserError(f'{path} had no data for the task {task!r}, so nothing says how to prepare a file.')
+    if name := recorded_class(section):
+        raise UserError(
+            f'{path} was trained on a {name} that was built in Python, so its transforms are unknown. '
+            'Give Predictor.predict the result of dataset.prepare(file).'
+        )
+    if (cls := DATASETS.get(section['type'])) is None:
+        raise UserError(
+            f'{path} was trained on a {section["type"]}. Import its module, or name it with --import MODULE.'
+        )
+    if not hasattr(cls, 'without_data'):
+        raise UserError(f'{path} was trained on a {section["type"]}, which is not a built-in set of files.')
+    if key == 'train_data':
+        logger.warning('The run had no val_data for this, so files go through its training transforms.')
+    return cls.without_data(section)

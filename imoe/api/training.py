@@ -1,0 +1,103 @@
+"""Train from a config in any of its forms, from objects, or from both."""
+
+import os
+import re
+import signal
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from imoe import builder
+from imoe.builder.ready import wrap_objects
+from imoe.builder.work_dir import work_dir_of
+from imoe.checkpoint import CheckpointStore
+from imoe.compat import load_config
+from imoe.config import Config
+from imoe.config.loading import make_config
+from imoe.config.merging import merge
+from imoe.config.settings import PathLike, Settings
+from imoe.engine import Runner
+from imoe.errors import ConfigError, UserError
+
+Source = PathLike | Config | Mapping[str, Any] | None
+
+_FLAGS = {'--resume': 'resume=True', '--work-dir': 'work_dir', '--load-from': 'load_from'}
+_untrained: weakref.WeakValueDictionary[Path, Runner] = weakref.WeakValueDictionary()
+
+
+def train(config: Source = None, *, resume: bool | PathLike = False, **keys: Any) -> Runner:
+    """Build a Runner as ``build_runner`` does, train it, and return it.
+
+    Raises:
+        KeyboardInterrupt: After an interrupt, once the checkpoint is written, so that the code that follows
+            does not take half a run for a whole one. SIGTERM raises ``SystemExit`` likewise.
+    """
+    runner = build_runner(config, resume=resume, **keys)
+    runner.train()
+    if runner.stop_signal and runner.iter < runner.total_iters:
+        if runner.stop_signal == signal.SIGINT:
+            raise KeyboardInterrupt(f'{runner.work_dir} holds iteration {runner.iter}. resume=True goes on.')
+        raise SystemExit(128 + runner.stop_signal)
+    return runner
+
+
+def build_runner(config: Source = None, *, resume: bool | PathLike = False, **keys: Any) -> Runner:
+    """Build everything that a run needs. ``train()`` then does the run.
+
+    A model, data set, optimizer, hook or metric may stand wherever a config has its ``dict(type=...)``. It is
+    used as it is: a model keeps its weights, and is trained in place.
+
+    Args:
+        config: A Python or YAML file, the name of a shipped config, a dict, or None if ``keys`` say it all.
+        resume: True continues from the newest checkpoint in the work directory, if there is one. A path or
+            URL continues from that checkpoint.
+        keys: Config keys, laid over ``config`` as a file's are over its base. Without a ``work_dir``, each
+            new run gets a numbered one of its own, and ``resume=True`` takes the last of them.
+    """
+    values = _read(config, wrap_objects(keys))
+    Settings.of(values.to_dict())
+    is_shipped = isinstance(config, str) and not Path(config).expanduser().is_file()
+    if not values.get('work_dir') or (is_shipped and 'work_dir' not in keys):
+        values.work_dir = str(_numbered(work_dir_of(values), resume or values.get('resume_from')))
+    place = work_dir_of(values).resolve()
+    if (earlier := _untrained.pop(place, None)) and not earlier._has_run:
+        earlier._has_run = True  # A cell that is run again replaces its Runner, which must not train now.
+        earlier.resources.close()
+    try:
+        _untrained[place] = runner = builder.build_runner(values, resume)
+    except ConfigError as error:
+        problem = re.sub('|'.join(_FLAGS), lambda flag: _FLAGS[flag[0]], error.problem)
+        raise ConfigError(error.key, problem) from error.__cause__
+    return runner
+
+
+def _read(config: Source, keys: dict[str, Any]) -> Config:
+    if isinstance(config, str | os.PathLike):
+        return load_config(config, keys)
+    name, changes = 'run', []
+    if isinstance(config, Config):
+        name, changes = config.filename or name, vars(config).get('_type_changes', [])
+        config = config.to_dict()
+    if not isinstance(config, Mapping | None):
+        raise UserError(
+            f'Found a {type(config).__name__} as the config, expected a path, a shipped name or a dict. '
+            'Objects are given by their keys, such as model=...'
+        )
+    return make_config(merge(wrap_objects(config or {}), None, []), keys, Path(name), [Path.cwd()], changes)
+
+
+def _numbered(first: Path, resume: bool | PathLike | None) -> Path:
+    """Of ``first``, ``first_2`` and so on, the one to resume in, or else the one after the last in use."""
+    folders = {1: first}
+    for folder in first.parent.iterdir() if first.parent.is_dir() else ():
+        if match := re.fullmatch(rf'{re.escape(first.name)}_(\d+)', folder.name):
+            folders[int(match[1])] = folder
+    used = {n: folder for n, folder in folders.items() if CheckpointStore(folder / 'checkpoints').exists()}
+    if not used:
+        return first
+    if resume is True:
+        return used[max(used)]
+    start = Path(resume).expanduser().resolve() if resume else None
+    own = (folder for folder in used.values() if start and start.is_relative_to(folder.resolve()))
+    return next(own, first.with_name(f'{first.name}_{max(used) + 1}'))

@@ -1,0 +1,145 @@
+"""Build the parts of a run, each with its own seed, and join them in a Runner."""
+
+import dataclasses
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from imoe import ops
+from imoe.builder import data, model, ready
+from imoe.builder.hooks import build_hooks, hooks_for_model
+from imoe.builder.rates import scaled_optimizer
+from imoe.builder.tasks import check_tasks
+from imoe.checkpoint import Checkpoint
+from imoe.checkpoint.frozen import Base
+from imoe.config import Config
+from imoe.config.settings import Settings
+from imoe.data import Loader
+from imoe.data.mixture import Mixture
+from imoe.engine import Runner
+from imoe.engine.evaluator import Evaluator, TaskEvaluator
+from imoe.engine.hooks import CheckpointHook
+from imoe.engine.hooks.teacher import has_teacher, start_teacher
+from imoe.engine.state import saved_position
+from imoe.layers import count_parameters
+from imoe.parallel import World
+from imoe.seeding import seed_all
+from imoe.solver import build_optimizer, plan_groups
+
+logger = logging.getLogger('imoe')
+
+
+def assemble(
+    settings: Settings, config: Config, world: World, checkpoint: Checkpoint | None, resources: ExitStack
+) -> Runner:
+    """A Runner at iteration 0, ready for ``checkpoint`` to be restored into it.
+
+    Args:
+        config: As the run saves it, with its seed and work directory.
+        resources: Takes what must be undone when the run ends.
+    """
+    solver, given = scaled_optimizer(settings, world.data_ranks), ready.object_in(settings.optimizer)
+    network = model.construct_model(settings, config.seed)
+    world.layout.check_model(network)
+    check_tasks(network, settings, world.layout, world.size)
+    if given:
+        ready.check_fit(given, network, world)
+    if ready.object_in(settings.model) is network:
+        ready.share_weights(network, world)
+    # These see the whole model, before sharding cuts it and renames its class.
+    groups = None if given else plan_groups(network, solver)
+    total, active = count_parameters(network)
+    summary = f'{type(network).__name__}, {total:,} parameters, {active:,} active'
+
+    loader, evaluator = _build_data(network, settings, config.seed, world)
+    if isinstance(loader, Mixture):  # A task leaves the parameters of the others without a gradient.
+        settings = dataclasses.replace(settings, find_unused_parameters=True)
+
+    for_model = hooks_for_model(network)
+    executor = model.place_model(network, settings, config.seed, world)
+    model.warn_if_slow(executor.dtype, world.device)
+    base = _start_weights(executor.model, settings, checkpoint)
+
+    iters = _count_updates(settings, loader, checkpoint)
+    logger.info(f'work_dir: {config.work_dir}, seed: {config.seed}, device: {world.device}')
+    logger.info(f'layout: {world.layout.describe(world.size)}, {torch.get_num_threads()} threads each')
+    logger.info(f'model: {summary}')
+    _log_data(loader, iters)
+    if settings.auto_scale_lr:
+        logger.info(f'rate: {solver["lr"]:g}, scaled to that batch size')
+    logger.info(f'ops: {ops.backend(world.device)}')
+
+    seed_all(config.seed, 'hooks')
+    if given:
+        optimizer = resources.enter_context(ready.borrowing(given, executor.model))
+    else:
+        optimizer = build_optimizer(executor.model, solver, groups=groups)
+    if after_update := getattr(executor.model, 'after_update', None):
+        resources.enter_context(optimizer.register_step_post_hook(lambda *_: after_update()))
+    hooks = build_hooks(settings, loader.accumulation, for_model)
+    for hook in hooks:
+        if isinstance(hook, CheckpointHook):
+            hook.base = base
+    return Runner(
+        executor,
+        optimizer,
+        loader,
+        hooks,
+        total_iters=iters,
+        work_dir=Path(config.work_dir),
+        evaluator=evaluator,
+        seed=config.seed,
+        cfg=config,
+    )
+
+
+def _build_data(
+    network: nn.Module, settings: Settings, seed: int, world: World
+) -> tuple[Loader | Mixture, Evaluator | TaskEvaluator | None]:
+    seed_all(seed, 'data')
+    loader = data.build_train_loader(settings, seed, world)
+    data.check_vocabulary(network, data.datasets_of(loader), 'train_data')
+    evaluator = None
+    if key := data.validation_key(settings):
+        evaluator = data.build_evaluator(settings, key, world)
+        data.check_vocabulary(network, data.datasets_of(evaluator), key)
+    data.bind_datasets(network, data.datasets_of(loader), data.datasets_of(evaluator))
+    return loader, evaluator
+
+
+def _start_weights(network: nn.Module, settings: Settings, checkpoint: Checkpoint | None) -> Base | None:
+    """Read ``load_from`` unless the run is resumed. Returns what its checkpoints may leave out."""
+    report = None if checkpoint else model.load_initial_weights(network, settings)
+    if checkpoint and settings.load_from is not None and not checkpoint.base():
+        logger.info('The run is resumed, so load_from is not read again.')
+    tuned_only = (settings.checkpoint_config or {}).get('tuned_only')
+    base = model.base_weights(network, checkpoint or report) if tuned_only else None
+    keeps_own = report is None and ready.object_in(settings.model) is not None
+    if has_teacher(network) and not (checkpoint or keeps_own):
+        start_teacher(network, set(report.loaded if report else ()))
+    return base
+
+
+def _count_updates(settings: Settings, loader: Loader | Mixture, checkpoint: Checkpoint | None) -> int:
+    iters, epochs = settings.length()
+    if epochs and isinstance(loader, Loader):
+        done, position = saved_position(checkpoint, loader) if checkpoint else (0, 0)
+        iters = done + loader.count_updates(position, epochs)
+    assert iters is not None
+    if unused := (settings.total_epochs if settings.by_iter else settings.total_iters or settings.max_iter):
+        ignored = 'total_epochs' if settings.by_iter else 'total_iters'
+        logger.warning(f'{ignored}={unused} has no effect, since by_iter is {settings.by_iter}.')
+    return iters
+
+
+def _log_data(loader: Loader | Mixture, iters: int) -> None:
+    logger.info(f'data: {loader.size:,} samples, {loader.global_batch_size} an update, {iters:,} updates')
+    if isinstance(loader, Mixture):
+        for task, source in loader.sources.items():
+            share = f'{loader.shares[task]:.1%} of the micro-batches'
+            logger.info(
+                f'task {task}: {len(source.dataset):,} samples, {source.batch_size} at a time, {share}'
+            )

@@ -1,0 +1,96 @@
+"""Evaluate saved weights on the data of a config."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from imoe import ops
+from imoe.builder import data
+from imoe.builder.checking import check_config
+from imoe.builder.model import base_path, construct_model, place_model
+from imoe.builder.remote import with_local_weights
+from imoe.builder.tasks import check_task_names
+from imoe.builder.trained import load_average
+from imoe.builder.world import joining_world
+from imoe.checkpoint import Checkpoint, load_weights, tree
+from imoe.checkpoint.folder import find
+from imoe.checkpoint.part import Part
+from imoe.checkpoint.ranks import Ranks
+from imoe.checkpoint.remote import fetch_weights
+from imoe.config import Config
+from imoe.config.settings import Settings
+from imoe.engine.hooks import EMAHook
+from imoe.errors import ConfigError
+from imoe.logs import log_to_console
+from imoe.models import UniPerceiver
+from imoe.registry import HOOKS
+from imoe.storage import is_url
+
+logger = logging.getLogger('imoe')
+
+
+def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathLike) -> dict[str, float]:
+    """Evaluate on ``test_data``, or else ``val_data``. Nothing is written.
+
+    Args:
+        path: A checkpoint, a work directory, or any weights that ``load_from`` reads. They must fit exactly.
+            It may be a URL. Where the config evaluates an average of the weights, the checkpoint's average
+            is used.
+    """
+    settings = check_config(config, training=False)
+    key = 'test_data' if settings.test_data is not None else 'val_data'
+    if getattr(settings, key) is None:
+        raise ConfigError('val_data', 'is required for evaluation, unless there is test_data.')
+    with joining_world(settings, training=False) as world:
+        log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
+        model = construct_model(settings, 0)
+        world.layout.check_model(model)
+        check_task_names(model, settings, key, world.layout)
+        executor = place_model(model, settings, 0, world)
+        if is_url(url := path):
+            path = Ranks().each(lambda: fetch_weights(str(url)))
+        if (settings.checkpoint_config or {}).get('tuned_only'):
+            settings = with_local_weights(settings)
+        checkpoint = Checkpoint(path, optimizer=False, base=base_path(settings)) if find(Path(path)) else None
+        # With its own class names, the model notices data that has others than it was taught.
+        if checkpoint and (hasattr(model, 'class_names') or checkpoint.base()):
+            checkpoint.load_model(executor.model)
+        else:
+            load_weights(executor.model, path, strict=True)
+        if checkpoint and _evaluates_average(settings):
+            load_average(executor.model, path)
+        evaluator = data.build_evaluator(settings, key, world)
+        data.check_vocabulary(executor.model, data.datasets_of(evaluator), key)
+        data.bind_datasets(executor.model, {}, data.datasets_of(evaluator))
+        if checkpoint and isinstance(model, UniPerceiver):
+            _compare_classes(model, checkpoint, data.datasets_of(evaluator))
+        logger.info(f'ops: {ops.backend(world.device)}')
+        return evaluator(executor)
+
+
+def _compare_classes(model: UniPerceiver, checkpoint: Checkpoint, datasets: data.Datasets) -> None:
+    """It can score any names, so other classes are no mistake. They may be an oversight, though."""
+    part = Part(checkpoint.path, 'model')
+    node = tree.entries(part.tree).get('_extra_state')
+    saved = part.decode(node).get('tasks', {}) if node else {}
+    for task, dataset in datasets.items():
+        name = model.task(task).name
+        trained, tested = (
+            set(saved.get(name, {}).get('class_names', ())),
+            set(getattr(dataset, 'class_names', ())),
+        )
+        if trained and tested and trained != tested:
+            logger.warning(
+                f'The task {name!r} was trained on {len(trained)} classes and is tested on {len(tested)}, of '
+                f'which {len(trained & tested)} are the same. Each file is scored against the latter.'
+            )
+
+
+def _evaluates_average(settings: Settings) -> bool:
+    entries = [HOOKS.lookup(entry, 'custom_hooks') for entry in settings.custom_hooks or ()]
+    return any(
+        isinstance(cls, type) and issubclass(cls, EMAHook) and arguments.get('evaluate', True)
+        for cls, arguments in entries
+    )

@@ -1,0 +1,117 @@
+"""What a finished run has left: its model, its average, its config and its tokenizer."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from imoe.arguments import parameters_of
+from imoe.builder.model import construct_model, place_model
+from imoe.builder.ready import recorded_class
+from imoe.builder.world import choose_device
+from imoe.checkpoint import Checkpoint
+from imoe.checkpoint.standalone import read_header
+from imoe.config.settings import Settings
+from imoe.errors import UserError
+from imoe.parallel import World
+from imoe.registry import DATASETS, MODELS
+
+logger = logging.getLogger('imoe')
+
+
+def load_model(
+    path: str | os.PathLike, *, ema: bool = False, device: str = 'cpu', model: nn.Module | None = None
+) -> nn.Module:
+    """The model of a checkpoint, a work directory or a folded export, whole and in evaluation mode.
+
+    A checkpoint runs no code, so import the module that registers a model class of your own first.
+
+    Args:
+        ema: Take the average that ``EMAHook`` kept instead of the weights.
+        device: As ``model_device``.
+        model: Fill this one instead of building one. A run that was given its model as an object needs it.
+    """
+    checkpoint = None if Path(path).is_file() else Checkpoint(path, optimizer=False)
+    if ema and checkpoint is None:
+        raise UserError(f'{path} is an export, and holds no average beside its weights.')
+    if model is None:
+        config = checkpoint.state(at='config') if checkpoint else read_header(path)['config']
+        model = _rebuild(config['model'], path, choose_device(device))
+    else:
+        model.to(choose_device(device))
+    if checkpoint is None:
+        model.load_state_dict(load_file(path) | read_header(path)['extra_state'])
+        return model.eval()
+    checkpoint.load_model(model)
+    if ema:
+        load_average(model, checkpoint.path)
+    return model.eval()
+
+
+def _rebuild(section: dict[str, Any], path: str | os.PathLike, device: torch.device) -> nn.Module:
+    if name := recorded_class(section):
+        raise UserError(
+            f'{path} holds a {name} that was built in Python, so its arguments are unknown. '
+            'Build one again, and call imoe.load_model(path, model=...).'
+        )
+    if (settings := _settings_of(section)) is None:
+        raise UserError(
+            f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
+            'Import the module that registers it, or name it with --import MODULE.'
+        )
+    return place_model(construct_model(settings, 0), settings, 0, World(device=device)).model
+
+
+def model_for_base(path: str | os.PathLike) -> nn.Module | None:
+    """An empty model that can read the names in a checkpoint's base, if there is such a base and model."""
+    checkpoint = Checkpoint(path, optimizer=False)
+    settings = _settings_of(checkpoint.state(at=('config', 'model'))) if checkpoint.base() else None
+    return construct_model(settings, 0, meta=True) if settings else None
+
+
+def _settings_of(section: dict[str, Any]) -> Settings | None:
+    """A config may have given a class in place of its name, which was then saved with its module."""
+    names = section['type'], section['type'].rpartition('.')[2]
+    return next((Settings(model=section | {'type': name}) for name in names if MODELS.get(name)), None)
+
+
+def saved_config(path: str | os.PathLike) -> dict[str, Any]:
+    """The config in whatever ``load_model`` takes."""
+    if Path(path).is_file():
+        return read_header(path)['config']
+    return Checkpoint(path, optimizer=False).state(at='config')
+
+
+def saved_tokenizer(path: str | os.PathLike) -> str | None:
+    """The tokenizer that a checkpoint's training data names, or else the default of its data set class."""
+    section = Checkpoint(path, optimizer=False).state(at=('config', 'train_data')).get('dataset')
+    # Tasks may each have their own, and a dictionary renumbers the tokens.
+    if section is None or section.get('dictionary'):
+        return None
+    cls = DATASETS.get(section['type'])
+    parameter = parameters_of(cls)[0].get('tokenizer') if cls else None
+    name = section.get('tokenizer', parameter and parameter.default)
+    return name if isinstance(name, str) else None
+
+
+def averaged_weights(path: str | os.PathLike, like: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """The average that ``EMAHook`` kept, by parameter name: whole, or sharded as ``like`` is."""
+    checkpoint = Checkpoint(path, optimizer=False)
+    name = checkpoint.state(at='run')['average']
+    if name is None:
+        raise UserError(f'{checkpoint.path} holds no average of the weights: its run had no EMAHook.')
+    logger.info(f'Using the average of the weights that {name} kept.')
+    return checkpoint.state(like, at=('hooks', name, 'averages'))
+
+
+@torch.no_grad()
+def load_average(model: nn.Module, path: str | os.PathLike) -> None:
+    """Put the average that ``EMAHook`` kept in the place of the weights."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for name, average in averaged_weights(path, weights).items():
+        weights[name].copy_(average)
