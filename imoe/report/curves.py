@@ -43,7 +43,16 @@ def draw(lines: Sequence[tuple[str, Curve]], from_zero: bool = False) -> Markup:
                 axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
             gaps = np.pad(np.isnan(mean), 1, constant_values=True)
             dots = (gaps[:-2] & gaps[2:]) | (len(x) <= _MOST_DOTS)  # A lone value makes no line.
-            axes.plot(x, mean, color=colour, linewidth=1.4, marker='o', markersize=2.4, markevery=dots)
+            axes.plot(
+                x,
+                mean,
+                color=colour,
+                linewidth=1.4,
+                marker='o',
+                markersize=2.4,
+                markevery=dots,
+                clip_on=False,
+            )
         least, most = axes.dataLim.intervaly
         if from_zero:
             axes.set_ylim(0, 1.1 * most if most > 0 else 1)
@@ -51,7 +60,7 @@ def draw(lines: Sequence[tuple[str, Curve]], from_zero: bool = False) -> Markup:
             axes.set_yscale('log')
             axes.minorticks_off()
         else:
-            axes.yaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.set_xlim(0, 1.03 * max(1, *(max(curve) for _, curve in lines)))
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
         for axis in (axes.xaxis, axes.yaxis):

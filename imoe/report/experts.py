@@ -17,7 +17,7 @@ _AROUND_EVEN = [(47, 102, 178), (150, 187, 227), (244, 243, 238), (246, 173, 108
 _FROM_NONE = [(244, 243, 238), (140, 205, 190), (13, 110, 110)]
 _DEAD, _ABSENT = (27, 33, 46), (255, 255, 255)
 _LEVELS = 25  # Few colours keep a noisy map small.
-_MOST_NUMBERED, _MOST_OPEN = 16, 4
+_MOST_NUMBERED, _MOST_OPEN = 16, 3
 
 
 class Heatmap(NamedTuple):
@@ -42,6 +42,7 @@ class ExpertMaps:
 
     Attributes:
         balanced: Whether an even load is the aim, which decides the colours.
+        tall: Whether the maps of all layers need a row of the page to themselves.
         now: Layers by experts, at the end.
         tasks: The same for each task.
         peaks: Layers over time, if there are too many to show each.
@@ -53,6 +54,7 @@ class ExpertMaps:
         self.run, self._layers = run, run.layers
         self._ends = [f'{end:,}' for end, _ in run.history]
         self.balanced = all(routes_tokens(layer, run.gates) for layer in self._layers)
+        self.tall = len(self._layers) > 8
         self.now = self._by_layer('Load by layer', run.recent)
         self.tasks = [self._by_layer(task, counts) for task, counts in run.tasks.items() if counts]
         courses = {

@@ -15,7 +15,8 @@ SHORTEST = 10  # A run that ends before one window is judged if it has this many
 DEAD, OVERLOADED = 0.01, 3.0  # An expert's load, as a multiple of an even share.
 _ENOUGH = 30  # Assignments per expert. With fewer, chance could make a load look uneven.
 _DROPPED = 0.01  # Of all assignments.
-_WAITING, _WAITED_SECONDS = 0.5, 1.0  # Of an update's time, and in a whole window.
+# Of an update's time, and in a whole window. Half is usual for a small model that decodes its own data.
+_WAITING, _WAITED_SECONDS = 0.75, 1.0
 
 _BALANCE = (
     'Raise model.moe.aux_loss_coef or set model.moe.bias_update_rate; a lower rate or a longer warm-up '
@@ -123,7 +124,7 @@ def _dead(loads: Counts, gates: Mapping[str, str]) -> Finding | None:
         return None
     worst = max(dead, key=lambda layer: len(dead[layer]))
     seen = (
-        f'{sum(map(len, dead.values()))} of {sum(map(len, loads.values()))} experts got almost no tokens'
+        f'{sum(map(len, dead.values()))} of {sum(map(len, loads.values())):,} experts got almost no tokens'
         f'{_spread(dead, loads)}. In {worst}: {_listed("expert", dead[worst].tolist())}.'
     )
     return Finding('Dead experts', seen, _EXPLORE if worst in gates else _BALANCE)

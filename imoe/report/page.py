@@ -27,7 +27,7 @@ _OVERVIEW = {
     ('timing', 'samples_per_second'): 'Samples a second',
 }
 _TIMING = {
-    ('timing', 'data_share'): 'Share of time spent on data',
+    ('timing', 'data_share'): 'Share of time on data',
     ('timing', 'peak_memory_mb'): 'Peak memory, MB',
 }
 

@@ -94,7 +94,7 @@ def add_counts(totals: Counts, counts: Counts) -> None:
 
 def read_log(work_dir: Path) -> Log:
     failed: list[int] = []
-    total_iters, stop, error = None, '', ''
+    total_iters, stop, error, resumed = None, '', '', 0
     for level, message in (
         found.groups() for found in map(_LOG_LINE.match, _text(work_dir / 'train.log')) if found
     ):
@@ -107,9 +107,12 @@ def read_log(work_dir: Path) -> Log:
         elif found := re.match(r'Stopped after iteration \d+: (.*)\.', message):
             stop = found[1]
         elif found := re.match(r'Resuming from .*, after iteration (\d+)', message):
-            failed = [iteration for iteration in failed if iteration <= int(found[1])]
-        elif message.startswith('Hooks, in order'):  # Training begins.
-            stop = error = ''
+            resumed = int(found[1])
+        elif message.startswith(
+            'Hooks, in order'
+        ):  # Training begins, and undoes what followed its checkpoint.
+            failed = [iteration for iteration in failed if iteration <= resumed]
+            stop, error, resumed = '', '', 0
     return Log(failed, total_iters, stop, error)
 
 

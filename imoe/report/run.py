@@ -45,6 +45,11 @@ class Run:
         for record in read_records(work_dir):
             self._add(record)
         self.monitor.close()
+        self._finished = self.latest('timing', 'seconds_left') == 0
+        if self.log.total_iters:
+            self._finished = self.iter >= self.log.total_iters
+        elif self._finished:  # A log of warnings alone does not show that a later attempt went through.
+            self.log = self.log._replace(stop='', error='')
 
     def latest(self, source: str, name: str) -> float | None:
         curve = self.curves.get((source, name))
@@ -56,9 +61,7 @@ class Run:
             return 'failed'
         if self.log.stop:
             return 'stopped'
-        if self.log.total_iters:
-            return 'finished' if self.iter >= self.log.total_iters else 'running or killed'
-        return 'finished' if self.latest('timing', 'seconds_left') == 0 else 'running or killed'
+        return 'finished' if self._finished else 'running or killed'
 
     @property
     def best_val_loss(self) -> float | None:

@@ -40,8 +40,8 @@ def findings(counts=None, values=None, timing=None, gates=None, last=300, period
             ['Starved data loader'],
             '80% of the time, or 400 ms',
         ),
-        (dict(timing=dict(iter_time=0.5, data_time=0.2)), [], ''),
-        (dict(timing=dict(iter_time=0.002, data_time=0.0015)), [], ''),
+        (dict(timing=dict(iter_time=0.5, data_time=0.3)), [], ''),
+        (dict(timing=dict(iter_time=0.002, data_time=0.0019)), [], ''),
         (dict(timing=dict(iter_time=0, data_time=np.nan), values=dict(dropped_share=np.nan)), [], ''),
     ],
 )

@@ -64,4 +64,4 @@ def test_a_run_that_fails_before_its_first_record_is_explained(tmp_path):
     with pytest.raises(RunError):
         train(tmp_path, log_config__period=50, custom_hooks=[spoil(*range(13))])
     assert shown(tmp_path) == warned(tmp_path) and '10 updates had' in shown(tmp_path)[0]
-    assert 'The run ended with an error|Stopped after iteration 10' in Page(tmp_path).text
+    assert 'The last attempt failed|Stopped after iteration 10' in Page(tmp_path).text
