@@ -29,9 +29,8 @@ def number_classes(lines: Mapping[str, Place], given: Sequence[str] | None) -> t
         return UserError(f'{place}: found the label {label!r}, expected {expected}')
 
     numeric = [label for label in lines if _NUMERIC.fullmatch(label)]
-    listed = any(
-        line for _, line in lines.values()
-    )  # The name of a folder is a name, even if it is all digits.
+    # The name of a folder is a name, even if it is all digits.
+    listed = any(line for _, line in lines.values())
     if given is not None:
         places = {plain_name(name): index for index, name in enumerate(given)}
         places |= {name: index for index, name in enumerate(given)}

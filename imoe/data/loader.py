@@ -1,19 +1,12 @@
 """Cut the stream of samples into updates and micro-batches, and read this rank's share."""
 
 import itertools
-import math
-import signal
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import torch
-from torch.utils.data import DataLoader, default_collate
-
-from imoe import seeding
-from imoe.data.order import SampleOrder
-from imoe.errors import ConfigError, RunError, UserError
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from imoe.data.reader import Job, Reader
+from imoe.data.workers import read_jobs
+from imoe.errors import ConfigError
 
 
 class MicroBatch(NamedTuple):
@@ -111,12 +104,8 @@ class Loader:
                     'dataset', 'is streamed, so its length is unknown. Train with by_iter=True.'
                 )
             self.stream.set_order(seed, shuffle)
-        self.dataset, self.batch_size, self.accumulation, self.by_epoch = (
-            dataset,
-            batch_size,
-            accumulation,
-            by_epoch,
-        )
+        self.dataset, self.by_epoch = dataset, by_epoch
+        self.batch_size, self.accumulation = batch_size, accumulation
         self.size = len(dataset)
         self.global_batch_size = batch_size * accumulation * ranks
         if drop_last and by_epoch and self.size < self.global_batch_size:
@@ -140,12 +129,10 @@ class Loader:
             try:
                 for first, stop, _ in self._spans(start, count):
                     yield from self._jobs(first, stop)
-            except (
-                Exception
-            ) as error:  # Workers ask ahead, and the updates before a bad shard are still good.
+            except Exception as error:  # Workers ask ahead, and the updates before a bad shard are good.
                 failures.append(error)
 
-        batches = read_jobs(self._reader, jobs(), self._num_workers, self.accumulation, self._pin_memory)
+        batches = read_jobs(self._read, jobs(), self._num_workers, self.accumulation, self._pin_memory)
         try:
             for first, stop, end in self._spans(start, count):
                 if not (own := list(itertools.islice(batches, len(self._slots(stop - first))))):
@@ -153,6 +140,9 @@ class Loader:
                 yield Update(own, stop - first, end)
         finally:
             batches.close()
+
+    def _read(self, job: Job) -> MicroBatch:
+        return MicroBatch(self._reader(job), job.rows, job.slot)
 
     def _updates_in(self, samples: int) -> int:
         full, rest = divmod(samples, self.global_batch_size)
@@ -173,7 +163,7 @@ class Loader:
         rounds = -(-samples // (self.batch_size * self._ranks))
         return range(self._rank, rounds * self._ranks, self._ranks)
 
-    def _jobs(self, start: int, stop: int) -> Iterator['Job']:
+    def _jobs(self, start: int, stop: int) -> Iterator[Job]:
         # Each rank locates the whole update, so that any one knows enough for the checkpoint after it.
         places = [] if self.stream is None else list(map(self.stream.locate, range(start, stop)))
         for slot in self._slots(stop - start):
@@ -189,127 +179,3 @@ def check_dataset(dataset: Any) -> None:
         raise ConfigError('dataset', 'needs __len__ and __getitem__: an exact resume jumps to a position.')
     if not len(dataset):
         raise ConfigError('dataset', 'has no samples.')
-
-
-class Job(NamedTuple):
-    """A micro-batch that is yet to be read. ``places`` are those that a ``Stream`` gave for its positions."""
-
-    positions: range
-    rows: int
-    slot: int
-    task: str = ''
-    places: Sequence[Any] = ()
-
-
-def read_jobs(
-    read: Callable[[Job], MicroBatch],
-    jobs: Iterable[Job],
-    num_workers: int,
-    accumulation: int,
-    pin_memory: bool,
-) -> Generator[MicroBatch, None, None]:
-    """``read(job)`` for each, in order. Workers keep about two updates ahead."""
-    if not num_workers:
-        yield from map(read, jobs)
-        return
-    loader: DataLoader = DataLoader(
-        _Guarded(read),  # type: ignore[arg-type]
-        batch_size=None,
-        sampler=jobs,
-        collate_fn=_unchanged,
-        num_workers=num_workers,
-        prefetch_factor=max(2, -(-2 * accumulation // num_workers)),
-        pin_memory=pin_memory,
-        worker_init_fn=_ignore_signals,
-        generator=torch.Generator(),
-    )
-    # Workers inherit the mask, so a signal cannot end one before it has come to ignore them.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    try:
-        results: Any = iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    try:
-        for result in results:
-            if isinstance(result, UserError | RunError):
-                raise result
-            yield result
-    finally:
-        results._shutdown_workers()  # A traceback may keep it alive, and it would report the kills below.
-        for worker in results._workers:  # A stuck one ignores the SIGTERM with which torch would end it.
-            worker.kill()
-
-
-class Reader:
-    """Turns positions into a micro-batch, here or in a worker.
-
-    Seeding Python and NumPy costs more than reading a cheap sample. It stops once the first samples have
-    used neither, and if a later one does after all, its micro-batch is read again and seeding resumes.
-    """
-
-    def __init__(self, dataset: Any, seed: int, shuffle: bool) -> None:
-        self._dataset, self._order, self._seed = dataset, SampleOrder(len(dataset), seed, shuffle), seed
-        self._first_seed = seeding.derive_seed(seed, 'sample') % 2**32
-        self._on_trial = 64.0  # Samples still to be watched; infinite once one has drawn.
-
-    def __call__(self, job: Job) -> MicroBatch:
-        if job.places:
-            return self._collate([self._dataset.read(place) for place in job.places], job)
-        if self._on_trial <= 0:
-            seeding.mark_python_and_numpy()
-            batch = self._collate(self._read(job.positions), job)
-            if seeding.still_marked():
-                return batch
-            self._on_trial = math.inf
-        return self._collate([self._read_seeded(position) for position in job.positions], job)
-
-    def _read_seeded(self, position: int) -> Any:
-        seeding.seed_all(self._seed, 'sample', position)
-        before = seeding.python_and_numpy_state() if self._on_trial < math.inf else None
-        (sample,) = self._read(range(position, position + 1))
-        unused = before and seeding.python_and_numpy_state() == before
-        self._on_trial = self._on_trial - 1 if unused else math.inf
-        return sample
-
-    def _read(self, positions: range) -> list[Any]:
-        samples, seed_torch = [], torch.default_generator.manual_seed
-        for position, index in zip(positions, self._order.take(positions), strict=True):
-            # An odd stride gives 2 ** 32 positions in a row a seed each, without the cost of a hash.
-            seed_torch((self._first_seed + position * 0x9E3779B9) % 2**32)
-            samples.append(self._dataset[index])
-        return samples
-
-    def _collate(self, samples: list[Any], job: Job) -> MicroBatch:
-        if hasattr(self._dataset, 'collate'):
-            return MicroBatch(self._dataset.collate(samples), job.rows, job.slot)
-        try:
-            return MicroBatch(default_collate(samples), job.rows, job.slot)
-        except (RuntimeError, TypeError) as error:
-            name = type(self._dataset).__name__
-            raise UserError(
-                f'The samples of {name} cannot be stacked: {error}. Give it a method collate(samples).'
-            ) from error
-
-
-class _Guarded:
-    """Carries a user's mistake out of a worker as it is; torch would wrap it in a traceback."""
-
-    def __init__(self, read: Callable[[Job], MicroBatch]) -> None:
-        self._read = read
-
-    def __getitem__(self, job: Job) -> MicroBatch | UserError | RunError:
-        try:
-            return self._read(job)
-        except (UserError, RunError) as error:
-            return error
-
-
-def _unchanged(value: Any) -> Any:
-    return value
-
-
-def _ignore_signals(worker: int) -> None:
-    """Terminals and schedulers signal every process, but the run needs its workers to finish and save."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)

@@ -5,7 +5,9 @@ import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from imoe.data.loader import Job, MicroBatch, Reader, TaskBatch, Update, read_jobs
+from imoe.data.loader import TaskBatch, Update
+from imoe.data.reader import Job, Reader
+from imoe.data.workers import read_jobs
 from imoe.seeding import derive_seed
 
 Sampling = Literal['weighted', 'round_robin']
@@ -96,7 +98,7 @@ class Mixture:
         positions = dict(self.positions)
         try:
             for update in self._plan(iterations, positions):
-                own = [TaskBatch(*next(batches), job.task) for job in update[self._rank :: self._ranks]]
+                own = list(itertools.islice(batches, self.accumulation))
                 samples = sum(job.rows for job in update)
                 start += samples
                 self.seek(self.iteration + 1, positions)
@@ -115,5 +117,5 @@ class Mixture:
                 positions[task] += rows
             yield jobs
 
-    def _read(self, job: Job) -> MicroBatch:
-        return self._readers[job.task](job)
+    def _read(self, job: Job) -> TaskBatch:
+        return TaskBatch(self._readers[job.task](job), job.rows, job.slot, job.task)

@@ -2,14 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from imoe.arguments import PositiveInt
-from imoe.errors import ConfigError, UserError
-from imoe.evaluation.metric import Metric
+from imoe.errors import ConfigError
+from imoe.evaluation.labels import OfLabels
 from imoe.registry import METRICS
 
 
@@ -24,7 +22,7 @@ class _Counts(NamedTuple):
 
 
 @METRICS.register_module()
-class Accuracy(Metric):
+class Accuracy(OfLabels):
     """The share of samples whose label is among the k highest scores: ``accuracy``, ``accuracy_top5``, ...
 
     The predictions are scores of shape [..., classes], or a dict that holds them as ``logits``.
@@ -42,21 +40,19 @@ class Accuracy(Metric):
     ) -> None:
         if not top_k:
             raise ConfigError('top_k', f'found {top_k!r}, expected at least one number.')
-        self.top_k, self.label_key, self.per_class = top_k, label_key, per_class
+        super().__init__(label_key)
+        self.top_k, self.per_class = top_k, per_class
         self.names = ['accuracy' if k == 1 else f'accuracy_top{k}' for k in top_k]
 
     def collect(self, predictions: Any, batch: Any) -> _Counts:
-        scores = predictions.get('logits') if isinstance(predictions, Mapping) else predictions
-        labels = batch.get(self.label_key) if isinstance(batch, Mapping) else batch[-1]
-        if not (isinstance(scores, Tensor) and scores.ndim > 1):
-            raise UserError('Accuracy: the model must return its scores, as in dict(loss=..., logits=...).')
-        if not isinstance(labels, Tensor) or labels.shape != scores.shape[:-1]:
-            raise UserError(f'Accuracy: label_key={self.label_key!r} must name one label per row of scores.')
-        scores, labels, classes = scores[labels >= 0], labels[labels >= 0], scores.shape[-1]
-        if len(labels) and labels.max() >= classes:
-            raise UserError(
-                f'Accuracy: found the label {int(labels.max())}, but scores for {classes} classes.'
-            )
+        scores, labels = self._read(predictions, batch)
+        if labels.is_floating_point() and (scores.numel() == labels.numel() > 0 or labels.frac().any()):
+            raise self._refuse('found labels that are not classes. Pearson and Spearman suit regression.')
+        if scores.ndim < 2:
+            raise self._refuse('the model must return its scores, one for each class.')
+        if labels.shape != scores.shape[:-1]:
+            raise self._refuse(f'label_key={self.label_key!r} must name one label per row of scores.')
+        (scores, labels), classes = self._labelled(scores, labels), scores.shape[-1]
         hits = scores.topk(min(max(self.top_k), classes)).indices == labels[:, None]
         return _Counts(
             len(hits),

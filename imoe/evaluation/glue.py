@@ -4,36 +4,17 @@ Predictions are a tensor, or a dict that holds it as ``logits``. A value that is
 predictions are equal, is 0.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from imoe.arguments import NonNegativeInt
-from imoe.errors import UserError
-from imoe.evaluation.metric import Metric
+from imoe.evaluation.labels import OfLabels
 from imoe.registry import METRICS
 
 
-class _Paired(Metric):
-    def __init__(self, label_key: str = 'labels') -> None:
-        self.label_key = label_key
-
-    def _read(self, predictions: Any, batch: Any) -> tuple[Tensor, Tensor]:
-        scores = predictions.get('logits') if isinstance(predictions, Mapping) else predictions
-        labels = batch.get(self.label_key) if isinstance(batch, Mapping) else batch[-1]
-        if not isinstance(scores, Tensor):
-            raise self._refuse('the model must return its scores, as in dict(loss=..., logits=...).')
-        if not isinstance(labels, Tensor):
-            raise self._refuse(f'label_key={self.label_key!r} must name the labels in a batch.')
-        return scores, labels
-
-    def _refuse(self, problem: str) -> UserError:
-        return UserError(f'{type(self).__name__}: {problem}')
-
-
-class _OfClasses(_Paired):
+class _OfClasses(OfLabels):
     def collect(self, predictions: Any, batch: Any) -> Tensor:
         """For each class, how often it was the label, the prediction, and both. Skips labels below 0."""
         scores, labels = self._read(predictions, batch)
@@ -41,9 +22,8 @@ class _OfClasses(_Paired):
             raise self._refuse(
                 'expected one class for each row of scores. Pearson and Spearman suit regression.'
             )
-        guesses, labels, classes = scores.argmax(-1)[labels >= 0], labels[labels >= 0], scores.shape[-1]
-        if len(labels) and labels.max() >= classes:
-            raise self._refuse(f'found the label {int(labels.max())}, but scores for {classes} classes.')
+        scores, labels = self._labelled(scores, labels)
+        guesses, classes = scores.argmax(-1), scores.shape[-1]
         return torch.stack(
             [x.bincount(minlength=classes) for x in (labels, guesses, labels[labels == guesses])]
         )
@@ -85,7 +65,7 @@ class Matthews(_OfClasses):
         return {'matthews': float((total * right.sum() - labelled @ guessed) / spread) if spread else 0.0}
 
 
-class _OfScores(_Paired):
+class _OfScores(OfLabels):
     def collect(self, predictions: Any, batch: Any) -> Tensor:
         scores, labels = self._read(predictions, batch)
         if scores.numel() != labels.numel():

@@ -39,6 +39,20 @@ def test_mistakes_are_explained():
         Accuracy().collect(torch.eye(2), {'labels': torch.tensor([0, 2])})
 
 
+@pytest.mark.parametrize(
+    ('shape', 'labels'),
+    [((2, 1), [0.2, 0.7]), ((2, 1), [0.0, 4.0]), ((2,), [0.2, 0.7]), ((2, 3), [0.5, 1.0])],
+)
+def test_a_regression_is_refused(shape, labels):
+    with pytest.raises(UserError, match='Pearson and Spearman suit regression'):
+        Accuracy().collect(torch.zeros(shape), {'labels': torch.tensor(labels)})
+
+
+def test_classes_may_be_given_as_floats():
+    metric = Accuracy()
+    assert metric.compute([metric.collect(torch.eye(2), {'labels': torch.zeros(2)})]) == {'accuracy': 0.5}
+
+
 def test_each_class_has_its_accuracy_and_an_absent_one_does_not_count():
     metric, guesses, labels = Accuracy(per_class=True), [[0, 1, 0], [2, 0], [1]], [[0, 0, 0], [2, 0], [-1]]
     batches = zip(guesses, labels, strict=True)

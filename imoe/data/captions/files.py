@@ -11,6 +11,7 @@ import numpy as np
 from imoe import storage
 from imoe.data.captions.formats import Record
 from imoe.data.digests import fingerprint_of
+from imoe.data.files.sources import check_listed
 from imoe.data.strings import Strings
 from imoe.errors import UserError
 
@@ -88,10 +89,6 @@ class CaptionedFiles:
             raise UserError(f'{source} holds no captions.')
         if len(bare):
             logger.warning(f'{source}: left out {len(bare):,} record(s) with no caption, such as {bare[0]}.')
-        # A few missing files are damage. If all of a sample are missing, the paths start elsewhere.
-        tried = map(self._path, records[:: len(records) // 50 + 1])
-        if not self._spans[-2] and not any(map(storage.is_file, tried)):
-            raise UserError(
-                f'{source} lists files that do not exist, such as {self._path(records[0])}. '
-                'Set root to the folder that its paths start from, and extension if the names lack it.'
-            )
+        if not self._spans[-2]:  # They lie in no shard.
+            advice = 'its paths start from, and extension if the names lack it'
+            check_listed(source, records, self._path, advice)

@@ -7,8 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from imoe.data.text.readers import check_characters, is_json_lines, parse_object, stream_lines, suffix_of
-from imoe.data.text.tables import read_table
+from imoe.data.files.json_lines import (
+    check_characters,
+    is_json_lines,
+    read_json,
+    read_objects,
+    suffix_of,
+)
+from imoe.data.files.lines import stream_lines
+from imoe.data.files.tables import read_table
 from imoe.errors import UserError, suggest
 
 _KEYS = 'file_key and caption_key'
@@ -59,27 +66,21 @@ def read_annotations(path: Path, reading: Reading) -> Iterator[Record]:
                 raise UserError(f'{path}, line {row.line}: found no file in column {reading.file_key!r}.')
             yield Record(row.cells[0], row.cells[1:])
         return
-    lines = ((number, line) for number, line in enumerate(stream_lines(path), 1) if line.strip())
-    top = list(itertools.islice(lines, 2))
-    if suffix_of(path) == '.json' and top and not (len(top) == 2 and _is_whole_object(top[0][1])):
+    if suffix_of(path) == '.json' and _is_document(path):
         yield from _read_document(path, reading)
-        return
-    for number, line in itertools.chain(top, lines):
-        try:
-            yield _record(parse_object(line.strip(), str(reading.file_key)), reading)
-        except UserError as error:
-            raise UserError(f'{path}, line {number}: {error}') from None
+    else:
+        lines = stream_lines(path)
+        yield from read_objects(path, lines, str(reading.file_key), lambda entry, _: _record(entry, reading))
 
 
-def _is_whole_object(line: str) -> bool:
-    return line.lstrip().startswith('{') and line.rstrip().endswith('}')
+def _is_document(path: Path) -> bool:
+    """JSON lines are told by a whole object in the first of several lines."""
+    top = list(itertools.islice(filter(None, map(str.strip, stream_lines(path))), 2))
+    return bool(top) and not (len(top) == 2 and top[0].startswith('{') and top[0].endswith('}'))
 
 
 def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
-    try:
-        content = json.loads(''.join(stream_lines(path)), strict=False)
-    except json.JSONDecodeError as error:
-        raise UserError(f'{path}, line {error.lineno}: this is not JSON. {error.msg}.') from None
+    content = read_json(path)
     try:
         match content:
             case {'images': list(images), 'annotations': list(annotations)}:
@@ -102,9 +103,7 @@ def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
 
 def _record(entry: Any, reading: Reading) -> Record:
     reading.used.add('file_key')
-    if (
-        type(entry) is dict and type(reading.caption_key) is str
-    ):  # The usual record, of which there are millions.
+    if type(entry) is dict and type(reading.caption_key) is str:  # A short cut for the usual record.
         file, caption = entry.get(reading.file_key), entry.get(reading.caption_key)
         if type(file) is type(caption) is str and file.isascii() and (file := file.strip()):
             reading.used |= _CAPTION_OPTIONS

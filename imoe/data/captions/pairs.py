@@ -16,9 +16,9 @@ from imoe.arguments import NonNegativeInt, satisfies, under_key
 from imoe.data.captions.files import CaptionedFiles
 from imoe.data.captions.formats import Reading, Record, read_annotations
 from imoe.data.captions.shards import expand_names, is_shard, read_member, read_shard
+from imoe.data.files.sources import Files, list_files
+from imoe.data.files.tables import Column
 from imoe.data.fraction import Share, choose_fraction
-from imoe.data.text.rows import Column
-from imoe.data.text.sources import Files, list_files
 from imoe.data.video.videos import Videos
 from imoe.data.vision import Media
 from imoe.data.vision.images import Images

@@ -13,7 +13,9 @@ from pathlib import Path
 from imoe import storage
 from imoe.data.captions.formats import Reading, Record
 from imoe.data.digests import cache_name, stamp
-from imoe.data.text.readers import parse_object
+from imoe.data.files.json_lines import (
+    parse_object,
+)
 from imoe.data.vision import Unreadable
 from imoe.errors import UserError
 

@@ -7,18 +7,20 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 import torch
 
-from imoe.arguments import satisfies, under_key
+from imoe.arguments import under_key
 from imoe.data.digests import fingerprint_of
+from imoe.data.files.json_lines import (
+    check_text_key,
+)
+from imoe.data.files.sources import Files
 from imoe.data.text.blocking import Mode, cut_at_lines
 from imoe.data.text.cache import TokenCache
 from imoe.data.text.fairseq_file import LINES_AT_ONCE, FairseqFile, find_corpus
-from imoe.data.text.readers import is_json_lines
-from imoe.data.text.sources import Files
+from imoe.data.text.packed import RowLength
 from imoe.data.text.token_file import TokenFile
 from imoe.data.text.vocabulary import EncoderText
 from imoe.errors import ConfigError
@@ -52,7 +54,7 @@ class TextBlocks(EncoderText):
     def __init__(
         self,
         files: Files,
-        seq_len: Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')],
+        seq_len: RowLength,
         tokenizer: str | os.PathLike | None = None,
         dictionary: str | os.PathLike | None = None,
         mode: Mode | None = 'none',
@@ -64,8 +66,7 @@ class TextBlocks(EncoderText):
         binary = _are_binary(sources)
         if binary and tokenizer is not None:
             raise ConfigError('tokenizer', f'found {tokenizer!r}, but .bin files hold ids. Set it to None.')
-        if text_key != 'text' and not any(map(is_json_lines, sources)):
-            raise ConfigError('text_key', f'found {text_key!r}, but no file is named as JSON lines (.jsonl).')
+        check_text_key(text_key, sources)
         super().__init__(tokenizer, dictionary or (sources[0].with_name('dict.txt') if binary else None))
 
         with under_key('files'):

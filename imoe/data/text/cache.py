@@ -20,8 +20,9 @@ import numpy as np
 
 from imoe import storage
 from imoe.data.digests import cache_name, stamp
+from imoe.data.files.json_lines import is_json_lines
+from imoe.data.text.pieces import PIECE_LENGTH, Piece, read_pieces
 from imoe.data.text.progress import byte_progress
-from imoe.data.text.readers import PIECE_LENGTH, Piece, is_json_lines, read_pieces
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
 from imoe.data.text.tokenizer import Tokenizer
 from imoe.data.text.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tokenizers
 
-from imoe.data.lines import read_lines
+from imoe.data.files.lines import read_lines
 from imoe.data.text.tokenizer import Tokenizer
 from imoe.errors import UserError
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from imoe import storage
-from imoe.data.text.sources import Files, find_files, list_files
+from imoe.data.files.sources import Files, find_files, list_files
 from imoe.errors import UserError
 
 SUFFIXES = ('.bin', '.idx')

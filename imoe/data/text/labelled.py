@@ -10,10 +10,11 @@ import torch
 
 from imoe.arguments import NonNegativeInt, satisfies
 from imoe.data.digests import fingerprint_of
+from imoe.data.files.sources import Files
+from imoe.data.files.tables import Column
 from imoe.data.fraction import Share
 from imoe.data.strings import Strings
-from imoe.data.text.rows import ClassNames, Column, Columns, LabelledRows
-from imoe.data.text.sources import Files
+from imoe.data.text.rows import ClassNames, Columns, LabelledRows
 from imoe.data.text.vocabulary import EncoderText
 from imoe.registry import DATASETS
 

@@ -14,9 +14,11 @@ import torch
 from torch.utils.data import Dataset
 
 from imoe.arguments import PositiveInt, satisfies, under_key
+from imoe.data.files.json_lines import (
+    check_text_key,
+)
+from imoe.data.files.sources import Files, find_files
 from imoe.data.text.cache import TokenCache
-from imoe.data.text.readers import is_json_lines
-from imoe.data.text.sources import Files, find_files
 from imoe.data.text.token_file import TokenFile, join_checksums
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 from imoe.errors import ConfigError
@@ -48,8 +50,7 @@ class RowsOfTokens(Dataset[dict[str, torch.Tensor]]):
             raise ConfigError(
                 'append_eos', f'found True, but tokenizer {str(tokenizer)!r} has no end-of-text token.'
             )
-        if text_key != 'text' and not any(map(is_json_lines, names)):
-            raise ConfigError('text_key', f'found {text_key!r}, but no file is named as JSON lines (.jsonl).')
+        check_text_key(text_key, names)
         self._separator = self.tokenizer.eos_id if append_eos else None
 
     @cached_property

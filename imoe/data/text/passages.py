@@ -11,9 +11,11 @@ import torch
 
 from imoe.arguments import PositiveInt, under_key
 from imoe.data.digests import fingerprint_of
+from imoe.data.files.json_lines import (
+    check_text_key,
+)
+from imoe.data.files.sources import Files, find_files
 from imoe.data.text.cache import TokenCache
-from imoe.data.text.readers import is_json_lines
-from imoe.data.text.sources import Files, find_files
 from imoe.data.text.token_file import TokenFile
 from imoe.data.text.tokenizer import load_tokenizer
 from imoe.errors import ConfigError
@@ -50,8 +52,7 @@ class Passages:
         self.words, self._line_end = words, f' {_END_OF_TEXT}' if append_eos else ''
         with under_key('files'):
             sources = find_files(files)
-        if text_key != 'text' and not any(map(is_json_lines, sources)):
-            raise ConfigError('text_key', f'found {text_key!r}, but no file is named as JSON lines (.jsonl).')
+        check_text_key(text_key, sources)
         with under_key('files'):
             # With bytes for tokens, the cache holds the text as plain UTF-8 and the offset of each line.
             cached = TokenCache(load_tokenizer('bytes'), text_key, by_line=True).get(sources)

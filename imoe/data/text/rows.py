@@ -9,17 +9,18 @@ from typing import Annotated
 
 import numpy as np
 
-from imoe.arguments import NonNegativeInt, satisfies, under_key
+from imoe.arguments import satisfies, under_key
 from imoe.data.classes import Place, number_classes
+from imoe.data.files.json_lines import (
+    is_json_lines,
+)
+from imoe.data.files.sources import Files, find_files
+from imoe.data.files.tables import Column, Row, read_table
 from imoe.data.fraction import choose_fraction
-from imoe.data.text.readers import is_json_lines
-from imoe.data.text.sources import Files, find_files
-from imoe.data.text.tables import Row, read_table
 from imoe.errors import ConfigError, UserError
 
 logger = logging.getLogger('imoe')
 
-Column = str | NonNegativeInt
 Columns = Annotated[Sequence[Column], satisfies(lambda keys: len(keys) in (1, 2), 'one column or two')]
 ClassNames = Annotated[
     Sequence[str], satisfies(lambda names: len(set(names)) == len(names) > 1, 'two or more different names')

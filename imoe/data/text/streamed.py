@@ -15,9 +15,9 @@ import torch
 from imoe import storage
 from imoe.arguments import under_key
 from imoe.data.digests import fingerprint_of
+from imoe.data.files.sources import Files, Source, list_files, name_of
 from imoe.data.order import SampleOrder
 from imoe.data.text.packed import RowLength, RowsOfTokens
-from imoe.data.text.sources import Files, Source, list_files, name_of
 from imoe.data.text.token_file import TokenFile
 from imoe.errors import ConfigError, UserError
 from imoe.registry import DATASETS

@@ -1,13 +1,14 @@
 """The layout in which Uni-Perceiver keeps Kinetics and Moments in Time."""
 
-import json
 from collections.abc import Sequence
 
 from imoe import storage
 from imoe.data.classes import plain_name
-from imoe.data.lines import read_lines
+from imoe.data.files.json_lines import read_json
+from imoe.data.files.lines import read_lines
+from imoe.data.files.sources import check_listed
 from imoe.data.vision import read_class_names
-from imoe.data.vision.labelled import LabelledFiles
+from imoe.data.vision.files import LabelledFiles
 from imoe.errors import UserError, suggest
 from imoe.storage import Location
 
@@ -46,19 +47,13 @@ def read_annotation(
 
     if not len(found):
         raise UserError(f'{exclusions} leaves none of the {subset} videos.')
-    if not any(storage.is_file(found.path(i)) for i in range(0, len(found), len(found) // 50 + 1)):
-        raise UserError(
-            f'{path} lists files that do not exist, such as {found.path(0)}. Set root to the folder that '
-            f'holds {subset}/, and extension if the names lack it.'
-        )
+    advice = f'holds {subset}/, and extension if the names lack it'
+    check_listed(path, range(len(found)), found.path, advice)
     return found
 
 
 def _read_labels(path: Location, subset: str) -> dict[str, str]:
-    try:
-        content = json.loads('\n'.join(read_lines(path)))
-    except json.JSONDecodeError as error:
-        raise UserError(f'{path}, line {error.lineno}: this is not JSON. {error.msg}.') from None
+    content = read_json(path)
     database = content.get('database') if isinstance(content, dict) else None
     if not isinstance(database, dict):
         raise UserError(f'{path}: expected {{"database": {{name: entry, ...}}}}.')

@@ -11,7 +11,7 @@ from imoe.arguments import NonNegativeInt
 from imoe.data.fraction import Share
 from imoe.data.video.reader import Backend
 from imoe.data.video.videos import LabelledVideos
-from imoe.data.vision.media import MixupSection
+from imoe.data.vision.labelled import MixupSection
 from imoe.data.vision.pipeline import Transforms
 from imoe.registry import DATASETS
 

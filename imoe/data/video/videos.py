@@ -17,7 +17,7 @@ from imoe.data.video.annotation import read_annotation
 from imoe.data.video.reader import Backend, read_frames
 from imoe.data.video.sampling import evaluation_clips, training_clip
 from imoe.data.vision import LabelledMedia, Media
-from imoe.data.vision.labelled import LabelledFiles
+from imoe.data.vision.files import LabelledFiles
 from imoe.data.vision.pipeline import Mean, Std
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS

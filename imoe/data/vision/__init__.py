@@ -3,7 +3,8 @@
 from imoe.data.vision import augment, transforms  # noqa: F401 (they register the transforms)
 from imoe.data.vision.class_names import read_class_names
 from imoe.data.vision.images import FashionMNIST, LabelledImages
-from imoe.data.vision.media import LabelledMedia, Media, Unreadable
+from imoe.data.vision.labelled import LabelledMedia
+from imoe.data.vision.media import Media, Unreadable
 from imoe.data.vision.stripes import Stripes
 
 __all__ = [

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from imoe import storage
-from imoe.data.lines import read_lines
+from imoe.data.files.lines import read_lines
 from imoe.data.text import Tokenizer, load_tokenizer
 from imoe.errors import UserError
 from imoe.pickles import read_pickle

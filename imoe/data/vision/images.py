@@ -15,8 +15,9 @@ from torch import Tensor
 from imoe import storage
 from imoe.arguments import NonNegativeInt
 from imoe.data.fraction import Share
-from imoe.data.vision.labelled import LabelledFiles
-from imoe.data.vision.media import LabelledMedia, Media, MixupSection, Unreadable
+from imoe.data.vision.files import LabelledFiles
+from imoe.data.vision.labelled import LabelledMedia, MixupSection
+from imoe.data.vision.media import Media, Unreadable
 from imoe.data.vision.opencv import import_mmcv
 from imoe.data.vision.pipeline import Mean, Std, Transforms
 from imoe.errors import ConfigError

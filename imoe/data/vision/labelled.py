@@ -1,147 +1,116 @@
-"""Labelled files of any media: a folder per class, a ``path label`` list or a CSV."""
+"""What data sets of labelled images and videos share: their classes, and mixing."""
 
-import os
-from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Annotated, Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from imoe import storage
-from imoe.data.classes import number_classes
-from imoe.data.digests import fingerprint_of
-from imoe.data.strings import Strings
-from imoe.data.vision.lists import Entry, read_list
-from imoe.errors import UserError
+from imoe.arguments import NonNegativeInt, arguments_of, construct, under_key
+from imoe.data.classes import plain_name
+from imoe.data.fraction import Share, choose_fraction
+from imoe.data.vision.class_names import read_class_names
+from imoe.data.vision.files import LabelledFiles, read_labelled
+from imoe.data.vision.media import Media
+from imoe.data.vision.mixing import Mixup
+from imoe.errors import ConfigError
+
+NamesSection = Annotated[Mapping, arguments_of(read_class_names)]
+MixupSection = Annotated[Mapping, arguments_of(Mixup)]
 
 
-class LabelledFiles:
-    """Paths and labels in three arrays, so that forked workers share them however many there are.
+class LabelledMedia(Media):
+    """A data set of files that gives ``dict(pixels=..., labels=...)``.
+
+    A subclass sets ``extensions``, and writes ``prepare`` and ``_blank``. In evaluation, an unreadable file
+    gets the label -1. ``Media`` describes the remaining arguments.
 
     Args:
-        entries: ``(path, label, line)``. A label is a class name or number, as text. The line, if not 0,
-            serves in messages.
-        root: The folder that relative paths start from.
-        class_names: The classes in order. By default they are the names found, sorted, or the numbers.
-        source: The file or folder that the entries come from, for messages.
-        labelled: Whether there are labels.
+        files: A folder with a sub-folder per class, a ``path label`` list or a CSV; a path or a URL. With
+            None there are no samples, and only ``prepare`` is of use.
+        root: Where the paths of a list start. By default, the list's own folder.
+        class_names: The classes in order, as a list, a file or the arguments of ``read_class_names``. By
+            default, the names found, sorted.
+        labelled: With False, the files need no labels. In their place a sample has ``readable``, and a
+            ``seed`` for whatever the model draws for it, such as a mask.
+        mixup: The arguments of ``Mixup``. A batch's labels are then shares, ``[batch, classes]``.
+        fraction: The share of each class to keep.
+        fraction_seed: Decides which samples those are. The run's seed does not.
 
     Attributes:
-        labels: The class of each file, or None.
-        class_names: The name of each class, where underscores in a name that was found have become spaces.
-        fingerprint: Changes with the paths and labels, but not when the root moves.
+        class_names: The name of each class.
     """
 
     def __init__(
         self,
-        entries: Iterable[Entry],
-        root: str | os.PathLike = '',
-        class_names: Sequence[str] | None = None,
-        source: str | os.PathLike = '',
+        files: str | Path | None,
+        *,
+        root: str | Path | None = None,
+        class_names: Sequence[str] | str | Path | NamesSection | None = None,
         labelled: bool = True,
+        mixup: MixupSection | None = None,
+        fraction: Share = 1,
+        fraction_seed: NonNegativeInt = 0,
+        training: bool = False,
+        **options: Any,
     ) -> None:
-        self.root = storage.absolute(root)
-        self._paths = Strings()
-        codes, found, lines = array('i'), dict[str, int](), dict[str, int]()
-        for path, label, line in entries:
-            self._paths.append(path)
-            if label not in found:
-                found[label], lines[label] = len(found), line
-            codes.append(found[label])
+        for key, value in (('class_names', class_names), ('mixup', mixup)):
+            if value is not None and not labelled:
+                raise ConfigError(key, 'has no effect with labelled=False. Set it to None.')
+        if mixup is not None and not training:
+            raise ConfigError('mixup', 'is for training data only. Set it to None.')
+        super().__init__(training=training, **options)
+        self._mixup = None if mixup is None else construct(Mixup, mixup, 'mixup')
+        self.files = LabelledFiles((), labelled=False)
+        if files is not None:
+            with under_key('class_names'):
+                names = _names_of(class_names)
+            with under_key('files'):
+                self.files = self._find_files(files, root, names, labelled)
+        self.class_names = self.files.class_names
+        kept = choose_fraction(len(self.files), fraction, fraction_seed, self.files.labels)
+        self._set_samples(len(self.files), self.files.fingerprint, kept)
 
-        self.labels: np.ndarray | None = None
-        self.class_names: list[str] = []
-        if labelled:
-            places = {label: (source, line) for label, line in lines.items()}
-            self.class_names, classes = number_classes(places, class_names)
-            self.labels = np.array(classes, '<i4')[np.asarray(codes)]
-        self.fingerprint = fingerprint_of(self._paths.data, self.labels)
+    def _find_files(
+        self, files: str | Path, root: str | Path | None, class_names: Sequence[str] | None, labelled: bool
+    ) -> LabelledFiles:
+        return read_labelled(files, self.extensions, root, class_names, labelled)
 
-    def __len__(self) -> int:
-        return len(self._paths)
+    def _read(self, index: int) -> Tensor:
+        return self._prepare_any(self.files.path(index))
 
-    def path(self, index: int) -> str:
-        return storage.join(self.root, self._paths.file_name(index))
+    def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
+        if self.files.labels is None:
+            return dict(pixels=pixels, seed=int(torch.randint(2**32, (), device='cpu')), readable=readable)
+        return dict(pixels=pixels, labels=int(self.files.labels[self._file_of(index)]) if readable else -1)
 
+    def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        """Stack samples into a batch, and mix it."""
+        batch = super().collate(samples)
+        if self._mixup:
+            mixed = self._mixup(batch['pixels'], batch['labels'], len(self.class_names))
+            batch['pixels'], batch['labels'] = mixed
+        return batch
 
-def read_labelled(
-    files: str | os.PathLike,
-    extensions: Collection[str],
-    root: str | os.PathLike | None = None,
-    class_names: Sequence[str] | None = None,
-    labelled: bool = True,
-) -> LabelledFiles:
-    """Read a folder with a sub-folder per class, a ``path label`` list or a CSV.
-
-    Args:
-        extensions: Those of the media, in lower case with the dot. A folder's other files are left out.
-        root: Where the paths of a list start. By default, the list's own folder.
-        class_names: The classes in order, if the files are not to decide it.
-        labelled: Without labels, a folder may have any layout and a list needs only paths.
-    """
-    source = storage.expand(files)
-    if storage.is_folder(source):
-        if root is not None:
-            raise UserError(f'{source} is a folder, so root has no effect. Set root to None.')
-        found = LabelledFiles(_scan(source, extensions, labelled), source, class_names, source, labelled)
-        if not len(found):
-            raise UserError(f'{source} holds no file that ends in {", ".join(sorted(extensions))}.')
-        return found
-
-    if not (os.path.exists(source) or storage.is_file(source)):
-        raise UserError(f'There is no folder or file {source}.')
-    if Path(source).suffix.lower() in extensions:
-        raise UserError(f'{source} is a single sample, expected a folder, a list or a CSV.')
-    start = storage.parent(source) if root is None else storage.expand(root)
-    found = LabelledFiles(
-        read_list(source, start, extensions, labelled), start, class_names, source, labelled
-    )
-    # A few missing files are damage. If all of a sample are missing, the paths start elsewhere.
-    if not any(storage.is_file(found.path(i)) for i in range(0, len(found), len(found) // 50 + 1)):
-        raise UserError(
-            f'{source} lists files that do not exist, such as {found.path(0)}. '
-            'Set root to the folder that its paths start from.'
-        )
-    return found
+    def check_classes(self, names: Sequence[str] | None, count: int | None) -> None:
+        """Refuse labels that mean other classes than a model's, as when one class has no folder."""
+        own, count = self.class_names, len(names) if names else count
+        if not (own and count):
+            return
+        numbered = own == [str(index) for index in range(len(own))]
+        ours, theirs = [plain_name(name) for name in own], [plain_name(name) for name in names or ()]
+        advice = "Set it to the model's classes, in order."
+        for index, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+            if one != other and one in theirs and not numbered:
+                problem = f'{own[index]!r} is class {index} here, but {theirs.index(one)} in the model.'
+                raise ConfigError('class_names', f'{problem} {advice}')
+        aligned = (numbered or ours == theirs[: len(ours)]) and not self._mixup
+        if len(own) > count or (len(own) < count and not aligned):
+            raise ConfigError('class_names', f'the data has {len(own)} classes, the model {count}. {advice}')
 
 
-def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
-    endings = tuple(extensions)
-    for path in _list(folder, endings) if storage.is_url(folder) else _walk(folder, '', endings, frozenset()):
-        label, nested, _ = path.partition('/')
-        if labelled and not nested:
-            raise UserError(
-                f'{folder}/{path} lies in no class folder. Move it into one, or set labelled=False if the '
-                'files have no classes.'
-            )
-        yield path, label if labelled else '', 0
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith('.') or name in ('__MACOSX', '@eaDir')
-
-
-def _list(url: str, extensions: tuple[str, ...]) -> Iterator[str]:
-    """What ``_walk`` would find in a local copy."""
-    for path in storage.below(url):
-        if path.lower().endswith(extensions) and not any(map(_is_hidden, path.split('/'))):
-            yield path
-
-
-def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozenset[str]) -> Iterator[str]:
-    """Relative paths in an order that no file system changes. Links are followed, but not in circles."""
-    real = os.path.realpath(folder)
-    if real in parents:
-        return
-    try:
-        with os.scandir(folder) as listing:
-            entries = sorted((entry.name, entry.is_dir()) for entry in listing)
-    except OSError as error:
-        raise UserError(f'Cannot read {error.filename or folder}: {error.strerror}.') from None
-    for name, is_folder in entries:
-        if _is_hidden(name):
-            continue
-        if is_folder:
-            yield from _walk(f'{folder}/{name}', f'{prefix}{name}/', extensions, parents | {real})
-        elif name.lower().endswith(extensions):
-            yield prefix + name
+def _names_of(given: Sequence[str] | str | Path | Mapping | None) -> Sequence[str] | None:
+    if isinstance(given, Mapping):
+        return read_class_names(**given)
+    return read_class_names(given) if isinstance(given, str | Path) else given

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from imoe import storage
-from imoe.data.lines import BLANK, DELIMITERS, iterate_lines
+from imoe.data.files.lines import BLANK, DELIMITERS, iterate_lines
 from imoe.errors import UserError
 
 logger = logging.getLogger('imoe')

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from imoe.arguments import NonNegativeInt
 from imoe.data.fraction import Share
+from imoe.data.vision.files import LabelledFiles
 from imoe.data.vision.images import LabelledImages, read_image
-from imoe.data.vision.labelled import LabelledFiles
-from imoe.data.vision.media import MixupSection
+from imoe.data.vision.labelled import MixupSection
 from imoe.data.vision.opencv import import_mmcv
 from imoe.data.vision.pipeline import Transforms
 from imoe.registry import DATASETS

@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imoe.data.text import PackedText, readers
+from imoe.data.text import PackedText, pieces
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS
 
@@ -38,7 +38,7 @@ def test_rows_match_a_plain_loop(write, shards, seq_len):
 
 @pytest.mark.parametrize('append_eos', [False, True])
 def test_long_documents_get_the_tokens_of_the_whole_text(write, bpe_file, monkeypatch, append_eos):
-    monkeypatch.setattr(readers, 'PIECE_LENGTH', 1000)
+    monkeypatch.setattr(pieces, 'PIECE_LENGTH', 1000)
     documents = ['short', Path(json.decoder.__file__).read_text(), '猫 two']
     backend = tokenizers.Tokenizer.from_file(str(bpe_file))
     expected = [backend.encode(text, add_special_tokens=False).ids + [1] * append_eos for text in documents]

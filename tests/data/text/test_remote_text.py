@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from imoe.data import LabelledSentences, LabelledText, PackedText, Passages, TextBlocks, load_tokenizer
-from imoe.data.text.sources import find_files
+from imoe.data.files.sources import find_files
 from imoe.errors import UserError
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from imoe.data.text.sources import find_files
+from imoe.data.files.sources import find_files
 from imoe.errors import UserError
 
 

@@ -76,3 +76,8 @@ def test_mistakes(write, tmp_path, monkeypatch):
     ]:
         with pytest.raises(UserError, match=problem):
             load_tokenizer(name)
+
+
+def test_the_home_of_an_unknown_user_is_a_missing_file():
+    with pytest.raises(UserError, match='There is no such file'):
+        load_tokenizer('~nobody-of-that-name/tokenizer.json')

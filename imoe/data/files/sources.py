@@ -6,13 +6,16 @@ import logging
 import os
 import re
 import sysconfig
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from imoe import storage
-from imoe.data.text import hub_datasets
-from imoe.data.text.readers import JSON_SUFFIXES, suffix_of
+from imoe.data.files import hub_datasets
+from imoe.data.files.json_lines import (
+    JSON_SUFFIXES,
+    suffix_of,
+)
 from imoe.errors import UserError, suggest
 
 logger = logging.getLogger('imoe')
@@ -44,6 +47,19 @@ def list_files(files: Files) -> list[Source]:
 def name_of(source: Source) -> Path:
     """A path that ends in the file's name, which tells its format."""
     return source if isinstance(source, Path) else Path(source.url)
+
+
+def check_listed(source: storage.Location, numbers: range, path_of: Callable[[int], str], root: str) -> None:
+    """Try some of the files that ``source`` lists. A few missing are damage; all missing, a wrong root.
+
+    Args:
+        root: Ends the advice "Set root to the folder that".
+    """
+    if not any(storage.is_file(path_of(number)) for number in numbers[:: len(numbers) // 50 + 1]):
+        raise UserError(
+            f'{source} lists files that do not exist, such as {path_of(numbers[0])}. '
+            f'Set root to the folder that {root}.'
+        )
 
 
 def _expand(entry: str) -> Sequence[Source]:

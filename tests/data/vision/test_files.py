@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imoe.data.vision.labelled import LabelledFiles, read_labelled
+from imoe.data.vision.files import LabelledFiles, read_labelled
 from imoe.errors import UserError
 
 EXTENSIONS = ('.jpg', '.png')

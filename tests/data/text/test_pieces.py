@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imoe.data.text import readers
+from imoe.data.text.pieces import read_pieces
 from imoe.errors import UserError
 
 SAVED_AS = {
@@ -24,7 +24,7 @@ SAVED_AS = {
 
 
 def pieces(path):
-    return [(piece.text, piece.ends_document) for piece in readers.read_pieces(path, 'text')]
+    return [(piece.text, piece.ends_document) for piece in read_pieces(path, 'text')]
 
 
 @pytest.mark.parametrize('form', SAVED_AS)
@@ -39,7 +39,7 @@ def test_how_a_file_was_saved_changes_nothing(write, form):
 @given(text=st.text('aé  \t\n\n\r', max_size=60), length=st.integers(1, 12))
 def test_pieces_are_the_lines_that_are_not_blank(write, text, length):
     clean = ''.join(f'{line}\n' for line in re.split('\r\n|\r|\n', text) if line.strip())
-    with mock.patch.object(readers, 'PIECE_LENGTH', length):
+    with mock.patch('imoe.data.text.pieces.PIECE_LENGTH', length):
         found = pieces(write('a.txt', text))
         assert found == pieces(write('clean.txt', clean))
     assert ''.join(piece for piece, _ in found) == clean

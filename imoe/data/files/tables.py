@@ -9,9 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from imoe.arguments import NonNegativeInt
 from imoe.data.classes import plain_name
-from imoe.data.lines import BLANK, DELIMITERS, read_lines
-from imoe.data.text.readers import check_characters, is_json_lines, parse_object, suffix_of
+from imoe.data.files.json_lines import (
+    check_characters,
+    is_json_lines,
+    read_objects,
+    suffix_of,
+)
+from imoe.data.files.lines import BLANK, DELIMITERS, read_lines
 from imoe.errors import UserError, suggest
 
 _TOP = 30  # The rows that decide the delimiter, and among which the header stands.
@@ -20,6 +26,7 @@ _CELL = r'(?:"(?:[^"\t]|"")*"|"(?:[^"\n]|"")*"|[^"\t\n]*)'
 _QUOTED_ROW = re.compile(f'(?:{_CELL}\t)*{_CELL}\n')
 _SPACE_AFTER_CELL = re.compile(r'([^"](?:"")*)" +$')
 
+Column = str | NonNegativeInt
 _Record = tuple[int, list[str]]
 
 
@@ -43,7 +50,11 @@ def read_table(
     """
     lines = [line.lstrip('\ufeff') for line in read_lines(path)]
     if is_json_lines(path):
-        yield from _json_rows(path, lines, columns)
+
+        def row(record: dict, number: int) -> Row:
+            return Row([_json_cell(record, column) for column in columns], path, number)
+
+        yield from read_objects(path, lines, str(columns[0]), row)
         return
     is_list = len(columns) == 1 and suffix_of(path) != '.csv'  # Bare sentences, whose commas are text.
     records = _records(path, lines, '\t' if is_list else _delimiter(path, lines))
@@ -65,18 +76,6 @@ def read_table(
             )
         if not has_header or cells != titles:  # Files that were joined repeat the header.
             yield Row([cells[place] for place in places], path, number)
-
-
-def _json_rows(path: Path, lines: Iterable[str], columns: Sequence[str | int]) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = parse_object(line.strip(), str(columns[0]))
-            cells = [_json_cell(record, column) for column in columns]
-        except UserError as error:
-            raise UserError(f'{path}, line {number}: {error}') from None
-        yield Row(cells, path, number)
 
 
 def _json_cell(record: dict, column: str | int) -> str:

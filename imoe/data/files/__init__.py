@@ -1,0 +1,1 @@
+"""What all data sets share: finding the files of a config, and reading lines, JSON and tables."""

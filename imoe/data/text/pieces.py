@@ -1,0 +1,106 @@
+"""Read the documents of one file, in pieces of bounded size.
+
+A file of plain text is one document; JSON lines hold one to a line. How a file was saved (compression,
+byte-order mark, line ends, blank lines) has no effect on the pieces.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from imoe.data.files.json_lines import check_characters, is_json_lines, read_objects
+from imoe.data.files.lines import check_text, checked_lines, open_text
+from imoe.errors import UserError, suggest
+
+# A tokenizer needs some hundred bytes per character while it works, so it never gets more than this.
+PIECE_LENGTH = 1 << 16
+
+_BLANK_LINES = re.compile(r'\n\s*\n')
+_LAST_WORD_GAP = re.compile(r'.*\w(?= \w)', re.DOTALL)
+
+
+class Piece(NamedTuple):
+    """Part of a document, and how many bytes of the file have been read so far."""
+
+    text: str
+    ends_document: bool
+    position: int
+
+
+def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Piece]:
+    """The text of ``path``. Empty documents are left out; a bad line raises ``UserError``.
+
+    Args:
+        by_line: Give each line, stripped, as if it were a document, and an empty one after each paragraph.
+    """
+    with open_text(path) as (file, stream):
+        documents: Iterable[Iterable[str]]
+        if is_json_lines(path):
+            lines = checked_lines(stream, path)
+            texts = read_objects(path, lines, text_key, lambda record, _: _text_of(record, text_key))
+            documents = (text.split('\n') if by_line else [text] for text in texts)
+        else:
+            documents = [checked_lines(stream, path) if by_line else _plain_blocks(stream, path)]
+        for parts in documents:
+            for text, is_last in _cut_lines(parts) if by_line else _cut(parts):
+                yield Piece(text, is_last, file.tell())
+
+
+def _plain_blocks(stream: TextIO, path: Path) -> Iterator[str]:
+    """The lines that are not blank, each with its line end. Read by the block: a line may be huge."""
+    line, started = 1, False
+    # White space waits here until it is known whether its line is blank. The made-up line end
+    # lets blank lines at the top match like any others.
+    pending = '\n'
+    while block := stream.read(PIECE_LENGTH):
+        check_text(block, path, line)
+        line += block.count('\n')
+        # Files that were joined together have byte-order marks further down too.
+        text = _BLANK_LINES.sub('\n', (pending + block).replace('\n\ufeff', '\n'))
+        body = text.rstrip()
+        pending = text[len(body) :]
+        if body:
+            yield body if started else body[1:]
+            started = True
+    if started:
+        yield pending.partition('\n')[0] + '\n'
+
+
+def _text_of(record: dict[str, Any], text_key: str) -> str:
+    if text_key not in record:
+        raise UserError(f'no field {text_key!r}; text_key selects another. {suggest(text_key, record)}')
+    text = record[text_key]
+    if not isinstance(text, str):
+        raise UserError(f'field {text_key!r} holds {json.dumps(text):.40}, expected a string.')
+    return check_characters(text, text_key)
+
+
+def _cut_lines(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    for filled, paragraph in itertools.groupby(map(str.strip, lines), bool):
+        if filled:
+            for line in paragraph:
+                yield from _cut([line])
+            yield '', True
+
+
+def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Cut one document into pieces, and flag the last.
+
+    Cuts fall just before the space between two words, where the usual tokenizers split anyway. They depend on
+    the text alone, not on the blocks that it came in.
+    """
+    text = ''
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > PIECE_LENGTH:
+            limit = start + PIECE_LENGTH
+            gap = _LAST_WORD_GAP.match(text, start, limit)
+            stop = gap.end() if gap else text.rfind('\n', start, limit) + 1 or limit
+            yield text[start:stop], False
+            start = stop
+        text = text[start:]
+    if text:
+        yield text, True

@@ -1,0 +1,143 @@
+"""Labelled files of any media: a folder per class, a ``path label`` list or a CSV."""
+
+import os
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from imoe import storage
+from imoe.data.classes import number_classes
+from imoe.data.digests import fingerprint_of
+from imoe.data.files.sources import check_listed
+from imoe.data.strings import Strings
+from imoe.data.vision.lists import Entry, read_list
+from imoe.errors import UserError
+
+
+class LabelledFiles:
+    """Paths and labels in three arrays, so that forked workers share them however many there are.
+
+    Args:
+        entries: ``(path, label, line)``. A label is a class name or number, as text. The line, if not 0,
+            serves in messages.
+        root: The folder that relative paths start from.
+        class_names: The classes in order. By default they are the names found, sorted, or the numbers.
+        source: The file or folder that the entries come from, for messages.
+        labelled: Whether there are labels.
+
+    Attributes:
+        labels: The class of each file, or None.
+        class_names: The name of each class, where underscores in a name that was found have become spaces.
+        fingerprint: Changes with the paths and labels, but not when the root moves.
+    """
+
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        root: str | os.PathLike = '',
+        class_names: Sequence[str] | None = None,
+        source: str | os.PathLike = '',
+        labelled: bool = True,
+    ) -> None:
+        self.root = storage.absolute(root)
+        self._paths = Strings()
+        codes, found, lines = array('i'), dict[str, int](), dict[str, int]()
+        for path, label, line in entries:
+            self._paths.append(path)
+            if label not in found:
+                found[label], lines[label] = len(found), line
+            codes.append(found[label])
+
+        self.labels: np.ndarray | None = None
+        self.class_names: list[str] = []
+        if labelled:
+            places = {label: (source, line) for label, line in lines.items()}
+            self.class_names, classes = number_classes(places, class_names)
+            self.labels = np.array(classes, '<i4')[np.asarray(codes)]
+        self.fingerprint = fingerprint_of(self._paths.data, self.labels)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def path(self, index: int) -> str:
+        return storage.join(self.root, self._paths.file_name(index))
+
+
+def read_labelled(
+    files: str | os.PathLike,
+    extensions: Collection[str],
+    root: str | os.PathLike | None = None,
+    class_names: Sequence[str] | None = None,
+    labelled: bool = True,
+) -> LabelledFiles:
+    """Read a folder with a sub-folder per class, a ``path label`` list or a CSV.
+
+    Args:
+        extensions: Those of the media, in lower case with the dot. A folder's other files are left out.
+        root: Where the paths of a list start. By default, the list's own folder.
+        class_names: The classes in order, if the files are not to decide it.
+        labelled: Without labels, a folder may have any layout and a list needs only paths.
+    """
+    source = storage.expand(files)
+    if storage.is_folder(source):
+        if root is not None:
+            raise UserError(f'{source} is a folder, so root has no effect. Set root to None.')
+        found = LabelledFiles(_scan(source, extensions, labelled), source, class_names, source, labelled)
+        if not len(found):
+            raise UserError(f'{source} holds no file that ends in {", ".join(sorted(extensions))}.')
+        return found
+
+    if not (os.path.exists(source) or storage.is_file(source)):
+        raise UserError(f'There is no folder or file {source}.')
+    if Path(source).suffix.lower() in extensions:
+        raise UserError(f'{source} is a single sample, expected a folder, a list or a CSV.')
+    start = storage.parent(source) if root is None else storage.expand(root)
+    found = LabelledFiles(
+        read_list(source, start, extensions, labelled), start, class_names, source, labelled
+    )
+    check_listed(source, range(len(found)), found.path, 'its paths start from')
+    return found
+
+
+def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
+    endings = tuple(extensions)
+    for path in _list(folder, endings) if storage.is_url(folder) else _walk(folder, '', endings, frozenset()):
+        label, nested, _ = path.partition('/')
+        if labelled and not nested:
+            raise UserError(
+                f'{folder}/{path} lies in no class folder. Move it into one, or set labelled=False if the '
+                'files have no classes.'
+            )
+        yield path, label if labelled else '', 0
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith('.') or name in ('__MACOSX', '@eaDir')
+
+
+def _list(url: str, extensions: tuple[str, ...]) -> Iterator[str]:
+    """What ``_walk`` would find in a local copy."""
+    for path in storage.below(url):
+        if path.lower().endswith(extensions) and not any(map(_is_hidden, path.split('/'))):
+            yield path
+
+
+def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozenset[str]) -> Iterator[str]:
+    """Relative paths in an order that no file system changes. Links are followed, but not in circles."""
+    real = os.path.realpath(folder)
+    if real in parents:
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+    except OSError as error:
+        raise UserError(f'Cannot read {error.filename or folder}: {error.strerror}.') from None
+    for name, is_folder in entries:
+        if _is_hidden(name):
+            continue
+        if is_folder:
+            yield from _walk(f'{folder}/{name}', f'{prefix}{name}/', extensions, parents | {real})
+        elif name.lower().endswith(extensions):
+            yield prefix + name
