@@ -2,12 +2,12 @@
 
 import ast
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from imoe.arguments import join_keys
 from imoe.compat.reader import Document, read_yaml
+from imoe.compat.tree import merged
 from imoe.errors import UserError
 
 _MOST_FILES = 64
@@ -55,21 +55,6 @@ def with_bases(path: Path, key: str) -> Document:
 
     add(path, ())
     return composer.document
-
-
-def merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    return old | {name: merged(old.get(name), value) for name, value in new.items()}
-
-
-def map_leaves(value: Any, change: Callable[[str, Any], Any], key: str = '') -> Any:
-    """A copy of ``value`` with ``change(dotted key, leaf)`` in place of each leaf."""
-    if isinstance(value, dict):
-        return {name: map_leaves(item, change, join_keys(key, name)) for name, item in value.items()}
-    if isinstance(value, list):
-        return [map_leaves(item, change, join_keys(key, str(n))) for n, item in enumerate(value)]
-    return change(key, value)
 
 
 def python_literal(value: Any) -> Any:

@@ -17,6 +17,7 @@ from imoe.compat.arithmetic import bounded
 from imoe.compat.context import Context
 from imoe.compat.report import Mention
 from imoe.compat.table import Unresolved
+from imoe.compat.tree import entries
 from imoe.errors import ConfigError, suggest
 
 _MOST_CHARACTERS = 200_000  # Of all that is substituted.
@@ -97,9 +98,8 @@ class _Resolver:
         for depth, name in enumerate(target):
             if isinstance(found, str):  # The path leads through another interpolation.
                 found = _known(self.value(found, target[:depth]))
-            items = {str(n): item for n, item in enumerate(found)} if isinstance(found, list) else found
-            if not isinstance(items, dict) or name not in items:
-                hint = suggest(name, items) if isinstance(items, dict) else ''
+            if name not in (items := entries(found)):
+                hint = suggest(name, items) if isinstance(found, dict | list) else ''
                 raise _Unknown(f'the file has no key {".".join(target)}. {hint}'.strip())
             found = items[name]
         self.mentions.append(Mention('.'.join(target), by='.'.join(at)))

@@ -5,13 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from imoe.compat.bases import merged
 from imoe.compat.reader import Document, parse_yaml
 from imoe.compat.table import Keys, Table
+from imoe.compat.tree import ABSENT, find, merged, within
 from imoe.config.settings import KEYS
 from imoe.errors import ConfigError, UserError
-
-_ABSENT: Any = object()
 
 
 def parse_sets(sets: Sequence[str]) -> dict[str, Any]:
@@ -33,26 +31,17 @@ def parse_sets(sets: Sequence[str]) -> dict[str, Any]:
 def apply_set(document: Document, key: str, value: Any, table: Table) -> Any:
     """Set a key, and return what it held. As when the file is edited, the aliases of its anchor follow."""
     adding, key = key.startswith('+'), key.lstrip('+')
-    old = _find(document.values, key)
-    if old is _ABSENT and not adding and (hint := Keys(document.values, table).misspelt(key)):
+    old = find(document.values, key)
+    if old is ABSENT and not adding and (hint := Keys(document.values, table).misspelt(key)):
         if (top := key.partition('.')[0]) in KEYS and Keys(document.values, table).misspelt(top):
             hint = "It is one of imoe's own, which --cfg-options takes."
         raise ConfigError(key, f'unknown key in --set. {hint}')
-    copies = {
-        alias + key[len(anchor) :] for anchor, alias in document.aliases if f'{key}.'.startswith(f'{anchor}.')
-    }
+    copies = {alias + key[len(anchor) :] for anchor, alias in document.aliases if within(key, anchor)}
     _put(document.values, key, value)
     for target in sorted(copies):
-        if _find(document.values, target) == old:  # Otherwise the copy has been given a value of its own.
+        if find(document.values, target) == old:  # Otherwise the copy has been given a value of its own.
             _put(document.values, target, copy.deepcopy(value))
-    return None if old is _ABSENT else old
-
-
-def _find(value: Any, key: str) -> Any:
-    for name in key.split('.'):
-        items = {str(n): item for n, item in enumerate(value)} if isinstance(value, list) else value
-        value = items.get(name, _ABSENT) if isinstance(items, dict) else _ABSENT
-    return value
+    return None if old is ABSENT else old
 
 
 def _put(section: Any, key: str, value: Any) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from imoe.compat.tree import overlap
 from imoe.logs import logger
 
 Status = Literal['mapped', 'without effect', 'unsupported', 'unknown']
@@ -41,6 +42,7 @@ class Report:
         warnings: What is probably a mistake, and is translated as written.
         differences: Faults of the original that are not reproduced, and other departures from it.
         settled_by: For an assumption, the native keys of which any one makes it needless.
+        warmups: Those warnings that the solver gives too, when a run starts.
     """
 
     entries: list[Entry] = field(default_factory=list)
@@ -48,12 +50,22 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
     settled_by: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    warmups: set[str] = field(default_factory=set)
 
     def assume(self, sentence: str, unless: tuple[str, ...] = ()) -> None:
         """Note an assumption, which lapses if one of the native keys ``unless`` is overridden."""
         if sentence not in self.assumptions:
             self.assumptions.append(sentence)
         self.settled_by[sentence] = unless
+
+    def check_warmup(self, key: str, warmup: float, length: int, unit: str = 'updates') -> None:
+        if warmup > length:
+            sentence = (
+                f'{key}: the warm-up of {warmup:,} {unit} outlasts the run of {length:,}, '
+                'so the rate never reaches its peak.'
+            )
+            self.warnings.append(sentence)
+            self.warmups.add(sentence)
 
     def settle(self, overridden: Collection[str]) -> None:
         """Drop the assumptions that these native keys make needless."""
@@ -81,7 +93,8 @@ class Report:
     def warn(self) -> None:
         """Log what should be known before a run starts."""
         for line in dict.fromkeys([*self.warnings, *self.assumptions]):
-            logger.warning(line)
+            if line not in self.warmups:
+                logger.warning(line)
 
     def __str__(self) -> str:
         """A line for every key, then the notes."""
@@ -91,11 +104,6 @@ class Report:
             **{heading: [f'- {line}' for line in lines] for heading, lines in self.notes().items()},
         }
         return '\n\n'.join('\n  '.join([f'{title}:', *lines]) for title, lines in sections.items() if lines)
-
-
-def overlap(first: str, second: str) -> bool:
-    """Whether one of two dotted keys is the other, or lies in it."""
-    return f'{first}.'.startswith(f'{second}.') or f'{second}.'.startswith(f'{first}.')
 
 
 def _line(entry: Entry, remark: str) -> str:

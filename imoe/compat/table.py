@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from imoe.arguments import check_value
 from imoe.compat.report import Entry, Report, Status
+from imoe.compat.tree import ABSENT, entries, find, within
 from imoe.errors import ConfigError, suggest
 
 REQUIRED: Any = object()
@@ -19,7 +20,7 @@ REQUIRED: Any = object()
 
 @dataclass(frozen=True)
 class Rule:
-    """Made by ``mapped``, ``only``, ``no_effect`` and ``unsupported``."""
+    """Made by ``mapped``, ``only`` and ``no_effect``."""
 
     status: Status
     detail: str
@@ -64,10 +65,6 @@ def no_effect(because: str) -> Rule:
     return Rule('without effect', because)
 
 
-def unsupported(because: str) -> Rule:
-    return Rule('unsupported', because)
-
-
 def under(section: str, rules: Table | None = None, /, **more: Rule) -> dict[str, Rule]:
     """Rules for the keys of a section, given by their names in it."""
     return {f'{section}.{name}': rule for name, rule in {**(rules or {}), **more}.items()}
@@ -108,13 +105,13 @@ class Keys:
 
     def __contains__(self, key: str) -> bool:
         """Whether the file gives it."""
-        return self._find(key) is not REQUIRED
+        return find(self._document, key) is not ABSENT
 
     def peek(self, key: str) -> Any:
         """The value, without counting the key as mapped."""
-        rule, value = self._rule(key), self._find(key)
+        rule, value = self._rule(key), find(self._document, key)
         assert rule is not None, f'{key} is not in the table'
-        if value is REQUIRED:
+        if value is ABSENT:
             if rule.default is REQUIRED:
                 raise ConfigError(key, 'is required.')
             return copy.deepcopy(rule.default)
@@ -124,12 +121,12 @@ class Keys:
 
     def children(self, key: str) -> list[str]:
         """The keys of the items of a list, or of the entries of a section. None if it is absent."""
-        value = self._find(key)
+        value = find(self._document, key)
         if isinstance(value, Unresolved):
             raise ConfigError(key, value.problem)
-        if value is not REQUIRED and value is not None and not isinstance(value, list | Mapping):
+        if value is not ABSENT and value is not None and not isinstance(value, list | Mapping):
             raise ConfigError(key, f'found {value!r:.80}, expected a list or a section.')
-        return [f'{key}.{name}' for name, _ in _items(value)]
+        return [f'{key}.{name}' for name in entries(value)]
 
     def ignore(self, key: str, because: str) -> None:
         """In this file, the key or section has no effect, whatever the table says."""
@@ -140,8 +137,8 @@ class Keys:
         self._idle[key] = because
 
     def refuse(self, key: str, because: str) -> NoReturn:
-        value = self._find(key)
-        found = 'its default' if value is REQUIRED else f'{value!r:.80}'
+        value = find(self._document, key)
+        found = 'its default' if value is ABSENT else f'{value!r:.80}'
         raise ConfigError(key, f'{found} is not supported: {because}.')
 
     def never_matters(self, key: str) -> bool:
@@ -156,8 +153,8 @@ class Keys:
         parts = key.split('.')
         for depth, name in enumerate(parts):
             parent = '.'.join(parts[:depth])
-            section = self._find(parent) if parent else self._document
-            known = self._names_under(parent) | {name for name, _ in _items(section)}
+            section = find(self._document, parent) if parent else self._document
+            known = self._names_under(parent) | set(entries(section))
             if not (isinstance(section, list) or known & {name, '*'}):
                 adding = f' To add it all the same, write +{key}.' if self.never_matters(key) else ''
                 return suggest(name, known) + adding
@@ -173,10 +170,10 @@ class Keys:
         return self.report
 
     def _entries(self, section: Any, prefix: str) -> Iterator[Entry]:
-        for name, value in _items(section):
+        for name, value in entries(section).items():
             key = f'{prefix}{name}'
             inner = self._names_under(key)
-            if '.' in name and (inner or self._rule(key)) and self._find(key) is not value:
+            if '.' in name and (inner or self._rule(key)) and find(self._document, key) is not value:
                 yield Entry(key, value, 'unknown', 'In a file, each part of a dotted key takes its own line.')
             elif inner and isinstance(value, list | Mapping):
                 yield from self._entries(value, f'{key}.')
@@ -203,7 +200,7 @@ class Keys:
         return Entry(key, value, rule.status, rule.detail)
 
     def _ignored_because(self, key: str) -> str | None:
-        return next((why for name, why in self._ignored.items() if f'{key}.'.startswith(f'{name}.')), None)
+        return next((why for name, why in self._ignored.items() if within(key, name)), None)
 
     def _rule(self, key: str) -> Rule | None:
         return next((node.rule for node in self._nodes(key) if node.rule), None)
@@ -218,22 +215,9 @@ class Keys:
             nodes = [node.inner[name] for node in nodes for name in (part, '*') if name in node.inner]
         return nodes
 
-    def _find(self, key: str) -> Any:
-        value: Any = self._document
-        for part in key.split('.'):
-            value = (value if isinstance(value, dict) else dict(_items(value))).get(part, REQUIRED)
-        return value
-
-
-def _items(value: Any) -> list[tuple[str, Any]]:
-    pairs = (
-        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else ()
-    )
-    return [(str(name), item) for name, item in pairs]
-
 
 def _refuse_unresolved(value: Any, key: str) -> None:
     if isinstance(value, Unresolved):
         raise ConfigError(key, value.problem)
-    for name, item in _items(value):
+    for name, item in entries(value).items():
         _refuse_unresolved(item, f'{key}.{name}')

@@ -8,13 +8,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from imoe.compat.bases import map_leaves, python_literal, with_bases
+from imoe.compat.bases import python_literal, with_bases
 from imoe.compat.context import Context
 from imoe.compat.groups import main_file_of, with_groups
 from imoe.compat.overrides import apply_set, parse_sets
 from imoe.compat.reader import Document, Repeated, read_yaml
-from imoe.compat.report import Entry, Mention, Report, overlap
+from imoe.compat.report import Entry, Mention, Report
 from imoe.compat.table import Keys
+from imoe.compat.tree import map_leaves, overlap
 from imoe.errors import ConfigError, UserError
 
 # Each translator's package, and the key by which its files name other files.

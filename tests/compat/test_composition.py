@@ -11,7 +11,7 @@ from imoe.compat.bases import with_bases
 from imoe.compat.context import Context
 from imoe.compat.groups import with_groups
 from imoe.compat.interpolation import resolve
-from imoe.compat.table import mapped, no_effect, only, unsupported
+from imoe.compat.table import mapped, no_effect, only
 from imoe.errors import UserError
 from tests.compat.checks import assert_every_mapped_key_matters
 
@@ -25,7 +25,7 @@ TABLE = {
     'TASKS.*.SIZE': mapped(int, 1, 'sizes'),
     'mode': only('graph', because='there is one mode'),
     'dead': no_effect('nothing reads it'),
-    'audio': unsupported('it is text only'),
+    'audio': only(None, because='it is text only'),
 }
 
 

@@ -99,11 +99,8 @@ def _adam(keys: Keys, section: str, rate: float) -> dict[str, Any]:
 def _cosine(keys: Keys, section: str) -> dict[str, Any]:
     _require(keys, section, 'cosine', 'only cosine is translated')
     given = {name: value for name in ('warmup_updates', 'min_lr') if (value := keys[f'{section}.{name}'])}
-    if (warmup := given.get('warmup_updates', 0)) > (length := keys.peek('optimization.max_update')):
-        keys.report.warnings.append(
-            f'{section}.warmup_updates: the warm-up of {warmup} updates outlasts the run of {length}, '
-            'so the rate never reaches its peak.'
-        )
+    warmup, length = given.get('warmup_updates', 0), keys.peek('optimization.max_update')
+    keys.report.check_warmup(f'{section}.warmup_updates', warmup, length)
     return dict(policy='FairseqCosine', **given)
 
 

@@ -86,11 +86,8 @@ def _policy(keys: Keys, repeat: int) -> dict[str, Any]:
         policy['warmup_ratio'] = ratio
     elif (epochs := keys['lr_schedule.warmup_epochs']) is not None:
         policy['warmup_epochs'] = epochs * repeat
-        if epochs > (total := keys.peek('runner_config.epochs')):
-            keys.report.warnings.append(
-                f'lr_schedule.warmup_epochs: the warm-up of {epochs} epochs outlasts the run of {total}, '
-                'so the rate never reaches its peak.'
-            )
+        total = keys.peek('runner_config.epochs')
+        keys.report.check_warmup('lr_schedule.warmup_epochs', epochs, total, 'epochs')
     elif steps := keys['lr_schedule.warmup_steps']:
         policy['warmup_steps'] = steps
     policy |= {name: rate for name in ('warmup_lr_init', 'lr_end') if (rate := keys[f'lr_schedule.{name}'])}

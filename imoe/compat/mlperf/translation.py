@@ -1,6 +1,7 @@
 """The run as a whole: solver, length, layout and hooks."""
 
 import posixpath
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from imoe.compat.mlperf.model import translate_model
 from imoe.compat.table import Keys
 from imoe.errors import ConfigError
 
+_MARKS = {'per_device_train_batch_size', 'global_train_batch_size', 'target_eval_loss', 'sched', 'exp_name'}
 _TOKENS_BETWEEN_EVALUATIONS = 24576 * 2048
 _DIFFERENCES = (
     'The two newest checkpoints and the best are kept, saved at evaluations. The original never saves.',
@@ -18,6 +20,12 @@ _DIFFERENCES = (
     'The data starts again when it runs out before max_steps. XLA stops there.',
     "The logged rate is the update's own, eval_samples is counted, and there is no output.txt or open port.",
 )
+
+
+def recognizes(raw: Mapping[str, Any]) -> bool:
+    defaults = raw.get('defaults')
+    groups = [entry for entry in defaults if isinstance(entry, Mapping)] if isinstance(defaults, list) else []
+    return len(_MARKS & raw.keys()) >= 2 or any('sched' in group for group in groups)
 
 
 def translate(keys: Keys, context: Context) -> dict[str, Any]:
@@ -81,13 +89,9 @@ def _schedule(keys: Keys) -> dict[str, Any]:
         config['min_lr'] = floor
     if keys['sched.max_steps'] not in (None, length):
         config['max_steps'] = keys['sched.max_steps']
-    warmup = config.get('warmup_steps') or int(
-        config.get('warmup_ratio', 0) * config.get('max_steps', length)
-    )
-    if warmup > length:
-        keys.report.warnings.append(
-            f'The warm-up of {warmup:,} updates is longer than the run of {length:,}.'
-        )
+    key = 'sched.warmup_steps' if 'warmup_steps' in config else 'sched.warmup_ratio'
+    by_ratio = int(config.get('warmup_ratio', 0) * config.get('max_steps', length))
+    keys.report.check_warmup(key, config.get('warmup_steps', by_ratio), length)
     return config
 
 

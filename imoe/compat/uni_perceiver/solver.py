@@ -20,8 +20,7 @@ _PROMPT_TABLES = ('inputs', 'targets', 'deep', 'deep_targets')
 def solver(top: Scope, model: Mapping[str, Any]) -> dict[str, Any]:
     """The top-level keys that only training reads."""
     length, warmup = top['SOLVER.MAX_ITER'], top['LR_SCHEDULER.WARMUP']
-    if warmup > length:
-        top.warn(f'LR_SCHEDULER.WARMUP is {warmup}, so the run of {length} updates ends within its warm-up.')
+    top.keys.report.check_warmup('LR_SCHEDULER.WARMUP', warmup, length)
     lamb, clip = top['SOLVER.NAME'] == 'LAMB', top['SOLVER.GRAD_CLIP']
     if lamb:  # Apex's clips once more, to norm 1.
         clip = min(clip, 1.0) if clip > 0 else 1.0

@@ -1,0 +1,46 @@
+"""Nested sections and lists, and the dotted keys that lead into them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from imoe.arguments import join_keys
+
+ABSENT: Any = object()
+
+
+def entries(value: Any) -> Mapping[str, Any]:
+    """What is in a section or a list, by name. Nothing for any other value."""
+    if isinstance(value, list):
+        return {str(number): item for number, item in enumerate(value)}
+    return value if isinstance(value, Mapping) else {}
+
+
+def find(value: Any, key: str) -> Any:
+    """What stands under a dotted key, or ``ABSENT``."""
+    for name in key.split('.'):
+        value = entries(value).get(name, ABSENT)
+    return value
+
+
+def within(key: str, section: str) -> bool:
+    """Whether ``key`` is ``section``, or lies in it."""
+    return f'{key}.'.startswith(f'{section}.')
+
+
+def overlap(first: str, second: str) -> bool:
+    return within(first, second) or within(second, first)
+
+
+def merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {name: merged(old.get(name), value) for name, value in new.items()}
+
+
+def map_leaves(value: Any, change: Callable[[str, Any], Any], key: str = '') -> Any:
+    """A copy of ``value`` with ``change(dotted key, leaf)`` in place of each leaf."""
+    if isinstance(value, dict):
+        return {name: map_leaves(item, change, join_keys(key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change, join_keys(key, str(n))) for n, item in enumerate(value)]
+    return change(key, value)
