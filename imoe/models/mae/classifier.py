@@ -149,5 +149,7 @@ class ViTClassifier(nn.Module):
         huggingface.save_classifier(self, Path(folder), max_shard_size, average_experts)
 
     def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
-        """The encoder in a Hugging Face ViTMAE folder under this model's names, or None for anything else."""
+        """A folder of ``save_pretrained`` or a ViTMAE's encoder, under this model's names. Otherwise None."""
+        if (whole := huggingface.classifier_weights(Path(path), self)) is not None:
+            return whole
         return huggingface.weights_for(Path(path), huggingface.encoder_settings(self.encoder))

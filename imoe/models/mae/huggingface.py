@@ -1,5 +1,6 @@
 """Hugging Face's ViTMAE folder, and those of the two classifiers there that compute ``ViTClassifier``."""
 
+import functools
 import logging
 import re
 from collections.abc import Mapping
@@ -43,8 +44,25 @@ _SETTINGS: dict[str, tuple[str, Any]] = {
 }
 _ACTIVATIONS = {'gelu': 'gelu', 'gelu_pytorch_tanh': 'gelu_tanh', 'gelu_new': 'gelu_tanh'}
 # Weights of another model would load with these changed, and compute something else or train nothing.
-_MUST_AGREE = ('patch_size', 'hidden_size', 'num_heads', 'decoder_num_heads', 'activation', 'qkv_bias')
+_MUST_AGREE = (
+    'patch_size',
+    'hidden_size',
+    'num_heads',
+    'decoder_num_heads',
+    'activation',
+    'qkv_bias',
+    'pool',
+    'batch_norm',
+)
 _SHOULD_AGREE = ('norm_eps', 'norm_pix_loss')
+# BEiT's switches: what transformers takes where one is absent, and what makes it a ViT that averages.
+_PLAIN_BEIT = {
+    'use_mean_pooling': (True, True),
+    'use_absolute_position_embeddings': (False, True),
+    'use_relative_position_bias': (False, False),
+    'use_shared_relative_position_bias': (False, False),
+    'layer_scale_init_value': (0.1, 0.0),
+}
 
 # Each start of a name, in imoe and on disk.
 _PREFIXES = {
@@ -99,15 +117,29 @@ def weights_for(path: Path, settings: Mapping[str, Any]) -> StoredTensors | None
     """The tensors of a ViTMAE folder that a model of these settings has a use for, under imoe's names."""
     if model_type(path) != 'vit_mae':
         return None
-    stored = _read_arguments(path)
-    for key in (*_MUST_AGREE, *_SHOULD_AGREE):
-        if key in settings and settings[key] != stored[key]:
-            problem = f'{path / CONFIG} calls for model.{key}={stored[key]!r}, but it is {settings[key]!r}.'
-            if key in _MUST_AGREE:
-                raise UserError(problem)
-            logger.warning(f'{problem} The results will differ from those of transformers.')
+    _compare(path, _read_arguments(path), settings)
     parts = ('encoder.', 'decoder.') if 'mask_ratio' in settings else ('encoder.',)
     return StoredTensors(path, lambda name: own if (own := _own_name(name)).startswith(parts) else None)
+
+
+def classifier_weights(path: Path, model: 'ViTClassifier') -> StoredTensors | None:
+    """All the tensors of a folder such as ``save_classifier`` writes, under imoe's names."""
+    if (kind := model_type(path)) not in ('vit', 'beit'):
+        return None
+    config = read_json(path / CONFIG)
+    for key, (default, needed) in _PLAIN_BEIT.items() if kind == 'beit' else ():
+        if (found := config.get(key, default)) != needed:
+            raise UserError(f'{path / CONFIG} has {key}={found!r}, and ViTClassifier computes only {needed}.')
+    _compare(
+        path,
+        _read_arguments(path, kind) | {'pool': 'class' if kind == 'vit' else 'mean', 'batch_norm': False},
+        encoder_settings(model.encoder) | {'pool': model.pool, 'batch_norm': model.batch_norm is not None},
+    )
+    tensors = StoredTensors(path, lambda name: _own_name(name.removeprefix('beit.')))
+    for name in [name for name in tensors if name.endswith('.q.bias') and kind == 'beit']:
+        shape = tensors.shape(name)
+        tensors.offer(name.replace('.q.', '.k.'), shape, functools.partial(torch.zeros, shape))
+    return tensors
 
 
 def load(cls: type['MAE'], folder: Path) -> 'MAE':
@@ -187,11 +219,20 @@ def _config_of(settings: Mapping[str, Any], encoder: Encoder) -> dict[str, Any]:
     return {_SETTINGS[key][0]: value for key, value in settings.items()} | {'hidden_act': activation}
 
 
-def _read_arguments(folder: Path) -> dict[str, Any]:
+def _compare(path: Path, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    for key in (*_MUST_AGREE, *_SHOULD_AGREE):
+        if key in settings and settings[key] != stored[key]:
+            problem = f'{path / CONFIG} calls for model.{key}={stored[key]!r}, but it is {settings[key]!r}.'
+            if key in _MUST_AGREE:
+                raise UserError(problem)
+            logger.warning(f'{problem} The results will differ from those of transformers.')
+
+
+def _read_arguments(folder: Path, kind: str = 'vit_mae') -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     arguments = {ours: config.get(*theirs) for ours, theirs in _SETTINGS.items()}
     for key, found, accepted in [
-        ('model_type', config.get('model_type'), ['vit_mae']),
+        ('model_type', config.get('model_type'), [kind]),
         ('hidden_act', arguments['activation'], list(_ACTIVATIONS)),
     ]:
         if found not in accepted:
@@ -213,7 +254,8 @@ def _stored_name(name: str) -> str:
 def _own_name(name: str) -> str:
     # The first spelling is how transformers 5 saves it.
     name = name.replace('decoder.decoder_encoder.layer.', 'decoder.decoder_layers.')
-    name = name if name.startswith(('vit.', 'decoder.')) else f'vit.{name}'  # ViTMAEModel, the encoder alone.
+    if not name.startswith(('vit.', 'decoder.', 'classifier.')):  # ViTMAEModel, the encoder alone.
+        name = f'vit.{name}'
     return _translate(
         name, *({theirs: ours for ours, theirs in table.items()} for table in (_PREFIXES, _IN_BLOCK))
     )

@@ -86,6 +86,14 @@ def test_an_exported_classifier_gives_the_same_logits(tmp_path, options):
     assert not any(report.values())
     torch.testing.assert_close(model(pixels).predictions['logits'], theirs(pixels).logits)
 
+    again = classifier(pool=model.pool).eval()
+    for parameter in again.parameters():
+        parameter.data.add_(1)
+    load_weights(again, tmp_path, strict=True)
+    torch.testing.assert_close(again(pixels).predictions['logits'], theirs(pixels).logits)
+    with pytest.raises(UserError, match=r'calls for model\.batch_norm=False'):
+        load_weights(classifier(pool=model.pool, batch_norm=True), tmp_path)
+
 
 def test_upcycling_keeps_the_results_and_averaging_undoes_it(tmp_path):
     dense, routed = autoencoder(), autoencoder(moe=MOE | dict(layers=[1]))
