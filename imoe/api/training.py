@@ -6,7 +6,7 @@ import signal
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from imoe import builder
 from imoe.builder.ready import wrap_objects
@@ -20,7 +20,7 @@ from imoe.config.settings import PathLike, Settings
 from imoe.engine import Runner
 from imoe.errors import ConfigError, UserError
 
-Source = PathLike | Config | Mapping[str, Any] | None
+Source: TypeAlias = PathLike | Config | Mapping[str, Any] | None
 
 _FLAGS = {'--resume': 'resume=True', '--work-dir': 'work_dir', '--load-from': 'load_from'}
 _untrained: weakref.WeakValueDictionary[Path, Runner] = weakref.WeakValueDictionary()

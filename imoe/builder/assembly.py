@@ -1,7 +1,6 @@
 """Build the parts of a run, each with its own seed, and join them in a Runner."""
 
 import dataclasses
-import logging
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -25,11 +24,10 @@ from imoe.engine.hooks import CheckpointHook
 from imoe.engine.hooks.teacher import has_teacher, start_teacher
 from imoe.engine.state import saved_position
 from imoe.layers import count_parameters
+from imoe.logs import logger
 from imoe.parallel import World
 from imoe.seeding import seed_all
 from imoe.solver import build_optimizer, plan_groups
-
-logger = logging.getLogger('imoe')
 
 
 def assemble(

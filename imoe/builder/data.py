@@ -1,6 +1,5 @@
 """The sections ``train_data``, ``val_data`` and ``test_data``."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +15,10 @@ from imoe.data.vision import LabelledMedia, Media
 from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.errors import ConfigError
 from imoe.evaluation.unreadable import UnreadableCount
+from imoe.logs import logger
 from imoe.parallel import World
 from imoe.registry import DATASETS, METRICS
 from imoe.seeding import seed_all
-
-logger = logging.getLogger('imoe')
 
 Datasets = Mapping[str | None, Any]  # By task. A section without tasks has its one data set under None.
 

@@ -1,6 +1,5 @@
 """Evaluate saved weights on the data of a config."""
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,12 +22,10 @@ from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.engine.hooks import EMAHook
 from imoe.errors import ConfigError
-from imoe.logs import log_to_console
+from imoe.logs import log_to_console, logger
 from imoe.models import UniPerceiver
 from imoe.registry import HOOKS
 from imoe.storage import is_url
-
-logger = logging.getLogger('imoe')
 
 
 def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathLike) -> dict[str, float]:

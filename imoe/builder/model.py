@@ -1,6 +1,5 @@
 """The model, and all that the config says about how it runs."""
 
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +17,12 @@ from imoe.engine.executor import Executor
 from imoe.errors import ConfigError
 from imoe.layers import recompute
 from imoe.layers.modules import blocks_of
+from imoe.logs import logger
 from imoe.parallel import World
 from imoe.parallel.initialization import Initializer, can_initialize_by_part, move_to_meta
 from imoe.parallel.parallelize import StagedReplica, parallelize
 from imoe.registry import MODELS
 from imoe.seeding import seed_all
-
-logger = logging.getLogger('imoe')
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import os
 import secrets
 from collections.abc import Iterable, Mapping
@@ -20,8 +19,7 @@ from imoe.checkpoint.remote import RemoteCheckpoint
 from imoe.checkpoint.uploader import RECORDS
 from imoe.config.settings import Settings
 from imoe.errors import ConfigError, RunError, UserError
-
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 FORMAT_VERSION = 1
 _KEY = 'checkpoint_config.mirror'

@@ -1,16 +1,14 @@
 """Whether a model, a layout and the tasks that the data sections name fit each other."""
 
 import inspect
-import logging
 
 from torch import nn
 
 from imoe.builder.data import SECTIONS, task_names
 from imoe.config.settings import Settings
 from imoe.errors import ConfigError, suggest
+from imoe.logs import logger
 from imoe.parallel.layout import Layout
-
-logger = logging.getLogger('imoe')
 
 
 def check_tasks(model: nn.Module, settings: Settings, layout: Layout, size: int) -> None:

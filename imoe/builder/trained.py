@@ -1,6 +1,5 @@
 """What a finished run has left: its model, its average, its config and its tokenizer."""
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,10 +17,9 @@ from imoe.checkpoint import Checkpoint
 from imoe.checkpoint.standalone import read_header
 from imoe.config.settings import Settings
 from imoe.errors import UserError
+from imoe.logs import logger
 from imoe.parallel import World
 from imoe.registry import DATASETS, MODELS
-
-logger = logging.getLogger('imoe')
 
 
 def load_model(

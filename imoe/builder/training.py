@@ -1,6 +1,5 @@
 """Build a Runner that starts or continues the run of a config."""
 
-import logging
 import os
 import secrets
 from collections.abc import Mapping
@@ -24,10 +23,8 @@ from imoe.config.settings import Settings
 from imoe.engine import Runner
 from imoe.engine.state import restore
 from imoe.errors import ConfigError
-from imoe.logs import log_to_console, logging_to_file
+from imoe.logs import log_to_console, logger, logging_to_file
 from imoe.storage import is_url
-
-logger = logging.getLogger('imoe')
 
 
 def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.PathLike = False) -> Runner:
