@@ -50,7 +50,7 @@ class Executor:
         for batch in micro_batches:
             seed_all(seed, batch.slot, device=self.world.device)
             with self.replica.accumulating(last=batch is micro_batches[-1]), self.replica.running(batch.task):
-                with counting(self._gates, self.world.device) if self._gates else nullcontext({}) as choices:
+                with counting(self._gates, self.world.device) as choices:
                     output, factor = self._forward(batch)
                 scale = loss_scale * factor * shares[batch.task] if batch.rows else 0.0
                 objective(output.losses, counts[batch.task], scale).backward()

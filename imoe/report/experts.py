@@ -17,7 +17,7 @@ _AROUND_EVEN = [(47, 102, 178), (150, 187, 227), (244, 243, 238), (246, 173, 108
 _FROM_NONE = [(244, 243, 238), (140, 205, 190), (13, 110, 110)]
 _DEAD, _ABSENT = (27, 33, 46), (255, 255, 255)
 _LEVELS = 25  # Few colours keep a noisy map small.
-_MOST_NUMBERED, _MOST_OPEN = 16, 3
+_MOST_NUMBERED, _MOST_OPEN = 16, 5
 
 
 class Heatmap(NamedTuple):
@@ -67,7 +67,8 @@ class ExpertMaps:
             self.peaks = self._map(
                 'Busiest expert over time', caption, peaks, _short(self._layers), self._ends
             )
-        uneven = sorted(courses, key=lambda layer: -np.nan_to_num(courses[layer][:, -1]).std())[:_MOST_OPEN]
+        uneven = sorted(courses, key=lambda layer: -np.nan_to_num(courses[layer][:, -1]).std())
+        uneven = uneven[:3] if len(uneven) > _MOST_OPEN else uneven
         self.shown = [self._over_time(name, loads) for name, loads in courses.items() if name in uneven]
         self.folded = [self._over_time(name, loads) for name, loads in courses.items() if name not in uneven]
 

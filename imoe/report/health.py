@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -123,9 +123,10 @@ def _dead(loads: Counts, gates: Mapping[str, str]) -> Finding | None:
     if not dead:
         return None
     worst = max(dead, key=lambda layer: len(dead[layer]))
+    where = f', in {len(dead)} of {len(loads)} layers' if len(dead) > 1 else ''
     seen = (
         f'{sum(map(len, dead.values()))} of {sum(map(len, loads.values())):,} experts got almost no tokens'
-        f'{_spread(dead, loads)}. In {worst}: {_listed("expert", dead[worst].tolist())}.'
+        f'{where}. In {worst}: {_listed("expert", dead[worst].tolist())}.'
     )
     return Finding('Dead experts', seen, _EXPLORE if worst in gates else _BALANCE)
 
@@ -135,10 +136,9 @@ def _overloaded(loads: Counts, gates: Mapping[str, str]) -> Finding | None:
     if not peaks:
         return None
     worst = max(peaks, key=peaks.__getitem__)
-    seen = (
-        f'Expert {loads[worst].argmax()} of {worst} got {peaks[worst]:.1f} times an even share of the '
-        f'tokens. The limit of {OVERLOADED:g} was passed{_spread(peaks, loads)}.'
-    )
+    seen = f'Expert {loads[worst].argmax()} of {worst} got {peaks[worst]:.1f} times an even share of tokens.'
+    if len(peaks) > 1:
+        seen += f' {len(peaks)} of {len(loads)} layers have an expert above {OVERLOADED:g} times.'
     return Finding('Overloaded experts', seen, _EXPLORE if worst in gates else _BALANCE)
 
 
@@ -178,10 +178,6 @@ def _starved(window: Sequence[Record], updates: int) -> Finding | None:
         f'Waiting for data took {share:.0%} of the time, or {1000 * waited:,.0f} ms an update.',
         'Raise train_data.num_workers, keep the data on a local disk, or use cheaper transforms.',
     )
-
-
-def _spread(faulty: Sized, layers: Sized) -> str:
-    return f' in {len(faulty)} of {len(layers)} layers' if len(layers) > 1 else ''
 
 
 def _some(count: int, noun: str) -> str:

@@ -40,7 +40,7 @@ class HealthHook(Hook):
             _warn(runner, self._monitor.add(record))
 
     def after_train(self, runner: Runner) -> None:
-        if self._monitor:
+        if self._monitor and not runner.stop_signal:  # That run will go on, and be judged then.
             _warn(runner, self._monitor.close())
 
 
