@@ -8,6 +8,7 @@ import torch
 from imoe.builder import build_runner
 from imoe.engine import Runner
 from imoe.engine.hooks import OptimizerHook
+from imoe.layers.gate import Condition, Gate, counting
 from imoe.ops import staged
 from imoe.tensors import download
 from tests.engine.devices import Device, place
@@ -143,3 +144,13 @@ def test_an_update_on_a_gpu_waits_once(family, tmp_path):
             torch.cuda.set_sync_debug_mode('default')
     waits = [f'{w.filename}:{w.lineno}' for w in caught if 'called a synchronizing' in str(w.message)]
     assert len(waits) == 1, waits
+
+
+@pytest.mark.parametrize('condition', ['attribute', 'token'])
+def test_counting_the_choices_of_a_gate_does_not_wait(condition, monkeypatch):
+    device, gate = Device(monkeypatch), Gate(8, 8, 4, 2, condition)
+    x, *rest = map(place, (torch.ones(3, 5, 8), torch.ones(2, 8), torch.arange(2), torch.arange(1)))
+    with device.holding(gate), counting({'gate': gate}, x.device) as counts:
+        gate(x, Condition([2, 3], *rest))
+        assert not [event for event in device.events if event.startswith('wait')]
+        assert counts['gate'].sum().item() == 3 * 5 * 2
