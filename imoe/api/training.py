@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from imoe import builder
+from imoe.arguments import check_value
 from imoe.builder.ready import wrap_objects
 from imoe.builder.work_dir import work_dir_of
 from imoe.checkpoint import CheckpointStore
@@ -23,6 +24,7 @@ from imoe.errors import ConfigError, UserError
 Source: TypeAlias = PathLike | Config | Mapping[str, Any] | None
 
 _FLAGS = {'--resume': 'resume=True', '--work-dir': 'work_dir', '--load-from': 'load_from'}
+_SERIES = '.series'  # Tells run_2, the second run of run.py, from the first run of run_2.py.
 _untrained: weakref.WeakValueDictionary[Path, Runner] = weakref.WeakValueDictionary()
 
 
@@ -55,11 +57,13 @@ def build_runner(config: Source = None, *, resume: bool | PathLike = False, **ke
         keys: Config keys, laid over ``config`` as a file's are over its base. Without a ``work_dir``, each
             new run gets a numbered one of its own, and ``resume=True`` takes the last of them.
     """
+    check_value(resume, bool | PathLike | None, 'resume')
     values = _read(config, wrap_objects(keys))
     Settings.of(values.to_dict())
     is_shipped = isinstance(config, str) and not Path(config).expanduser().is_file()
+    first = work_dir_of(values)
     if not values.get('work_dir') or (is_shipped and 'work_dir' not in keys):
-        values.work_dir = str(_numbered(work_dir_of(values), resume or values.get('resume_from')))
+        values.work_dir = str(_numbered(first, resume or values.get('resume_from')))
     place = work_dir_of(values).resolve()
     if (earlier := _untrained.pop(place, None)) and not earlier._has_run:
         earlier._has_run = True  # A cell that is run again replaces its Runner, which must not train now.
@@ -69,6 +73,9 @@ def build_runner(config: Source = None, *, resume: bool | PathLike = False, **ke
     except ConfigError as error:
         problem = re.sub('|'.join(_FLAGS), lambda flag: _FLAGS[flag[0]], error.problem)
         raise ConfigError(error.key, problem) from error.__cause__
+    runner._how_to_resume = _FLAGS['--resume']
+    if work_dir_of(values) != first and runner.rank == 0:
+        (place / _SERIES).touch()
     return runner
 
 
@@ -94,10 +101,12 @@ def _numbered(first: Path, resume: bool | PathLike | None) -> Path:
         if match := re.fullmatch(rf'{re.escape(first.name)}_(\d+)', folder.name):
             folders[int(match[1])] = folder
     used = {n: folder for n, folder in folders.items() if CheckpointStore(folder / 'checkpoints').exists()}
-    if not used:
-        return first
-    if resume is True:
-        return used[max(used)]
+    series = {n: folder for n, folder in folders.items() if n == 1 or (folder / _SERIES).exists()}
+    if resume is True:  # Even if it died before its first checkpoint: an earlier one is another run.
+        return series[max(series)]
+    if not used.keys() & series.keys():
+        return series[max(series)]
     start = Path(resume).expanduser().resolve() if resume else None
     own = (folder for folder in used.values() if start and start.is_relative_to(folder.resolve()))
-    return next(own, first.with_name(f'{first.name}_{max(used) + 1}'))
+    taken = used.keys() | (folders.keys() - series.keys())
+    return next(own, first.with_name(f'{first.name}_{max(taken) + 1}'))

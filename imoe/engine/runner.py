@@ -80,6 +80,7 @@ class Runner:
         self.error: BaseException | None = None
         self.resources = ExitStack()
         self._stop: tuple[str, bool] | None = None
+        self._how_to_resume = '--resume'
         self.hooks = arrange(hooks)
         self._calls = {
             stage: [
@@ -218,7 +219,7 @@ class Runner:
 
     def _on_signal(self, number: int) -> None:
         self.stop_signal = number
-        self.stop(f'{signal.Signals(number).name} received; --resume continues the run')
+        self.stop(f'{signal.Signals(number).name} received; {self._how_to_resume} continues the run')
 
     def _report_stop(self) -> None:
         if self.should_stop() and self._stop:

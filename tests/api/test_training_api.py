@@ -120,6 +120,7 @@ def test_an_interrupted_run_resumes_exactly(same_objects, caplog):
     keys = objects(custom_hooks=[Interrupt()])
     with pytest.raises(KeyboardInterrupt, match='iteration 5'):
         imoe.train(**keys)
+    assert 'resume=True continues' in caplog.text and '--resume' not in caplog.text
     caplog.clear()
     resumed = imoe.train(**keys if same_objects else objects(custom_hooks=[Interrupt()]), resume=True)
     assert 'Resuming' in caplog.text and 'Changed' not in caplog.text
@@ -137,6 +138,22 @@ def test_a_cell_can_be_run_again():
     assert imoe.train(**objects(), resume='work_dirs/run/checkpoints/iter_2').work_dir.name == 'run'
     with pytest.raises(UserError, match='Add resume=True to continue it, or choose another work_dir'):
         imoe.train(**objects(work_dir='work_dirs/run'))
+
+
+def test_a_resume_leaves_the_run_of_a_config_with_a_numbered_name_alone():
+    imoe.train(**objects(custom_hooks=[StopAt(2)], work_dir='work_dirs/run_2'))  # As run_2.py would.
+    assert imoe.train(**objects(custom_hooks=[StopAt(3)])).work_dir.name == 'run'
+    assert imoe.train(**objects(), resume=True).work_dir.name == 'run'
+    assert imoe.train(**objects()).work_dir.name == 'run_3'
+    assert records('work_dirs/run_2')[-1]['iter'] == 2
+
+
+def test_a_run_without_a_checkpoint_yet_does_not_resume_the_one_before():
+    imoe.train(**objects(custom_hooks=[StopAt(2)]))
+    imoe.build_runner(**objects()).resources.close()
+    runner = imoe.build_runner(**objects(), resume=True)
+    runner.resources.close()
+    assert (runner.work_dir.name, runner.iter) == ('run_2', 0)
 
 
 def test_a_class_can_be_defined_and_registered_again():
@@ -167,6 +184,7 @@ def test_lines_are_not_doubled_by_the_programs_own_logging(capsys, monkeypatch):
         (dict(custom_hooks=[print]), 'custom_hooks.0: found'),
         (dict(auto_scale_lr=dict(base_batch_size=2)), 'auto_scale_lr: cannot scale'),
         ({'optimizer.lr': 1.0}, 'optimizer.lr: has no effect'),
+        (dict(resume=1), 'resume: found 1'),
         (dict(total_iter=3), "Did you mean 'total_iters'"),
         (dict(config=ToyModel()), 'Found a ToyModel as the config'),
     ],
