@@ -221,6 +221,9 @@ def _layout(config: Mapping[str, Any]) -> dict[str, tuple[list[str], tuple[int, 
 
 def _completed(config: dict[str, Any], file: str | Path) -> dict[str, Any]:
     """``config.json``, with every key of ``_SETTINGS`` filled in. Refuses what imoe does not compute."""
+    for key in 'rope_scaling', 'rope_parameters':
+        if not isinstance(config.get(key) or {}, dict):
+            raise UserError(f'{file} has {key}={config[key]!r}, expected an object or null.')
     rope = config.get('rope_scaling') or config.get('rope_parameters') or {}
     window, positions = config.get('sliding_window'), config.get('max_position_embeddings')
     for key, found, accepted in [

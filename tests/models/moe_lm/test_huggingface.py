@@ -190,6 +190,7 @@ def test_foreign_weights_fit_a_model_with_other_routing(tiny_lm, tmp_path):
         ({'num_experts_per_tok': 1}, 'num_experts_per_tok=1, but model.moe.top_k is 2'),
         ({'sliding_window': 8}, 'sliding_window=8'),
         ({'rope_scaling': {'type': 'yarn'}}, 'yarn'),
+        ({'rope_scaling': 'linear'}, "rope_scaling='linear', expected an object"),
         ({'tie_word_embeddings': True}, 'tie_word_embeddings'),
         ({'hidden_size': None}, 'config.json: hidden_size'),
     ],
