@@ -40,6 +40,7 @@ class Predictor:
     def __init__(
         self, path: PathLike, *, ema: bool = False, device: str = 'auto', model: nn.Module | None = None
     ) -> None:
+        check_value(path, PathLike, 'path')
         self._path, self._device = os.path.expanduser(path), choose_device(device)
         self._is_folder = Path(self._path, 'config.json').is_file()
         if self._is_folder and (ema or model is not None):

@@ -9,17 +9,17 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from imoe.arguments import parameters_of
+from imoe.arguments import check_value, parameters_of
 from imoe.builder.model import construct_model, place_model
 from imoe.builder.ready import recorded_class
 from imoe.builder.world import choose_device
 from imoe.checkpoint import Checkpoint
 from imoe.checkpoint.standalone import read_header
-from imoe.config.settings import Settings
-from imoe.errors import UserError
+from imoe.config.settings import PathLike, Settings
+from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
 from imoe.parallel import World
-from imoe.registry import DATASETS, MODELS
+from imoe.registry import DATASETS, MODELS, TASKS, TRANSFORMS
 
 
 def load_model(
@@ -34,6 +34,9 @@ def load_model(
         device: As ``model_device``.
         model: Fill this one instead of building one. A run that was given its model as an object needs it.
     """
+    check_value(path, PathLike, 'path')
+    if not isinstance(model, nn.Module | None):
+        raise ConfigError('model', f'found {model!r:.80}, expected an object: a torch.nn.Module.')
     checkpoint = None if Path(path).is_file() else Checkpoint(path, optimizer=False)
     if ema and checkpoint is None:
         raise UserError(f'{path} is an export, and holds no average beside its weights.')
@@ -75,14 +78,32 @@ def model_for_base(path: str | os.PathLike) -> nn.Module | None:
 def _settings_of(section: dict[str, Any]) -> Settings | None:
     """A config may have given a class in place of its name, which was then saved with its module."""
     names = section['type'], section['type'].rpartition('.')[2]
+    section = _with_names(section)
     return next((Settings(model=section | {'type': name}) for name in names if MODELS.get(name)), None)
+
+
+def _with_names(value: Any) -> Any:
+    """Part of a saved config, with the registered name of each part that was given as a class."""
+    if isinstance(value, list):
+        return [_with_names(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    section = {key: _with_names(item) for key, item in value.items()}
+    if isinstance(saved := section.get('type'), str) and '.' in saved:
+        name = saved.rpartition('.')[2]
+        for registry in MODELS, TASKS, DATASETS, TRANSFORMS:
+            # Its module may have moved since, but a built-in class does not stand in for the user's.
+            cls = registry.get(name)
+            if cls and cls.__module__.startswith('imoe.') == saved.startswith('imoe.'):
+                return section | {'type': name}
+    return section
 
 
 def saved_config(path: str | os.PathLike) -> dict[str, Any]:
     """The config in whatever ``load_model`` takes."""
     if Path(path).is_file():
-        return read_header(path)['config']
-    return Checkpoint(path, optimizer=False).state(at='config')
+        return _with_names(read_header(path)['config'])
+    return _with_names(Checkpoint(path, optimizer=False).state(at='config'))
 
 
 def saved_tokenizer(path: str | os.PathLike) -> str | None:
@@ -91,7 +112,7 @@ def saved_tokenizer(path: str | os.PathLike) -> str | None:
     # Tasks may each have their own, and a dictionary renumbers the tokens.
     if section is None or section.get('dictionary'):
         return None
-    cls = DATASETS.get(section['type'])
+    cls = DATASETS.get(_with_names(section)['type'])
     parameter = parameters_of(cls)[0].get('tokenizer') if cls else None
     name = section.get('tokenizer', parameter and parameter.default)
     return name if isinstance(name, str) else None

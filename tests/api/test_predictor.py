@@ -66,3 +66,11 @@ def test_testing_on_other_classes_gets_a_warning(kind, caplog):
     dataset = case['train_data']['dataset'] | dict(type=kind, split='val', fraction=0.1)
     evaluate_checkpoint(COMMON | case | dict(val_data=dict(dataset=dataset, batch_size=32)), PERCEIVER)
     assert ('of which 3 are the same' in caplog.text) == (kind is RenamedStripes)
+
+
+def test_a_model_in_the_wrong_place_is_named():
+    with pytest.raises(UserError, match='model: found <class'):
+        imoe.load_model('run', model=MoELM)
+    for load in imoe.load_model, imoe.Predictor:
+        with pytest.raises(UserError, match='path: found Identity'):
+            load(torch.nn.Identity())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tarfile
 
 import cv2
@@ -11,6 +12,7 @@ import pytest
 from imoe.builder import load_model
 from imoe.cli import main
 from imoe.data.vision import Stripes
+from imoe.registry import TASKS
 from tests.models.uni_perceiver.tiny import RECIPES
 from tests.toys import records
 
@@ -50,6 +52,38 @@ def test_each_task_answers_as_it_does_in_python(imoe, generalist, tmp_path):
         assert dict(zip(found['texts'], found['probabilities'], strict=True)) == pytest.approx(
             expected, abs=1e-5
         )
+
+
+def test_import_brings_a_task_that_was_given_as_a_class(imoe, generalist, tmp_path, monkeypatch):
+    def forget():
+        del TASKS.module_dict['ImportedTask'], sys.modules['imported_task']
+
+    monkeypatch.setattr(sys, 'path', list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / 'imported_task.py').write_text(
+        'from imoe.models.uni_perceiver import Classification\nfrom imoe.registry import TASKS\n'
+        '@TASKS.register_module()\nclass ImportedTask(Classification): pass\n'
+    )
+    (tmp_path / 'own.py').write_text(
+        "_base_ = 'imoe::uni_perceiver/multi_task.py'\n"
+        'from imported_task import ImportedTask\nfrom imoe.data import Stripes\n'
+        'model = dict(tasks=dict(labels=dict(type=ImportedTask)))\n'
+        'train_data = dict(tasks=dict(labels=dict(dataset=dict(type=Stripes)), words=None))\n'
+        'total_iters, lr_config, val_data = 1, None, None\n'
+    )
+    imoe('train', 'own.py', '--work-dir', 'run')
+    forget()
+    predict = generalist[1], '--task', 'labels', '--json'
+    fold = 'export', 'run', 'dense.safetensors', '--fold', '--task', 'labels'
+    assert '--import MODULE' in imoe('predict', 'run', *predict, status=2)
+    assert '--import MODULE' in imoe(*fold, status=2)
+    imoe(*fold, '--import', 'imported_task')
+    answers = []
+    for model in 'run', 'dense.safetensors':
+        forget()
+        answers.append(json.loads(imoe('predict', model, *predict, '--import', 'imported_task')))
+    forget()
+    assert answers[1]['probabilities'] == pytest.approx(answers[0]['probabilities'], abs=1e-5)
 
 
 @pytest.mark.parametrize(
