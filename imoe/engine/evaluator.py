@@ -16,6 +16,7 @@ from imoe.engine.executor import Executor
 from imoe.engine.prefetch import Prefetcher
 from imoe.engine.tally import ROWS, Summary, Tally, Unread, join_tasks
 from imoe.evaluation import Metric
+from imoe.layers.modules import in_evaluation_mode
 from imoe.logs import logger
 from imoe.seeding import preserving_random_state, seed_all
 
@@ -116,12 +117,9 @@ def _try_compute(metric: Metric, results: list[Any]) -> Mapping[str, float]:
 @contextmanager
 def evaluating(executor: Executor) -> Iterator[None]:
     """Evaluation mode without gradients. What happens inside leaves no trace on the training."""
-    modes = [(module, module.training) for module in executor.model.modules()]
-    executor.model.eval()
-    try:
-        with torch.no_grad(), preserving_random_state(executor.world.device):
-            yield
-    finally:
-        executor.replica.rest()
-        for module, training in modes:  # One by one: a hook may keep some part in evaluation mode.
-            module.training = training
+    with in_evaluation_mode(executor.model):
+        try:
+            with torch.no_grad(), preserving_random_state(executor.world.device):
+                yield
+        finally:
+            executor.replica.rest()
