@@ -5,8 +5,10 @@ import sys
 import traceback
 
 from imoe.cli import main
+from imoe.cli.ranks import stop_with_launcher
 
 if __name__ == '__main__':
+    stop_with_launcher()
     try:
         status = main()
     except Exception:

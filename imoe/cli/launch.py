@@ -7,7 +7,7 @@ import os
 import socket
 import tempfile
 
-from imoe.cli.ranks import REPORTED
+from imoe.cli.ranks import LAUNCHER, REPORTED
 from imoe.errors import RunError, UserError
 from imoe.logs import logger
 
@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
         for name in logging.root.manager.loggerDict:
             if name.startswith(('torch.distributed.elastic', 'torch.distributed.launcher')):
                 logging.getLogger(name).setLevel(logging.CRITICAL)
+    os.environ[LAUNCHER] = str(os.getpid())
     with tempfile.TemporaryDirectory(prefix='imoe-launch-') as os.environ[REPORTED]:
         try:
             torchrun.run(torchrun.parse_args([*options, '-m', 'imoe.cli', args.command, *args.arguments]))
