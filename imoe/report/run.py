@@ -1,7 +1,9 @@
 """One work directory, boiled down to what a page can show."""
 
 import math
+import os
 import re
+import shlex
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,12 +29,11 @@ class Run:
     def __init__(self, work_dir: Path, name: str, colour: str) -> None:
         if not work_dir.is_dir():
             raise UserError(f'{work_dir} is no folder. Give the work directory of a run.')
-        if not any((work_dir / file).exists() for file in ('metrics.jsonl', 'train.log', 'config.py')):
-            inside = sorted(str(file.parent) for file in work_dir.glob('*/metrics.jsonl'))
-            hint = f' Did you mean {" ".join(inside[:3])}?' if inside else ''
-            raise UserError(
-                f'{work_dir} holds no run: it has no metrics.jsonl, train.log or config.py.{hint}'
-            )
+        if not _holds_run(work_dir):
+            around = [*work_dir.glob('*'), *work_dir.glob('work_dirs/*'), *work_dir.parents[:2]]
+            near = sorted(str(folder) for folder in around if _holds_run(folder))
+            hint = f' Did you mean {shlex.join(near[:3])}?' if near else ''
+            raise UserError(f'{work_dir} holds no run: it has no metrics.jsonl or train.log.{hint}')
         self.work_dir, self.name, self.colour = work_dir, name, colour
         self.config, self.log = read_config(work_dir), read_log(work_dir)
         self.monitor = Monitor(self.log.failed)
@@ -112,6 +113,11 @@ class Run:
             self._room = self._stride
         self.history[-1] = _joined([self.history[-1], (iteration, counts)])
         self._room -= 1
+
+
+def _holds_run(folder: Path) -> bool:
+    """A ``config.py`` proves nothing: the folder in which a user works often has one."""
+    return any(os.path.exists(folder / file) for file in ('metrics.jsonl', 'train.log'))
 
 
 def _joined(stretches: Iterable[tuple[int, Counts]]) -> tuple[int, Counts]:

@@ -95,6 +95,15 @@ def test_a_run_without_records_says_so(tmp_path):
     assert 'No records yet' in Page(write_run(tmp_path, [])).texts
 
 
+def test_a_folder_beside_a_run_points_to_it(tmp_path, capsys):
+    (run := tmp_path / 'work_dirs/a').joinpath('checkpoints/iter_1').mkdir(parents=True)
+    (run / 'train.log').touch()
+    (tmp_path / 'config.py').write_text('seed = 0')
+    for folder in tmp_path, run.parent, run / 'checkpoints', run / 'checkpoints/iter_1':
+        assert main(['report', str(folder)]) == 2
+        assert f'Did you mean {run}?' in capsys.readouterr().err
+
+
 def test_a_long_wide_run_makes_a_small_page(tmp_path):
     draw = np.random.default_rng(0)
     layers = [f'layers.{i}.moe' for i in range(6)]
