@@ -27,13 +27,18 @@ class _Normalize(torch.autograd.Function):
         squares = x.square()
         scale = squares.mean(-1, keepdim=True).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
+        ctx.eps = eps
         return torch.mul(x, scale, out=squares).mul_(weight)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         """LayerNorm's fused backward around a mean of zero, plus the term that it takes off for the mean."""
         x, weight, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():  # For a second derivative, to which the saved scale would be a constant.
+            scale = (x.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
+            normed, weighted = x * scale, grad * weight
+            x_grad = scale * (weighted - normed * (weighted * normed).mean(-1, keepdim=True))
+            return x_grad, (grad * normed).sum_to_size(weight.shape), None
         wanted = [True, ctx.needs_input_grad[1], False]
         x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted

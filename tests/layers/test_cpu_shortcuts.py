@@ -40,3 +40,15 @@ def test_causal_attention(length, kv_heads):
     assert_same(
         output, inputs, lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
     )
+
+
+def test_the_norm_has_torchs_second_derivative():
+    torch.manual_seed(0)
+    x, weight = torch.randn(3, 5, 8, requires_grad=True), torch.randn(8)
+    results = []
+    for norm in RMSNorm(8, 1e-5), torch.nn.RMSNorm(8, 1e-5):
+        norm.load_state_dict({'weight': weight})
+        inputs = x, norm.weight
+        first = torch.autograd.grad(norm(x).sin().sum(), inputs, create_graph=True)
+        results.append((first, torch.autograd.grad(sum(part.square().mean() for part in first), inputs)))
+    torch.testing.assert_close(*results)
