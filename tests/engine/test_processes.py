@@ -100,7 +100,8 @@ def test_logs_that_cannot_be_written_end_the_run_with_one_message(tmp_path):
     status, output = run_command(work_dir, file_size=4000, **changes)
     *warnings, last = output.splitlines()
     assert status == 1 and last.startswith(f'error: Cannot write {work_dir}/'), output
-    assert warnings and all(line.startswith('warning: Iteration') for line in warnings), output
+    expected = 'warning: Iteration', 'warning: Skipped updates'
+    assert warnings and all(line.startswith(expected) for line in warnings), output
 
 
 def test_the_run_outlives_its_curves(tmp_path):

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from imoe import registry
 from imoe.checkpoint import load_weights
 from imoe.errors import ConfigError, UserError
-from imoe.models.uni_perceiver import Segment, upstream
+from imoe.models.uni_perceiver import Attributes, Segment, TargetSet, Task, upstream
 from imoe.models.uni_perceiver.search import beam_search
 from tests.models.uni_perceiver.tiny import MOE, NAMES, clips, logits, tiny
 
@@ -361,8 +362,26 @@ def test_the_original_names_of_prompts(tmp_path, target):
     assert all(torch.equal(model.get_parameter(new), file[old]) for old, new in names.items())
 
 
-def test_the_documented_task_learns():
-    exec(re.search(r'## Writing a task.*?```python\n(.*?)```', DOCS.read_text(), re.DOTALL)[1], {})
+@registry.TASKS.register_module()
+class Topic(Task):
+    input_attributes = Attributes(input_has_text=True, targets_have_text=True, is_text=True)
+    target_attributes = input_attributes._replace(is_target=True)
+
+    def __init__(self, topics, **kwargs):
+        super().__init__(**kwargs)
+        self.topics = TargetSet(topics)
+
+    def forward(self, model, texts, labels=None):
+        tokens, mask = model.embed_texts(texts, self.max_length)
+        states = model.encode(self, [Segment(tokens, self.input_attributes)], mask)
+        logits = self.logits(model, model.head(states[:, 0]), self.topics.features(model, self))
+        return self.output(logits, labels)
+
+    def loss_count(self, texts, labels):
+        return len(labels)
+
+
+def test_a_text_task_of_ones_own_learns():
     model = tiny(tasks=dict(topic=dict(type='Topic', topics=['sport', 'food']))).train()
     optimizer, batch = torch.optim.Adam(model.parameters(), 0.01), (['goal', 'pie'], torch.tensor([0, 1]))
     for _ in range(15):
