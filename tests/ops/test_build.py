@@ -150,7 +150,8 @@ def test_ranks_build_after_a_killed_build_whose_compiler_lives_on(cache, sources
 def test_a_wheel_built_ahead_of_time_without_avx2_needs_no_compiler(cache, tmp_path, monkeypatch):
     project = tmp_path / 'project'
     shutil.copytree(ROOT / 'imoe', project / 'imoe', ignore=shutil.ignore_patterns('__pycache__', '*.so'))
-    for path in [ROOT / 'setup.py', ROOT / 'pyproject.toml', *ROOT.glob('*.md')]:
+    shutil.copytree(ROOT / 'configs', project / 'configs')
+    for path in [ROOT / 'setup.py', ROOT / 'pyproject.toml', ROOT / 'LICENSE', *ROOT.glob('*.md')]:
         shutil.copy(path, project)
     monkeypatch.setenv('ATEN_CPU_CAPABILITY', 'default')
     monkeypatch.setenv('IMOE_BUILD_OPS', '1')
