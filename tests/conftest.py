@@ -56,3 +56,11 @@ def shared():
 @pytest.fixture(scope='session')
 def golden_dir():
     return Path(os.environ.get('IMOE_GOLDEN_DIR') or Path(__file__).parent / 'golden')
+
+
+@pytest.fixture(autouse=True)
+def _leave_real_time():
+    """As root, the AV1 encoder makes its caller real-time, and spinning threads then starve the machine."""
+    yield
+    if hasattr(os, 'sched_getscheduler') and os.sched_getscheduler(0) == os.SCHED_FIFO:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
