@@ -1,6 +1,7 @@
-"""Files behind URLs, and the cache folder. docs/storage.md is the manual."""
+"""Atomic writes, files behind URLs, and the cache folder. docs/storage.md is the manual."""
 
 # ruff: noqa: F401 (these names serve the rest of imoe, and none is public)
+from imoe.storage.atomic import atomic_write, publish, sync
 from imoe.storage.cache import cache_dir, cached, fetch, make_once, sole_use
 from imoe.storage.connection import Unreachable, connect, describe, patiently
 from imoe.storage.files import Remote, below, download, find, is_file, is_folder, listing, look_up, read_bytes
