@@ -64,3 +64,8 @@ def _leave_real_time():
     yield
     if hasattr(os, 'sched_getscheduler') and os.sched_getscheduler(0) == os.SCHED_FIFO:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time of day, and xdist's workers must all give a test the same name."""
+    return argname if isinstance(val, bytes) else None
