@@ -43,4 +43,8 @@ class Meshes:
 
 def set_timeout(group: dist.ProcessGroup | None, seconds: float) -> None:
     """A new group takes torch's default, whatever the timeout of the job is."""
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+    timeout = timedelta(seconds=seconds)
+    if hasattr(dist, 'set_timeout'):
+        dist.set_timeout(timeout, group)
+    else:  # Before torch 2.14, the function is private.
+        dist.distributed_c10d._set_pg_timeout(timeout, group)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,13 +57,45 @@ class Sharder:
         )
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no pre-multiplied sum.
-        unit.set_reduce_scatter_unused_params(True)  # Else ranks that differ add up unrelated gradients.
+        _reduce_unused_parameters(unit)
 
     def keep_stream_in_fp32(self, model: nn.Module) -> None:
         """Autocast leaves embeddings, and so the residual stream, in fp32. Do the same for sharded ones."""
         for module in model.modules() if self._dtype else ():
             if isinstance(module, nn.Embedding):
                 module.register_forward_hook(_output_to_fp32)
+
+
+def _reduce_unused_parameters(unit: Any) -> None:
+    """Make ``unit`` reduce zeros for the parameters that got no gradient on this rank.
+
+    By default FSDP packs only the gradients that exist into its reduce-scatter, so ranks that used different
+    parameters would add up unrelated gradients, or hang.
+    """
+    if hasattr(unit, 'set_reduce_scatter_unused_params'):
+        unit.set_reduce_scatter_unused_params(True)
+        return
+    # Older releases of torch have neither that setting nor a hook that runs just before the reduction.
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return
+    post_backward = group.post_backward
+
+    def fill_and_reduce(*args: Any) -> None:
+        if group.reduce_grads:
+            _fill_missing_gradients(group.fsdp_params)
+        post_backward(*args)
+
+    group.post_backward = fill_and_reduce
+
+
+def _fill_missing_gradients(fsdp_parameters: Iterable[Any]) -> None:
+    for parameter in fsdp_parameters:
+        gathered = getattr(parameter, '_unsharded_param', None)  # It is absent until the unit first runs.
+        if gathered is None or not gathered.requires_grad:
+            continue
+        if gathered.grad is None and parameter.unsharded_accumulated_grad is None:
+            gathered.grad = torch.zeros_like(gathered)
 
 
 def _output_to_fp32(module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
