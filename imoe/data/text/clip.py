@@ -3,8 +3,7 @@
 import html
 import json
 
-import tokenizers
-from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+from imoe.data.text import definitions
 
 _SPECIAL = ('<|startoftext|>', '<|endoftext|>', '<|mask|>', '<|gen|>', '<|spe|>')
 _MERGES = 48894  # OpenAI's file goes on, but its models stop here.
@@ -39,24 +38,26 @@ def clean(text: str) -> str:
     return html.unescape(html.unescape(ftfy.fix_text(text))).lower()
 
 
+def restore_spaces(decoded: str) -> str:
+    """The last step of decoding, which ``tokenizers`` 1.0 leaves out for a byte-level model."""
+    return decoded.replace(_WORD_END, ' ')
+
+
 def _vocabulary(merges: list[list[str]]) -> dict[str, int]:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    alphabet = sorted(definitions.byte_symbols())
     tokens = [*alphabet, *(symbol + _WORD_END for symbol in alphabet), *map(''.join, merges), *_SPECIAL]
     return {token: index for index, token in enumerate(tokens)}
 
 
 def _define(merges: list[list[str]]) -> str:
-    pairs = [(left, right) for left, right in merges]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(_vocabulary(merges), pairs, end_of_word_suffix=_WORD_END)
+    words = dict(type='Split', pattern=dict(Regex=_WORDS), behavior='Removed', invert=True)
+    spaces = dict(type='Replace', pattern=dict(String=_WORD_END), content=' ')
+    return definitions.of_bpe(
+        _vocabulary(merges),
+        [(left, right) for left, right in merges],
+        _WORD_END,
+        _SPECIAL,
+        normalizer=dict(type='Lowercase'),
+        pre_tokenizer=dict(type='Sequence', pretokenizers=[words, definitions.TO_BYTES]),
+        decoder=dict(type='Sequence', decoders=[definitions.FROM_BYTES, spaces]),
     )
-    backend.normalizer = normalizers.Lowercase()
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORDS), 'removed', invert=True),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Replace(_WORD_END, ' ')])
-    backend.add_special_tokens(list(_SPECIAL))
-    return backend.to_str()

@@ -14,10 +14,11 @@ import numpy as np
 import tokenizers
 
 from imoe import storage
-from imoe.data.text import clip
+from imoe.data.text import clip, definitions
 from imoe.errors import UserError
 
 _FORMAT_VERSION = 1
+_OLD_LIBRARY = tokenizers.__version__.startswith('0.')  # transformers still needs it.
 _MERGES_FILES = ('.txt', '.gz')
 _USUAL_BOS = ('<s>', '<|startoftext|>', '<|begin_of_text|>', '<bos>')
 _USUAL_EOS = ('</s>', '<|endoftext|>', '<|end_of_text|>', '<eos>')
@@ -36,12 +37,10 @@ class Tokenizer:
         of_clip = clip.from_json(definition)
         self._definition = of_clip or definition
         self._clean: Callable[[str], str] = clip.clean if of_clip else str
-        self._backend = tokenizers.Tokenizer.from_str(self._definition)
-        # A saved tokenizer may remember settings that would cut a corpus short, pad it or randomise it.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        if isinstance(self._backend.model, tokenizers.models.BPE):
-            self._backend.model.dropout = None
+        self._finish: Callable[[str], str] = clip.restore_spaces if of_clip else str
+        document = json.loads(self._definition)
+        self._backend = _compile(document)
+        self._added = {token['content'] for token in document.get('added_tokens', ())}
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
 
         bos = self._special(settings.get('bos_token'), _USUAL_BOS)
@@ -59,7 +58,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ``ids``. An id beyond the vocabulary, from a model with spare rows, has none."""
-        return self._backend.decode([int(token) for token in ids], skip_special_tokens=False)
+        return self._finish(self._backend.decode([int(token) for token in ids], skip_special_tokens=False))
 
     def save(self, folder: str | os.PathLike) -> None:
         """Write the files that :func:`load_tokenizer` and transformers' ``AutoTokenizer`` read."""
@@ -83,8 +82,7 @@ class Tokenizer:
     def _special(self, named: Any, usual: Sequence[str]) -> str | None:
         """The token that the settings name, or else the one of the usual spellings that is special here."""
         named = named.get('content') if isinstance(named, dict) else named
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        return named or next((token for token in usual if token in added), None)
+        return named or next((token for token in usual if token in self._added), None)
 
     @cached_property
     def _digest(self) -> str:
@@ -93,7 +91,8 @@ class Tokenizer:
 
     def _encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Unlike ``encode``, this lets other threads run."""
-        encodings = self._backend.encode_batch_fast(list(map(self._clean, texts)), add_special_tokens=False)
+        encode = self._backend.encode_batch_fast if _OLD_LIBRARY else self._backend.encode_batch
+        encodings = encode(list(map(self._clean, texts)), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
 
@@ -101,17 +100,20 @@ class _ByteTokenizer(Tokenizer):
     """A token is a byte of UTF-8. The equivalent ``tokenizer.json`` serves for decoding and export."""
 
     def __init__(self) -> None:
-        # The byte-level format spells a printable byte as itself, and the others from U+0100 upwards.
-        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        stand_ins = (symbol for symbol in alphabet if ord(symbol) >= 256)
-        vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.decoder = tokenizers.decoders.ByteLevel()
-        super().__init__(backend.to_str(), {})
+        super().__init__(definitions.of_bytes(), {})
 
     def _encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+def _compile(document: dict[str, Any]) -> Any:
+    """The library's object that encodes and decodes."""
+    # A saved tokenizer may remember settings that would cut a corpus short, pad it or randomise it.
+    document = document | dict(truncation=None, padding=None)
+    if document['model'].get('dropout'):
+        document['model'] = document['model'] | dict(dropout=None)
+    backend = tokenizers.Tokenizer.from_str(json.dumps(document))
+    return backend if _OLD_LIBRARY else backend.compile()
 
 
 def load_tokenizer(name: str | os.PathLike) -> Tokenizer:
