@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from imoe.data.files.lines import read_text
 from imoe.errors import ConfigError, UserError
 from imoe.storage import Location
+from imoe.storage.reading import read_text
 
 T = TypeVar('T')
 

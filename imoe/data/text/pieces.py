@@ -9,11 +9,12 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from imoe.data.files.json_lines import check_characters, is_json_lines, read_objects
-from imoe.data.files.lines import check_text, checked_lines, open_text
+from imoe.data.files.lines import split_lines
 from imoe.errors import UserError, suggest
+from imoe.storage.reading import open_file, text_blocks
 
 # A tokenizer needs some hundred bytes per character while it works, so it never gets more than this.
 PIECE_LENGTH = 1 << 16
@@ -36,28 +37,27 @@ def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Pi
     Args:
         by_line: Give each line, stripped, as if it were a document, and an empty one after each paragraph.
     """
-    with open_text(path) as (file, stream):
+    with open_file(path) as file:
+        blocks = text_blocks(file, path)
         documents: Iterable[Iterable[str]]
         if is_json_lines(path):
-            lines = checked_lines(stream, path)
+            lines = split_lines(blocks, path)
             texts = read_objects(path, lines, text_key, lambda record, _: _text_of(record, text_key))
             documents = (text.split('\n') if by_line else [text] for text in texts)
         else:
-            documents = [checked_lines(stream, path) if by_line else _plain_blocks(stream, path)]
+            documents = [split_lines(blocks, path) if by_line else _plain_blocks(blocks)]
         for parts in documents:
             for text, is_last in _cut_lines(parts) if by_line else _cut(parts):
                 yield Piece(text, is_last, file.tell())
 
 
-def _plain_blocks(stream: TextIO, path: Path) -> Iterator[str]:
+def _plain_blocks(blocks: Iterable[str]) -> Iterator[str]:
     """The lines that are not blank, each with its line end. Read by the block: a line may be huge."""
-    line, started = 1, False
+    started = False
     # White space waits here until it is known whether its line is blank. The made-up line end
     # lets blank lines at the top match like any others.
     pending = '\n'
-    while block := stream.read(PIECE_LENGTH):
-        check_text(block, path, line)
-        line += block.count('\n')
+    for block in blocks:
         # Files that were joined together have byte-order marks further down too.
         text = _BLANK_LINES.sub('\n', (pending + block).replace('\n\ufeff', '\n'))
         body = text.rstrip()
