@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, TypeVar
 
+from imoe import limits
 from imoe.errors import ConfigError, UserError, suggest
 
 T = TypeVar('T')
@@ -30,6 +31,11 @@ def satisfies(test: Callable[[Any], bool], wanted: str) -> Check:
     return check
 
 
+def at_most(limit: int) -> Check:
+    """A check for ``Annotated`` that holds a size to one of the limits of docs/limits.md."""
+    return satisfies(lambda n: n <= limit, f'at most {limit:,}, which is the limit')
+
+
 def arguments_of(target: Callable[..., Any], supplied: Collection[str] = ()) -> Check:
     """A check for ``Annotated``: the dict holds arguments of ``target``, other than the ``supplied`` ones."""
     return lambda value, key: check_arguments(target, value, key, supplied)
@@ -40,6 +46,16 @@ NonNegativeInt = Annotated[int, satisfies(lambda n: n >= 0, 'an integer of 0 or 
 PositiveFloat = Annotated[float, satisfies(lambda x: x > 0, 'a number above 0')]
 NonNegativeFloat = Annotated[float, satisfies(lambda x: x >= 0, 'a number of 0 or more')]
 Fraction = Annotated[float, satisfies(lambda x: 0 <= x <= 1, 'a number from 0 to 1')]
+
+# Sizes, which cost memory or time in proportion.
+LayerCount = Annotated[PositiveInt, at_most(limits.MOST_LAYERS)]
+Width = Annotated[PositiveInt, at_most(limits.MOST_WIDTH)]
+ExpertCount = Annotated[PositiveInt, at_most(limits.MOST_EXPERTS)]
+VocabularySize = Annotated[PositiveInt, at_most(limits.MOST_VOCABULARY)]
+SequenceLength = Annotated[PositiveInt, at_most(limits.MOST_POSITIONS)]
+Side = Annotated[PositiveInt, at_most(limits.MOST_SIDE)]  # Of an image in pixels, or of a clip in frames.
+Repeats = Annotated[PositiveInt, at_most(limits.MOST_REPEATS)]  # Of some work on each sample or update.
+RankCount = Annotated[PositiveInt, at_most(limits.MOST_RANKS)]
 
 
 def join_keys(outer: str, inner: str) -> str:

@@ -1,16 +1,26 @@
 """The token-routed mixture-of-experts layer (Shazeer et al., 2017)."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
 
-from imoe.arguments import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, check_arguments
+from imoe.arguments import (
+    ExpertCount,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Width,
+    at_most,
+    check_arguments,
+)
 from imoe.errors import ConfigError
 from imoe.layers.capacity import Capacity
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.experts import Activation, Experts, FeedForward
 from imoe.layers.router import Choice, Router, RoutingSums
+from imoe.limits import MOST_EXPERTS
 
 
 class MoE(nn.Module):
@@ -54,14 +64,14 @@ class MoE(nn.Module):
 
     def __init__(
         self,
-        hidden_size: PositiveInt,
-        ffn_hidden_size: PositiveInt,
-        num_experts: PositiveInt,
+        hidden_size: Width,
+        ffn_hidden_size: Width,
+        num_experts: ExpertCount,
         top_k: PositiveInt,
         *,
         activation: Activation = 'swiglu',
         bias: bool = False,
-        num_shared_experts: NonNegativeInt = 0,
+        num_shared_experts: Annotated[NonNegativeInt, at_most(MOST_EXPERTS)] = 0,
         score: Literal['softmax', 'sigmoid'] = 'softmax',
         normalize: bool = True,
         scale: PositiveFloat = 1.0,

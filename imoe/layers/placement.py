@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from torch import nn
 
-from imoe.arguments import NonNegativeInt, PositiveInt, arguments_of, check_value, construct
+from imoe.arguments import NonNegativeInt, Width, arguments_of, check_value, construct
 from imoe.errors import ConfigError
 from imoe.layers.experts import Activation, FeedForward
 from imoe.layers.moe import MoE
@@ -19,7 +19,7 @@ class _Schema:
     __signature__ = inspect.Signature(
         [
             *list(inspect.signature(MoE).parameters.values())[2:],
-            inspect.Parameter('ffn_hidden_size', annotation=PositiveInt, **_optional),
+            inspect.Parameter('ffn_hidden_size', annotation=Width, **_optional),
             inspect.Parameter(
                 'layers', annotation=Literal['all', 'even', 'odd'] | Sequence[NonNegativeInt], **_optional
             ),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, PositiveFloat, PositiveInt
+from imoe.arguments import Fraction, LayerCount, PositiveFloat, Side, Width
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae import huggingface
@@ -44,18 +44,18 @@ class MAE(nn.Module):
     def __init__(
         self,
         *,
-        image_size: PositiveInt = 224,
-        patch_size: PositiveInt = 16,
-        channels: PositiveInt = 3,
-        hidden_size: PositiveInt = 768,
-        num_layers: PositiveInt = 12,
-        num_heads: PositiveInt = 12,
-        ffn_hidden_size: PositiveInt = 3072,
+        image_size: Side = 224,
+        patch_size: Side = 16,
+        channels: Width = 3,
+        hidden_size: Width = 768,
+        num_layers: LayerCount = 12,
+        num_heads: Width = 12,
+        ffn_hidden_size: Width = 3072,
         moe: MoESettings | None = None,
-        decoder_hidden_size: PositiveInt = 512,
-        decoder_num_layers: PositiveInt = 8,
-        decoder_num_heads: PositiveInt = 16,
-        decoder_ffn_hidden_size: PositiveInt = 2048,
+        decoder_hidden_size: Width = 512,
+        decoder_num_layers: LayerCount = 8,
+        decoder_num_heads: Width = 16,
+        decoder_ffn_hidden_size: Width = 2048,
         mask_ratio: Fraction = 0.75,
         norm_pix_loss: bool = True,
         unbiased_variance: bool = True,

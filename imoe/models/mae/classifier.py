@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, PositiveFloat, PositiveInt
+from imoe.arguments import Fraction, LayerCount, PositiveFloat, Side, VocabularySize, Width
 from imoe.errors import ConfigError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae import huggingface
@@ -34,15 +34,15 @@ class ViTClassifier(nn.Module):
 
     def __init__(
         self,
-        num_classes: PositiveInt,
+        num_classes: VocabularySize,
         *,
-        image_size: PositiveInt = 224,
-        patch_size: PositiveInt = 16,
-        channels: PositiveInt = 3,
-        hidden_size: PositiveInt = 768,
-        num_layers: PositiveInt = 12,
-        num_heads: PositiveInt = 12,
-        ffn_hidden_size: PositiveInt = 3072,
+        image_size: Side = 224,
+        patch_size: Side = 16,
+        channels: Width = 3,
+        hidden_size: Width = 768,
+        num_layers: LayerCount = 12,
+        num_heads: Width = 12,
+        ffn_hidden_size: Width = 3072,
         moe: MoESettings | None = None,
         pool: Literal['mean', 'class'] = 'mean',
         batch_norm: bool = False,

@@ -10,7 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import NonNegativeInt, PositiveFloat, PositiveInt, check_value
+from imoe.arguments import (
+    LayerCount,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    VocabularySize,
+    Width,
+    check_value,
+)
 from imoe.errors import ConfigError, UserError
 from imoe.layers import (
     Attention,
@@ -55,15 +63,15 @@ class MoELM(nn.Module):
 
     def __init__(
         self,
-        vocab_size: PositiveInt,
-        hidden_size: PositiveInt,
-        num_layers: PositiveInt,
-        num_heads: PositiveInt,
-        num_kv_heads: PositiveInt,
-        ffn_hidden_size: PositiveInt,
+        vocab_size: VocabularySize,
+        hidden_size: Width,
+        num_layers: LayerCount,
+        num_heads: Width,
+        num_kv_heads: Width,
+        ffn_hidden_size: Width,
         moe: MoESettings | None = None,
         *,
-        head_size: PositiveInt | None = None,
+        head_size: Width | None = None,
         rope_theta: PositiveFloat = 1e6,
         norm_eps: PositiveFloat = 1e-5,
         max_positions: PositiveInt | None = None,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from imoe.arguments import NonNegativeInt, PositiveFloat, PositiveInt, satisfies, under_key
+from imoe.arguments import ExpertCount, NonNegativeInt, PositiveFloat, PositiveInt, satisfies, under_key
 from imoe.errors import ConfigError
 from imoe.layers import (
     Attention,
@@ -35,7 +35,7 @@ class ExpertSettings:
         share_gate: Whether the second feed-forward map follows the decision for the first.
     """
 
-    num_experts: PositiveInt
+    num_experts: ExpertCount
     top_k: PositiveInt
     condition: ConditionKind = 'attribute'
     layers: Literal['all', 'even', 'odd'] | Sequence[NonNegativeInt] = 'all'

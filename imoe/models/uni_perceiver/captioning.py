@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from imoe.arguments import NonNegativeFloat, PositiveInt
+from imoe.arguments import NonNegativeFloat, PositiveInt, Repeats
 from imoe.errors import UserError
 from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import WORD_TARGETS, Segment
@@ -38,7 +38,7 @@ class Captioning(Task):
     def __init__(
         self,
         max_length: TextLength | None = None,
-        beam_size: PositiveInt = 2,
+        beam_size: Repeats = 2,
         max_steps: PositiveInt | None = None,
         length_penalty: NonNegativeFloat = 0.0,
         **kwargs: Any,

@@ -1,13 +1,18 @@
 """Prompt tuning: a few learned vectors that steer an encoder whose own weights may stay as they are."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import NonNegativeInt
+from imoe.arguments import NonNegativeInt, at_most
 from imoe.errors import ConfigError, UserError
+from imoe.limits import MOST_POSITIONS, MOST_VOCABULARY
+
+_Vectors = Annotated[NonNegativeInt, at_most(MOST_POSITIONS)]
+_Candidates = Annotated[NonNegativeInt, at_most(MOST_VOCABULARY)]
 
 
 @dataclass(frozen=True)
@@ -25,12 +30,12 @@ class PromptSettings:
     """
 
     token_bias: bool = False
-    deep: NonNegativeInt = 0
-    deep_targets: NonNegativeInt | None = None
-    inputs: NonNegativeInt = 0
-    targets: NonNegativeInt = 0
-    labels: NonNegativeInt = 0
-    fc: NonNegativeInt = 0
+    deep: _Vectors = 0
+    deep_targets: _Vectors | None = None
+    inputs: _Vectors = 0
+    targets: _Vectors = 0
+    labels: _Candidates = 0
+    fc: _Candidates = 0
 
     def __post_init__(self) -> None:
         if self.labels and self.targets:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim.optimizer import ParamsT
 
-from imoe.arguments import NonNegativeFloat, PositiveFloat, PositiveInt, satisfies
+from imoe.arguments import NonNegativeFloat, PositiveFloat, Repeats, satisfies
 from imoe.errors import UserError
 from imoe.registry import OPTIMIZERS
 from imoe.solver.optimizers.base import Batch, Beta, ShardedOptimizer
@@ -37,7 +37,7 @@ class Muon(ShardedOptimizer):
         nesterov: bool = True,
         ns_coefficients: Coefficients = (3.4445, -4.775, 2.0315),
         eps: PositiveFloat = 1e-7,
-        ns_steps: PositiveInt = 5,
+        ns_steps: Repeats = 5,
         adjust_lr_fn: Literal['original', 'match_rms_adamw'] | None = None,
         ns_dtype: Literal['bfloat16', 'float32'] = 'bfloat16',
     ) -> None:
