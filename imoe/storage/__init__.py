@@ -3,8 +3,21 @@
 # ruff: noqa: F401 (these names serve the rest of imoe, and none is public)
 from imoe.storage.atomic import atomic_write, publish, sync
 from imoe.storage.cache import cache_dir, cached, fetch, make_once, sole_use
-from imoe.storage.connection import Unreachable, connect, describe, patiently
-from imoe.storage.files import Remote, below, download, find, is_file, is_folder, listing, look_up, read_bytes
+from imoe.storage.connection import Denied, Unreachable, connect, patiently
+from imoe.storage.failures import describe, says_denied
+from imoe.storage.files import (
+    Remote,
+    below,
+    download,
+    find,
+    glob_local,
+    is_file,
+    is_folder,
+    listing,
+    look_up,
+    read_bytes,
+)
+from imoe.storage.hub import hub_reason
 from imoe.storage.paths import Location, absolute, check_url, expand, is_url, join, parent, redact
 
 __all__: list[str] = []

@@ -13,19 +13,26 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from imoe.errors import RunError, UserError
-from imoe.storage.paths import check_url, redact
+from imoe.storage.failures import describe, says_absent, says_denied
+from imoe.storage.hub import hub_reason
+from imoe.storage.paths import check_url
 
 logger = logging.getLogger('imoe')
 
 T = TypeVar('T')
 
 _EXTRAS = {'s3': 's3', 's3a': 's3', 'gs': 'gs', 'gcs': 'gs'}
+_NEVER_CHAINED = {*_EXTRAS, 'file', 'hf', 'http', 'https'}
 # Never freed: a forked worker that dropped its parent's client would close the parent's connections.
 _clients: dict[int, Any] = {}
 
 
 class Unreachable(RunError):
     """A store that does not answer, or refuses to. That says nothing about the file that was asked for."""
+
+
+class Denied(Unreachable):
+    """A store that refuses."""
 
 
 def connect(url: str) -> tuple[Any, str]:
@@ -35,19 +42,18 @@ def connect(url: str) -> tuple[Any, str]:
     check_url(url)
     scheme = url.partition('://')[0]
     try:
-        fsspec.get_filesystem_class(scheme)
+        backend = fsspec.get_filesystem_class(scheme)
     except ImportError as error:
         advice = f"Install it with: pip install 'imoe[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else error
-        raise UserError(f'{url} needs a back end for {scheme}:// that is not installed. {advice}') from None
+        raise UserError(f'{url} needs a backend for {scheme}:// that is not installed. {advice}') from None
     except ValueError:
         raise UserError(f'{url}: fsspec knows no {scheme}://. Expected s3://, gs:// or the like.') from None
-    store, path = fsspec.url_to_fs(url, use_listings_cache=False)
+    if '::' in url and scheme in _NEVER_CHAINED:  # fsspec would cut the name there.
+        store, _ = fsspec.url_to_fs(url.partition('::')[0], use_listings_cache=False)
+        path = backend._strip_protocol(url)
+    else:
+        store, path = fsspec.url_to_fs(url, use_listings_cache=False)
     return _clients.setdefault(id(store), store), path
-
-
-def describe(error: BaseException) -> str:
-    """One line about a back end's error."""
-    return redact(f'{type(error).__name__}: {error}'.partition('\n')[0]).rstrip('.: ')
 
 
 def patiently(url: str, action: Callable[[Any, str], T]) -> T:
@@ -63,11 +69,11 @@ def patiently(url: str, action: Callable[[Any, str], T]) -> T:
             result = action(*connect(url))
         except (UserError, RunError):
             raise
-        except Exception as error:  # Each back end has errors of its own.
+        except Exception as error:  # Each backend has errors of its own.
             if says_absent(error):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
-            if isinstance(error, PermissionError) or 'Credentials' in type(error).__name__:
-                raise Unreachable(f'No access to {url} ({describe(error)}). Check the credentials.') from None
+            if says_denied(error):
+                raise _denial(url, error) from None
             if type(error) in (TypeError, ValueError) or 'Validation' in type(error).__name__:
                 raise UserError(f'Cannot use {url} ({describe(error)}).') from None
             if (left := started + patience - time.monotonic()) <= 0:
@@ -85,16 +91,14 @@ def patiently(url: str, action: Callable[[Any, str], T]) -> T:
             return result
 
 
+def _denial(url: str, error: Exception) -> Denied:
+    if url.startswith('hf://'):
+        return Denied(f'No access to {url}: {hub_reason(error)}.')
+    return Denied(f'No access to {url} ({describe(error)}). Check the credentials.')
+
+
 def _patience() -> float:
     given = os.environ.get('IMOE_STORE_WAIT') or '300'
     if not re.fullmatch(r'[0-9]+(\.[0-9]*)?', given):
         raise UserError(f'IMOE_STORE_WAIT: found {given!r}, expected a number of seconds.')
     return float(given)
-
-
-def says_absent(error: Exception) -> bool:
-    if not isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
-        return False
-    cause = error.__cause__  # fsspec's HTTP back end reports any failure as a missing file.
-    lost = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
-    return not lost and getattr(cause, 'status', 404) == 404

@@ -1,16 +1,19 @@
 """Look up, list and read files in a store."""
 
+import glob
+import inspect
 import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from imoe.errors import RunError, UserError
-from imoe.storage.connection import patiently, says_absent
+from imoe.storage.connection import patiently
+from imoe.storage.failures import says_absent
 from imoe.storage.paths import Location, is_url
 
 CHUNK_BYTES = 32 << 20
-_VERSION_KEYS = ('ETag', 'etag', 'generation', 'mtime', 'LastModified', 'last_modified', 'created')
+_VERSION_KEYS = ('ETag', 'etag', 'generation', 'blob_id', 'mtime', 'LastModified', 'last_modified', 'created')
 
 
 class Remote(NamedTuple):
@@ -80,8 +83,9 @@ def find(pattern: str) -> list[Remote]:
     if file := look_up(pattern):  # A name that exists is never taken for a pattern.
         return [file]
     found = below(pattern)
-    if not found and (magic := re.search(r'/[^/]*[*?[]', pattern)):
-        folder, rest = pattern[: magic.start()], pattern[magic.start() + 1 :]
+    folder, rest = _split_pattern(pattern)
+    if not found and rest:
+        folder = folder.removesuffix('/')
         matches = re.compile(glob_translate(re.sub(r'\*\*(?=[^/])', '*', rest))).match
         found = {
             name: file for name, file in below(folder, '/' in rest or '**' in rest).items() if matches(name)
@@ -91,11 +95,34 @@ def find(pattern: str) -> list[Remote]:
     return files
 
 
+def glob_local(pattern: str) -> list[str]:
+    """As ``glob.glob``, but a file or leading folder that exists is never taken for a pattern."""
+    if os.path.exists(pattern):
+        return [pattern]
+    folder, rest = _split_pattern(pattern)
+    return glob.glob(glob.escape(folder) + rest, recursive=True)
+
+
+def _split_pattern(pattern: str) -> tuple[str, str]:
+    """Cut a pattern before its first part that has a wildcard and is not the name of a folder."""
+    for part in re.finditer(r'[^/]+', pattern):
+        if re.search(r'[*?[]', part[0]) and not is_folder(pattern[: part.end()]):
+            return pattern[: part.start()], pattern[part.start() :]
+    return pattern, ''
+
+
 def read_bytes(path: Location) -> bytes:
     """The content of a file, which is not cached. Raises ``OSError`` if there is none."""
     if not is_url(path):
         return Path(path).read_bytes()
-    return patiently(str(path), lambda store, inner: store.cat_file(inner))
+    return patiently(str(path), _read_whole)
+
+
+def _read_whole(store: Any, path: str) -> bytes:
+    # To share a large file among several requests, s3fs would first ask for the size of every file.
+    if 's3' in store.protocol and 'max_concurrency' in inspect.signature(store._cat_file).parameters:
+        return store.cat_file(path, max_concurrency=1)
+    return store.cat_file(path)
 
 
 def download(file: Remote, target: Path) -> None:

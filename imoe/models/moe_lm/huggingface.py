@@ -20,6 +20,7 @@ from imoe.models.huggingface import (
     require_supported,
     write_folder,
 )
+from imoe.storage import hub_reason
 from imoe.tensors import LazyTensors
 
 if TYPE_CHECKING:
@@ -89,8 +90,7 @@ def download(name: str, model: 'MoELM') -> Path:
         try:
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=[CONFIG, *patterns]))
         except Exception as error:  # Each version of the client has its own kinds of network error.
-            reason = ' '.join(str(error).split())
-            raise UserError(f'the Hugging Face hub did not give {name!r}: {reason:.300}') from None
+            raise UserError(f'the Hugging Face hub did not give {name!r}: {hub_reason(error)}.') from None
 
     _matching_config(fetch(), model)
     return fetch('model*.safetensors', 'model.safetensors.index.json')

@@ -1,0 +1,50 @@
+"""What a backend's error means. Each backend has errors of its own, and none is imported here."""
+
+from collections.abc import Iterator
+
+from imoe.storage.paths import redact
+
+
+def describe(error: BaseException) -> str:
+    """One line about the error. gcsfs gives the reason on the second line of its message."""
+    text = ' '.join(f'{type(error).__name__}: {error}'.split())
+    return redact(text)[:600].rstrip('.: ')
+
+
+def says_absent(error: Exception) -> bool:
+    if not isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+        return False
+    cause = error.__cause__  # The HTTP and hub backends report other failures as a missing file too.
+    if cause is None:
+        return True
+    if (status := status_of(cause)) is not None:
+        return status == 404
+    return isinstance(cause, FileNotFoundError) or not isinstance(cause, OSError)
+
+
+def says_denied(error: Exception) -> bool:
+    """Whether the store answered and refused, so that waiting is of no use."""
+    if isinstance(error, PermissionError) or 'Credentials' in type(error).__name__:
+        return True
+    if type(error) is OSError and str(error).startswith('Forbidden: '):  # gcsfs, for status 403.
+        return True
+    return any(status_of(cause) in (401, 403) for cause in causes(error))
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status, from where aiohttp, gcsfs or the hub's client keeps it."""
+    response = getattr(error, 'response', None)
+    for owner, name in (error, 'status'), (response, 'status_code'), (error, 'code'):
+        if isinstance(status := getattr(owner, name, None), int):
+            return status
+    return None
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and those that it was raised from."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        yield cause
+        seen.append(cause)
+        cause = cause.__cause__
