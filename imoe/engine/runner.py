@@ -17,11 +17,11 @@ from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.engine.executor import Executor
 from imoe.engine.hook import STAGES, Hook, arrange
 from imoe.engine.prefetch import Prefetcher
-from imoe.engine.signals import catching_signals
 from imoe.engine.tally import ROUTING_METRICS, Load, Unread, routing_metrics
 from imoe.errors import RunError, UserError
 from imoe.logs import logger
 from imoe.seeding import derive_seed, seed_all
+from imoe.signals import catching_signals
 from imoe.tensors import download
 
 

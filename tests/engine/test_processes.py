@@ -9,9 +9,9 @@ from contextlib import suppress
 import pytest
 import torch
 
+from imoe import signals
 from imoe.builder import build_runner
 from imoe.checkpoint import Checkpoint
-from imoe.engine import signals
 from imoe.errors import ConfigError
 from tests.engine.probes import assert_same_run, command, everything, probe, run_command
 from tests.toys import ToyData, checkpoints, toy_config, train
