@@ -62,9 +62,12 @@ TINY_LM = dict(
 
 
 def test_the_whole_loop_equals_a_plain_one(tmp_path):
+    """An epoch ends in a batch of six. BatchNorm over a last batch of two would magnify rounding errors."""
     changes = dict(
         total_epochs=2,
         model__batch_norm=True,
+        train_data__dataset__size=46,
+        train_data__batch_size=8,
         train_data__shuffle=False,
         optimizer=dict(type='SGD', lr=0.1, momentum=0.9, weight_decay=0.01),
         optimizer_config=dict(grad_clip=dict(max_norm=0.8)),
@@ -72,14 +75,14 @@ def test_the_whole_loop_equals_a_plain_one(tmp_path):
         val_data__metrics=[dict(type='Accuracy')],
     )
     runner = build_runner(toy_config(tmp_path, **changes))
-    model, data, held_out = copy.deepcopy(runner.model), ToyData(), ToyData(10, seed=1)
+    model, data, held_out = copy.deepcopy(runner.model), ToyData(46), ToyData(10, seed=1)
     runner.train()
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
     scheduler, expected, done = torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5), [], 0
     for epoch in (1, 2):
         model.train()
-        for batch in torch.utils.data.DataLoader(data, 4):
+        for batch in torch.utils.data.DataLoader(data, 8):
             optimizer.zero_grad()
             loss = model(**batch)['loss']
             loss.backward()
