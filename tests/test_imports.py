@@ -9,8 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ORDER = [  # As in docs/design.md.
-    {'errors'},
-    {'arguments', 'logs', 'pickles', 'seeding', 'storage', 'tensors'},
+    {'errors', 'limits'},
+    {'arguments', 'logs', 'memory', 'pickles', 'seeding', 'signals', 'storage', 'tensors'},
     {'registry', 'config'},
     {'ops'},
     {'layers'},

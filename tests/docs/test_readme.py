@@ -1,7 +1,7 @@
 """Run the README's commands in an empty folder, with training cut to two iterations.
 
-Two cannot run inside a test, and CI runs them instead: ``make test``, which is this suite, and
-``pip install``, by ``make test-install``.
+Some cannot run inside a test, and CI runs them instead: ``make test``, which is this suite, and those of
+pip, by ``make test-install``.
 """
 
 import re
@@ -10,7 +10,11 @@ import pytest
 
 from tests.docs.pages import ROOT, blocks, read, run
 
-BY_CI = {'make test': 'test', 'pip install path/to/imoe': 'test-install'}
+WITHOUT_LIBGL = [
+    'pip uninstall --yes opencv-python opencv-python-headless',
+    "pip install 'opencv-python-headless<6'",
+]
+BY_CI = {'make test': 'test'} | dict.fromkeys(['pip install path/to/imoe', *WITHOUT_LIBGL], 'test-install')
 SHORT = ' --cfg-options total_iters=2 val_data.dataset.files=text.txt train_data.dataset.files=text.txt'
 
 
@@ -31,6 +35,8 @@ def test_ci_runs_the_commands_that_a_test_cannot():
     targets = ' '.join(re.findall(r'^make .*', read(ROOT / '.ci/run'), re.MULTILINE)).split()
     assert BY_CI.keys() <= set(commands())
     assert set(BY_CI.values()) <= set(targets)
+    script = read(ROOT / 'tools/check_install.sh').replace(' --quiet', '').replace(' --no-compile', '')
+    assert all(command in script for command in WITHOUT_LIBGL)
 
 
 @pytest.mark.slow

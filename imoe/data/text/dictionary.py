@@ -1,12 +1,10 @@
 """fairseq's ``dict.txt``."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import tokenizers
-
 from imoe.data.files.lines import read_lines
+from imoe.data.text import definitions
 from imoe.data.text.tokenizer import Tokenizer
 from imoe.errors import UserError
 
@@ -58,8 +56,5 @@ class Dictionary:
 
     def word_tokenizer(self) -> Tokenizer:
         """Splits at white space and looks each word up, as fairseq's binariser does."""
-        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({}, unk_token='<unk>'))
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-        definition = json.loads(backend.to_str())
-        definition['model']['vocab'] = self.ids  # The library would print a warning about overwritten ids.
-        return Tokenizer(json.dumps(definition), dict(bos_token='<s>', pad_token='<pad>', eos_token='</s>'))
+        definition = definitions.of_words(self.ids, unknown='<unk>')
+        return Tokenizer(definition, dict(bos_token='<s>', pad_token='<pad>', eos_token='</s>'))

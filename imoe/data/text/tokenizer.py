@@ -1,7 +1,6 @@
 """Tokenizers: raw bytes, CLIP's BPE, or anything in the ``tokenizer.json`` format of Hugging Face."""
 
 import contextlib
-import gzip
 import hashlib
 import json
 import os
@@ -16,6 +15,7 @@ import tokenizers
 from imoe import storage
 from imoe.data.text import clip, definitions
 from imoe.errors import UserError
+from imoe.storage.reading import read_text
 
 _FORMAT_VERSION = 1
 _OLD_LIBRARY = tokenizers.__version__.startswith('0.')  # transformers still needs it.
@@ -62,9 +62,10 @@ class Tokenizer:
 
     def save(self, folder: str | os.PathLike) -> None:
         """Write the files that :func:`load_tokenizer` and transformers' ``AutoTokenizer`` read."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, 'tokenizer.json').write_text(self._definition, encoding='utf-8')
-        Path(folder, 'tokenizer_config.json').write_text(json.dumps(self._settings, indent=2) + '\n')
+        settings = json.dumps(self._settings, indent=2) + '\n'
+        for name, text in (('tokenizer.json', self._definition), ('tokenizer_config.json', settings)):
+            with storage.atomic_write(Path(folder, name)) as partial:
+                partial.write_text(text, encoding='utf-8')
 
     def to_text(self) -> str:
         """The whole tokenizer as JSON, for a checkpoint that must not depend on any other file."""
@@ -157,10 +158,9 @@ def _from_files(file: Path, settings: Path | None) -> Tokenizer:
 def _load(
     path: Path, parse: Callable[[str], Any], form: str = "a tokenizer in Hugging Face's JSON format"
 ) -> Any:
+    text = read_text(path)
     try:
-        data = path.read_bytes()
-        text = (gzip.decompress(data) if data.startswith(b'\x1f\x8b') else data).decode('utf-8-sig')
-        return parse(text.replace('\r\n', '\n'))
+        return parse(text)
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise UserError(f'{path} is not {form}: {error}') from None
 
@@ -184,6 +184,5 @@ def _download(name: str | os.PathLike) -> tuple[Path, Path]:
         with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
             huggingface_hub.hf_hub_download(name, 'tokenizer_config.json')
     except Exception as error:  # Each version of the client has its own kinds of network error.
-        reason = ' '.join(str(error).split())
-        raise UserError(f'{problem}, and the hub did not give one: {reason:.300}') from None
+        raise UserError(f'{problem}, and the hub did not give one: {storage.hub_reason(error)}.') from None
     return file, file.with_name('tokenizer_config.json')
