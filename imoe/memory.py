@@ -20,8 +20,11 @@ _CGROUPS = Path('/sys/fs/cgroup')
 # Only CUDA's caching allocator has an exception of its own. The others raise a plain RuntimeError.
 _FAILED_ALLOCATION = re.compile(
     "can't allocate memory|Cannot allocate memory|not enough memory|std::bad_alloc|Insufficient memory"
-    '|CUDA error: out of memory|_STATUS_ALLOC_FAILED|size calculation overflowed'
+    '|CUDA error: out of memory|_STATUS_ALLOC_FAILED|</torch_.*No space left'
+    "|size calculation overflowed|argument 'size'.*Overflow when unpacking"
 )
+
+ADVICE_FOR_UPDATES = 'Choose a smaller model or batch_size, or shard the model with parallel.fsdp=True.'
 
 
 class OutOfMemory(ConfigError, torch.OutOfMemoryError, MemoryError):

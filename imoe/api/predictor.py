@@ -19,6 +19,7 @@ from imoe.data.text import Tokenizer
 from imoe.data.vision import Media
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
+from imoe.memory import explaining_memory
 from imoe.models import MoELM
 from imoe.registry import DATASETS
 from imoe.seeding import preserving_random_state, seed_all
@@ -54,6 +55,7 @@ class Predictor:
         self._datasets: dict[str | None, Media] = {}
         self._last: tuple[Question, Answer] | None = None  # It keeps the features of its class names.
 
+    @explaining_memory('max_new_tokens', 'in generation', 'Lower it, or shorten the prompt.')
     def generate(
         self,
         prompt: str = '\n',

@@ -12,6 +12,7 @@ from imoe.builder.ready import check_sections, object_in, recorded
 from imoe.config import Config, dump_config
 from imoe.config.imports import import_modules
 from imoe.config.loading import explain_stray_keys
+from imoe.config.nesting import check_nesting
 from imoe.config.settings import Settings
 from imoe.errors import ConfigError
 from imoe.solver import check_optimizer
@@ -27,6 +28,7 @@ def check_config(config: Config | Mapping[str, Any], training: bool = True) -> S
 
 
 def as_config(config: Config | Mapping[str, Any]) -> Config:
+    check_nesting(dict(config.items()))
     return config if isinstance(config, Config) else Config(dict(config))
 
 

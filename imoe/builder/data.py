@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from imoe.arguments import NonNegativeInt, PositiveInt, construct, satisfies, under_key
+from imoe.arguments import NonNegativeInt, PositiveInt, at_most, check_value, construct, satisfies, under_key
 from imoe.builder.ready import class_of
 from imoe.config.settings import Section, Settings, refuse_replaced
 from imoe.data import Loader, StreamedText
@@ -15,19 +15,24 @@ from imoe.data.vision import LabelledMedia, Media
 from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.errors import ConfigError
 from imoe.evaluation.unreadable import UnreadableCount
+from imoe.limits import MOST_BATCH_SIZE, MOST_PROCESSES, MOST_UPDATE_SAMPLES
 from imoe.logs import logger
+from imoe.memory import explaining_memory
 from imoe.parallel import World
 from imoe.registry import DATASETS, METRICS
 from imoe.seeding import seed_all
 
 Datasets = Mapping[str | None, Any]  # By task. A section without tasks has its one data set under None.
+_Workers = Annotated[NonNegativeInt, at_most(MOST_PROCESSES)]
+# For batches that are always full. Any other ends with its epoch, so a huge size means the whole dataset.
+_FullBatchSize = Annotated[PositiveInt, at_most(MOST_BATCH_SIZE)]
 
 
 @dataclass(frozen=True)
 class _Data:
     dataset: Section
     batch_size: PositiveInt
-    num_workers: NonNegativeInt = 0
+    num_workers: _Workers = 0
     pin_memory: bool | None = None
 
 
@@ -66,7 +71,7 @@ class _TrainTasks(_Tasks):
     sampling: Sampling = 'weighted'
     together: bool = False
     global_micro_batches: PositiveInt | None = None
-    num_workers: NonNegativeInt = 0
+    num_workers: _Workers = 0
     pin_memory: bool | None = None
 
 
@@ -93,6 +98,8 @@ def check_data(settings: Settings) -> None:
     for key in SECTIONS:
         for task, data in read_parts(settings, key).items() if getattr(settings, key) is not None else ():
             where = _where(key, task)
+            if key == 'train_data' and settings.by_iter:
+                check_value(data.batch_size, _FullBatchSize, f'{where}.batch_size')
             DATASETS.check(data.dataset, f'{where}.dataset', _supplied(data, where))
             if class_of(DATASETS.lookup(data.dataset, f'{where}.dataset')[0]) is StreamedText:
                 _check_streaming(settings, where)
@@ -167,6 +174,7 @@ def accumulation_steps(settings: Settings, data_ranks: int) -> int:
         name, at_once = 'global_batch_size', data.batch_size * data_ranks
         product = f'batch_size {data.batch_size} x {product}'
     if (total := getattr(data, name)) is None:
+        _check_update(settings, given or 1, 'gradient_accumulation_steps')
         return given or 1
     steps, rest = divmod(total, at_once)
     if rest:
@@ -176,7 +184,19 @@ def accumulation_steps(settings: Settings, data_ranks: int) -> int:
     if given not in (None, steps):
         problem = f'found {given}, but {name} {total} over {product} makes {steps}.'
         raise ConfigError('gradient_accumulation_steps', f'{problem} Set one of the two to None.')
+    _check_update(settings, steps, f'train_data.{name}')
     return steps
+
+
+def _check_update(settings: Settings, steps: int, key: str) -> None:
+    """A rank reads all its micro-batches of an update before it runs the first."""
+    batch_size = min(part.batch_size for part in read_parts(settings, 'train_data').values())
+    if settings.by_iter and steps * batch_size > MOST_UPDATE_SAMPLES:
+        raise ConfigError(
+            key,
+            f'gives each rank {steps * batch_size:,} samples in an update, expected at most '
+            f'{MOST_UPDATE_SAMPLES:,}, which is the limit.',
+        )
 
 
 def build_train_loader(settings: Settings, seed: int, world: World) -> Loader | Mixture:
@@ -189,7 +209,7 @@ def build_train_loader(settings: Settings, seed: int, world: World) -> Loader | 
         options |= dict(by_epoch=not settings.by_iter, shuffle=data.shuffle, drop_last=data.drop_last)
         dataset = _build_dataset(data, key)
         with under_key(key):
-            return Loader(dataset, data.batch_size, **options)
+            return Loader(dataset, data.batch_size, key=key, **options)
     sources = {}
     for task, part in read_parts(settings, key).items():
         seed_all(seed, 'data', task)
@@ -207,7 +227,7 @@ def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator | T
         metrics = [METRICS.build(metric, f'{where}.metrics[{i}]') for i, metric in enumerate(data.metrics)]
         dataset = _build_dataset(data, where)
         loader = Loader(
-            dataset, data.batch_size, by_epoch=True, shuffle=False, **_reading(data, where, world)
+            dataset, data.batch_size, by_epoch=True, shuffle=False, key=where, **_reading(data, where, world)
         )
         if isinstance(dataset, Media):
             metrics.append(UnreadableCount())
@@ -260,7 +280,8 @@ def _supplied(data: Any, where: str) -> dict[str, bool]:
 
 def _build_dataset(data: Any, where: str) -> Any:
     try:
-        dataset = DATASETS.build(data.dataset, f'{where}.dataset', **_supplied(data, where))
+        with explaining_memory(f'{where}.dataset', 'while it was built', 'Check its sizes and its files.'):
+            dataset = DATASETS.build(data.dataset, f'{where}.dataset', **_supplied(data, where))
     except OSError as error:
         raise ConfigError(f'{where}.dataset', str(error)) from error
     with under_key(where):

@@ -23,11 +23,15 @@ from imoe.config.settings import Settings
 from imoe.engine.hooks import EMAHook
 from imoe.errors import ConfigError
 from imoe.logs import log_to_console, logger
+from imoe.memory import explaining_memory
 from imoe.models import UniPerceiver
 from imoe.registry import HOOKS
 from imoe.storage import is_url
 
 
+@explaining_memory(
+    'model', 'while its weights were read', 'Shard it over more ranks with parallel.fsdp=True.'
+)
 def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathLike) -> dict[str, float]:
     """Evaluate on ``test_data``, or else ``val_data``. Nothing is written.
 

@@ -8,13 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from imoe.builder.model import place_model
+from imoe.builder.model import fair_share, place_model
+from imoe.builder.ready import class_of
 from imoe.config.settings import Settings
+from imoe.memory import ADVICE_FOR_UPDATES, capacity, require_memory
+from imoe.parallel import World
 from imoe.parallel.joining import pretending
 from imoe.parallel.layout import Layout
+from imoe.registry import HOOKS
+from imoe.seeding import preserving_random_state
 from imoe.solver import build_optimizer
 from imoe.solver.build import Group
 from imoe.tensors import local
+
+_MOST_COPIES = 6  # Of the weights: they, their gradients, and the state of the hungriest optimizer.
 
 
 class Memory(NamedTuple):
@@ -47,6 +54,31 @@ def plan_memory(
             Memory(sum(t.nbytes for t in shards.values()), sum(t.nbytes for t in trainable), optimizer)
         )
     return plans
+
+
+def check_memory(model: nn.Module, settings: Settings, groups: list[Group] | None, world: World) -> None:
+    """Refuse a run whose weights, gradients and optimizer state alone cannot fit, before any is allocated."""
+    parameters = dict(model.named_parameters())
+    if groups is None or not all(parameter.is_meta for parameter in parameters.values()):
+        return
+    size = sum(parameter.nbytes for parameter in parameters.values())
+    if _MOST_COPIES * fair_share(size, world) <= capacity(world.device).size:
+        return  # An ordinary start is spared the optimizer's trial step.
+    what = 'its weights'
+    if _trains_every_parameter(model, settings):
+        what = 'its weights, gradients and optimizer state'
+        with preserving_random_state(world.device):
+            state = _state_shapes(copy.deepcopy(model), settings, groups) or {}
+        size += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
+        size += sum(_scaled(t, parameters[name]) for name, tensors in state.items() for t in tensors)
+    require_memory(fair_share(size, world), world.device, 'model', what, ADVICE_FOR_UPDATES)
+
+
+def _trains_every_parameter(model: nn.Module, settings: Settings) -> bool:
+    """Whether each that is not frozen is sure to get a gradient. Tasks and users' code may leave some out."""
+    hooks = [HOOKS.lookup(entry, 'custom_hooks')[0] for entry in settings.custom_hooks or ()]
+    modules = [getattr(class_of(part), '__module__', '') for part in (type(model), *hooks)]
+    return all(module.startswith('imoe.') for module in modules) and not hasattr(model, 'tasks')
 
 
 def _state_shapes(

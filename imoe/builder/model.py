@@ -18,11 +18,14 @@ from imoe.errors import ConfigError
 from imoe.layers import recompute
 from imoe.layers.modules import blocks_of
 from imoe.logs import logger
+from imoe.memory import explaining_memory, is_failed_allocation, require_memory
 from imoe.parallel import World
 from imoe.parallel.initialization import Initializer, can_initialize_by_part, move_to_meta
 from imoe.parallel.parallelize import StagedReplica, parallelize
 from imoe.registry import MODELS
 from imoe.seeding import seed_all
+
+_SMALLER = "Check the model's sizes. `imoe train CONFIG --dry-run` shows what each rank needs."
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ def check_model(settings: Settings) -> None:
         check_arguments(torch.compile, settings.compile, 'compile', supplied=['model'])
 
 
+@explaining_memory('model', 'while it was built', _SMALLER)
 def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Module:
     """The whole model: on the meta device if asked, or if its parts can be initialised one by one."""
     model = None
@@ -50,6 +54,8 @@ def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Mod
             with torch.device('meta'):
                 model = MODELS.build(settings.model, 'model')
         except (RuntimeError, TypeError) as error:  # A constructor that reads its tensors needs real ones.
+            if is_failed_allocation(error):
+                raise
             logger.warning(
                 f'The model is built whole, since its constructor fails on the meta device: {error}'
             )
@@ -62,10 +68,14 @@ def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Mod
     return model
 
 
+@explaining_memory('model', 'while its weights were made', _SMALLER)
 def place_model(model: nn.Module, settings: Settings, seed: int, world: World) -> Executor:
     """Give the result of ``construct_model`` its weights, and cut it down to this rank's part."""
     real, dtype = world.device.type != 'meta', autocast_dtype(settings)
     unset = any(parameter.is_meta for parameter in model.parameters())
+    if real and unset:
+        weights = fair_share(sum(parameter.nbytes for parameter in model.parameters()), world)
+        require_memory(weights, world.device, 'model', 'its weights', _SMALLER)
     initializer = Initializer(model, seed) if real and unset and can_initialize_by_part(model) else None
     has_blocks = bool(blocks_of(model))
 
@@ -88,6 +98,12 @@ def place_model(model: nn.Module, settings: Settings, seed: int, world: World) -
     return StagedExecutor(replica, dtype)
 
 
+def fair_share(size: int, world: World) -> int:
+    """The fewest bytes that the fullest rank holds, of ``size`` bytes that are sharded like the weights."""
+    layout = world.layout
+    return size // (world.size if layout.fsdp else layout.expert * layout.tensor * layout.pipeline)
+
+
 def autocast_dtype(settings: Settings) -> torch.dtype | None:
     return torch.float16 if settings.fp16 is not None else torch.bfloat16 if settings.bf16 else None
 
@@ -102,7 +118,7 @@ def load_initial_weights(model: nn.Module, settings: Settings) -> LoadReport | N
     """Read ``load_from``, if there is one."""
     if (source := _source(settings)) is None:
         return None
-    with under_key('load_from'):
+    with explaining_memory('load_from', 'while it was read', _SMALLER), under_key('load_from'):
         return load_weights(model, source.path, source.allow_missing, strict=source.strict)
 
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from imoe.arguments import join_keys
 from imoe.config.merging import DELETE
+from imoe.config.nesting import check_nesting
 from imoe.engine import Hook
 from imoe.errors import ConfigError
 from imoe.evaluation import Metric
@@ -46,10 +47,15 @@ class Ready:
         return _MARK + type(self.value).__name__
 
 
-def wrap_objects(value: Any, key: str = '') -> Any:
-    """``value``, found under ``key``, with ``dict(type=Ready(...))`` in the place of each object."""
+def wrap_objects(config: Mapping[str, Any]) -> dict[str, Any]:
+    """``config`` with ``dict(type=Ready(...))`` in the place of each object."""
+    check_nesting(config)
+    return _wrapped(config, '')
+
+
+def _wrapped(value: Any, key: str) -> Any:
     if isinstance(value, Mapping):
-        return {name: wrap_objects(item, join_keys(key, str(name))) for name, item in value.items()}
+        return {name: _wrapped(item, join_keys(key, str(name))) for name, item in value.items()}
     for place, (kind, wanted) in _PLACES.items():
         if value is not None and re.fullmatch(place, key):
             if isinstance(value, type | str) or not isinstance(value, kind):
@@ -59,7 +65,7 @@ def wrap_objects(value: Any, key: str = '') -> Any:
     if value is not None and re.fullmatch(_DATA, key):
         raise ConfigError(key, f'found a {type(value).__name__}, expected dict(dataset=..., batch_size=...).')
     if type(value) in (list, tuple):
-        return type(value)(wrap_objects(item, f'{key}.{index}') for index, item in enumerate(value))
+        return type(value)(_wrapped(item, f'{key}.{index}') for index, item in enumerate(value))
     return value
 
 

@@ -6,6 +6,7 @@ import os
 from imoe.cli.options import add_config_arguments, naming_origins, plan_config, read_config
 from imoe.cli.ranks import is_first_rank
 from imoe.errors import UserError
+from imoe.limits import MOST_RANKS
 from imoe.logs import logger
 
 
@@ -31,8 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.world_size is not None and not (args.dry_run and args.world_size > 0):
-        raise UserError('--world-size takes 1 or more, with --dry-run. `imoe launch` starts real ranks.')
+    if args.world_size is not None and not (args.dry_run and 0 < args.world_size <= MOST_RANKS):
+        raise UserError(
+            f'--world-size takes 1 or more, up to {MOST_RANKS:,}, with --dry-run. '
+            '`imoe launch` starts real ranks.'
+        )
     read = plan_config if args.dry_run else read_config
     config, foreign = read(args, work_dir=args.work_dir, seed=args.seed)
     if args.load_from and isinstance(config.get('load_from'), dict):

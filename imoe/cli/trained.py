@@ -26,10 +26,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, device: bool = True) ->
 @contextmanager
 def using_model(args: argparse.Namespace) -> Iterator[None]:
     """Carry out ``--import``, and reword errors about config keys for a user who gave no config."""
+    from imoe.memory import explaining_memory
+
     for module in args.imports:
         _import(module)
+    path = args.model if 'model' in args else args.checkpoint
     try:
-        yield
+        with explaining_memory(path, 'with this model', 'Use a machine or a --device with more memory.'):
+            yield
     except ConfigError as error:
         if error.key == 'model_device':
             raise ConfigError('--device', error.problem) from None

@@ -12,6 +12,7 @@ from mmengine.config import Config
 
 from imoe.arguments import join_keys
 from imoe.config.imports import private_folder
+from imoe.config.nesting import check_nesting
 from imoe.errors import ConfigError
 
 _WIDTH = 100
@@ -19,6 +20,7 @@ _WIDTH = 100
 
 def dump_config(config: Config | Mapping[str, Any]) -> str:
     """The source of a file that stands alone and gives ``config``."""
+    check_nesting(dict(config.items()))
     imports: set[str] = set()
     lines = [f'{name} = {_format(value, name, imports, 0, len(name) + 3)}' for name, value in config.items()]
     folders = sorted({folder for module in imports if (folder := private_folder(module))})

@@ -14,6 +14,7 @@ from mmengine.config.config import RESERVED_KEYS
 
 from imoe.config.imports import locate_imports, searching
 from imoe.config.merging import DELETE, TypeChange, apply_overrides, merge
+from imoe.config.nesting import TOO_DEEP, check_nesting
 from imoe.config.settings import KEYS
 from imoe.config.shipped import PREFIX, bare_name, shipped_configs, shipped_path
 from imoe.config.sources import Source, base_path, read_source
@@ -61,6 +62,7 @@ def make_config(
 ) -> Config:
     """The config of the file that gave ``values``. Its ``custom_imports`` may lie in ``folders``."""
     changes, overridden = list(changes), {key.split('.')[0] for key in overrides}
+    check_nesting(values)
     values = apply_overrides(values, overrides, changes)
     if isinstance(values.get('custom_imports'), Mapping):
         values['custom_imports'] = locate_imports(values['custom_imports'], folders)
@@ -132,6 +134,8 @@ def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
         except Exception as error:
             paths = {os.path.abspath(file.path) for file in source.lineage()}
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in paths]
+            if isinstance(error, RecursionError) and not frames:
+                raise UserError(f'{source.path}: a value in it, or in a base, {TOO_DEEP}') from None
             place = f'{frames[-1].filename}, line {frames[-1].lineno}' if frames else source.path
             raise UserError(f'{place}: {_describe(error, source)}') from None
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from imoe.arguments import join_keys
+from imoe.config.nesting import check_nesting
 from imoe.errors import ConfigError
 
 DELETE = '_delete_'
@@ -37,6 +38,7 @@ def merge(new: Any, old: Any, changes: list[TypeChange], key: str = '') -> Any:
 
 def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any], changes: list[TypeChange]) -> dict:
     """``config`` with dotted keys set. A number in a key picks an item of a list."""
+    check_nesting(overrides)
     tree = _Branch()
     for dotted, value in overrides.items():
         *parents, last = dotted.split('.')

@@ -4,7 +4,9 @@ import ast
 import contextlib
 from typing import Any
 
+from imoe.config.nesting import TOO_DEEP, shortened
 from imoe.errors import ConfigError, UserError
+from imoe.limits import DEEPEST_CONFIG
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -14,8 +16,11 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise UserError(f'--cfg-options: found {text!r}, expected KEY=VALUE, such as optimizer.lr=0.001.')
     try:
         return key.strip(), _parse_value(value.strip())
+    except (RecursionError, MemoryError):  # The latter is how Python's parser says the same.
+        raise ConfigError(shortened(key.split('.')), TOO_DEEP) from None
     except (ValueError, SyntaxError, TypeError):
-        raise ConfigError(key, f'cannot read the value {value!r}. Check its brackets and quotes.') from None
+        problem = f'cannot read the value {value!r:.200}. Check its brackets and quotes.'
+        raise ConfigError(key, problem) from None
 
 
 _WORDS = {
@@ -60,6 +65,8 @@ def _split(text: str) -> list[str]:
             quote = char
         elif char in '([{)]}':
             depth += 1 if char in '([{' else -1
+            if depth > DEEPEST_CONFIG:
+                raise RecursionError
             if depth < 0:
                 break
         elif char == ',' and not depth:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from imoe.config.shipped import PREFIX, shipped_path, suggest_shipped
 from imoe.errors import UserError, suggest
+from imoe.limits import MOST_CONFIG_FILES
 
 _SCOPES = (
     ast.FunctionDef,
@@ -34,15 +35,31 @@ class Source:
         return [source for base in self.bases for source in base.lineage()] + [self]
 
 
-def read_source(path: Path, heirs: tuple[Path, ...] = ()) -> Source:
-    """Parse ``path`` and its bases. ``heirs`` are the files that led here."""
-    if path.resolve() in [heir.resolve() for heir in heirs]:
-        raise UserError('_base_ goes round in a cycle: ' + ' -> '.join(map(str, (*heirs, path))))
-    tree = _parse(path, f' (named in _base_ of {heirs[-1]})' if heirs else '')
-    _refuse_unread_forms(tree, path)
-    bases = [read_source(base_path(base, path), (*heirs, path)) for base in _base_names(tree, path)]
-    source = Source(path, bases, set(), set())
-    _scan(tree, source, frozenset())
+def read_source(path: Path) -> Source:
+    """Parse ``path`` and its bases."""
+    return _read(path, {}, [])
+
+
+def _read(path: Path, heirs: dict[Path, Path], opened: list[Path]) -> Source:
+    """``heirs`` are the files that led here, by their resolved paths. ``opened`` are all so far."""
+    chain = [*heirs.values(), path]
+    if path.resolve() in heirs:
+        raise UserError('_base_ goes round in a cycle: ' + ' -> '.join(map(str, chain)))
+    opened.append(path)
+    if len(opened) > MOST_CONFIG_FILES:
+        raise UserError(
+            f'{chain[0]}: with _base_ it has more than {MOST_CONFIG_FILES} files, which is the limit.'
+        )
+    source = Source(path, [], set(), set())
+    try:
+        tree = _parse(path, f' (named in _base_ of {chain[-2]})' if heirs else '')
+        _refuse_unread_forms(tree, path)
+        names = _base_names(tree, path)
+        _scan(tree, source, frozenset())
+    except (RecursionError, MemoryError):  # The latter is how Python's parser says the same.
+        raise UserError(f'{path}: an expression in it is nested too deep for Python to read.') from None
+    heirs = heirs | {path.resolve(): path}
+    source.bases = [_read(base_path(name, path), heirs, opened) for name in names]
     return source
 
 

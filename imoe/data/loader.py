@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from torch.utils.data import Dataset
+
 from imoe.data.reader import Job, Reader
 from imoe.data.workers import read_jobs
 from imoe.errors import ConfigError
@@ -79,6 +81,7 @@ class Loader:
         by_epoch: End an update where an epoch ends. Otherwise updates run across epochs and are all full.
         drop_last: With ``by_epoch``, leave out an epoch's last update if it is not full.
         rank: This rank's place among the ``ranks`` data-parallel ones.
+        key: The config section that an error in reading names.
     """
 
     def __init__(
@@ -95,6 +98,7 @@ class Loader:
         pin_memory: bool = False,
         rank: int = 0,
         ranks: int = 1,
+        key: str = '',
     ) -> None:
         check_dataset(dataset)
         self.stream = dataset if isinstance(dataset, Stream) else None
@@ -111,8 +115,12 @@ class Loader:
         if drop_last and by_epoch and self.size < self.global_batch_size:
             raise ConfigError('drop_last', f'leaves nothing: {self.size} samples do not fill one update.')
         self._drop_last, self._num_workers, self._pin_memory = drop_last, num_workers, pin_memory
-        self._rank, self._ranks = rank, ranks
-        self._reader = Reader(dataset, seed, shuffle)
+        self._rank, self._ranks, self._key = rank, ranks, key
+        # The micro-batches that this rank holds at once. An epoch may end before the accumulation does.
+        self._held = (
+            min(accumulation, max(1, self.size // (batch_size * ranks))) if by_epoch else accumulation
+        )
+        self._reader = Reader(dataset, seed, shuffle, key, self._held)
 
     def count_updates(self, start: int, epochs: int) -> int:
         """How many updates lead from position ``start`` to the end of epoch number ``epochs``."""
@@ -132,7 +140,7 @@ class Loader:
             except Exception as error:  # Workers ask ahead, and the updates before a bad shard are good.
                 failures.append(error)
 
-        batches = read_jobs(self._read, jobs(), self._num_workers, self.accumulation, self._pin_memory)
+        batches = read_jobs(self._read, jobs(), self._num_workers, self._held, self._pin_memory, self._key)
         try:
             for first, stop, end in self._spans(start, count):
                 if not (own := list(itertools.islice(batches, len(self._slots(stop - first))))):
@@ -175,7 +183,13 @@ class Loader:
 
 
 def check_dataset(dataset: Any) -> None:
-    if not (hasattr(dataset, '__len__') and hasattr(type(dataset), '__getitem__')):
+    # An IterableDataset inherits a __getitem__ that only raises.
+    is_indexed = getattr(type(dataset), '__getitem__', Dataset.__getitem__) is not Dataset.__getitem__
+    if not (hasattr(dataset, '__len__') and (is_indexed or isinstance(dataset, Stream))):
         raise ConfigError('dataset', 'needs __len__ and __getitem__: an exact resume jumps to a position.')
-    if not len(dataset):
+    try:
+        size = len(dataset)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ConfigError('dataset', f'its __len__ must give an integer below 2**63: {error}.') from error
+    if not size:
         raise ConfigError('dataset', 'has no samples.')

@@ -70,7 +70,9 @@ class Mixture:
         self._seed, self._rank, self._ranks = seed, rank, ranks
         self._num_workers, self._pin_memory = num_workers, pin_memory
         self._readers = {
-            name: Reader(source.dataset, derive_seed(seed, 'task', name), source.shuffle)
+            name: Reader(
+                source.dataset, derive_seed(seed, 'task', name), source.shuffle, f'train_data.tasks.{name}'
+            )
             for name, source in sources.items()
         }
         self.seek(0, {})
@@ -94,7 +96,9 @@ class Mixture:
         # Workers read ahead, so their jobs are planned apart from the positions that a checkpoint takes.
         ahead = self._plan(iterations, dict(self.positions))
         jobs = (job for update in ahead for job in update[self._rank :: self._ranks])
-        batches = read_jobs(self._read, jobs, self._num_workers, self.accumulation, self._pin_memory)
+        batches = read_jobs(
+            self._read, jobs, self._num_workers, self.accumulation, self._pin_memory, 'train_data'
+        )
         positions = dict(self.positions)
         try:
             for update in self._plan(iterations, positions):

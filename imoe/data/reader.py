@@ -1,15 +1,21 @@
 """Read the samples of a micro-batch, each with the seed of its position."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from imoe import seeding
+from imoe.arguments import join_keys
 from imoe.data.order import SampleOrder
 from imoe.errors import UserError
+from imoe.memory import explaining_memory, is_failed_allocation, require_memory
+
+_SMALLER = 'Lower it or the gradient accumulation, or make the samples smaller.'
 
 
 class Job(NamedTuple):
@@ -27,23 +33,33 @@ class Reader:
 
     Seeding Python and NumPy costs more than reading a cheap sample. It stops once the first samples have
     used neither, and if a later one does after all, its micro-batch is read again and seeding resumes.
+
+    Args:
+        key: The config section that errors name.
+        held: How many micro-batches are kept at once.
     """
 
-    def __init__(self, dataset: Any, seed: int, shuffle: bool) -> None:
+    def __init__(self, dataset: Any, seed: int, shuffle: bool, key: str = '', held: int = 1) -> None:
         self._dataset, self._order, self._seed = dataset, SampleOrder(len(dataset), seed, shuffle), seed
         self._first_seed = seeding.derive_seed(seed, 'sample') % 2**32
         self._on_trial = 64.0  # Samples still to be watched; infinite once one has drawn.
+        self._key, self._held = join_keys(key, 'batch_size'), held
+        self._is_measured = False
 
     def __call__(self, job: Job) -> Any:
+        with explaining_memory(self._key, 'while a batch was read', _SMALLER):
+            return self._batch(job)
+
+    def _batch(self, job: Job) -> Any:
         if job.places:
-            return self._collate([self._dataset.read(place) for place in job.places])
+            return self._collate((self._dataset.read(place) for place in job.places), job)
         if self._on_trial <= 0:
             seeding.mark_python_and_numpy()
-            batch = self._collate(self._read(job.positions))
+            batch = self._collate(self._read(job.positions), job)
             if seeding.still_marked():
                 return batch
             self._on_trial = math.inf
-        return self._collate([self._read_seeded(position) for position in job.positions])
+        return self._collate((self._read_seeded(position) for position in job.positions), job)
 
     def _read_seeded(self, position: int) -> Any:
         seeding.seed_all(self._seed, 'sample', position)
@@ -61,13 +77,38 @@ class Reader:
             samples.append(self._dataset[index])
         return samples
 
-    def _collate(self, samples: list[Any]) -> Any:
+    def _check_size(self, sample: Any, rows: int) -> None:
+        """Tell from one sample that a batch cannot fit. Reading it all would take long, and end in a kill."""
+        collate = getattr(self._dataset, 'collate', None)
+        if collate and not getattr(collate, '__module__', '').startswith('imoe.'):
+            return  # It may keep less than the samples hold.
+        if not collate and rows > 1:  # The samples are all of one shape, so other micro-batches are alike.
+            rows *= self._held
+        size = sum(leaf.nbytes for leaf in tree_leaves(sample) if is_dense(leaf))
+        require_memory(rows * size, torch.device('cpu'), self._key, f'{rows:,} samples', _SMALLER)
+
+    def _collate(self, reading: Iterable[Any], job: Job) -> Any:
+        samples = []
+        for sample in reading:
+            if not self._is_measured:
+                self._check_size(sample, len(job.positions))
+                self._is_measured = True
+            samples.append(sample)
         if hasattr(self._dataset, 'collate'):
             return self._dataset.collate(samples)
         try:
             return default_collate(samples)
         except (RuntimeError, TypeError) as error:
+            if is_failed_allocation(error):
+                raise
             name = type(self._dataset).__name__
             raise UserError(
                 f'The samples of {name} cannot be stacked: {error}. Give it a method collate(samples).'
             ) from error
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is an array or a tensor that lies in RAM as one block."""
+    if isinstance(value, torch.Tensor):
+        return value.is_cpu and value.layout == torch.strided and not value.is_nested
+    return isinstance(value, np.ndarray)

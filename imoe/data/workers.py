@@ -1,18 +1,25 @@
 """Read in worker processes, which stay up through the signals that end a run."""
 
 import signal
-from collections.abc import Callable, Generator, Iterable
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling
 
-from imoe.data.reader import Job
-from imoe.errors import RunError, UserError
+from imoe.arguments import join_keys
+from imoe.data.reader import Job, is_dense
+from imoe.errors import ConfigError, RunError, UserError
+from imoe.memory import explaining_memory
 
 T = TypeVar('T')
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_FEWER = 'Lower it or batch_size, or give the job more memory, or more shared memory (/dev/shm).'
 
 
 def read_jobs(
@@ -21,13 +28,15 @@ def read_jobs(
     num_workers: int,
     accumulation: int,
     pin_memory: bool,
+    section: str = '',
 ) -> Generator[T, None, None]:
-    """``read(job)`` for each, in order. Workers keep about two updates ahead."""
+    """``read(job)`` for each, in order. Workers keep about two updates ahead. Errors name ``section``."""
     if not num_workers:
         yield from map(read, jobs)
         return
+    key = join_keys(section, 'num_workers')
     loader: DataLoader = DataLoader(
-        _Guarded(read),  # type: ignore[arg-type]
+        _Guarded(read, key),  # type: ignore[arg-type]
         batch_size=None,
         sampler=jobs,
         collate_fn=_unchanged,
@@ -41,10 +50,16 @@ def read_jobs(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         results: Any = iter(loader)
+    except OSError as error:
+        raise ConfigError(key, f'cannot start {num_workers} workers: {error}. Lower it.') from error
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        for result in results:
+        while True:
+            with _watching(results, key):
+                result = next(results, None)
+            if result is None:
+                return
             if isinstance(result, UserError | RunError):
                 raise result
             yield result
@@ -54,17 +69,69 @@ def read_jobs(
             worker.kill()
 
 
+@contextmanager
+def _watching(results: Any, key: str) -> Iterator[None]:
+    """Notice the death of a worker inside, and nowhere else.
+
+    torch raises it from a signal handler, wherever the process then is. In the middle of an optimizer step,
+    that would leave weights that cannot be saved.
+    """
+    try:
+        if not results._worker_pids_set:
+            signal_handling._set_worker_pids(id(results), tuple(worker.pid for worker in results._workers))
+            results._worker_pids_set = True
+        _refuse_dead_workers(results, key)
+        yield
+    except Exception as error:
+        _stop_watching(results)
+        if isinstance(error, ConnectionError | EOFError):  # A dying worker's sockets close before it ends.
+            time.sleep(1)
+        _refuse_dead_workers(results, key)
+        raise
+    finally:
+        _stop_watching(results)
+
+
+def _stop_watching(results: Any) -> None:
+    if results._worker_pids_set:
+        signal_handling._remove_worker_pids(id(results))
+        results._worker_pids_set = False
+
+
+def _refuse_dead_workers(results: Any, key: str) -> None:
+    for worker in results._workers:
+        if worker.exitcode in (-signal.SIGKILL, -signal.SIGBUS):
+            name = signal.Signals(-worker.exitcode).name
+            problem = f'a worker was killed by {name}, most likely since memory ran out. {_FEWER}'
+        elif worker.exitcode is not None:
+            ending = f'signal {-worker.exitcode}' if worker.exitcode < 0 else f'status {worker.exitcode}'
+            problem = f'a worker ended with {ending}. Set it to 0 to see what the dataset does.'
+        else:
+            continue
+        raise ConfigError(key, problem) from None
+
+
 class _Guarded:
     """Carries a user's mistake out of a worker as it is; torch would wrap it in a traceback."""
 
-    def __init__(self, read: Callable[[Job], Any]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[Job], Any], key: str) -> None:
+        self._read, self._key = read, key
 
     def __getitem__(self, job: Job) -> Any:
         try:
-            return self._read(job)
+            batch = self._read(job)
+            with explaining_memory(self._key, 'while a worker handed over a batch', _FEWER):
+                _share(batch)
+            return batch
         except (UserError, RunError) as error:
             return error
+
+
+def _share(batch: Any) -> None:
+    """Left to the queue, a failure would only be printed, and the run would wait for that batch for ever."""
+    for leaf in tree_leaves(batch):
+        if isinstance(leaf, torch.Tensor) and is_dense(leaf):
+            leaf.share_memory_()
 
 
 def _unchanged(value: Any) -> Any:

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from imoe.arguments import join_keys
 from imoe.data.loader import Loader, TaskBatch
 from imoe.engine.executor import Executor
 from imoe.engine.prefetch import Prefetcher
-from imoe.engine.tally import ROWS, Summary, Tally, Unread, join_tasks
+from imoe.engine.tally import ROWS, Summary, Tally, Unread, describe_value, join_tasks
+from imoe.errors import ConfigError
 from imoe.evaluation import Metric
 from imoe.layers.modules import in_evaluation_mode
 from imoe.logs import logger
+from imoe.memory import explaining_memory
 from imoe.seeding import preserving_random_state, seed_all
 
 
@@ -49,6 +52,11 @@ class Evaluator:
         return self._names
 
     def _run(self, executor: Executor, batches: int, rehearsal: bool = False) -> dict[str, float]:
+        advice = 'Lower it, or let the metrics collect less.'
+        with explaining_memory(join_keys(self.loader._key, 'batch_size'), 'in evaluation', advice):
+            return self._evaluate(executor, batches, rehearsal)
+
+    def _evaluate(self, executor: Executor, batches: int, rehearsal: bool) -> dict[str, float]:
         world, tally = executor.world, Tally()
         counts: Counter = Counter()
         collected = []
@@ -73,7 +81,8 @@ class Evaluator:
         )
         for index, metric in enumerate(self.metrics):
             compute = functools.partial(_try_compute, metric) if rehearsal else metric.compute
-            values |= compute([results[index] for _, results in ordered])
+            computed = compute([results[index] for _, results in ordered])
+            values |= _as_numbers(computed, metric, join_keys(self.loader._key, f'metrics[{index}]'))
         return {name: float(value) for name, value in values.items()}
 
 
@@ -98,6 +107,24 @@ class TaskEvaluator:
             'loss',
             *(f'{task}/{name}' for task, evaluator in parts for name in evaluator.names(executor)),
         ]
+
+
+def _as_numbers(computed: Any, metric: Metric, key: str) -> dict[str, float]:
+    """What ``metric.compute`` returned, if logs and checkpoints can hold it."""
+    returned = f'{type(metric).__name__}.compute returned'
+    if not hasattr(computed, 'items'):
+        raise ConfigError(key, f'{returned} {describe_value(computed)}, expected a dict of numbers by name.')
+    numbers = {}
+    for name, value in computed.items():
+        try:
+            numbers[name] = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise ConfigError(
+                key,
+                f'{returned} {describe_value(value)} as {name!r}, expected a single number. Give each number '
+                'a name of its own.',
+            ) from None
+    return numbers
 
 
 def _try_compute(metric: Metric, results: list[Any]) -> Mapping[str, float]:

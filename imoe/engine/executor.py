@@ -15,9 +15,15 @@ from imoe.engine.prefetch import Uploads
 from imoe.engine.tally import ROWS, Tally, Unread, as_output, count_of
 from imoe.errors import ConfigError
 from imoe.layers.gate import counting, named_gates
+from imoe.memory import explaining_memory
 from imoe.models import ModelOutput
 from imoe.parallel.replica import Replica
 from imoe.seeding import seed_all
+
+_SMALLER = (
+    'Lower it and raise gradient_accumulation_steps, shorten the samples, or set recompute=True. '
+    '`imoe train CONFIG --dry-run` shows what the model itself needs.'
+)
 
 
 class Executor:
@@ -49,7 +55,11 @@ class Executor:
         tallies = {task: Tally() for task in counts}
         for batch in micro_batches:
             seed_all(seed, batch.slot, device=self.world.device)
-            with self.replica.accumulating(last=batch is micro_batches[-1]), self.replica.running(batch.task):
+            with (
+                explaining_memory(f'{_section(batch)}.batch_size', 'in a forward or backward pass', _SMALLER),
+                self.replica.accumulating(last=batch is micro_batches[-1]),
+                self.replica.running(batch.task),
+            ):
                 with counting(self._gates, self.world.device) as choices:
                     output, factor = self._forward(batch)
                 scale = loss_scale * factor * shares[batch.task] if batch.rows else 0.0
@@ -107,7 +117,7 @@ class Executor:
         except TypeError as error:
             given = f'the keys {", ".join(map(str, data))}' if isinstance(data, Mapping) else 'no keys'
             name = type(self.model).__name__
-            key = 'train_data.dataset' if task is None else f'train_data.tasks.{task}.dataset'
+            key = f'{_section(batch)}.dataset'
             raise ConfigError(
                 key, f'its samples, with {given}, do not fit {name}.forward: {error}.'
             ) from None
@@ -127,6 +137,10 @@ def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: 
         term if weight == 1 else term * weight for term, weight in zip(losses.values(), weights, strict=True)
     ]
     return sum(terms[1:], terms[0])
+
+
+def _section(batch: Batch) -> str:
+    return 'train_data' if batch.task is None else f'train_data.tasks.{batch.task}'
 
 
 def _call(function: Callable[..., Any], data: Any, task: str | None) -> Any:

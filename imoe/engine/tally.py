@@ -58,6 +58,13 @@ def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
     return ModelOutput({'loss': loss.reshape(()) if loss.ndim else loss}, logs, predictions=result), rows
 
 
+def describe_value(value: Any) -> str:
+    """For a message about what should have been a number."""
+    if hasattr(value, 'shape'):
+        return f'an array of shape {list(value.shape)}'
+    return 'None' if value is None else f'a {type(value).__name__}'
+
+
 def count_of(name: str, counts: Mapping[str, float]) -> float:
     """What the summed term ``name`` is divided by. A term that counts nothing is 0, and stays so."""
     if name not in counts and len(counts) > 1:

@@ -95,10 +95,7 @@ class OptimizerHook(Hook):
         runner.skipped = not (math.isfinite(norm) and math.isfinite(runner._metrics['loss']))
         if runner.skipped:
             self._skipped += 1
-            for (module, name), (buffer, values) in zip(self._buffers, self._backups, strict=True):
-                setattr(module, name, buffer)
-                if values is not None:
-                    buffer.detach().copy_(values)
+            self._restore_buffers()
         else:
             self._in_a_row = 0
             if self._clip and shards:
@@ -112,6 +109,13 @@ class OptimizerHook(Hook):
             self._count_failure(runner)
 
     after_backward._reads = True  # type: ignore[attr-defined]  # On the method, so an override lacks it.
+
+    def _restore_buffers(self) -> None:
+        """Undo what this update's forward passes did to the buffers, such as BatchNorm's statistics."""
+        for (module, name), (buffer, values) in zip(self._buffers, self._backups, strict=True):
+            setattr(module, name, buffer)
+            if values is not None:
+                buffer.detach().copy_(values)
 
     def _is_routine(self, runner: Runner) -> bool:
         return False

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,9 @@ from imoe.arguments import (
     PositiveInt,
     VocabularySize,
     Width,
+    at_most,
     check_value,
+    construct,
 )
 from imoe.errors import ConfigError, UserError
 from imoe.layers import (
@@ -33,7 +35,9 @@ from imoe.layers import (
 )
 from imoe.layers.modules import in_evaluation_mode
 from imoe.layers.norm import RMSNorm
-from imoe.models.huggingface import model_type
+from imoe.limits import MOST_POSITIONS
+from imoe.memory import require_memory
+from imoe.models.huggingface import CONFIG, model_type
 from imoe.models.moe_lm import huggingface
 from imoe.models.moe_lm.head import IGNORE_INDEX, LMHead
 from imoe.models.moe_lm.sampling import Sampler
@@ -241,7 +245,7 @@ class MoELM(nn.Module):
             The prompts followed by the new tokens.
         """
         sample = Sampler(temperature, top_k, top_p, generator)
-        check_value(max_new_tokens, NonNegativeInt, 'max_new_tokens')
+        check_value(max_new_tokens, Annotated[NonNegativeInt, at_most(MOST_POSITIONS)], 'max_new_tokens')
         if input_ids.ndim != 2 or not input_ids.numel():
             raise UserError(f'input_ids has shape {list(input_ids.shape)}, expected [batch, 1 or more].')
         if input_ids.min() < 0 or input_ids.max() >= self.vocab_size:
@@ -267,8 +271,14 @@ class MoELM(nn.Module):
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> 'MoELM':
         """Build the model of a Hugging Face Mixtral folder, on the CPU and in evaluation mode."""
-        with torch.device('meta'):
-            model = cls(**huggingface.read_arguments(Path(folder)))
+        file, arguments = Path(folder, CONFIG), huggingface.read_arguments(Path(folder))
+        try:
+            with torch.device('meta'):
+                model = construct(cls, arguments, '')
+        except ConfigError as error:
+            raise UserError(f'{file}: {error}') from None
+        size = dtype.itemsize * sum(parameter.numel() for parameter in model.parameters())
+        require_memory(size, torch.device('cpu'), str(file), f'its weights in {dtype}', 'Check its sizes.')
         weights = huggingface.MixtralWeights(Path(folder), model)
         model.load_state_dict({name: tensor.to(dtype) for name, tensor in weights.items()}, assign=True)
         return model.eval()
