@@ -1,7 +1,7 @@
 """RandAugment and random erasing, in the forms that timm made usual for vision transformers."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
-from imoe.arguments import Fraction, NonNegativeFloat, PositiveInt, satisfies
+from imoe.arguments import Fraction, NonNegativeFloat, Repeats, satisfies
+from imoe.data.vision.display import Colour
 from imoe.data.vision.transforms import Range, Shares, random_box
 from imoe.registry import TRANSFORMS
 
@@ -47,13 +48,6 @@ OPERATIONS: dict[str, Callable[..., Image.Image]] = {
     'shift_y': _affine(lambda level, width, height: (1, 0, 0, 0, 1, 0.45 * level * height)),
 }
 
-_Colour = Annotated[
-    Sequence[int],
-    satisfies(
-        lambda rgb: len(rgb) == 3 and all(v in range(256) for v in rgb), 'three integers from 0 to 255'
-    ),
-]
-
 
 @TRANSFORMS.register_module()
 class RandAugment:
@@ -70,11 +64,11 @@ class RandAugment:
 
     def __init__(
         self,
-        num_ops: PositiveInt = 2,
+        num_ops: Repeats = 2,
         magnitude: Annotated[float, satisfies(lambda m: 0 <= m <= 10, 'a number from 0 to 10')] = 9,
         magnitude_std: NonNegativeFloat = 0.5,
         prob: Fraction = 0.5,
-        fill: _Colour = (124, 116, 104),
+        fill: Colour = (124, 116, 104),
         interpolation: Literal['nearest', 'bilinear', 'bicubic'] = 'bicubic',
     ) -> None:
         self.num_ops, self.magnitude, self.magnitude_std, self.prob = num_ops, magnitude, magnitude_std, prob

@@ -1,49 +1,61 @@
 """Data sets of images."""
 
-import gzip
+import functools
+import math
 import os
-import struct
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from imoe import storage
-from imoe.arguments import NonNegativeInt
+from imoe.arguments import NonNegativeInt, satisfies
+from imoe.data.files.sources import Files
 from imoe.data.fraction import Share
+from imoe.data.vision.decoding import Decoder
+from imoe.data.vision.display import Colour
 from imoe.data.vision.files import LabelledFiles
+from imoe.data.vision.idx import read_idx
 from imoe.data.vision.labelled import LabelledMedia, MixupSection
-from imoe.data.vision.media import Media, Unreadable
+from imoe.data.vision.media import Media, Unreadable, naming_file
 from imoe.data.vision.opencv import import_mmcv
 from imoe.data.vision.pipeline import Mean, Std, Transforms
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, UserError
 from imoe.registry import DATASETS
+
+PixelRange = Annotated[
+    Sequence[float],
+    satisfies(lambda pair: len(pair) == 2 and 0 < pair[1] - pair[0] < math.inf, '[black, white], ascending'),
+]
 
 
 def read_image(path: str | os.PathLike) -> np.ndarray:
-    """An upright RGB picture, uint8 ``[H, W, 3]``. As in the original recipes, alpha is dropped."""
+    """An upright RGB picture, uint8 ``[H, W, 3]``, as a dataset decodes it by default."""
+    with naming_file(path):
+        return Decoder()(_read_file(path), str(path), warn=lambda notice, problem: None)
+
+
+def _read_file(path: str | os.PathLike) -> bytes:
     try:
         with open(path, 'rb') as file:  # Path interns each name, and a worker's table of those would grow.
-            data = file.read()
+            return file.read()
     except OSError as error:
         raise Unreadable(f'Cannot read {path}: {error.strerror}.') from None
-    return _decode(data, path)
-
-
-def _decode(data: bytes, path: str | os.PathLike) -> np.ndarray:
-    mmcv = import_mmcv()
-    try:
-        return mmcv.imfrombytes(data, channel_order='rgb', backend='cv2')
-    except Exception as error:  # Each decoder fails in ways of its own.
-        raise Unreadable(f'Cannot read {path}: it is damaged, or not an image.') from error
 
 
 class Images(Media):
-    """The decoding of image files, whatever goes with them."""
+    """The decoding of image files, whatever goes with them.
+
+    Args:
+        background: The RGB colour behind transparent pixels. By default alpha is dropped, as in the original
+            recipes, unless that would leave the image blank.
+        pixel_range: The values of black and white in files of more than 8 bits. By default, each file's
+            values decide.
+        to_srgb: Apply embedded ICC colour profiles, which the original recipes ignore.
+    """
 
     extensions = (
         '.bmp',
@@ -59,11 +71,30 @@ class Images(Media):
         '.webp',
     )
 
+    def __init__(
+        self,
+        files: Files | None,
+        *,
+        background: Colour | None = None,
+        pixel_range: PixelRange | None = None,
+        to_srgb: bool = False,
+        **options: Any,
+    ) -> None:
+        self._decoder = Decoder(background, pixel_range, to_srgb)
+        options['files'] = files  # For the other parent, which lists them.
+        super().__init__(**options)
+
     def prepare(self, path: str | os.PathLike) -> Tensor:
-        return self.pipeline(read_image(path)[None])[0]
+        with naming_file(path):
+            return self._prepare_bytes(_read_file(path), str(path))
 
     def _prepare_bytes(self, data: bytes, name: str) -> Tensor:
-        return self.pipeline(_decode(data, name)[None])[0]
+        with naming_file(name):
+            image = self._decoder(data, name, functools.partial(self._warn_once, name))
+            return self._prepare_image(image)
+
+    def _prepare_image(self, image: np.ndarray) -> Tensor:
+        return self.pipeline(image[None])[0]
 
     def _blank(self) -> Tensor:
         return torch.zeros_like(self.pipeline(np.zeros((1, 1024, 1024, 3), np.uint8))[0])
@@ -71,7 +102,10 @@ class Images(Media):
 
 @DATASETS.register_module()
 class LabelledImages(Images, LabelledMedia):
-    """Image files. A sample's ``pixels`` are ``[3, H, W]``; ``LabelledMedia`` describes the arguments."""
+    """Image files. A sample's ``pixels`` are ``[3, H, W]``. Both parents describe the arguments."""
+
+    def __init__(self, files: str | Path | None, **options: Any) -> None:
+        super().__init__(files, **options)
 
 
 @DATASETS.register_module()
@@ -120,10 +154,10 @@ class FashionMNIST(LabelledImages):
         super().__init__(split, labelled=labelled, fraction=fraction, fraction_seed=fraction_seed, **options)
         self.class_names = list(self._NAMES) if labelled else []
 
-    def prepare(self, path: str | os.PathLike) -> Tensor:
+    def _prepare_image(self, image: np.ndarray) -> Tensor:
         """Any picture is first made grey and 28 x 28, like those of the data set."""
         mmcv = import_mmcv()
-        return self._transform(mmcv.imresize(mmcv.rgb2gray(read_image(path)), (28, 28), interpolation='area'))
+        return self._transform(mmcv.imresize(mmcv.rgb2gray(image), (28, 28), interpolation='area'))
 
     def _find_files(
         self, files: str | Path, root: str | Path | None, class_names: Sequence[str] | None, labelled: bool
@@ -145,8 +179,6 @@ def _read_idx(name: str, dimensions: int) -> np.ndarray:
         raise ConfigError('root', f'there is no {name}. On Debian: apt-get install dataset-fashion-mnist')
     path = storage.fetch(name)
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == '.gz' else path.read_bytes()
-        _, *shape = struct.unpack_from(f'>{1 + dimensions}I', data)
-        return np.frombuffer(data, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        raise ConfigError('root', f'{path} is damaged: {error}.') from None
+        return read_idx(path, dimensions)
+    except UserError as error:
+        raise ConfigError('root', f'the dataset is damaged: {error}') from None

@@ -1,13 +1,14 @@
 """What data sets of images and of videos share: samples made from files, some of which are damaged."""
 
 import contextlib
+import enum
 import functools
 import logging
 import os
 import random
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -16,9 +17,11 @@ import torch
 from torch import Tensor
 
 from imoe import storage
-from imoe.arguments import NonNegativeInt
+from imoe.arguments import NonNegativeInt, parameters_of
 from imoe.data.digests import fingerprint_of
 from imoe.data.vision.pipeline import IMAGENET_MEAN, IMAGENET_STD, Mean, Pipeline, Std, Transforms
+from imoe.data.vision.sizes import TooLarge
+from imoe.data.vision.transforms import CropError
 from imoe.errors import UserError
 
 logger = logging.getLogger('imoe')
@@ -28,6 +31,35 @@ M = TypeVar('M', bound='Media')
 
 class Unreadable(UserError):
     """A file that is missing or cannot be decoded. The message names it."""
+
+
+class Notice(enum.Enum):
+    """A way in which pixels may differ from what a viewer shows, with the key that decides it, and advice."""
+
+    ALPHA = 'background', 'To choose the colour behind it, set background, as in [255, 255, 255].'
+    RANGE = 'pixel_range', 'To read all alike, set pixel_range=[black, white].'
+    PROFILE = 'to_srgb', 'To apply it, set to_srgb=True.'
+    PIXEL_SHAPE = 'square_pixels', 'To stretch them as a player does, set square_pixels=True.'
+    ANIMATION = 'files', 'To use the others, save them as images, or read the file as a video.'
+    HDR = 'files', 'Convert such files to SDR first.'
+
+
+Warn = Callable[[Notice, str], None]
+
+
+@contextlib.contextmanager
+def naming_file(name: str | os.PathLike) -> Iterator[None]:
+    """Put a file's name on the errors of decoding and transforming it."""
+    try:
+        yield
+    except TooLarge as error:
+        raise Unreadable(f'Cannot read {name}: {error}.') from None
+    except CropError as error:
+        raise UserError(f'{name}: {error}') from None
+    except MemoryError:  # It depends on the machine, so skipping the file would make runs differ.
+        raise UserError(
+            f'There is not enough memory for {name}. Shrink it, or the sizes asked for.'
+        ) from None
 
 
 class Media(ABC):
@@ -61,6 +93,9 @@ class Media(ABC):
     ) -> None:
         self.training, self.pipeline = training, Pipeline(transforms, mean, std)
         self._max_unreadable = max_unreadable
+        # Shared, so that the workers give each warning once between them.
+        self._warned = torch.zeros(len(Notice), dtype=torch.bool, device='cpu').share_memory_()
+        self._name_of_copy: dict[str, str] = {}
 
     @classmethod
     def without_data(cls: type[M], section: Mapping[str, Any]) -> M:
@@ -99,10 +134,28 @@ class Media(ABC):
         with tempfile.NamedTemporaryFile(suffix=Path(name).suffix) as file:
             file.write(data)
             file.flush()
+            self._name_of_copy[file.name] = name
             try:
                 return self.prepare(file.name)
-            except Unreadable as error:
-                raise Unreadable(str(error).replace(file.name, name)) from None
+            except UserError as error:
+                if file.name not in str(error):
+                    raise
+                kind = Unreadable if isinstance(error, Unreadable) else UserError
+                raise kind(str(error).replace(file.name, name)) from None
+            finally:
+                del self._name_of_copy[file.name]
+
+    def _warn_once(self, path: str | os.PathLike, notice: Notice, problem: str) -> None:
+        """Name the first file of each kind. A dataset may hold millions like it."""
+        number = list(Notice).index(notice)
+        if self._warned[number]:
+            return
+        self._warned[number] = True
+        key, advice = notice.value
+        sentences = [self._name_of_copy.get(str(path), str(path)), problem]
+        if key in parameters_of(type(self))[0]:  # The built-in sets take no such keys.
+            sentences.append(advice)
+        logger.warning(' '.join([*sentences, 'Further files like it are not named.']))
 
     def _set_samples(self, files: int, fingerprint: str, shown: np.ndarray | None) -> None:
         """There are that many ``files``. ``shown`` gives each sample's, unless each file is one sample."""

@@ -1,7 +1,6 @@
 """A small set of pictures that needs no download."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -12,7 +11,7 @@ from torch import Tensor
 from imoe.arguments import NonNegativeInt
 from imoe.data.fraction import Share
 from imoe.data.vision.files import LabelledFiles
-from imoe.data.vision.images import LabelledImages, read_image
+from imoe.data.vision.images import LabelledImages
 from imoe.data.vision.labelled import MixupSection
 from imoe.data.vision.opencv import import_mmcv
 from imoe.data.vision.pipeline import Transforms
@@ -59,11 +58,9 @@ class Stripes(LabelledImages):
             training=training,
         )
 
-    def prepare(self, path: str | os.PathLike) -> Tensor:
+    def _prepare_image(self, image: np.ndarray) -> Tensor:
         """Any picture is first made 32 x 32, like those of the data set."""
-        return self.pipeline(
-            import_mmcv().imresize(read_image(path), (SIZE, SIZE), interpolation='area')[None]
-        )[0]
+        return self.pipeline(import_mmcv().imresize(image, (SIZE, SIZE), interpolation='area')[None])[0]
 
     def _find_files(
         self, files: str | Path, root: str | Path | None, class_names: Sequence[str] | None, labelled: bool

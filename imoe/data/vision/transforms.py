@@ -11,15 +11,21 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from imoe.arguments import Fraction, PositiveFloat, PositiveInt, satisfies
+from imoe.arguments import Fraction, PositiveFloat, PositiveInt, at_most, satisfies
 from imoe.data.vision.opencv import import_mmcv
+from imoe.data.vision.sizes import MAX_CONFIGURED_SIDE, check_size
 from imoe.errors import UserError
 from imoe.registry import TRANSFORMS
 
 _is_range = satisfies(lambda pair: len(pair) == 2 and pair[0] <= pair[1], '[lowest, highest]')
-Size = PositiveInt | Annotated[Sequence[PositiveInt], satisfies(lambda s: len(s) == 2, '[height, width]')]
+Side = Annotated[PositiveInt, at_most(MAX_CONFIGURED_SIDE)]
+Size = Side | Annotated[Sequence[Side], satisfies(lambda s: len(s) == 2, '[height, width]')]
 Range = Annotated[Sequence[PositiveFloat], _is_range]
 Shares = Annotated[Range, satisfies(lambda pair: pair[1] <= 1, 'shares of at most 1')]
+
+
+class CropError(UserError):
+    """Frames are smaller than the crop."""
 
 
 class _Resampling:
@@ -43,6 +49,8 @@ class _Resampling:
     def _resize(self, frames: np.ndarray, height: int, width: int) -> np.ndarray:
         if frames.shape[1:3] == (height, width):
             return frames
+        stored = f'{frames.shape[1]:,} x {frames.shape[2]:,}'
+        check_size(f'{type(self).__name__} would turn its {stored} into', height, width, len(frames))
         result = np.empty((len(frames), height, width, 3), frames.dtype if self.rounded else np.float32)
         for frame, out in zip(frames, result, strict=True):
             self._resize_into(frame.astype(out.dtype, copy=False), out)
@@ -86,7 +94,7 @@ class Resize(_Resampling):
 class RandomResize(_Resampling):
     """Resize the short side to a length drawn evenly from ``sizes=[lowest, highest]``, and rounded."""
 
-    def __init__(self, sizes: Annotated[Sequence[PositiveInt], _is_range], **resampling: Any) -> None:
+    def __init__(self, sizes: Annotated[Sequence[Side], _is_range], **resampling: Any) -> None:
         super().__init__(**resampling)
         self.sizes = sizes
 
@@ -126,7 +134,7 @@ class _Crop:
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         (height, width), (rows, columns) = frames.shape[1:3], self.size
         if height < rows or width < columns:
-            raise UserError(
+            raise CropError(
                 f'{type(self).__name__} cannot cut {rows} x {columns} pixels from {height} x {width}. '
                 'Put a Resize before it.'
             )
