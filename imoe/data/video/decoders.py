@@ -18,15 +18,21 @@ from typing import Any, BinaryIO
 
 import av
 import numpy as np
+from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
+
+MAX_FRAMES = 1_000_000  # Nine hours at 30 a second.
 
 _KEPT_BYTES = 64 << 20  # The packets of a larger file are read a second time instead of being held.
 _TIMED_FORMATS = {'mov', 'matroska'}  # These store when each picture is shown. AVI, for one, does not.
 _TIMED_CODECS = {'h264', 'hevc', 'vp9', 'av1'}  # One picture per packet.
+_IMAGE_CODECS = {'mjpeg', 'png', 'bmp', 'tiff', 'webp'}
+_ALPHA_DECODERS = {'vp8': 'libvpx', 'vp9': 'libvpx-vp9'}  # FFmpeg's own ignore the alpha of a WebM file.
+_HDR_TRANSFERS = {16, 18}  # PQ and HLG, as ITU-T H.273 numbers them.
 
 
 class Damaged(Exception):
-    """The file is not a whole video."""
+    """The file is not a whole video, or is past a limit."""
 
 
 class Video:
@@ -35,35 +41,32 @@ class Video:
     Attributes:
         length: The number of frames. Packets are counted, since headers can be wrong.
         rate: The average number of frames per second.
+        seconds: When each frame appears, and then when the last one ends. Empty if ``rate`` tells that.
+        tags: What a player needs to know of the frames that were read.
     """
 
-    def __init__(self, path: str, files: ExitStack) -> None:
-        self._path, self._files = path, files
-        stream = self._open()
-        self._codec, self._converter = stream.codec_context, VideoReformatter()
-        self._codec.thread_count = 1  # Loader workers are the parallelism.
-        self._size = {'width': stream.width, 'height': stream.height}
-        self._kept: list[av.Packet] | None = [] if 0 < stream.container.size <= _KEPT_BYTES else None
-        self._times: list[Any] = []
-        self._keys, shown = [], []
-        self._closed_groups = self._codec.name in ('h264', 'vp9')
-        for number, packet in enumerate(_packets_of(stream)):
-            self._times.append(packet.pts)
-            if packet.is_keyframe:
-                self._keys.append(number)
-                self._closed_groups &= self._codec.name != 'h264' or _is_idr(packet, self._codec.extradata)
-            if not packet.is_discard:  # An edit list hides these, but later pictures may refer to them.
-                shown.append(number)
-            if self._kept is not None:
-                self._kept.append(packet)
-        if not shown:
-            raise Damaged('it has no frames')
+    def __init__(self, path: str, files: ExitStack, max_frame_pixels: int = 2**31 - 1) -> None:
+        self._path, self._files, self._max_frame_pixels = path, files, max_frame_pixels
+        stream, shown = self._find_video()
         _check_whole(stream, self._times)
+        self._converter = VideoReformatter()
+        self._size = {'width': stream.width, 'height': stream.height}
+        self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        self._is_only_video = len(stream.container.streams.video) == 1
+        self._format: str | None = None
+        self.frame_pixels = stream.width * stream.height
+        self.tags = {'pixel_aspect': self._pixel_aspect, 'hdr': self._codec.color_trc in _HDR_TRANSFERS}
         self.length, self.rate = len(shown), float(stream.average_rate or stream.guessed_rate or 30)
+        self.seconds = self._timetable(stream, shown)
         self._packet_of_frame = self._order(stream, shown)
+        if _has_separate_alpha(stream):
+            self._codec = av.CodecContext.create(_ALPHA_DECODERS[self._codec.name], 'r')
+            self._closed_groups = False  # Keeps it from decord.
+        self._codec.thread_count = 1  # Loader workers are the parallelism.
+        self._codec.options = {'max_pixels': str(max_frame_pixels)}  # Frames may grow within a stream.
 
     def read(self, numbers: Sequence[int], backend: str) -> list[np.ndarray] | None:
-        """Upright RGB frames for ascending ``numbers``, or None if ``length`` had to be corrected."""
+        """Upright RGB or RGBA frames for ascending ``numbers``, or None if ``length`` had to be corrected."""
         frames = None
         if self._packet_of_frame:
             # Whether a failure means damage is for the plain way to say.
@@ -75,11 +78,84 @@ class Video:
     def _open(self) -> Any:
         # A playlist that is named like a video must not reach the network.
         options = {'protocol_whitelist': 'file'}
-        container = av.open(f'file:{self._path}', container_options=options, metadata_errors='ignore')
-        stream = self._files.enter_context(container).streams.best('video')
-        if stream is None or stream.codec_context is None:
+        # Opening decodes the first frames.
+        decoding = {'max_pixels': str(self._max_frame_pixels)}
+        container = av.open(
+            f'file:{self._path}', options=decoding, container_options=options, metadata_errors='ignore'
+        )
+        return self._files.enter_context(container)
+
+    def _find_video(self) -> tuple[Any, list[int]]:
+        """The best stream that is no cover picture, and the packets of its frames."""
+        container = self._open()
+        best = container.streams.best('video')
+        streams = [stream for stream in container.streams.video if stream.codec_context is not None]
+        if not streams:
             raise Damaged('it has no video stream that can be decoded')
-        return stream
+        streams = [stream for stream in streams if not stream.disposition & Disposition.attached_pic]
+        streams.sort(key=lambda stream: stream.index != best.index)
+        for tried, stream in enumerate(streams):
+            if tried:
+                stream = self._open().streams[stream.index]
+            shown = self._list_packets(stream)
+            # Some programs store the cover as a track of one frame.
+            is_still = self._codec.name in _IMAGE_CODECS and len(container.streams) > 1
+            is_last = tried == len(streams) - 1
+            if len(shown) > 1 or (is_last and not is_still):
+                return stream, shown
+        raise Damaged('it has a cover picture, but no video')
+
+    def _list_packets(self, stream: Any) -> list[int]:
+        """Make the table of a stream. Returns the numbers of the packets that are shown."""
+        if stream.width * stream.height > self._max_frame_pixels:
+            raise Damaged(
+                f'its frames have {stream.height:,} x {stream.width:,} pixels, '
+                f'and the limit is {self._max_frame_pixels:,} in all'
+            )
+        self._stream_index, self._codec = stream.index, stream.codec_context
+        self._kept: list[av.Packet] | None = [] if 0 < stream.container.size <= _KEPT_BYTES else None
+        self._times: list[Any] = []
+        self._decode_times: list[Any] = []
+        self._keys, shown = [], []
+        self._closed_groups = self._codec.name in ('h264', 'vp9')
+        for number, packet in enumerate(_packets_of(stream)):
+            if number == MAX_FRAMES:
+                raise Damaged(
+                    f'it has more frames than the limit of {MAX_FRAMES:,}. Cut it into shorter files'
+                )
+            self._times.append(packet.pts)
+            self._decode_times.append(packet.dts)
+            if packet.is_keyframe:
+                self._keys.append(number)
+                self._closed_groups &= self._codec.name != 'h264' or _is_idr(packet, self._codec.extradata)
+            if not packet.is_discard:  # An edit list hides these, but later pictures may refer to them.
+                shown.append(number)
+            if self._kept is not None:
+                self._kept.append(packet)
+        if not shown:
+            raise Damaged('it has no frames')
+        if not stream.width:
+            raise Damaged(
+                f'its frames are damaged, or have more pixels than the limit of {self._max_frame_pixels:,}'
+            )
+        self._last_duration = packet.duration or 0
+        return shown
+
+    def _timetable(self, stream: Any, shown: list[int]) -> list[float]:
+        """The value of ``seconds``."""
+        times = self._decode_times if None in self._times else self._times
+        if None in times or len(shown) == 1:
+            return []
+        seconds = np.sort(np.array(times, float)[shown]) * float(stream.time_base)
+        seconds -= seconds[0]
+        gaps = np.diff(seconds)
+        # Where broadcast streams are joined, the clock jumps or starts again, and players play on.
+        may_jump = stream.container.format.flags & av.format.Flags.ts_discont.value
+        if not gaps.any() or (may_jump and (gaps.max() > 10 or not gaps.all())):
+            return []
+        last = max(self._last_duration * float(stream.time_base), 1 / self.rate)
+        seconds = np.append(seconds, seconds[-1] + last)
+        return [] if _is_constant(seconds, self.rate) else seconds.tolist()
 
     def _order(self, stream: Any, shown: list[int]) -> list[int]:
         """The packet that holds each frame, or nothing if only decoding can tell."""
@@ -96,7 +172,9 @@ class Video:
     def _packets(self) -> Iterator[av.Packet]:
         self._codec.flush_buffers()
         self._codec.skip_frame = 'DEFAULT'
-        return _packets_of(self._open()) if self._kept is None else iter(self._kept)
+        if self._kept is None:
+            return _packets_of(self._open().streams[self._stream_index])
+        return iter(self._kept)
 
     def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         frames = self._codec.decode(packet)
@@ -139,11 +217,14 @@ class Video:
         if number < 0:
             raise Damaged('none of its frames can be decoded')
         self.length, self._packet_of_frame = number + 1, []  # Some packets held no picture.
+        self.seconds = self.seconds[-self.length - 1 :]  # Those are the first, whose references were cut off.
         return None
 
     def _read_with_decord(self, numbers: Sequence[int]) -> list[np.ndarray] | None:
         """None for the files in which decord would seek to the wrong frame or give other pixels."""
         if not self._closed_groups or self.length < len(self._times) or self._codec.pix_fmt != 'yuv420p':
+            return None
+        if not self._is_only_video:
             return None
         packets = self._packets()
         first = next(iter(self._decode(next(packets)) or self._decode(None)), None)
@@ -158,13 +239,17 @@ class Video:
             return None
 
     def _pixels(self, frame: av.VideoFrame) -> np.ndarray:
-        pixels = self._converter.reformat(frame, format='rgb24', threads=1, **self._size).to_ndarray()
+        if self._format is None:
+            has_alpha = any(component.is_alpha for component in frame.format.components)
+            self._format = 'rgba' if has_alpha else 'rgb24'
+        pixels = self._converter.reformat(frame, format=self._format, threads=1, **self._size).to_ndarray()
         matrix = frame.side_data.get('DISPLAYMATRIX')
         if matrix is None:
             return pixels
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         if abs(b) > abs(a):  # The stored (x, y) is shown at (ax + cy, bx + dy).
             pixels, a, d = pixels.swapaxes(0, 1), c, b
+            self.tags['pixel_aspect'] = 1 / self._pixel_aspect
         return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
@@ -177,6 +262,21 @@ def _packets_of(stream: Any) -> Iterator[av.Packet]:
         started |= packet.is_keyframe
         if started and packet.size:
             yield packet
+
+
+def _is_constant(seconds: np.ndarray, rate: float) -> bool:
+    """Whether frames, and the end of the last, come when a constant frame rate would have them."""
+    allowed = 0.05 + 0.0015 * seconds  # Headers give 30 for 29.97.
+    allowed[-4:] += 0.2  # Cutting without re-encoding drops B-frames at the end.
+    return bool((np.abs(seconds - np.arange(len(seconds)) / rate) <= allowed).all())
+
+
+def _has_separate_alpha(stream: Any) -> bool:
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    return (
+        tags.get('alpha_mode') == '1'
+        and _ALPHA_DECODERS.get(stream.codec_context.name) in av.codecs_available
+    )
 
 
 def _check_whole(stream: Any, times: list[Any]) -> None:
@@ -212,21 +312,26 @@ def _send(pipe: BinaryIO, frames: Sequence[np.ndarray] = (), **message: Any) -> 
     pipe.flush()
 
 
-def _answer(pipe: BinaryIO, path: str, backend: str) -> None:
+def _answer(pipe: BinaryIO, backend: str, path: str, max_frame_pixels: int, max_clip_pixels: int) -> None:
     """Tell the length, hear which frames are wanted, and send them."""
     try:
         with ExitStack() as files:
-            video, frames = Video(path, files), None
+            video, frames = Video(path, files, max_frame_pixels), None
             while frames is None:
-                _send(pipe, length=video.length, rate=video.rate)
-                frames = video.read(json.loads(pipe.readline()), backend)
+                _send(pipe, length=video.length, rate=video.rate, seconds=video.seconds)
+                numbers = json.loads(pipe.readline())
+                if len(numbers) * video.frame_pixels > max_clip_pixels:
+                    raise Damaged(
+                        f'{len(numbers):,} of its frames exceed the limit of {max_clip_pixels:,} pixels'
+                    )
+                frames = video.read(numbers, backend)
         shape = np.shape(frames[0])
         if any(frame.shape != shape for frame in frames):
             raise Damaged('its frames differ in shape')
     except Exception as error:  # A damaged file can make a library raise anything.
         _send(pipe, error=getattr(error, 'strerror', None) or str(error) or type(error).__name__)
     else:
-        _send(pipe, frames, shape=[len(frames), *shape])
+        _send(pipe, frames, shape=[len(frames), *shape], tags=video.tags)
 
 
 def _exit_with_owner() -> None:
@@ -247,7 +352,7 @@ def _serve(backend: str) -> None:
     with suppress(ConnectionError):
         _send(pipe)
         for line in pipe:
-            _answer(pipe, json.loads(line), backend)
+            _answer(pipe, backend, *json.loads(line))
             gc.collect()  # A frame and its side data refer to each other, and would pile up.
     os._exit(0)
 

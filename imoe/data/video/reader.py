@@ -12,18 +12,18 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from imoe.data.video.player import Chooser, Player
 from imoe.data.vision import Unreadable
+from imoe.data.vision.sizes import MAX_CLIP_PIXELS, MAX_FRAME_PIXELS
 from imoe.errors import RunError
 
 Backend = Literal['pyav', 'decord']
-Chooser = Callable[[int, float], np.ndarray]
 
 _PROGRAM = str(Path(__file__).with_name('decoders.py'))
 _LAUNCH = 'import runpy, sys; sys.path[:] = sys.argv[3:]; runpy.run_path(sys.argv[2], run_name="__main__")'
@@ -31,7 +31,11 @@ _START_SECONDS = 300  # Imports from a cold network disk are slow, and are no fa
 
 
 def read_frames(
-    path: str | os.PathLike, choose: Chooser, backend: Backend = 'pyav', timeout: float = 60
+    path: str | os.PathLike,
+    choose: Chooser,
+    backend: Backend = 'pyav',
+    timeout: float = 60,
+    player: Player | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Decode some frames of a video, each of them once.
 
@@ -40,6 +44,7 @@ def read_frames(
         choose: Given the number of frames and their rate, returns frame numbers in an array of any shape.
         backend: The library that decodes.
         timeout: The seconds allowed for opening the file, and again for decoding.
+        player: Without one, frames come as they are stored: by number whatever their times, and with alpha.
 
     Returns:
         The distinct frames as upright RGB, uint8 ``[N, H, W, 3]``, and the place among them of each choice.
@@ -51,7 +56,7 @@ def read_frames(
             _decoders[backend] = _Decoder(backend)
         decoder = _decoders[backend]
         try:
-            return decoder.read(os.fspath(path), choose, timeout)
+            frames, places, tags = decoder.read(os.fspath(path), choose, timeout, player)
         except Unreadable:
             raise
         except BaseException as error:  # It is in the middle of an exchange, and of no further use.
@@ -61,6 +66,9 @@ def read_frames(
             if isinstance(error, ConnectionError):
                 raise Unreadable(f'Cannot read {path}: the decoder crashed.') from None
             raise
+    if player is not None:
+        frames = player.show(frames, **tags)
+    return frames, places
 
 
 class _Decoder:
@@ -91,11 +99,16 @@ class _Decoder:
             self.stop()
             raise RunError(f'the {backend} decoder process did not start; see its message above.') from None
 
-    def read(self, path: str, choose: Chooser, timeout: float) -> tuple[np.ndarray, np.ndarray]:
+    def read(
+        self, path: str, choose: Chooser, timeout: float, player: Player | None
+    ) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
         self.socket.settimeout(timeout)
-        reply = self._ask(os.path.abspath(path))
+        reply = self._ask([os.path.abspath(path), MAX_FRAME_PIXELS, MAX_CLIP_PIXELS])
         while 'length' in reply:  # A second time if decoding showed the video to be shorter.
-            chosen = choose(reply['length'], reply['rate'])
+            if player is not None and reply['seconds']:
+                chosen = player.choose_by_time(choose, reply['seconds'])
+            else:
+                chosen = choose(reply['length'], reply['rate'])
             numbers = np.unique(chosen)
             reply = self._ask(numbers.tolist())
         if 'error' in reply:
@@ -103,7 +116,7 @@ class _Decoder:
         frames = np.empty(reply['shape'], np.uint8)
         if self._replies.readinto(frames.data.cast('B')) < frames.nbytes:
             raise ConnectionError
-        return frames, np.searchsorted(numbers, chosen)
+        return frames, np.searchsorted(numbers, chosen), reply['tags']
 
     def _ask(self, message: Any) -> dict[str, Any]:
         self.socket.sendall(json.dumps(message).encode() + b'\n')

@@ -7,10 +7,12 @@ than the clip starts again from its first frame.
 import numpy as np
 import torch
 
+TICKS_PER_SECOND = 30
+
 
 def training_clip(length: int, rate: float, frames: int, stride: int) -> np.ndarray:
     """The numbers ``[frames]`` of a clip that starts at a random place."""
-    step = stride * rate / 30
+    step = stride * rate / TICKS_PER_SECOND
     starts = max(1, length - int(step * (frames - 1) + 1))
     return (int(torch.randint(starts, ())) + (np.arange(frames) * step).astype(int)) % length
 
@@ -23,7 +25,7 @@ def evaluation_clips(
     From each of ``starts`` evenly spread places, the first being frame 0, frames are taken ``clips`` times
     as densely as in training. They are dealt out to the clips in turn, or else cut into consecutive clips.
     """
-    step = stride // clips * rate / 30
+    step = stride // clips * rate / TICKS_PER_SECOND
     room = max(1, length - int(step * frames * clips))
     first = np.linspace(0, room - 1, starts).astype(int)
     numbers = (first[:, None] + np.arange(frames * clips) * step).astype(int) % length

@@ -1,5 +1,6 @@
 """A data set of video files."""
 
+import functools
 import importlib.util
 import os
 from collections.abc import Mapping, Sequence
@@ -12,15 +13,21 @@ import torch
 from torch import Tensor
 
 from imoe import storage
-from imoe.arguments import PositiveInt, arguments_of, construct, satisfies
+from imoe.arguments import PositiveInt, Repeats, Side, arguments_of, at_most, construct, satisfies, under_key
 from imoe.data.video.annotation import read_annotation
+from imoe.data.video.player import Player
 from imoe.data.video.reader import Backend, read_frames
 from imoe.data.video.sampling import evaluation_clips, training_clip
 from imoe.data.vision import LabelledMedia, Media
+from imoe.data.vision.display import Colour
 from imoe.data.vision.files import LabelledFiles
+from imoe.data.vision.media import naming_file
 from imoe.data.vision.pipeline import Mean, Std
+from imoe.data.vision.sizes import check_size
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS
+
+MAX_SAMPLE_FRAMES = 2**13
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,9 @@ class Views:
         interleave: Whether those clips take the frames in turn, rather than follow one another.
     """
 
-    starts: PositiveInt = 1
-    crops: PositiveInt = 1
-    clips: PositiveInt = 1
+    starts: Repeats = 1
+    crops: Repeats = 1
+    clips: Repeats = 1
     interleave: bool = True
 
     def cut(self, pixels: Tensor) -> list[Tensor]:
@@ -60,6 +67,8 @@ class Videos(Media):
         shuffle_frames: Put the frames of each clip in a random order, to see what a model learns from motion.
         backend: The library that decodes. decord leaves to PyAV the files that it would misread.
         timeout: The seconds allowed for opening a file, and again for decoding it. Then it is unreadable.
+        background: The RGB colour behind transparent pixels. By default alpha is dropped.
+        square_pixels: Stretch frames whose pixels are not square, which the original recipes do not.
     """
 
     extensions = (
@@ -83,12 +92,14 @@ class Videos(Media):
     def __init__(
         self,
         *,
-        frames: PositiveInt = 8,
-        stride: PositiveInt = 32,
+        frames: Annotated[PositiveInt, at_most(MAX_SAMPLE_FRAMES)] = 8,
+        stride: Side = 32,
         views: Annotated[Mapping, arguments_of(Views)] | None = None,
         shuffle_frames: bool = False,
         backend: Backend = 'pyav',
         timeout: Annotated[float, satisfies(lambda t: 0 < t <= 86400, 'seconds above 0, up to a day')] = 60,
+        background: Colour | None = None,
+        square_pixels: bool = False,
         mean: Mean = (0.5, 0.5, 0.5),
         std: Std = (0.5, 0.5, 0.5),
         training: bool = False,
@@ -98,17 +109,21 @@ class Videos(Media):
             raise ConfigError('backend', "decord is not installed. 'pyav' gives the same frames.")
         self._frames, self._stride = frames, stride
         self._shuffle_frames, self._backend, self._timeout = shuffle_frames, backend, timeout
+        self._background, self._square_pixels = background, square_pixels
         self._views = None if views is None else construct(Views, views, 'views')
         super().__init__(mean=mean, std=std, training=training, **options)
         if self._views:
             self._check_views(self._views)
 
     def prepare(self, path: str | os.PathLike) -> Tensor:
-        return self._arrange(*read_frames(path, self._choose, self._backend, self._timeout))
+        player = Player(functools.partial(self._warn_once, path), self._background, self._square_pixels)
+        with naming_file(path):
+            return self._arrange(*read_frames(path, self._choose, self._backend, self._timeout, player))
 
     def _blank(self) -> Tensor:
         places = np.zeros_like(self._choose(1, 30))
-        return self._arrange(np.zeros((1, 1024, 1024, 3), np.uint8), places).zero_()
+        with under_key('frames'):
+            return self._arrange(np.zeros((1, 1024, 1024, 3), np.uint8), places).zero_()
 
     def _choose(self, length: int, rate: float) -> np.ndarray:
         """The frame numbers of each clip, ``[clips, T]``."""
@@ -123,16 +138,25 @@ class Videos(Media):
 
     def _arrange(self, frames: np.ndarray, places: np.ndarray) -> Tensor:
         if not self._views:
+            check_size('its clip would have', frames.shape[1], frames.shape[2], self._frames)
             in_order = np.array_equal(places[0], np.arange(len(frames)))
             return self.pipeline(frames if in_order else frames[places[0]])
         # Each distinct frame is transformed once, however many views show it.
         crops, starts = self._views.cut(self.pipeline(frames)), places.reshape(self._views.starts, -1)
+        height, width = crops[0].shape[-2:]
+        check_size('its views would have', height, width, len(crops) * places.size)
         pixels = torch.stack([crop[place] for start in starts.tolist() for crop in crops for place in start])
         return pixels.unflatten(0, (-1, self._frames))
 
     def _check_views(self, views: Views) -> None:
         if self.training:
             raise ConfigError('views', 'is for evaluation only. Set it to None.')
+        count = views.starts * views.crops * views.clips
+        if count * self._frames > MAX_SAMPLE_FRAMES:
+            raise ConfigError(
+                'views',
+                f'{count:,} views of {self._frames} frames pass the limit of {MAX_SAMPLE_FRAMES:,} in all.',
+            )
         if views.clips > self._stride:
             raise ConfigError('views.clips', f'found {views.clips}, expected at most stride={self._stride}.')
         if views.clips == 1 and not views.interleave:
