@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         foreign.warn()
     with naming_origins(foreign):
         runner = build_runner(config, args.resume)
-    if foreign and is_first_rank():
+    if foreign and is_first_rank() and runner.iter < runner.total_iters:  # A finished run keeps its record.
         logger.info(foreign.save(runner.work_dir))
     runner.train()
     # The shell's convention, so that `train && next step` does not go on after half a run.

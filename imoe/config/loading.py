@@ -70,6 +70,7 @@ def make_config(
         raise ConfigError(name, f'unknown key. {suggest(name, KEYS)}')
     config = Config(values, cfg_text=' ', filename=path)
     object.__setattr__(config, '_type_changes', changes)  # Plain assignment would make it a config key.
+    object.__setattr__(config, '_overridden', overridden)
     return config
 
 

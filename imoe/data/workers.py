@@ -15,10 +15,10 @@ from imoe.arguments import join_keys
 from imoe.data.reader import Job, is_dense
 from imoe.errors import ConfigError, RunError, UserError
 from imoe.memory import explaining_memory
+from imoe.signals import STOP_SIGNALS
 
 T = TypeVar('T')
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _FEWER = 'Lower it or batch_size, or give the job more memory, or more shared memory (/dev/shm).'
 
 
@@ -47,7 +47,7 @@ def read_jobs(
         generator=torch.Generator(),
     )
     # Workers inherit the mask, so a signal cannot end one before it has come to ignore them.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         results: Any = iter(loader)
     except OSError as error:
@@ -140,6 +140,6 @@ def _unchanged(value: Any) -> Any:
 
 def _ignore_signals(worker: int) -> None:
     """Terminals and schedulers signal every process, but the run needs its workers to finish and save."""
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
