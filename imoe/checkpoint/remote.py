@@ -100,7 +100,9 @@ def fetch_checkpoint(url: str, optimizer: bool = True) -> Path:
 def fetch_weights(url: str) -> Path:
     """A copy in the cache of whatever ``load_weights`` reads: a file, a checkpoint or a model's folder."""
     if file := storage.look_up(url):
-        return storage.fetch(file)
+        copy = storage.fetch(file)
+        storage.mend(copy)
+        return copy
     if candidates := find_remote(url):
         return _fetch_first(url, candidates, optimizer=False)
     if not (files := storage.below(url, recursive=False)):
@@ -111,7 +113,7 @@ def fetch_weights(url: str) -> Path:
         for name, file in files.items():
             storage.download(file, partial / name)
 
-    return storage.cached(list(files.values()), url.rstrip('/').rpartition('/')[2], make)
+    return storage.cached(list(files.values()), url.rstrip('/').rpartition('/')[2], make, read_whole=True)
 
 
 def _fetch_first(url: str, candidates: Iterable[RemoteCheckpoint], optimizer: bool) -> Path:
@@ -123,7 +125,8 @@ def _fetch_first(url: str, candidates: Iterable[RemoteCheckpoint], optimizer: bo
             candidate.download(partial, optimizer)
 
         try:
-            path = storage.cached((list(candidate.files.values()), optimizer), candidate.name, make)
+            key = list(candidate.files.values()), optimizer
+            path = storage.cached(key, candidate.name, make, read_whole=True)
         except DamagedError as error:
             problems.append(str(error))
             continue

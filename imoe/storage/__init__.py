@@ -2,8 +2,10 @@
 
 # ruff: noqa: F401 (these names serve the rest of imoe, and none is public)
 from imoe.storage.atomic import atomic_write, publish, sync
-from imoe.storage.cache import cache_dir, cached, fetch, make_once, sole_use
+from imoe.storage.cache import cached, fetch, keep, make_once, mend, sole_use
+from imoe.storage.checksums import is_intact
 from imoe.storage.connection import Denied, Unreachable, connect, patiently
+from imoe.storage.entries import cache_dir, hold
 from imoe.storage.failures import describe, says_denied
 from imoe.storage.files import (
     Remote,

@@ -17,18 +17,19 @@ from imoe.storage.paths import Location
 
 
 @contextmanager
-def atomic_write(target: Location) -> Iterator[Path]:
+def atomic_write(target: Location, durable: bool = True) -> Iterator[Path]:
     """A temporary path to write a file to. It replaces ``target`` if the block ends without an error.
 
     Missing folders are made. A symlink is followed, and an earlier file's permissions are kept. A pipe or a
-    device, such as ``/dev/stdout``, is sent the finished content.
+    device, such as ``/dev/stdout``, is sent the finished content. Without ``durable``, nothing waits for
+    the disk, so the file is safe from a kill but not from a power cut.
 
     Raises:
         RunError: For any ``OSError``, also one in the block. It names ``target``.
     """
     path = Path(target)
     try:
-        with _through_copy(path) if _is_stream(path) else _through_rename(path) as partial:
+        with _through_copy(path) if _is_stream(path) else _through_rename(path, durable) as partial:
             yield partial
     except BrokenPipeError:  # As with `| head`, which the command line takes for no failure.
         raise
@@ -77,7 +78,7 @@ def _through_copy(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _through_rename(path: Path) -> Iterator[Path]:
+def _through_rename(path: Path, durable: bool) -> Iterator[Path]:
     path = Path(os.path.realpath(path))
     if not path.parent.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +93,10 @@ def _through_rename(path: Path) -> Iterator[Path]:
         yield partial
         with suppress(OSError):  # Some file systems have no permissions.
             partial.chmod(mode)  # safetensors makes files that only their owner can read.
-        publish(partial, path)
+        if durable:
+            publish(partial, path)
+        else:
+            partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()

@@ -1,9 +1,8 @@
-"""The cache folder: what can be made again, written once however many processes ask."""
+"""Fill the cache: each thing is written once however many processes ask, and again if it is damaged."""
 
 import hashlib
 import logging
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,16 +11,18 @@ import filelock
 
 from imoe.errors import RunError, UserError
 from imoe.storage import files
+from imoe.storage.atomic import publish
+from imoe.storage.checksums import CheckedFile, checksums_of, is_intact, record
+from imoe.storage.connection import patiently
+from imoe.storage.entries import Entry, cache_dir, hold, remove
 from imoe.storage.files import Remote, download, look_up
 from imoe.storage.paths import Location, is_url
 
 logger = logging.getLogger('imoe')
 
-
-def cache_dir(kind: str) -> Path:
-    """The folder for one kind of thing that can be made again."""
-    root = os.environ.get('IMOE_CACHE_DIR') or Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'imoe')
-    return Path(root).expanduser().absolute() / kind
+# A file up to this size is verified each time it is asked for. A larger one would slow the start of a run,
+# so its reader calls `mend` on what it reads.
+_SMALL_FILE_BYTES = 1 << 20
 
 
 @contextmanager
@@ -30,6 +31,7 @@ def sole_use(scratch: Path) -> Iterator[Path]:
 
     The lock is the kernel's, so it ends with a killed owner. Whoever had it before may have done the work.
     """
+    hold(scratch)
     try:
         scratch.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(f'{scratch}.lock')
@@ -51,24 +53,54 @@ def sole_use(scratch: Path) -> Iterator[Path]:
 
 
 def _remove(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
-        path.unlink()
+        remove(path)
 
 
-def make_once(target: Path, make: Callable[[Path], None]) -> Path:
-    """``target``, a file or a folder. If it is missing, ``make`` writes it under another name beside it."""
-    if not target.exists():
+def keep(partial: Path, target: Path, origin: Remote | None = None) -> None:
+    """Put a finished file or folder in the cache, with its checksums. ``origin`` is a file's source."""
+    if partial.is_dir():
+        _remove(target)
+        if sums := checksums_of(target):
+            _remove(sums)
+        for file in partial.rglob('*'):
+            if file.is_file() and not file.is_symlink():
+                record(file, target / file.relative_to(partial))
+    else:
+        record(partial, target, origin)
+    publish(partial, target)
+
+
+def make_once(
+    target: Path, make: Callable[[Path], None], read_whole: bool = False, origin: Remote | None = None
+) -> Path:
+    """``target``, a file or a folder. If it is missing or damaged, ``make`` writes it under another name.
+
+    Args:
+        target: A path in the cache.
+        make: Writes to the path that it is given.
+        read_whole: The caller will read all of it, so large files are worth verifying here.
+        origin: As for ``keep``.
+    """
+    hold(target)
+    up_to = float('inf') if read_whole else _SMALL_FILE_BYTES
+    if not is_intact(target, up_to):
         with sole_use(target.with_name('.partial')) as partial:
-            if not target.exists():
+            if not is_intact(target, up_to):
+                if target.exists():
+                    logger.warning(f'{target} is damaged, so it is made again.')
                 make(partial)
-                partial.replace(target)
+                keep(partial, target, origin)
     return target
 
 
-def cached(key: object, name: str, make: Callable[[Path], None]) -> Path:
+def cached(key: object, name: str, make: Callable[[Path], None], read_whole: bool = False) -> Path:
     """As ``make_once``, in a folder that belongs to ``key``."""
-    return make_once(cache_dir('remote') / hashlib.sha256(repr(key).encode()).hexdigest()[:32] / name, make)
+    return make_once(_folder_of(key) / name, make, read_whole)
+
+
+def _folder_of(key: object) -> Path:
+    return cache_dir('remote') / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def fetch(source: Location | Remote) -> Path:
@@ -89,4 +121,43 @@ def fetch(source: Location | Remote) -> Path:
         if changed or file.size not in (0, partial.stat().st_size):
             raise RunError(f'{file.url} changed while it was being read. Try again.')
 
-    return cached(tuple(file), os.path.basename(file.url), make)
+    return make_once(_folder_of(tuple(file)) / os.path.basename(file.url), make, origin=file)
+
+
+def mend(path: Location, start: int = 0, stop: int | None = None) -> bool:
+    """Verify the bytes of a fetched file that are about to be read, and fetch damaged blocks again.
+
+    A file outside the cache is left alone. Returns whether anything was changed.
+    """
+    path = Path(path)
+    if Entry.of(path) is None:
+        return False
+    if path.is_symlink():
+        path = Path(os.path.normpath(path.parent / path.readlink()))
+    if (file := CheckedFile.open(path)) is None:
+        return False
+    damaged = list(file.damaged_blocks(start, file.size if stop is None else stop))
+    if damaged:
+        logger.warning(f'{path} is damaged at byte {damaged[0].start:,}.')
+    if not all(_fetch_block(path, file, span) for span in damaged):
+        _remove(path)
+        raise RunError(f'{path} was damaged, and has been deleted. The next start makes it again.')
+    return bool(damaged)
+
+
+def _fetch_block(path: Path, file: CheckedFile, span: range) -> bool:
+    """Write it in place, where every process that has the file open will see it."""
+    if file.origin is None:
+        return False
+    try:
+        block = patiently(
+            file.origin.url, lambda store, inner: store.cat_file(inner, start=span.start, end=span.stop)
+        )
+        if not file.matches(span, block):  # The store has another version by now.
+            return False
+        with path.open('r+b') as stream:
+            stream.seek(span.start)
+            stream.write(block)
+    except OSError:
+        return False
+    return True

@@ -72,3 +72,29 @@ def image_config(work_dir, files, workers=0, **changes):
         total_iters=6,
     )
     return toy_config(work_dir, **base | changes)
+
+
+def text_config(work_dir, files, workers=0, **changes):
+    dataset = dict(type='PackedText', files=str(files), seq_len=16)
+    base = dict(
+        model=dict(
+            type='MoELM',
+            vocab_size=257,
+            hidden_size=16,
+            num_layers=1,
+            num_heads=2,
+            num_kv_heads=2,
+            ffn_hidden_size=16,
+        ),
+        train_data=dict(dataset=dataset, batch_size=2, num_workers=workers),
+        val_data=None,
+        total_iters=6,
+    )
+    return toy_config(work_dir, **base | changes)
+
+
+def zero(path, offset, length=4096):
+    """Damage a file in place, as a lost write does."""
+    with path.open('r+b') as file:
+        file.seek(offset)
+        file.write(bytes(length))

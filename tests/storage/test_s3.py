@@ -13,7 +13,7 @@ import pytest
 
 from imoe.config import dump_config
 from tests.parallel.runs import assert_identical_run, free_port, train_all
-from tests.storage.stores import image_config, until, write_images
+from tests.storage.stores import image_config, text_config, until, write_images
 from tests.toys import toy_config
 
 pytestmark = pytest.mark.slow
@@ -83,25 +83,6 @@ def client(environment, code):
     return subprocess.run(
         [sys.executable, '-c', code], env=environment, check=True, capture_output=True, text=True
     ).stdout
-
-
-def text_config(work_dir, files, workers=0, **changes):
-    dataset = dict(type='PackedText', files=str(files), seq_len=16)
-    base = dict(
-        model=dict(
-            type='MoELM',
-            vocab_size=257,
-            hidden_size=16,
-            num_layers=1,
-            num_heads=2,
-            num_kv_heads=2,
-            ffn_hidden_size=16,
-        ),
-        train_data=dict(dataset=dataset, batch_size=2, num_workers=workers),
-        val_data=None,
-        total_iters=6,
-    )
-    return toy_config(work_dir, **base | changes)
 
 
 def write_text(folder):

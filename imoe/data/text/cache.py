@@ -4,6 +4,8 @@ A cached file is named after all that decides its content, so it never changes o
 source cannot disturb a run that is reading the old tokens.
 """
 
+import copy
+import functools
 import itertools
 import logging
 import os
@@ -12,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +54,7 @@ class TokenCache:
         separator: An id to put after each document.
         by_line: Store each line as a document, and an empty one after each paragraph.
         in_background: Show no progress, which would break into the lines of a run.
+        reload: Gives ``tokenizer`` again. Handles then pickle without it, and can still remake their files.
     """
 
     tokenizer: Tokenizer | Vocabulary
@@ -59,21 +62,34 @@ class TokenCache:
     separator: int | None = None
     by_line: bool = False
     in_background: bool = False
+    reload: Callable[[], Tokenizer | Vocabulary] | None = None
 
     def get(self, sources: Sequence[Path]) -> list[TokenFile]:
         """The tokens of each source, made now if they are missing. Many processes may ask at once."""
-        folder = storage.cache_dir('text')
-        targets = {source: folder / self._name(source) for source in sources}
+        targets = self._targets(sources)
         found = _whole_files(targets.values())
         if not all(target in found for target in targets.values()):
             job = cache_name(sorted(path.name for path in targets.values()))
-            with storage.sole_use(folder / job) as scratch:
+            with storage.sole_use(storage.cache_dir('text') / job) as scratch:
+                for source, target in targets.items():
+                    if not TokenFile.open(target):
+                        storage.mend(source)
+                targets = self._targets(sources)  # Mending a source changes its stamp.
                 found = _whole_files(targets.values())
                 # Keyed by target first, since equal sources share one.
                 if todo := {target: source for source, target in targets.items() if target not in found}:
                     scratch.mkdir(exist_ok=True)
                     found |= self._make({source: target for target, source in todo.items()}, scratch)
-        return [found[targets[source]] for source in sources]
+        load = self.reload or functools.partial(copy.copy, self.tokenizer)
+        remake = functools.partial(_remake, load, (self.text_key, self.separator, self.by_line))
+        return [
+            replace(found[targets[source]], remake=functools.partial(remake, source.absolute()))
+            for source in sources
+        ]
+
+    def _targets(self, sources: Iterable[Path]) -> dict[Path, Path]:
+        folder = storage.cache_dir('text')
+        return {source: folder / self._name(source) for source in sources}
 
     def _name(self, source: Path) -> str:
         text_key = self.text_key if is_json_lines(source) else None
@@ -97,10 +113,10 @@ class TokenCache:
         with silence if self.in_background else byte_progress('Tokenising', sum(sizes)) as report:
             all_runs = _in_parallel(self._encode, self._batches(targets))
             for source, runs in itertools.groupby(all_runs, lambda run: run.source):
-                target = targets[source]
-                made[target] = TokenFile.write(
-                    target, scratch, self.tokenizer.vocab_size, contents(source, runs)
-                )
+                target, partial = targets[source], scratch / 'tokens.partial'
+                written = TokenFile.write(partial, self.tokenizer.vocab_size, contents(source, runs))
+                storage.keep(partial, target)
+                made[target] = replace(written, path=target)
         count = sum(handle.num_tokens for handle in made.values())
         logger.info(f'Made {count:,} tokens in {time.monotonic() - began:.1f} s')
         return made
@@ -127,6 +143,16 @@ class TokenCache:
         if self.separator is not None:
             ids, ends = np.insert(ids, ends, self.separator), ends + np.arange(1, len(ends) + 1)
         return _Run(source, ids, ends, batch[-1].position if batch else 0)
+
+
+def _remake(
+    load: Callable[[], Tokenizer | Vocabulary], settings: tuple, source: Path, path: Path
+) -> TokenFile:
+    """Tokenise one source again, in whichever process found its tokens damaged."""
+    cache = TokenCache(load(), *settings)
+    storage.mend(source)
+    runs = _in_parallel(cache._encode, cache._batches([source]))
+    return TokenFile.write(path, cache.tokenizer.vocab_size, ((run.ids, run.ends) for run in runs))
 
 
 def _whole_files(paths: Iterable[Path]) -> dict[Path, TokenFile]:

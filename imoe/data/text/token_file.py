@@ -1,23 +1,28 @@
 """The stored form of one tokenised source file.
 
 Three parts follow each other, all little-endian: the header, the ids as unsigned integers of 1, 2 or 4 bytes,
-and for each document the number of tokens up to its end, in 8 bytes.
+and for each document the number of tokens up to its end, in 8 bytes. Every read is verified against the
+cache's block checksums.
 """
 
 import functools
-import mmap
+import logging
 import os
 import shutil
 import struct
 import tempfile
-import uuid
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from imoe import storage
 from imoe.errors import RunError
+from imoe.storage.checksums import CheckedFile, can_record, record
+
+logger = logging.getLogger('imoe')
 
 FORMAT_VERSION = 1
 
@@ -25,6 +30,7 @@ _MAGIC = b'imoe-tok'
 # Magic, format_version, bytes per id, tokens, documents, checksum.
 _HEADER = struct.Struct('<8sIIQQQ')
 _PRIME = 2**64 - 59
+_VALUES_AT_ONCE = 1 << 18
 
 
 def join_checksums(first: int, second: int, second_length: int) -> int:
@@ -36,19 +42,29 @@ def join_checksums(first: int, second: int, second_length: int) -> int:
     return (first * pow(2**32, second_length, _PRIME) + second) % _PRIME
 
 
+def _extend_checksum(checksum: int, ids: np.ndarray) -> int:
+    return join_checksums(checksum, int.from_bytes(ids.astype('>u4').tobytes(), 'big'), len(ids))
+
+
 @dataclass(frozen=True)
 class TokenFile:
-    """A handle on such a file. It holds no data and nothing open, so it pickles cheaply."""
+    """A handle on such a file. It holds no data and nothing open, so it pickles cheaply.
+
+    Attributes:
+        remake: Tokenises the source again, into the path that it is given.
+    """
 
     path: Path
     id_size: int
     num_tokens: int
     num_documents: int
     checksum: int
+    remake: Callable[[Path], 'TokenFile'] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def open(cls, path: Path) -> 'TokenFile | None':
         """The handle, or None unless ``path`` is a whole file of this format."""
+        storage.hold(path)
         try:
             with path.open('rb') as file:
                 magic, version, *fields = _HEADER.unpack(file.read(_HEADER.size))
@@ -59,28 +75,22 @@ class TokenFile:
         return found if (magic, version, size) == (_MAGIC, FORMAT_VERSION, found._size) else None
 
     @classmethod
-    def write(
-        cls, path: Path, scratch: Path, vocab_size: int, runs: Iterable[tuple[np.ndarray, np.ndarray]]
-    ) -> 'TokenFile':
-        """Write ``path``, whole or not at all.
+    def write(cls, path: Path, vocab_size: int, runs: Iterable[tuple[np.ndarray, np.ndarray]]) -> 'TokenFile':
+        """Write ``path``, which lies in a scratch folder.
 
         Args:
-            path: The file to make or replace.
-            scratch: A folder on the same file system, which the caller clears.
+            path: The file to make.
             vocab_size: Decides how many bytes an id takes.
             runs: Pairs of ids and of the places among them where documents end.
         """
         dtype = np.min_scalar_type(vocab_size - 1).newbyteorder('<')
         num_tokens = num_documents = checksum = 0
-        partial = scratch / f'{uuid.uuid4().hex}.partial'
-        with partial.open('wb') as file, tempfile.SpooledTemporaryFile(1 << 20, dir=str(scratch)) as index:
+        with path.open('wb') as file, tempfile.SpooledTemporaryFile(1 << 20, dir=str(path.parent)) as index:
             file.seek(_HEADER.size)
             for ids, ends in runs:
                 file.write(ids.astype(dtype).tobytes())
                 index.write((ends + num_tokens).astype('<i8').tobytes())
-                checksum = join_checksums(
-                    checksum, int.from_bytes(ids.astype('>u4').tobytes(), 'big'), len(ids)
-                )
+                checksum = _extend_checksum(checksum, ids)
                 num_tokens += len(ids)
                 num_documents += len(ends)
             index.seek(0)
@@ -89,32 +99,126 @@ class TokenFile:
             file.write(
                 _HEADER.pack(_MAGIC, FORMAT_VERSION, dtype.itemsize, num_tokens, num_documents, checksum)
             )
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
         return cls(path, dtype.itemsize, num_tokens, num_documents, checksum)
 
     @property
-    def tokens(self) -> np.ndarray:
-        """All ids, mapped into memory."""
-        return np.frombuffer(_map(self), f'<u{self.id_size}', self.num_tokens, _HEADER.size)
+    def tokens(self) -> 'Column':
+        """All ids."""
+        return Column(self, np.dtype(f'<u{self.id_size}'), self.num_tokens, _HEADER.size)
 
     @property
-    def document_ends(self) -> np.ndarray:
+    def document_ends(self) -> 'Column':
         """Document ``i`` is ``tokens[document_ends[i - 1]:document_ends[i]]``, and the first starts at 0."""
-        return np.frombuffer(_map(self), '<i8', self.num_documents, self._size - 8 * self.num_documents)
+        return Column(self, np.dtype('<i8'), self.num_documents, self._size - 8 * self.num_documents)
 
     @property
     def _size(self) -> int:
         return _HEADER.size + self.id_size * self.num_tokens + 8 * self.num_documents
 
+    def _read(self, start: int, stop: int) -> bytes:
+        """Those bytes as they were written. A damaged file is made again first."""
+        try:
+            if _open(self) is None:
+                if not can_record(self.path):
+                    return self._read_unverified(start, stop)
+                self._add_checksums()
+            data = self._read_verified(start, stop)
+            return self._read_repaired(start, stop) if data is None else data
+        except OSError as error:
+            raise RunError(
+                f'cannot read the cached tokens in {self.path}: {error}. The next start makes them again.'
+            ) from None
 
-@functools.lru_cache(maxsize=64)  # A map holds a file descriptor, and a corpus may have thousands of files.
-def _map(handle: TokenFile) -> mmap.mmap:
-    try:
-        with handle.path.open('rb') as file:
-            return mmap.mmap(file.fileno(), handle._size, access=mmap.ACCESS_READ)
-    except (OSError, ValueError) as error:
-        raise RunError(
-            f'cannot read the cached tokens in {handle.path}: {error}. The next start makes them again.'
-        ) from None
+    def _read_verified(self, start: int, stop: int) -> bytes | None:
+        file = _open(self)
+        return file.read(start, stop) if file and file.size == self._size else None
+
+    def _read_unverified(self, start: int, stop: int) -> bytes:
+        _warn_unverified(self.path.parent)
+        with self.path.open('rb') as file:
+            return os.pread(file.fileno(), stop - start, start)
+
+    def _add_checksums(self) -> None:
+        """For a file that an earlier release made, or that was copied without them."""
+        with storage.sole_use(storage.cache_dir('checksums') / 'text' / self.path.stem / 'verifying'):
+            if CheckedFile.open(self.path) is None and self._agrees_with_header():
+                record(self.path, self.path)
+        _open.cache_clear()
+
+    def _read_repaired(self, start: int, stop: int) -> bytes:
+        with storage.sole_use(self.path.with_suffix('')) as scratch:
+            _open.cache_clear()  # Another process may have done the work meanwhile.
+            if self._read_verified(start, stop) is None:
+                self._repair(scratch)
+                _open.cache_clear()
+        if (data := self._read_verified(start, stop)) is None:
+            raise RunError(f'{self.path} is damaged again. Check that disk, or move IMOE_CACHE_DIR.')
+        return data
+
+    def _repair(self, scratch: Path) -> None:
+        logger.warning(f'The cached tokens in {self.path} are damaged, so they are made again.')
+        scratch.mkdir()
+        made = self.remake(scratch / 'tokens.partial') if self.remake else None
+        if made is None or replace(made, path=self.path) != self:
+            self.path.unlink()
+            raise RunError(
+                f'The cached tokens in {self.path} were damaged, and their source has changed since. '
+                '--resume continues the run on the text as it is now.'
+            )
+        storage.keep(made.path, self.path)
+
+    def _agrees_with_header(self) -> bool:
+        """Read the whole file. The header has no checksum of the document ends, but they can only rise."""
+        if self._size > 1 << 30:
+            logger.info(f'Verifying {self.path}, once.')
+        checksum, last_end, rising = 0, 1, True
+        with self.path.open('rb') as file:
+            file.seek(_HEADER.size)
+            for ids in self.tokens.chunks_of(file):
+                checksum = _extend_checksum(checksum, ids)
+            for ends in self.document_ends.chunks_of(file):
+                rising &= bool((np.diff(ends, prepend=last_end) >= 0).all())
+                last_end = int(ends[-1])
+        return checksum == self.checksum and rising and last_end == self.num_tokens
+
+
+@dataclass(frozen=True)
+class Column:
+    """An array in a token file. An index or a slice reads from the file, so ask only for what is needed."""
+
+    file: TokenFile
+    dtype: np.dtype
+    length: int
+    offset: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, key: int | slice) -> Any:
+        if not isinstance(key, slice):
+            index = range(self.length)[key]
+            return self[index : index + 1][0]
+        span = range(self.length)[key]
+        assert span.step == 1
+        start = self.offset + span.start * self.dtype.itemsize
+        data = self.file._read(start, start + len(span) * self.dtype.itemsize) if span else b''
+        return np.frombuffer(data, self.dtype)
+
+    def chunks_of(self, file: BinaryIO) -> Iterator[np.ndarray]:
+        """All values, unverified, from a file that stands at the first."""
+        for first in range(0, self.length, _VALUES_AT_ONCE):
+            count = min(_VALUES_AT_ONCE, self.length - first)
+            yield np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype)
+
+
+@functools.lru_cache(maxsize=64)  # Each holds two file descriptors, and a corpus may have thousands of files.
+def _open(handle: TokenFile) -> CheckedFile | None:
+    handle.path.stat()  # A file that is gone is an error, unlike one without checksums.
+    return CheckedFile.open(handle.path)
+
+
+@functools.cache
+def _warn_unverified(folder: Path) -> None:
+    logger.warning(
+        f'{folder} has no block checksums and none can be stored, so damage to its tokens goes unseen.'
+    )

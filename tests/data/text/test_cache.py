@@ -33,8 +33,8 @@ def reads(monkeypatch):
 def test_document_boundaries_are_kept(write, separator, ends):
     sources = [write('a.jsonl', ['ab', '', 'word ' * 40_000, 'c']), write('empty.txt', '')]
     full, empty = TokenCache(BYTES, separator=separator).get(sources)
-    assert full.document_ends.tolist() == ends
-    assert full.tokens[full.document_ends - 1].tolist() == ([7, 7, 7] if separator else list(b'b c'))
+    assert full.document_ends[:].tolist() == ends
+    assert full.tokens[:][full.document_ends[:] - 1].tolist() == ([7, 7, 7] if separator else list(b'b c'))
     assert len(empty.tokens) == len(empty.document_ends) == 0
 
 
