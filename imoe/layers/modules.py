@@ -24,12 +24,18 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
     return {names[block]: block for block in list_blocks(model)}
 
 
+def copied_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that set ``is_copy``, such as a teacher that averages the student, and all within them."""
+    copies = [module for module in model.modules() if getattr(module, 'is_copy', False)]
+    return {part for copy in copies for part in copy.modules()}
+
+
 def count_parameters(model: nn.Module) -> tuple[int, int]:
     """How many parameters ``model`` has, and how many of them are left without a token's idle experts.
 
-    A module that sets ``is_copy``, such as a teacher that averages the student, is not counted.
+    The ``copied_modules`` are not counted.
     """
-    copies = {part for m in model.modules() if getattr(m, 'is_copy', False) for part in m.modules()}
+    copies = copied_modules(model)
     counted = [module for module in model.modules() if module not in copies]
     total = sum(p.numel() for p in {p for module in counted for p in module.parameters(recurse=False)})
     idle = sum(

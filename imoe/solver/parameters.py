@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from imoe.errors import ConfigError
-from imoe.layers.modules import list_blocks
+from imoe.layers.modules import copied_modules, list_blocks
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -64,24 +64,36 @@ def select(entries: list[Entry], patterns: Iterable[str], key: str) -> list[Entr
 
 
 def depths_from_top(model: nn.Module, entries: list[Entry], key: str) -> list[int]:
-    """For each entry: 0 after the blocks, 1 in the last of L blocks, L in the first and L + 1 before them.
+    """For each entry: 0 after the blocks, 1 in the last of L layers, L in the first and L + 1 before them."""
+    layers = _layers(model)
+    if not layers:
+        raise ConfigError(key, f'{type(model).__name__} has no blocks() method and no list of layers.')
+    depth_of = {param: len(layers) - i for i, layer in enumerate(layers) for param in layer}
+    first = next((index for index, entry in enumerate(entries) if entry.param in depth_of), 0)
+    return [
+        depth_of.get(entry.param, len(layers) + 1 if index < first or _is_table(entry) else 0)
+        for index, entry in enumerate(entries)
+    ]
+
+
+def _layers(model: nn.Module) -> list[list[nn.Parameter]]:
+    """The parameters at each depth, from the input on. Blocks that run side by side share a depth.
 
     A model without ``blocks()`` is taken to keep them in its longest list of modules.
     """
+    copies = copied_modules(model)
     stacks = [
         [child for child in module.children() if any(True for _ in child.parameters())]
         for module in model.modules()
-        if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
+        if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential)) and module not in copies
     ]
-    blocks = list_blocks(model) or max(stacks, key=len, default=[])
-    if not blocks:
-        raise ConfigError(key, f'{type(model).__name__} has no blocks() method and no list of layers.')
-    depth_of = {param: len(blocks) - i for i, block in enumerate(blocks) for param in block.parameters()}
-    first = next((index for index, entry in enumerate(entries) if entry.param in depth_of), 0)
-    return [
-        depth_of.get(entry.param, len(blocks) + 1 if index < first or _is_table(entry) else 0)
-        for index, entry in enumerate(entries)
-    ]
+    beside = model._parallel_blocks() if hasattr(model, '_parallel_blocks') else {}  # type: ignore[operator]
+    layers = []
+    for block in list_blocks(model) or max(stacks, key=len, default=[]):
+        if block not in copies and block not in beside:
+            group = [block, *(other for other, main in beside.items() if main is block)]
+            layers.append([param for member in group for param in member.parameters()])
+    return layers
 
 
 def hidden_matrices(model: nn.Module, entries: list[Entry]) -> set[Entry]:

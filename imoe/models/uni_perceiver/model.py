@@ -182,6 +182,10 @@ class UniPerceiver(nn.Module):
         """The units of sharding and of recomputation."""
         return [*self.layers.values(), *self.target_layers.values()]
 
+    def _parallel_blocks(self) -> dict[nn.Module, nn.Module]:
+        """For layer-wise decay: each target layer, and the layer whose place it takes."""
+        return {block: self.layers[name] for name, block in self.target_layers.items()}
+
     @property
     def device(self) -> torch.device:
         return self.embedding.text_type.device
