@@ -13,7 +13,8 @@ from imoe.arguments import check_value, parameters_of
 from imoe.builder.model import construct_model, place_model
 from imoe.builder.ready import recorded_class
 from imoe.builder.world import choose_device
-from imoe.checkpoint import Checkpoint
+from imoe.checkpoint import Checkpoint, tree
+from imoe.checkpoint.part import Part
 from imoe.checkpoint.standalone import read_header
 from imoe.config.settings import PathLike, Settings
 from imoe.errors import ConfigError, UserError
@@ -119,18 +120,26 @@ def saved_tokenizer(path: str | os.PathLike) -> str | None:
 
 
 def averaged_weights(path: str | os.PathLike, like: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """The average that ``EMAHook`` kept, by parameter name: whole, or sharded as ``like`` is."""
+    """The average that ``EMAHook`` kept, by the name in the model: whole, or sharded as ``like`` is."""
     checkpoint = Checkpoint(path, optimizer=False)
     name = checkpoint.state(at='run')['average']
     if name is None:
         raise UserError(f'{checkpoint.path} holds no average of the weights: its run had no EMAHook.')
     logger.info(f'Using the average of the weights that {name} kept.')
-    return checkpoint.state(like, at=('hooks', name, 'averages'))
+    averages = checkpoint.state(like, at=('hooks', name, 'averages'))
+    saved = tree.entries(Part(checkpoint.path, 'model').tree)
+    if any(key.endswith('running_mean') and key not in averages for key in saved):
+        logger.warning(
+            f"{checkpoint.path} holds no average of BatchNorm's statistics, so the latest ones are used. "
+            'They may not fit the averaged weights. A run that resumes from it averages them too.'
+        )
+    return averages
 
 
 @torch.no_grad()
 def load_average(model: nn.Module, path: str | os.PathLike) -> None:
-    """Put the average that ``EMAHook`` kept in the place of the weights."""
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    for name, average in averaged_weights(path, weights).items():
-        weights[name].copy_(average)
+    """Put the average that ``EMAHook`` kept in the place of the weights and buffers."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    tensors.update(model.named_buffers(remove_duplicate=False))
+    for name, average in averaged_weights(path, tensors).items():
+        tensors[name].copy_(average)

@@ -5,11 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from imoe.arguments import Fraction
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
+from imoe.layers.modules import copied_modules
+from imoe.parallel.replica import persistent_buffers
 from imoe.registry import HOOKS
 from imoe.tensors import local
 
@@ -19,14 +22,14 @@ class EMAHook(Hook):
     """After each update that is not skipped: average = decay * average + (1 - decay) * weights.
 
     The average starts at the initial weights and is kept in fp32 or better, sharded as the weights are. It
-    covers the trainable parameters; buffers are shared with the model.
+    covers the trainable parameters and the saved floating-point buffers, such as BatchNorm's statistics.
 
     Args:
         decay: The share of the old average that is kept.
         evaluate: Whether evaluation, and so ``best`` and ``tools/test.py``, use the average.
 
     Attributes:
-        averages: By parameter name.
+        averages: By the name of the parameter or buffer.
     """
 
     priority = 'ABOVE_NORMAL'  # Before evaluation.
@@ -37,49 +40,95 @@ class EMAHook(Hook):
 
     def prepare(self, runner: Runner) -> None:
         self._weights = {name: p for name, p in runner.model.named_parameters() if p.requires_grad}
-        self.averages = {
-            name: torch.empty_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
-            for name, weight in self._weights.items()
+        prefixes = {module: f'{name}.' if name else '' for name, module in runner.model.named_modules()}
+        copies = copied_modules(runner.model)  # A teacher's weights are not averaged, so nor are its buffers.
+        self._places = {
+            prefixes[module] + name: (module, name)
+            for module, name in persistent_buffers(runner.model)
+            if module not in copies
         }
-        first = {weight: name for name, weight in self._weights.items()}
-        every = runner.model.named_parameters(remove_duplicate=False)
-        # A tied weight is saved under each of its names.
-        self._aliases = {name: first[weight] for name, weight in every if weight in first}
+        self.averages = {name: _wide_copy(tensor) for name, tensor in self._tensors().items()}
+        self._aliases = self._find_aliases(runner.model)
         if self.evaluate:
             if sum(isinstance(hook, EMAHook) and hook.evaluate for hook in runner.hooks) > 1:
                 problem = 'only one average can be evaluated. Set evaluate=False in the other EMA hooks.'
                 raise ConfigError(f'{self.name}.evaluate', problem)
             runner.around_val.append(self.swapped_in)
 
-    @torch.no_grad()
     def before_train(self, runner: Runner) -> None:
-        for name in self.averages.keys() - self._loaded:
-            self.averages[name].copy_(self._weights[name])
+        for name, tensor in self._tensors().items():
+            if name not in self._loaded:
+                self.averages[name] = _wide_copy(tensor)
 
     @torch.no_grad()
     def after_train_iter(self, runner: Runner) -> None:
-        if self.averages and not runner.skipped:
-            averages = [local(average) for average in self.averages.values()]
-            weights = [local(w).to(a.dtype) for w, a in zip(self._weights.values(), averages, strict=True)]
-            torch._foreach_lerp_(averages, weights, 1 - self.decay)
+        if runner.skipped:
+            return
+        buffers = self._buffers()
+        self._follow_shapes(buffers)
+        tensors = self._weights | buffers
+        if tensors:
+            averages = [local(self.averages[name]) for name in tensors]
+            values = [local(t).to(a.dtype) for t, a in zip(tensors.values(), averages, strict=True)]
+            torch._foreach_lerp_(averages, values, 1 - self.decay)
+        for name, buffer in buffers.items():
+            # A mask may hold infinities, whose interpolation is NaN.
+            average = local(self.averages[name])
+            average.copy_(average.where(average.isfinite(), local(buffer)))
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Inside, the model has the averaged weights."""
-        weights = {name: local(weight).detach() for name, weight in self._weights.items()}
-        originals = {name: weight.to('cpu', copy=True) for name, weight in weights.items()}
+        """Inside, the model has the averaged weights and buffers."""
+        self._follow_shapes(self._buffers())
+        tensors = {name: local(tensor).detach() for name, tensor in self._tensors().items()}
+        originals = {name: tensor.to('cpu', copy=True) for name, tensor in tensors.items()}
         try:
-            for name, weight in weights.items():
-                weight.copy_(local(self.averages[name]))
+            for name, tensor in tensors.items():
+                tensor.copy_(local(self.averages[name]))
             yield
         finally:
-            for name, weight in weights.items():
-                weight.copy_(originals[name])
+            for name, tensor in tensors.items():
+                tensor.copy_(originals[name])
 
     def state_dict(self) -> dict[str, Any]:
-        return {'averages': {name: self.averages[first] for name, first in self._aliases.items()}}
+        averages = {name: self.averages[name] for name in self._tensors() if name in self.averages}
+        aliases = {name: averages[first] for name, first in self._aliases.items() if first in averages}
+        return {'averages': averages | aliases}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = self.averages.keys() & state['averages'].keys()
         for name in self._loaded:
             self.averages[name].copy_(state['averages'][name])
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return self._weights | self._buffers()
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """Looked up anew each time, since a forward pass may replace a buffer."""
+        found = {name: getattr(*place) for name, place in self._places.items()}
+        return {name: buffer for name, buffer in found.items() if _is_float(buffer)}
+
+    def _follow_shapes(self, buffers: dict[str, Tensor]) -> None:
+        """The average of a buffer that is new, or has another shape, starts at its present value."""
+        for name, buffer in buffers.items():
+            if name not in self.averages or self.averages[name].shape != buffer.shape:
+                self.averages[name] = _wide_copy(buffer)
+
+    def _find_aliases(self, model: nn.Module) -> dict[str, str]:
+        """The further names of tied tensors, each with the name of its average. All of them are saved."""
+        first = {tensor: name for name, tensor in self._tensors().items()}
+        every = [
+            *model.named_parameters(remove_duplicate=False),
+            *model.named_buffers(remove_duplicate=False),
+        ]
+        return {
+            name: first[tensor] for name, tensor in every if tensor in first and name not in self.averages
+        }
+
+
+def _is_float(buffer: Tensor | None) -> bool:
+    return buffer is not None and buffer.is_floating_point()
+
+
+def _wide_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
