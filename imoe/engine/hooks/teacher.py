@@ -30,7 +30,8 @@ class TeacherHook(Hook):
     """After each update that is not skipped: teacher = decay * teacher + (1 - decay) * student.
 
     The builder adds it for a model that has ``teacher_pairs()``, such as ``Data2VecText``, whose ``ema`` and
-    ``guards`` it reads. It logs ``ema_decay`` (in thousandths), ``model_norm`` and ``ema_norm``.
+    ``guards`` it reads. It logs ``ema_decay`` (in thousandths), ``model_norm`` and ``ema_norm``, and has the
+    model measure ``text_var`` in the updates that are logged.
 
     Attributes:
         updates: How many steps the teacher has taken.
@@ -45,6 +46,11 @@ class TeacherHook(Hook):
         self._model = cast(Data2VecText, runner.model)
         _, self._averages, self._weights = zip(*self._model.teacher_pairs(), strict=True)
         self._loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
+
+    def before_train_iter(self, runner: Runner) -> None:
+        update = runner.iter + 1
+        logged = update == runner.total_iters or any(update % hook.period == 0 for hook in self._loggers)
+        self._model._compares_texts = logged
 
     @torch.no_grad()
     def after_train_iter(self, runner: Runner) -> None:
@@ -67,7 +73,9 @@ class TeacherHook(Hook):
         for key in ('target_var', 'pred_var') if self.updates > guards.after_iters else ():
             if (value := runner._metrics[key]) < (least := getattr(guards, f'min_{key}')):
                 reason = f'the features have collapsed: {key} is {value:.3g}, below model.guards.min_{key}'
-                runner.stop(f'{reason} ({least}). Try a lower rate or a higher model.ema.decay', failed=True)
+                runner.stop(
+                    f'{reason} ({least}). Try a lower learning rate or a higher model.ema.decay', failed=True
+                )
 
     def state_dict(self) -> dict[str, Any]:
         return {'updates': self.updates}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, PositiveInt, under_key
+from imoe.arguments import Fraction, VocabularySize, under_key
 from imoe.errors import ConfigError
 from imoe.layers import MoE
 from imoe.models.data2vec2.encoder import TextEncoder
@@ -47,7 +47,7 @@ class Data2VecTextClassifier(TextEncoder):
     def __init__(
         self,
         *,
-        num_classes: PositiveInt,
+        num_classes: VocabularySize,
         pooling: Literal['first', 'mean'] = 'first',
         head_dropout: Fraction = 0.0,
         linear_probe: bool = False,

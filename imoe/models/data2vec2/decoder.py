@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, NonNegativeFloat, PositiveFloat, PositiveInt
+from imoe.arguments import Fraction, LayerCount, NonNegativeFloat, PositiveFloat, PositiveInt, Width
 from imoe.errors import ConfigError
 from imoe.models.data2vec2.masking import take
 
@@ -29,13 +29,13 @@ class ConvDecoder(nn.Module):
 
     def __init__(
         self,
-        input_size: PositiveInt,
-        hidden_size: PositiveInt = 768,
-        num_layers: PositiveInt = 5,
-        kernel_size: PositiveInt = 9,
+        input_size: Width,
+        hidden_size: Width = 768,
+        num_layers: LayerCount = 5,
+        kernel_size: Width = 9,
         groups: PositiveInt = 1,
         residual: bool = False,
-        projection_layers: PositiveInt = 2,
+        projection_layers: LayerCount = 2,
         projection_ratio: PositiveFloat = 2.0,
         input_dropout: Fraction = 0.1,
         noise_std: NonNegativeFloat = 0.01,

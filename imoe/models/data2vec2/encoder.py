@@ -12,7 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, NonNegativeInt, PositiveFloat, PositiveInt, arguments_of, construct
+from imoe.arguments import (
+    Fraction,
+    LayerCount,
+    NonNegativeInt,
+    PositiveFloat,
+    SequenceLength,
+    VocabularySize,
+    Width,
+    arguments_of,
+    construct,
+)
 from imoe.errors import ConfigError, UserError
 from imoe.layers import (
     Attention,
@@ -104,13 +114,13 @@ class TextEncoder(nn.Module):
 
     def __init__(
         self,
-        vocab_size: PositiveInt = 50265,
-        hidden_size: PositiveInt = 768,
-        num_layers: PositiveInt = 12,
-        num_heads: PositiveInt = 12,
-        ffn_hidden_size: PositiveInt | None = None,
+        vocab_size: VocabularySize = 50265,
+        hidden_size: Width = 768,
+        num_layers: LayerCount = 12,
+        num_heads: Width = 12,
+        ffn_hidden_size: Width | None = None,
         moe: MoESettings | None = None,
-        max_positions: PositiveInt = 512,
+        max_positions: SequenceLength = 512,
         pad_id: NonNegativeInt = 1,
         norm_eps: PositiveFloat = 1e-5,
         dropout: Fraction | Annotated[dict[str, Any], arguments_of(Dropouts)] = 0.1,

@@ -27,6 +27,18 @@ def split_positions(mask: Tensor) -> tuple[Tensor, Tensor]:
     return order[:, : counts[0]], order[:, counts[0] :]
 
 
+def rotate_inner_tokens(input_ids: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row with the two halves of its text exchanged, and a mask of the positions that take part.
+
+    The first and the last real token, which mark the start and the end, stay in place. So does the padding.
+    """
+    positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+    count = real.sum(1, keepdim=True) - 2
+    inner = (positions >= 1) & (positions <= count)
+    sources = 1 + (positions - 1 + count // 2) % count.clamp(min=1)
+    return input_ids.gather(1, sources.where(inner, positions)), inner
+
+
 def take(rows: Tensor, positions: Tensor) -> Tensor:
     """The entries of ``[rows, length, ...]`` at ``[copies, count]`` positions, as ``[copies, count, ...]``.
 

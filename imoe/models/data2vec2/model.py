@@ -6,11 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import NonNegativeFloat, PositiveFloat, PositiveInt, arguments_of, construct, satisfies
+from imoe.arguments import (
+    NonNegativeFloat,
+    PositiveFloat,
+    Repeats,
+    arguments_of,
+    construct,
+    satisfies,
+)
 from imoe.errors import ConfigError, UserError
 from imoe.models.data2vec2.decoder import ConvDecoder
 from imoe.models.data2vec2.encoder import TextEncoder
-from imoe.models.data2vec2.masking import draw_masks, split_positions, take
+from imoe.models.data2vec2.masking import draw_masks, rotate_inner_tokens, split_positions, take
 from imoe.models.data2vec2.teacher import Averaging, Guards, Targets, Teacher
 from imoe.models.output import ModelOutput, Spread
 from imoe.registry import MODELS
@@ -33,11 +40,12 @@ class Data2VecText(TextEncoder):
     """
 
     _host_inputs = ('seed',)  # Masks are drawn on the CPU, so the executor leaves their seeds there.
+    _compares_texts = False  # It costs two passes of the teacher, so TeacherHook asks only in logged updates.
 
     def __init__(
         self,
         *,
-        num_masks: PositiveInt = 8,
+        num_masks: Repeats = 8,
         mask_ratio: Annotated[float, satisfies(lambda x: 0 < x < 1, 'a number between 0 and 1')] = 0.5,
         decoder: Annotated[dict[str, Any], arguments_of(ConvDecoder, ['input_size'])] | None = None,
         targets: Annotated[dict[str, Any], arguments_of(Targets)] | None = None,
@@ -116,6 +124,8 @@ class Data2VecText(TextEncoder):
             'pred_var': Spread.of(predictions),
             'masked_pct': torch.tensor(hidden.shape[1] / input_ids.shape[1]),
         }
+        if self.training and self._compares_texts:
+            logs['text_var'] = self._spread_across_texts(input_ids, real)
         return ModelOutput(losses, logs, routing, {'predictions': predictions, 'targets': targets})
 
     def loss_counts(
@@ -130,6 +140,21 @@ class Data2VecText(TextEncoder):
         kept, hidden = self._positions(input_ids, seed, mask)
         routed = self.routing_loss.counts(take(real, kept).sum()) if self.training else {}
         return {'regression': hidden.numel(), **routed}
+
+    @torch.no_grad()
+    def _spread_across_texts(self, input_ids: Tensor, real: Tensor) -> Spread:
+        """The deviation of a target between two texts, at one position. It is 0 if the text has no effect.
+
+        Dropout and unequal lengths would make the targets of any two rows differ. So each row is compared,
+        without dropout, with itself in another order, which also makes the batch split irrelevant.
+        """
+        other_ids, moved = rotate_inner_tokens(input_ids, real)
+        own, other = (self.teacher(self.embedding(ids, real), real) for ids in (input_ids, other_ids))
+        # The difference of two draws has twice their variance.
+        differences = ((own - other) * moved[..., None] / 2**0.5).flatten(0, 1)
+        count = moved.sum().expand(self.hidden_size)
+        sums = count, differences.sum(0), differences.square().sum(0)
+        return Spread(torch.stack([part.double() for part in sums]))
 
     def _positions(
         self, input_ids: Tensor, seed: Tensor | None, mask: Tensor | None
