@@ -1,10 +1,13 @@
 """The one way to open a user's file that may be compressed, and to read it as text."""
 
 import bz2
+import functools
 import gzip
 import io
 import json
+import logging
 import lzma
+import os
 import re
 import sys
 import zlib
@@ -16,43 +19,25 @@ from imoe.errors import UserError
 from imoe.storage.files import read_bytes
 from imoe.storage.paths import Location, is_url
 
+logger = logging.getLogger('imoe')
+
 BLOCK_LENGTH = 1 << 16
-MAX_EXPANSION = 100  # Text shrinks 3 to 20 times.
+MOST_EXPANSION = 100  # Real text shrinks 3 to 20 times.
 FREE_EXPANSION_BYTES = 256 << 20
 
-
-@contextmanager
-def _open_zstd(file: io.BufferedReader) -> Iterator[Any]:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
-    long_window = {zstd.DecompressionParameter.window_log_max: 31}  # For files made with zstd --long=31.
-    try:
-        with zstd.open(file, options=long_window) as content:
-            yield content
-    except zstd.ZstdError as error:
-        raise OSError(error) from None
-
-
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    rb'\x1f\x8b': gzip.open,
-    rb'\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18': _open_zstd,
-    rb'\xfd7zXZ\0': lzma.open,
-    rb'BZh[1-9](1AY&SY|\x17rE8P\x90)': bz2.open,
-}
 _NOT_TEXT = {
     rb'PK\x03\x04.*(\[Content_Types\]|xl/|docProps/|\.spreadsheet)|\xd0\xcf\x11\xe0': (
         'an Excel or other office file. Save it as CSV or text, in UTF-8'
     ),
     rb'PK\x03\x04': 'a zip archive. Unpack it, and name the files in it',
-    rb'.{257}ustar( +)?\0': 'a tar archive. Unpack it, and name the files in it',
+    rb'.{257}ustar *\0': 'a tar archive. Unpack it, and name the files in it',
     rb'7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18': 'a 7z, RAR or LZ4 file. Unpack it first',
-    rb'PAR1\x15': 'a Parquet file, which is not read here. Save it as text',
+    rb'PAR1\x15': 'a Parquet file, which is read only as it is and only for corpora, tables and captions',
     rb'ARROW1\0|\xff{4}': "an Arrow file. Convert it to Parquet, or load it as 'datasets:NAME:SPLIT'",
-    rb'version https://git-lfs\S+\s+oid ': 'a Git LFS pointer, without the content. Run: git lfs pull',
 }
+_LFS_POINTER = re.compile(rb'version https://git-lfs\S+\s+oid ')
+_WEB_PAGE = re.compile(rb'\s*(<!doctype html|<html|<\?xml[^>]*>\s*<error>)', re.IGNORECASE)
+_DATA_SUFFIX = re.compile(r'\.(json\w*|ndjson|[ct]sv|parquet|ya?ml|tar|gz|zstd?|xz|bz2)')
 
 
 @contextmanager
@@ -68,70 +53,136 @@ def open_file(path: Location) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def decompressed(file: io.BufferedReader, name: Location) -> Iterator[Any]:
+def decompressed(file: io.BufferedReader, name: Location) -> Iterator[io.BufferedReader]:
     """The content of an open file. Its first bytes tell gzip, zstd, xz or bzip2, whatever it is called."""
-    decompress = _by_start(file, _DECOMPRESSORS)
-    if decompress is None:
-        yield file
-        return
-    try:
-        # Decompressing alone is quick, so this finds a bomb long before its reader would.
-        with decompress(file) as trial:
-            while trial.read(BLOCK_LENGTH) and trial.tell() > MAX_EXPANSION * (file.tell() - (1 << 18)):
-                _check_expansion(trial, file, name)
-        file.seek(0)
-        with decompress(file) as content:
+    if start_reader := _by_start(file, _DECOMPRESSORS):
+        with io.BufferedReader(_Decompressed(file, name, start_reader)) as content:
             yield content
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f'{name} is a truncated or damaged compressed file: {error}.') from None
+    else:
+        check_download(file, name)
+        yield file
 
 
-def text_blocks(file: io.BufferedReader, name: Location, newline: str | None = None) -> Iterator[str]:
+def text_blocks(
+    file: io.BufferedReader, name: Location, newline: str | None = None, allow_nul: bool = False
+) -> Iterator[str]:
     """The text of an open file, compressed or not, a block at a time. ``newline`` is that of ``open``."""
     with decompressed(file, name) as binary:
         if advice := _by_start(binary, _NOT_TEXT):
             raise UserError(f'{name} is {advice}.')
         text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)), newline=newline)
+        not_text = f'{name} holds a NUL byte, so it is binary or not UTF-8. Give text, saved as UTF-8.'
+        if text.encoding.endswith(('-le', '-be')):  # No byte-order mark: an array of token ids looks so too.
+            raise UserError(not_text)
         try:
             while block := text.read(BLOCK_LENGTH):
-                # Without a byte-order mark, UTF-16 and UTF-32 cannot be told from an array of token ids.
-                if '\0' in block or text.encoding.endswith(('-le', '-be')):
-                    raise UserError(
-                        f'{name} holds a NUL byte, so it is binary or not UTF-8. Save it as UTF-8.'
-                    )
-                _check_expansion(binary, file, name)
+                if '\0' in block and not allow_nul:
+                    raise UserError(not_text)
                 yield block
         except UnicodeDecodeError as error:
             bad = error.object[error.start : error.end]
             around = error.object[max(error.start - 30, 0) : error.end + 30]
             raise UserError(f'{name} is not UTF-8: found {bad!r} in {around!r}. Save it as UTF-8.') from None
-        if binary is not file and file.read(
-            1
-        ):  # bz2 and lzma stop quietly at a later stream whose start is damaged.
-            raise UserError(f'{name} is damaged: its compressed data breaks off before the end of the file.')
         text.detach()  # Or it would close the caller's file.
 
 
-def read_text(path: Location, content: bytes | None = None) -> str:
+def read_text(path: Location, content: bytes | None = None, allow_nul: bool = False) -> str:
     """All the text of a local file or a URL, or of ``content`` that came from there, with Unix line ends."""
     with open_file(path) if content is None else _in_memory(content) as file:
-        text = ''.join(text_blocks(file, path, newline=''))
+        text = ''.join(text_blocks(file, path, '', allow_nul))
         # Python's csv module ends lines in \r\r\n on Windows.
         return text.replace('\r\r\n', '\n').replace('\r\n', '\n').replace('\r', '\n')
 
 
-def _in_memory(content: bytes) -> io.BufferedReader:
-    return io.BufferedReader(io.BytesIO(content))
+def check_download(file: io.BufferedReader, name: Location) -> None:
+    """Refuse what a failed download leaves in the place of a file."""
+    start = file.peek(512)[:512]
+    if _LFS_POINTER.match(start):
+        raise UserError(f'{name} is a Git LFS pointer, without the content. Run: git lfs pull')
+    if _WEB_PAGE.match(start):
+        problem = 'is a web page, such as a failed download leaves. Check the URL, and that you have access.'
+        suffix = os.path.splitext(name)[1].lower()
+        if _DATA_SUFFIX.fullmatch(suffix):
+            raise UserError(f'{name} {problem}')
+        if suffix in ('.txt', '') and (folder := os.path.dirname(name)) not in _folders_of_pages:
+            _folders_of_pages.add(folder)  # It may be a corpus of web pages, for which one warning will do.
+            logger.warning(f'{name} {problem} It is read as plain text.')
 
 
-def _by_start(file: Any, table: dict[bytes, Any]) -> Any:
+_folders_of_pages: set[str] = set()
+
+
+def check_expansion(content_bytes: int, file_bytes: int, name: Location) -> None:
+    if content_bytes > max(FREE_EXPANSION_BYTES, MOST_EXPANSION * file_bytes):
+        raise UserError(
+            f'{name} expands to more than {FREE_EXPANSION_BYTES >> 20} MiB and {MOST_EXPANSION} times its '
+            'size, which is the limit. If that is real data, store it without compression.'
+        )
+
+
+class _Decompressed(io.RawIOBase):
+    """Passes on what a library decompresses, and names the file if it is damaged or a decompression bomb."""
+
+    def __init__(self, file: io.BufferedReader, name: Location, start_reader: Callable[[Any], Any]) -> None:
+        self._file, self._name = file, name
+        self._start_reader = functools.partial(start_reader, file)
+        self._reader = self._start_reader()
+        self._measured = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._reader.readinto(buffer)
+            if not count and self._file.read(1):  # bz2 and lzma stop quietly at a damaged later stream.
+                raise EOFError('the compressed data ends before the file does')
+            if not self._measured and self._reader.tell() > MOST_EXPANSION * self._file.tell():
+                self._measure()
+        except _damage_errors() as error:
+            raise UserError(f'{self._name} is a truncated or damaged compressed file: {error}.') from None
+        return count
+
+    def _measure(self) -> None:
+        """Decompress the whole file in advance, which finds a bomb long before its reader would."""
+        position = self._file.tell()
+        self._file.seek(0)
+        with self._start_reader() as reader:
+            while reader.read(1 << 20):
+                check_expansion(reader.tell(), self._file.tell(), self._name)
+        self._file.seek(position)
+        self._measured = True
+
+
+def _zstd() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
+
+
+def _open_zstd(file: io.BufferedReader) -> Any:
+    long_window = {_zstd().DecompressionParameter.window_log_max: 31}  # For files made with zstd --long=31.
+    return _zstd().open(file, options=long_window)
+
+
+def _damage_errors() -> tuple[type[Exception], ...]:
+    return EOFError, OSError, zlib.error, lzma.LZMAError, _zstd().ZstdError
+
+
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb'\x1f\x8b': gzip.open,
+    rb'\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18': _open_zstd,  # pzstd starts with a skippable frame.
+    rb'\xfd7zXZ\0': lzma.open,
+    rb'BZh[1-9](1AY&SY|\x17rE8P\x90)': bz2.open,
+}
+
+
+def _by_start(file: io.BufferedReader, table: dict[bytes, Any]) -> Any:
     start = file.peek(512)[:512]
     return next((value for pattern, value in table.items() if re.match(pattern, start, re.DOTALL)), None)
 
 
-def _check_expansion(content: Any, file: io.BufferedReader, name: Location) -> None:
-    if content is not file and content.tell() > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
-        raise UserError(
-            f'{name} expands to more than {FREE_EXPANSION_BYTES >> 20} MiB and {MAX_EXPANSION} times its '
-            'size, which is the limit. If that is real data, decompress it first.'
-        )
+def _in_memory(content: bytes) -> io.BufferedReader:
+    return io.BufferedReader(io.BytesIO(content))

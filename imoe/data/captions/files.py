@@ -48,7 +48,8 @@ class CaptionedFiles:
                 self._names.append(name)
                 self._spans.extend(span)
                 # A dict of millions of paths would take ten times the memory of their digests.
-                path = f'{self._roots[-1]}/{name}'.encode('utf-8', 'surrogateescape')
+                # The offset tells apart two members of a shard that have one name.
+                path = f'{self._roots[-1]}/{name}/{span[0]}'.encode('utf-8', 'surrogateescape')
                 keys += hashlib.blake2b(path, digest_size=8).digest()
                 counts.append(len(captions))
                 for caption in captions:

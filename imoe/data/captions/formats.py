@@ -2,24 +2,30 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from imoe.data.files.json_lines import (
+from imoe.data.files.records import (
+    RECORD_SUFFIXES,
+    Repeated,
     check_characters,
-    is_json_lines,
+    field_of,
+    holds_records,
+    is_parquet,
     read_json,
-    read_objects,
+    read_records,
     suffix_of,
 )
-from imoe.data.files.lines import stream_lines
 from imoe.data.files.tables import read_table
 from imoe.errors import UserError, suggest
+from imoe.storage.reading import open_file, text_blocks
 
 _KEYS = 'file_key and caption_key'
 _CAPTION_OPTIONS = frozenset({'caption_key', 'join_words'})
+_SECTIONS = ('images', 'annotations', 'phrase', 'subset')
+_BLOCKS_OF_A_FIRST_LINE = 256
 
 
 class Record(NamedTuple):
@@ -58,30 +64,40 @@ class Reading:
 
 
 def read_annotations(path: Path, reading: Reading) -> Iterator[Record]:
-    """The records of a table, of JSON lines or of a JSON document. Its content tells which document it is."""
-    if not (is_json_lines(path) or suffix_of(path) == '.jsonline'):
+    """The records of a table, JSON lines, Parquet or a JSON document, whose content tells its kind."""
+    if not holds_records(path):
         reading.used |= {'file_key', 'caption_key', 'header'}
         for row in read_table(path, [reading.file_key, *reading.caption_keys], reading.header, _KEYS):
             if not row.cells[0]:
                 raise UserError(f'{path}, line {row.line}: found no file in column {reading.file_key!r}.')
             yield Record(row.cells[0], row.cells[1:])
         return
-    if suffix_of(path) == '.json' and _is_document(path):
+    if _is_document(path):
         yield from _read_document(path, reading)
     else:
-        lines = stream_lines(path)
-        yield from read_objects(path, lines, str(reading.file_key), lambda entry, _: _record(entry, reading))
+        fields = [reading.file_key, *reading.caption_keys]
+        yield from read_records(path, fields, lambda entry, _: _record(entry, reading))
 
 
 def _is_document(path: Path) -> bool:
-    """JSON lines are told by a whole object in the first of several lines."""
-    top = list(itertools.islice(filter(None, map(str.strip, stream_lines(path))), 2))
-    return bool(top) and not (len(top) == 2 and top[0].startswith('{') and top[0].endswith('}'))
+    """JSON lines are told by their name, or by a whole object in the first of several lines."""
+    if suffix_of(path) in RECORD_SUFFIXES and suffix_of(path) != '.json':
+        return False
+    with open_file(path) as file:
+        if is_parquet(file):
+            return False
+        # A document may be one line of a gigabyte, so only the start is looked at.
+        start = ''.join(itertools.islice(text_blocks(file, path), _BLOCKS_OF_A_FIRST_LINE))
+    first, _, rest = start.strip().partition('\n')
+    return bool(first) and not (rest and first.startswith('{') and first.rstrip().endswith('}'))
 
 
 def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
-    content = read_json(path)
+    content = read_json(path, keep_repeats=True)
     try:
+        for section in _SECTIONS:
+            if isinstance(content, dict) and section in content:
+                field_of(content, section)  # Refuses a repeated one.
         match content:
             case {'images': list(images), 'annotations': list(annotations)}:
                 yield from _coco(images, annotations)
@@ -94,10 +110,10 @@ def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
             case dict() if {reading.file_key, *reading.caption_keys} & content.keys():  # A single JSON line.
                 yield _record(content, reading)
             case dict():
-                yield from (Record(file, _texts(texts, file)) for file, texts in content.items())
+                yield from (Record(file.strip(), _texts(texts, file)) for file, texts in content.items())
             case _:
                 raise UserError(f'found {content!r:.80}, expected an object or a list of them.')
-    except UserError as error:
+    except (UserError, RecursionError) as error:
         raise UserError(f'{path}: {error}') from None
 
 
@@ -112,7 +128,11 @@ def _record(entry: Any, reading: Reading) -> Record:
 
 
 def _coco(images: Iterable[Any], annotations: Iterable[Any]) -> Iterator[Record]:
-    files = {_name(image, 'id'): _path(image, 'file_path', 'file_name') for image in images}
+    files: dict[str, str] = {}
+    for image in images:
+        key, file = _name(image, 'id'), _path(image, 'file_path', 'file_name')
+        if files.setdefault(key, file) != file:
+            raise UserError(f'the images {files[key]!r} and {file!r} both have the id {key}.')
     captions: dict[str, list[str]] = {key: [] for key in files}
     for annotation in annotations:
         if (key := _name(annotation, 'image_id')) not in files:
@@ -127,10 +147,11 @@ def _karpathy(images: Sequence[Any], reading: Reading) -> Iterator[Record]:
     if reading.splits is None:
         raise UserError(f'it holds the splits {sorted(found)}. Choose among them with splits=[...].')
     for split in reading.splits:
-        if split not in found:
+        if split.strip() not in found:
             raise UserError(f'splits names {split!r}, which no image has. {suggest(split, found)}')
+    wanted = {split.strip().lower() for split in reading.splits}
     for image in images:
-        if image['split'] in reading.splits:
+        if _name(image, 'split').lower() in wanted:
             if not isinstance(sentences := _field(image, 'sentences'), list):
                 raise UserError(f"field 'sentences' holds {sentences!r:.80}, expected a list.")
             captions = _texts([_field(sentence, 'raw') for sentence in sentences], 'raw')
@@ -138,11 +159,9 @@ def _karpathy(images: Sequence[Any], reading: Reading) -> Iterator[Record]:
 
 
 def _field(entry: Any, key: str | int, hint: str = '') -> Any:
-    if not isinstance(entry, Mapping):
+    if not isinstance(entry, dict):
         raise UserError(f'found {entry!r:.80}, expected an object with the field {key!r}.')
-    if key not in entry:
-        raise UserError(f'no field {key!r} in {entry!r:.120}.{hint} {suggest(str(key), entry):.200}')
-    return entry[key]
+    return field_of(entry, key, hint)
 
 
 def _name(entry: Any, key: str | int, hint: str = '') -> str:
@@ -150,7 +169,7 @@ def _name(entry: Any, key: str | int, hint: str = '') -> str:
     if isinstance(value, float) and value.is_integer():  # pandas may write 3 as 3.0.
         value = int(value)
     if type(value) not in (str, int) or not (name := str(value).strip()):
-        raise UserError(f'field {key!r} holds {json.dumps(value):.80}, expected a name.')
+        raise UserError(f'field {key!r} holds {json.dumps(value, default=repr):.80}, expected a name.')
     return check_characters(name, str(key))
 
 
@@ -160,7 +179,11 @@ def _path(image: Any, folder_key: str, name_key: str) -> str:
 
 
 def _texts(value: Any, key: str | int) -> list[str]:
+    if isinstance(value, Repeated):  # A file that a mapping names twice keeps the captions of both.
+        return [text for part in value for text in _texts(part, key)]
     texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
     if not all(isinstance(text, str) for text in texts):
-        raise UserError(f'field {key!r} holds {json.dumps(value):.80}, expected a string or a list of them.')
+        raise UserError(
+            f'field {key!r} holds {json.dumps(value, default=repr):.80}, expected a string or a list of them.'
+        )
     return [check_characters(text, str(key)) for text in texts]

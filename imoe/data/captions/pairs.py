@@ -15,14 +15,14 @@ from imoe import storage
 from imoe.arguments import NonNegativeInt, satisfies, under_key
 from imoe.data.captions.files import CaptionedFiles
 from imoe.data.captions.formats import Reading, Record, read_annotations
-from imoe.data.captions.shards import expand_names, is_shard, read_member, read_shard
-from imoe.data.files.sources import Files, list_files
+from imoe.data.captions.shards import is_shard, read_member, read_shard, shards_in
+from imoe.data.files.sources import Files, expand_braces, list_files
 from imoe.data.files.tables import Column
 from imoe.data.fraction import Share, choose_fraction
 from imoe.data.video.videos import Videos
 from imoe.data.vision import Media
 from imoe.data.vision.images import Images
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, UserError
 from imoe.registry import DATASETS
 
 logger = logging.getLogger('imoe')
@@ -147,5 +147,9 @@ class CaptionedVideos(Videos, CaptionedMedia):
 def _sources(files: Files | None) -> Sequence[Path | storage.Remote]:
     if files is None:
         return []
+    if not files:
+        raise UserError(f'found {files!r}, expected a file, a folder, a pattern or a list of them.')
     entries = [files] if isinstance(files, str | os.PathLike) else files
-    return list_files([name for entry in entries for name in expand_names(os.path.expanduser(entry))])
+    names = (name for entry in entries for name in expand_braces(os.path.expanduser(entry)))
+    # One name at a time, so that a range fails at its first missing file.
+    return [source for name in names for source in list_files(shards_in(name) or name)]

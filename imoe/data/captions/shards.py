@@ -7,50 +7,40 @@ import os
 import re
 import tarfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from imoe import storage
 from imoe.data.captions.formats import Reading, Record
+from imoe.data.captions.members import pair_members
 from imoe.data.digests import cache_name, stamp
-from imoe.data.files.json_lines import (
-    parse_object,
-)
+from imoe.data.files.records import parse_object
 from imoe.data.vision import Unreadable
 from imoe.errors import UserError
+from imoe.storage.reading import check_download, open_file, read_text
 
 logger = logging.getLogger('imoe')
 
-FORMAT_VERSION = 1
-_BRACES = re.compile(r'\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}')
+FORMAT_VERSION = 2  # An index of version 1 may give a picture another's caption, so it is made again.
+_MOST_CAPTION_BYTES = 16 << 20
 
 
 def is_shard(path: Path) -> bool:
     return re.search(r'\.(tar(\.\w+)?|tgz)$', path.name.lower()) is not None
 
 
-def expand_names(entry: str) -> list[str]:
-    """The shards of a folder, or the names that ``{008..010}`` and ``{train,val}`` stand for."""
-    if storage.is_folder(entry):
-        if not (shards := _shards_in(entry)):
-            raise UserError(f'{entry} is a folder without .tar shards. Name the files of captions.')
-        return shards
-    if os.path.exists(entry) or not (match := _BRACES.search(entry)):
-        return [entry]
-    first, last, choices = match.groups()
-    parts = (
-        choices.split(',') if choices else [f'{n:0{len(first)}}' for n in range(int(first), int(last) + 1)]
-    )
-    if not parts:
-        raise UserError(f'found the range {match[0]}, expected the lower number first.')
-    return [name for part in parts for name in expand_names(entry.replace(match[0], part, 1))]
-
-
-def _shards_in(folder: str) -> list[str]:
-    if not storage.is_url(folder):
-        return sorted(map(str, Path(folder).glob('[!.]*.tar')))
-    files = storage.below(folder, recursive=False)
-    return [file.url for name, file in files.items() if name.endswith('.tar') and not name.startswith('.')]
+def shards_in(entry: str) -> list[str] | None:
+    """The shards of a folder, or None if ``entry`` is no folder."""
+    if not entry or not storage.is_folder(entry):
+        return None
+    if storage.is_url(entry):
+        paths = [file.url for file in storage.below(entry, recursive=False).values()]
+    else:
+        paths = sorted(map(str, Path(entry).iterdir()))
+    shards = [path for path in paths if path.endswith('.tar') and not Path(path).name.startswith('.')]
+    if not shards:
+        raise UserError(f'{entry} is a folder without .tar shards. Name the files of captions.')
+    return shards
 
 
 def read_shard(path: Path, extensions: Collection[str], reading: Reading) -> Iterator[Record]:
@@ -87,37 +77,46 @@ def _load(index: Path) -> list | None:
 
 
 def _scan(path: Path, extensions: Collection[str], reading: Reading) -> list[Record]:
-    try:
-        with path.open('rb') as file, tarfile.open(fileobj=file, mode='r:') as archive:
-            # The files of a sample have the same name up to its first dot.
-            samples: dict[tuple[str, str], dict[str, tarfile.TarInfo]] = defaultdict(dict)
-            for member in archive:
-                folder, name = os.path.split(member.name)
-                if member.isfile() and not name.startswith('.'):
-                    samples[folder, name.partition('.')[0]][os.path.splitext(name)[1].lower()] = member
-            file.seek(archive.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops quietly at damage.
-                raise tarfile.ReadError(f'it breaks off at byte {archive.offset:,}')
-            records = []
-            for members in samples.values():
-                if media := next((member for kind, member in members.items() if kind in extensions), None):
-                    captions = _captions(path, members, reading)
-                    records.append(Record(media.name, captions, (media.offset_data, media.size)))
-    except tarfile.TarError as error:
-        raise UserError(f'{path} is damaged or compressed ({error}). Expected a plain tar file.') from None
-    except OSError as error:
-        raise UserError(f'Cannot read {path}: {error.strerror}.') from None
+    records = []
+    for members in _samples(path):
+        for media, caption in pair_members(members, extensions, reading.caption_key == 'caption', path):
+            captions = _captions(path, caption, reading) if caption else []
+            records.append(Record(media.name, captions, (media.offset_data, media.size)))
     if not records:
         raise UserError(f'{path} holds no file that ends in {", ".join(sorted(extensions))}.')
     return records
 
 
-def _captions(path: Path, members: dict[str, tarfile.TarInfo], reading: Reading) -> list[str]:
-    kind = '.txt' if '.txt' in members and reading.caption_key == 'caption' else '.json'
-    if not (member := members.get(kind)):
-        return []
+def _samples(path: Path) -> Iterable[list[tarfile.TarInfo]]:
+    """The files of a shard, grouped by their names up to the first dot."""
+    samples: dict[tuple[str, str], list[tarfile.TarInfo]] = defaultdict(list)
     try:
-        text = read_member(str(path), (member.offset_data, member.size), member.name).decode('utf-8-sig')
-        return [text] if kind == '.txt' else reading.captions_of(parse_object(text, 'caption'))
-    except (UserError, UnicodeDecodeError) as error:
-        raise UserError(f'{path}/{member.name}: {error}') from None
+        with open_file(path) as file:
+            check_download(file, path)
+            with tarfile.open(fileobj=file, mode='r:') as archive:
+                for member in archive:
+                    folder, name = os.path.split(member.name)
+                    if member.isfile() and not name.startswith('.'):
+                        samples[folder, name.partition('.')[0]].append(member)
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops quietly at damage.
+                raise tarfile.ReadError(f'it breaks off at byte {archive.offset:,}')
+    except tarfile.TarError as error:
+        raise UserError(
+            f'{path} is damaged or compressed ({error}). Shards are read by offset, so decompress it first.'
+        ) from None
+    return samples.values()
+
+
+def _captions(path: Path, member: tarfile.TarInfo, reading: Reading) -> list[str]:
+    name = f'{path}/{member.name}'
+    if member.size > _MOST_CAPTION_BYTES:
+        raise UserError(f'{name} has {member.size:,} bytes. The limit is {_MOST_CAPTION_BYTES >> 20} MiB.')
+    content = read_member(str(path), (member.offset_data, member.size), name)
+    text = read_text(name, content, allow_nul=True)  # Captions from the web hold all kinds of characters.
+    if name.lower().endswith('.txt'):
+        return [text]
+    try:
+        return reading.captions_of(parse_object(text, reading.caption_keys))
+    except (UserError, RecursionError) as error:
+        raise UserError(f'{name}: {error}') from None

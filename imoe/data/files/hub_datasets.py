@@ -27,7 +27,7 @@ def export_split(entry: str) -> list[Path]:
     try:
         table = datasets.load_dataset(os.path.expanduser(name), *config, split=split)
     except Exception as error:  # The package and the hub's client have many kinds.
-        raise UserError(f'cannot load {entry!r}: {" ".join(str(error).split()):.400}') from None
+        raise UserError(f'cannot load {entry!r}: {storage.hub_reason(error)}.') from None
     plain = [column for column, kind in table.features.items() if _is_plain(datasets, kind)]
     if not (plain and len(table)):
         raise UserError(f'{entry!r} has no text: {len(table)} rows of {", ".join(table.features)}.')
@@ -53,9 +53,7 @@ def _import_datasets(entry: str) -> Any:
     if not hasattr(datasets, 'load_dataset'):
         raise UserError(f'{entry!r} needs the package datasets. {_INSTALL}')
     if int(datasets.__version__.partition('.')[0]) < 4:
-        raise UserError(
-            f"{entry!r} needs datasets 4 or later; earlier ones run a data set's code. {_INSTALL}"
-        )
+        raise UserError(f"{entry!r} needs datasets 4 or later; earlier ones run a dataset's code. {_INSTALL}")
     return datasets
 
 

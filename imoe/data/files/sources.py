@@ -1,31 +1,28 @@
 """Turn the ``files`` of a config into an ordered list of paths."""
 
-import glob
 import hashlib
 import logging
+import math
 import os
 import re
 import sysconfig
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from imoe import storage
 from imoe.data.files import hub_datasets
-from imoe.data.files.json_lines import (
-    JSON_SUFFIXES,
-    suffix_of,
-)
+from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.errors import UserError, suggest
 
 logger = logging.getLogger('imoe')
 
 Files = str | os.PathLike | Sequence[str | os.PathLike]
 Source = Path | storage.Remote
-_S = TypeVar('_S', bound=Source)
 
-_RANGE = re.compile(r'\{([0-9]+)\.\.([0-9]+)\}(?=[^/*?[]*$)')
-_FOLDER_SUFFIXES = ('.txt', *JSON_SUFFIXES)
+_BRACES = re.compile(r'\{(?:([0-9]{1,18})\.\.([0-9]{1,18})|([^{}]*,[^{}]*))\}')
+_MOST_NAMES = 1_000_000
+_FOLDER_SUFFIXES = ('.txt', *RECORD_SUFFIXES)
+_KEPT_COPIES = ('.zst', '.xz', '.bz2')
 # Other people's packages, tests, and tables that a program wrote.
 _NOT_STDLIB = ('site-packages', 'dist-packages', 'test', 'tests', 'idle_test', 'encodings', 'pydoc_data')
 _HELD_OUT_BYTES = 300_000
@@ -62,9 +59,28 @@ def check_listed(source: storage.Location, numbers: range, path_of: Callable[[in
         )
 
 
+def expand_braces(entry: str) -> Iterator[str]:
+    """The names that ``{008..010}`` and ``{train,val}`` stand for, as in a shell."""
+    if os.path.exists(entry) or not (braces := _BRACES.search(entry)):
+        yield entry
+        return
+    if math.prod(max(len(_choices(other)), 2) for other in _BRACES.finditer(entry)) > _MOST_NAMES:
+        raise UserError(f'{entry!r:.200} stands for more than {_MOST_NAMES:,} names, which is the limit.')
+    if not _choices(braces):
+        raise UserError(f'found the range {braces[0]}, expected the lower number first.')
+    for choice in _choices(braces):
+        yield from expand_braces(entry.replace(braces[0], str(choice).zfill(len(braces[1] or '')), 1))
+
+
+def _choices(braces: re.Match[str]) -> Sequence[str | int]:
+    return braces[3].split(',') if braces[3] else range(int(braces[1]), int(braces[2]) + 1)
+
+
 def _expand(entry: str) -> Sequence[Source]:
-    if (numbers := _RANGE.search(entry)) and not os.path.exists(entry):
-        return _numbered(entry, numbers)
+    if (braces := _BRACES.search(entry)) and not os.path.exists(entry):
+        if braces[1] and not re.search(r'[/*?[{]', entry[braces.end() :]):
+            return _numbered(entry, braces)
+        return [source for name in expand_braces(entry) for source in _expand(name)]
     if storage.is_url(entry):
         return _remote(entry)
     if entry.startswith(hub_datasets.PREFIX) and not os.path.exists(entry):
@@ -74,40 +90,25 @@ def _expand(entry: str) -> Sequence[Source]:
         if entry not in splits:
             raise UserError(f'there is no {entry!r}. {suggest(entry, splits)}')
         return splits[entry]
-    # A name that exists is never taken for a pattern, whatever brackets it holds.
-    matches = [entry] if os.path.exists(entry) else glob.glob(entry, recursive=True)
-    if not matches:
+    paths = sorted(map(Path, storage.glob_local(entry)))
+    if not paths:
         path = Path(entry).absolute()
         nearby = [str(Path(entry).with_name(other.name)) for other in path.parent.glob('*')]
         hint = f' {suggest(entry, nearby)}' if 0 < len(nearby) <= 20 else ''
         raise UserError(f'no file matches {str(path)!r}.{hint}')
-    paths = sorted(map(Path, matches))
     # A pattern such as corpus/** matches folders and the files in them, which must not count twice.
-    found = [path for path in paths if path.is_file()]
-    found = found or sorted({file for path in paths for file in _text_files(path)})
-    if not found:
-        raise UserError(
-            f'{entry!r} is neither a regular file nor a folder with {", ".join(_FOLDER_SUFFIXES)} files. '
-            "A pattern such as 'folder/**/*.md' selects other names."
-        )
-    return found
+    files = [path for path in paths if path.is_file()]
+    return files or _named_as_text(entry, sorted({file for path in paths for file in _walk(path)}))
 
 
-def _numbered(entry: str, numbers: re.Match[str]) -> list[Source]:
+def _numbered(entry: str, braces: re.Match[str]) -> list[Source]:
     """The files that exist of those that ``part-{008..015}.json`` stands for. One listing finds them."""
-    first, last = numbers.groups()
-    before, after = entry[: numbers.start()], entry[numbers.end() :]
-    wanted = range(int(first), int(last) + 1)
-
-    def is_wanted(source: Source) -> bool:
-        number = name_of(source).name.removesuffix(after)[-len(last) :]
-        return number.isdecimal() and int(number) in wanted
-
-    if len(first) != len(last) or not wanted:
-        raise UserError(
-            f'found the range {numbers[0]}, expected rising numbers of one width, as in {{008..015}}.'
-        )
-    found = list(filter(is_wanted, _expand(before + '[0-9]' * len(last) + after)))
+    wanted, width, after = _choices(braces), len(braces[1]), entry[braces.end() :]
+    next(expand_braces(entry))  # Checks the range.
+    if len(braces[2]) != width:
+        raise UserError(f'found {braces[0]}, expected rising numbers of one width, as in {{008..015}}.')
+    listed = _expand(entry.replace(braces[0], '[0-9]' * width))
+    found = [file for file in listed if int(name_of(file).name.removesuffix(after)[-width:]) in wanted]
     if not found:
         raise UserError(f'no file matches {entry!r}.')
     if len(found) < len(wanted):
@@ -115,33 +116,25 @@ def _numbered(entry: str, numbers: re.Match[str]) -> list[Source]:
     return found
 
 
-def _remote(entry: str) -> list[Source]:
+def _remote(entry: str) -> Sequence[Source]:
     # A web server's listing has no sizes or dates, which tell whether a file has changed.
-    found: list[Source] = [
-        file if file.size else storage.look_up(file.url) or file for file in storage.find(entry)
-    ]
-    is_folder = all(
-        isinstance(file, storage.Remote) and file.url.startswith(f'{entry.rstrip("/")}/') for file in found
-    )
-    if is_folder and not (found := _named_as_text(entry, found)):
-        raise UserError(
-            f'{entry!r} holds no {", ".join(_FOLDER_SUFFIXES)} files. A pattern selects other names.'
-        )
-    return found
+    found = [file if file.size else storage.look_up(file.url) or file for file in storage.find(entry)]
+    is_folder = all(file.url.startswith(f'{entry.rstrip("/")}/') for file in found)
+    return _named_as_text(entry, found) if is_folder else found
 
 
-def _text_files(folder: Path) -> list[Path]:
-    return _named_as_text(folder, sorted(_walk(folder)))
-
-
-def _named_as_text(folder: str | Path, files: list[_S]) -> list[_S]:
-    others = [name_of(file) for file in files if suffix_of(name_of(file)) not in _FOLDER_SUFFIXES]
-    if 0 < len(others) < len(files):
-        logger.warning(
-            f'{folder}: left out {len(others)} of {len(files)} files, such as {others[0].name}, '
-            f'for not being named {", ".join(_FOLDER_SUFFIXES)}. A pattern selects any name.'
-        )
-    return [file for file in files if suffix_of(name_of(file)) in _FOLDER_SUFFIXES]
+def _named_as_text(folder: str, files: Sequence[Source]) -> list[Source]:
+    """The files of a folder that are named as text, without the copies that ``xz --keep`` leaves."""
+    names = set(map(name_of, files))
+    copies = {name for name in names if name.suffix in _KEPT_COPIES and name.with_suffix('') in names}
+    others = copies | {name for name in names if suffix_of(name) not in _FOLDER_SUFFIXES}
+    advice = "A pattern such as 'folder/**/*.md' selects any name."
+    if others == names:
+        raise UserError(f'{folder!r} holds no {", ".join(_FOLDER_SUFFIXES)} files. {advice}')
+    if others:
+        count = f'{len(others)} of {len(files)} files'
+        logger.warning(f'{folder}: left out {count}, such as {min(others).name}. {advice}')
+    return [file for file in files if name_of(file) not in others]
 
 
 def _walk(root: Path, without: Collection[str] = ()) -> Iterator[Path]:

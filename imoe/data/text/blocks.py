@@ -13,14 +13,12 @@ import torch
 
 from imoe.arguments import under_key
 from imoe.data.digests import fingerprint_of
-from imoe.data.files.json_lines import (
-    check_text_key,
-)
 from imoe.data.files.sources import Files
 from imoe.data.text.blocking import Mode, cut_at_lines
 from imoe.data.text.cache import TokenCache
 from imoe.data.text.fairseq_file import LINES_AT_ONCE, FairseqFile, find_corpus
 from imoe.data.text.packed import RowLength
+from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
 from imoe.data.text.vocabulary import EncoderText
 from imoe.errors import ConfigError
@@ -44,7 +42,7 @@ class TextBlocks(EncoderText):
         dictionary: fairseq's ``dict.txt``. For ``.bin`` files it defaults to the one beside the first.
         mode: ``'none'`` cuts anywhere, ``'complete'`` between lines, ``'complete_doc'`` also after each
             document, and ``'eos'`` after each line. The last three leave out lines that fit no row.
-        text_key: The field of a JSON line that holds the text.
+        text_key: The field of a JSON line, or the Parquet column, that holds the text.
 
     Attributes:
         fingerprint: Changes when the rows do. Of a large ``.bin`` file it sees only samples.
@@ -66,7 +64,7 @@ class TextBlocks(EncoderText):
         binary = _are_binary(sources)
         if binary and tokenizer is not None:
             raise ConfigError('tokenizer', f'found {tokenizer!r}, but .bin files hold ids. Set it to None.')
-        check_text_key(text_key, sources)
+        check_text_key(text_key, [] if binary else sources)
         super().__init__(tokenizer, dictionary or (sources[0].with_name('dict.txt') if binary else None))
 
         with under_key('files'):

@@ -6,29 +6,27 @@ import logging
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from imoe.arguments import PositiveInt, satisfies, under_key
-from imoe.data.files.json_lines import (
-    check_text_key,
-)
-from imoe.data.files.sources import Files, find_files
+from imoe.arguments import PositiveInt, at_most, satisfies, under_key
+from imoe.data.files.sources import Files, Source, find_files
 from imoe.data.text.cache import TokenCache
+from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile, join_checksums
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 from imoe.errors import ConfigError
+from imoe.limits import MOST_POSITIONS
 from imoe.registry import DATASETS
 
 logger = logging.getLogger('imoe')
 
 _IGNORED_LABEL = -100
 
-RowLength = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more')]
+RowLength = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more'), at_most(MOST_POSITIONS)]
 
 
 class RowsOfTokens(Dataset[dict[str, torch.Tensor]]):
@@ -36,7 +34,7 @@ class RowsOfTokens(Dataset[dict[str, torch.Tensor]]):
 
     def __init__(
         self,
-        names: Sequence[Path],
+        sources: Sequence[Source],
         seq_len: int,
         tokenizer: str | os.PathLike,
         text_key: str,
@@ -50,7 +48,7 @@ class RowsOfTokens(Dataset[dict[str, torch.Tensor]]):
             raise ConfigError(
                 'append_eos', f'found True, but tokenizer {str(tokenizer)!r} has no end-of-text token.'
             )
-        check_text_key(text_key, names)
+        check_text_key(text_key, sources)
         self._separator = self.tokenizer.eos_id if append_eos else None
 
     @cached_property
@@ -83,11 +81,11 @@ class PackedText(RowsOfTokens):
     ``lengths``, the number of real tokens. Only the last row is padded, with id 0 and label -100.
 
     Args:
-        files: A file, a folder, a glob pattern or a list of them: plain text or JSON lines, gzipped or not.
+        files: A file, a folder, a glob pattern or a list of them: plain text, JSON lines or Parquet.
             ``'stdlib:train'`` and ``'stdlib:val'`` are two parts of the source of Python's standard library.
         seq_len: Tokens in a row.
         tokenizer: ``'bytes'``, a ``tokenizer.json``, a folder with one, or a name on the Hugging Face hub.
-        text_key: The field of a JSON line that holds the text.
+        text_key: The field of a JSON line, or the Parquet column, that holds the text.
         append_eos: Put the tokenizer's end-of-text token after each document.
         max_documents: Keep only so many documents, the first that are not empty.
 

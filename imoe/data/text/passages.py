@@ -11,11 +11,9 @@ import torch
 
 from imoe.arguments import PositiveInt, under_key
 from imoe.data.digests import fingerprint_of
-from imoe.data.files.json_lines import (
-    check_text_key,
-)
 from imoe.data.files.sources import Files, find_files
 from imoe.data.text.cache import TokenCache
+from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
 from imoe.data.text.tokenizer import load_tokenizer
 from imoe.errors import ConfigError
@@ -40,7 +38,7 @@ class Passages:
         files: A file, a folder, a glob pattern or a list of them, as for ``PackedText``.
         words: The fewest words in a sample. Punctuation and single digits count, as in CLIP's tokenizer.
         append_eos: Put ``<|endoftext|>`` after each line. It does not count as a word.
-        text_key: The field of a JSON line that holds the text.
+        text_key: The field of a JSON line, or the Parquet column, that holds the text.
 
     Attributes:
         fingerprint: Changes when the samples do.

@@ -1,23 +1,34 @@
 """Read the documents of one file, in pieces of bounded size.
 
-A file of plain text is one document; JSON lines hold one to a line. How a file was saved (compression,
-byte-order mark, line ends, blank lines) has no effect on the pieces.
+A file of plain text is one document; JSON lines and Parquet hold one to a record. How a file was saved
+(compression, byte-order mark, line ends, blank lines) has no effect on the pieces.
 """
 
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from imoe.data.files.json_lines import check_characters, is_json_lines, read_objects
+from imoe import storage
+from imoe.arguments import under_key
 from imoe.data.files.lines import split_lines
-from imoe.errors import UserError, suggest
+from imoe.data.files.records import (
+    RECORD_SUFFIXES,
+    check_characters,
+    field_of,
+    holds_records,
+    read_records,
+    suffix_of,
+)
+from imoe.data.files.sources import Source, name_of
+from imoe.errors import ConfigError, UserError
 from imoe.storage.reading import open_file, text_blocks
 
 # A tokenizer needs some hundred bytes per character while it works, so it never gets more than this.
 PIECE_LENGTH = 1 << 16
+_MOST_SPACES = 1 << 22
 
 _BLANK_LINES = re.compile(r'\n\s*\n')
 _LAST_WORD_GAP = re.compile(r'.*\w(?= \w)', re.DOTALL)
@@ -31,6 +42,17 @@ class Piece(NamedTuple):
     position: int
 
 
+def check_text_key(text_key: str, sources: Sequence[Source]) -> None:
+    """Refuse a ``text_key`` that no file has a use for. At most one is fetched to find out."""
+    if text_key == 'text' or any(suffix_of(name_of(source)) in RECORD_SUFFIXES for source in sources):
+        return
+    at_hand = [source for source in sources if isinstance(source, Path)] or sources[:1]
+    with under_key('files'):
+        is_used = any(holds_records(storage.fetch(source)) for source in at_hand)
+    if not is_used:
+        raise ConfigError('text_key', f'found {text_key!r}, but no file holds JSON lines or Parquet.')
+
+
 def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Piece]:
     """The text of ``path``. Empty documents are left out; a bad line raises ``UserError``.
 
@@ -38,20 +60,19 @@ def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Pi
         by_line: Give each line, stripped, as if it were a document, and an empty one after each paragraph.
     """
     with open_file(path) as file:
-        blocks = text_blocks(file, path)
         documents: Iterable[Iterable[str]]
-        if is_json_lines(path):
-            lines = split_lines(blocks, path)
-            texts = read_objects(path, lines, text_key, lambda record, _: _text_of(record, text_key))
+        if holds_records(path):
+            texts = read_records(path, [text_key], lambda record, _: _text_of(record, text_key), file)
             documents = (text.split('\n') if by_line else [text] for text in texts)
         else:
-            documents = [split_lines(blocks, path) if by_line else _plain_blocks(blocks)]
+            blocks = text_blocks(file, path)
+            documents = [split_lines(blocks, path) if by_line else _plain_blocks(blocks, path)]
         for parts in documents:
             for text, is_last in _cut_lines(parts) if by_line else _cut(parts):
                 yield Piece(text, is_last, file.tell())
 
 
-def _plain_blocks(blocks: Iterable[str]) -> Iterator[str]:
+def _plain_blocks(blocks: Iterable[str], path: Path) -> Iterator[str]:
     """The lines that are not blank, each with its line end. Read by the block: a line may be huge."""
     started = False
     # White space waits here until it is known whether its line is blank. The made-up line end
@@ -62,6 +83,8 @@ def _plain_blocks(blocks: Iterable[str]) -> Iterator[str]:
         text = _BLANK_LINES.sub('\n', (pending + block).replace('\n\ufeff', '\n'))
         body = text.rstrip()
         pending = text[len(body) :]
+        if len(pending) > _MOST_SPACES:
+            raise UserError(f'{path} has more than {_MOST_SPACES:,} spaces in a row, which is the limit.')
         if body:
             yield body if started else body[1:]
             started = True
@@ -70,11 +93,9 @@ def _plain_blocks(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _text_of(record: dict[str, Any], text_key: str) -> str:
-    if text_key not in record:
-        raise UserError(f'no field {text_key!r}; text_key selects another. {suggest(text_key, record)}')
-    text = record[text_key]
+    text = field_of(record, text_key, ' text_key selects another.')
     if not isinstance(text, str):
-        raise UserError(f'field {text_key!r} holds {json.dumps(text):.40}, expected a string.')
+        raise UserError(f'field {text_key!r} holds {json.dumps(text, default=repr):.40}, expected a string.')
     return check_characters(text, text_key)
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from imoe.data.files import lines
-from imoe.data.files.json_lines import read_json
+from imoe.data.files.records import read_json
 from imoe.errors import UserError
 
 

@@ -20,7 +20,7 @@ def test_mistakes(write, tmp_path):
     for files, problem in [
         (tmp_path / 'c/trian.md', 'no file matches.*Did you mean.*train.md'),
         (f'{tmp_path}/*/*.txt', 'no file matches'),
-        (tmp_path / 'c', r'folder with \.txt'),
+        (tmp_path / 'c', r'holds no \.txt'),
         ('stdlib:valid', "Did you mean 'stdlib:val'"),
         ([], 'expected a file'),
         ('', 'expected a file'),

@@ -1,0 +1,153 @@
+"""Records with named fields, from JSON lines or Parquet, and whole JSON documents."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
+from io import BufferedReader
+from pathlib import Path
+from typing import Any, TypeVar
+
+from imoe.data.files.lines import split_lines
+from imoe.errors import UserError, suggest
+from imoe.storage import Location
+from imoe.storage.reading import BLOCK_LENGTH, check_expansion, open_file, read_text, text_blocks
+
+T = TypeVar('T')
+
+RECORD_SUFFIXES = ('.jsonl', '.ndjson', '.json', '.jsonline', '.jsonlines', '.ldjson', '.parquet')
+
+_OBJECT_LINE = re.compile(r'^ *\{\s*".*\}[ \t,]*$', re.MULTILINE)
+_DOCUMENT_START = re.compile(r'\s*(\[\s*\{|\{ *\n)\s*"[^"\n]*"\s*:')
+_SURROGATE = re.compile('[\ud800-\udfff]')
+
+
+class Repeated(tuple):
+    """The different values that a JSON object gives to one key. Python's parser would keep only the last."""
+
+
+def suffix_of(path: Location) -> str:
+    """The suffix that tells the format: ``.json`` for ``a.JSON.gz``."""
+    return Path(re.sub(r'\.(gz|zstd?|xz|bz2)$', '', str(path).lower())).suffix
+
+
+def holds_records(path: Location) -> bool:
+    """Whether a file is JSON or Parquet, by its name or else by how it starts."""
+    if suffix_of(path) in RECORD_SUFFIXES:
+        return True
+    with open_file(path) as file:
+        if is_parquet(file):
+            return True
+        start = next(text_blocks(file, path), '')
+    if len(start) == BLOCK_LENGTH:
+        start += '}'  # The last line is cut short.
+    objects = len(_OBJECT_LINE.findall(start)) if '{' in start else 0
+    return bool(_DOCUMENT_START.match(start) or (objects and 2 * objects > len(re.findall(r'\S.*', start))))
+
+
+def is_parquet(file: BufferedReader) -> bool:
+    return file.peek(5).startswith(b'PAR1\x15')
+
+
+def read_records(
+    path: Location, fields: Collection, convert: Callable[[dict, int], T], file: BufferedReader | None = None
+) -> Iterator[T]:
+    """``convert(record, number of its line or row)`` for each record. Errors gain their place.
+
+    Args:
+        fields: Those that ``convert`` needs. The other columns of a Parquet file are not read.
+        file: The file, if the caller has opened it.
+    """
+    with nullcontext(file) if file else open_file(path) as opened:
+        unit = 'row' if is_parquet(opened) else 'line'
+        lines = map(str.strip, split_lines(text_blocks(opened, path), path))
+        for number, entry in enumerate(_parquet_rows(opened, path, fields) if unit == 'row' else lines, 1):
+            try:
+                if entry:
+                    yield convert(entry if isinstance(entry, dict) else parse_object(entry, fields), number)
+            except (UserError, RecursionError) as error:
+                raise UserError(f'{path}, {unit} {number}: {error}') from None
+
+
+def field_of(record: dict, key: str | int, hint: str = '') -> Any:
+    """The one value of a field. ``hint`` names the option that selects another."""
+    if key not in record:
+        raise UserError(f'no field {key!r} in {record!r:.120}.{hint} {suggest(str(key), record):.200}')
+    if type(value := record[key]) is Repeated:
+        raise UserError(f'the key {key!r} is repeated, with {value[0]!r:.60} and {value[1]!r:.60}. Keep one.')
+    return value
+
+
+def read_json(path: Location, keep_repeats: bool = False) -> Any:
+    """A whole document. A key with two values is an error, or with ``keep_repeats`` gives a ``Repeated``."""
+    text = read_text(path)
+    try:
+        return json.loads(
+            text, strict=False, object_pairs_hook=_keep_repeats if keep_repeats else _no_repeats
+        )
+    except json.JSONDecodeError as error:
+        raise UserError(f'{path}, line {error.lineno}: this is not JSON. {error.msg}.') from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise UserError(f'{path}: this is not JSON that can be read: {_reason(error)}') from None
+
+
+def parse_object(line: str, fields: Collection) -> dict[str, Any]:
+    """One JSON line. The first of ``fields`` serves as the example in messages."""
+    try:
+        record = _DECODER.decode(line)
+        if isinstance(record, dict):
+            return record
+        problem = f'found {line:.40}'
+    except (ValueError, RecursionError) as error:
+        problem = f'not valid JSON ({_reason(error)})'
+    if line.startswith('['):
+        problem = "found a JSON array, which jq -c '.[]' converts"
+    raise UserError(f'{problem}. Expected one object to a line, such as {{"{next(iter(fields))}": "..."}}.')
+
+
+def check_characters(text: str, text_key: str) -> str:
+    """Refuse what JSON can spell but no tokenizer takes."""
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise UserError(f'field {text_key!r} holds {half.group()!a}, which is half of a character.')
+    return text
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested deeper than Python's limit, of about 1,000 levels"
+    return getattr(error, 'msg', str(error)) or 'it does not fit in memory'
+
+
+def _keep_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        values: dict[str, dict[str, Any]] = {key: {} for key in record}
+        for key, value in pairs:
+            values[key][repr(value)] = value
+        record |= {key: Repeated(found.values()) for key, found in values.items() if len(found) > 1}
+    return record
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = _keep_repeats(pairs)
+    return record if len(record) == len(pairs) else {key: field_of(record, key) for key in record}
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_keep_repeats)  # json.loads builds one each time.
+
+
+def _parquet_rows(file: BufferedReader, path: Location, fields: Collection) -> Iterator[dict[str, Any]]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"{path} is a Parquet file, which needs: pip install 'imoe[parquet]'") from None
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        columns = [name for name in table.schema_arrow.names if name in fields] or None
+        file_bytes, content_bytes = file.seek(0, 2), 8 * table.metadata.num_rows
+        for batch in table.iter_batches(64, columns=columns, use_threads=False):
+            content_bytes += batch.nbytes
+            check_expansion(content_bytes, file_bytes, path)
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f'{path} is a truncated or damaged Parquet file: {error}') from None
