@@ -1,5 +1,6 @@
 """Where the messages of the ``imoe`` logger go."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterator
@@ -20,10 +21,8 @@ class _Console(logging.Handler):
         warning = record.levelno >= logging.WARNING
         prefix = f'{record.levelname.lower()}: ' if warning else ''
         stream = sys.stderr if warning else sys.stdout
-        encoding = getattr(stream, 'encoding', None) or 'utf-8'
-        line = (prefix + self.format(record)).encode(encoding, 'backslashreplace').decode(encoding)
         with suppress(OSError):  # A closed pipe or terminal is no reason to end a run.
-            print(line, file=stream, flush=True)
+            print(prefix + self.format(record), file=stream, flush=True)
 
 
 def _shown_by_root(record: logging.LogRecord) -> bool:
@@ -49,7 +48,14 @@ class _File(logging.FileHandler):
             super().close()
 
 
+def show_any_character(errors: str = 'backslashreplace') -> None:
+    """Let standard output take what the terminal cannot show, as standard error always does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors=errors)
+
+
 def log_to_console(level: str = 'INFO') -> None:
+    show_any_character()
     logger.setLevel(level)
     if not any(isinstance(handler, _Console) for handler in logger.handlers):
         logger.addHandler(_Console())

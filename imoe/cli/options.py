@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from imoe.errors import ConfigError
+from imoe.logs import logger
 
 if TYPE_CHECKING:
     from imoe.cli.foreign import Foreign
@@ -37,8 +38,15 @@ def read_config(
     from imoe.config.overrides import parse_override
     from imoe.config.settings import Settings
 
-    overrides = dict(map(parse_override, args.cfg_options))
-    overrides |= {key: value for key, value in flags.items() if value is not None}
+    overrides: dict[str, Any] = {}
+    for key, value in map(parse_override, args.cfg_options):
+        overrides.pop(key, None)  # A repeated key takes its later place, after any that replaces its parent.
+        overrides[key] = value
+    for key, value in flags.items():
+        if value is not None:
+            if overrides.get(key, value) != value:
+                logger.warning(f'{key} is set twice. Its flag gives {value!r}, so --cfg-options is not used.')
+            overrides[key] = value
     world_size = world_size or launched_processes()
     config, translation = load_either(args.config, overrides, args.set, world_size)
     foreign = translation and Foreign(translation, args.config, args.set, args.cfg_options, world_size)

@@ -15,9 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('files', metavar='FILE', nargs='+', help='of the kind that the model was trained on')
     parser.add_argument('--task', metavar='NAME', help="which of the model's tasks to run")
     names = parser.add_mutually_exclusive_group()
-    names.add_argument('--classes', nargs='+', metavar='NAME', help='instead of the trained class names')
+    names.add_argument(
+        '--classes', nargs='+', action='extend', metavar='NAME', help='instead of the trained class names'
+    )
     names.add_argument('--classes-file', metavar='PATH', help='the same from a file, one name a line')
-    names.add_argument('--texts', nargs='+', metavar='TEXT', help='rank these against each file')
+    names.add_argument(
+        '--texts', nargs='+', action='extend', metavar='TEXT', help='rank these against each file'
+    )
     names.add_argument('--texts-file', metavar='PATH', help='the same from a file, one text a line')
     parser.add_argument('--top-k', type=int, metavar='K', help='how many classes or texts to show (5)')
     parser.add_argument('--json', action='store_true', help='print one JSON object for each file')
