@@ -47,6 +47,11 @@ PositiveFloat = Annotated[float, satisfies(lambda x: x > 0, 'a number above 0')]
 NonNegativeFloat = Annotated[float, satisfies(lambda x: x >= 0, 'a number of 0 or more')]
 Fraction = Annotated[float, satisfies(lambda x: 0 <= x <= 1, 'a number from 0 to 1')]
 
+# Factors, where infinity could only give NaN. A bound, such as a clipping norm, may be infinite.
+_fits_fp32 = satisfies(lambda x: x <= limits.LARGEST_FACTOR, 'a finite number that fp32 can hold')
+PositiveFactor = Annotated[PositiveFloat, _fits_fp32]
+NonNegativeFactor = Annotated[NonNegativeFloat, _fits_fp32]
+
 # Sizes, which cost memory or time in proportion.
 LayerCount = Annotated[PositiveInt, at_most(limits.MOST_LAYERS)]
 Width = Annotated[PositiveInt, at_most(limits.MOST_WIDTH)]
@@ -134,7 +139,7 @@ def under_key(key: str) -> Iterator[None]:
         raise ConfigError(join_keys(key, error.key), error.problem) from None
     except UserError as error:
         raise ConfigError(key, str(error)) from None
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ConfigError(key, str(error)) from error
 
 

@@ -11,12 +11,14 @@ MOST_VOCABULARY = 2**26
 MOST_POSITIONS = 2**24
 MOST_SIDE = 2**16
 MOST_REPEATS = 2**12
+LARGEST_FACTOR = 34 * 10**37
 
 MOST_BATCH_SIZE = 2**20
 MOST_UPDATE_SAMPLES = 2**24
 
 MOST_PROCESSES = 2**10
 MOST_RANKS = 2**20
+LONGEST_TIMEOUT = 10**9  # Seconds. torch counts nanoseconds in 64 bits.
 
 DEEPEST_CONFIG = 100  # A checkpoint holds the config, and nothing deeper.
 MOST_CONFIG_VALUES = 10**7

@@ -5,6 +5,7 @@ import contextlib
 from typing import Any
 
 from imoe.config.nesting import TOO_DEEP, shortened
+from imoe.config.sources import repeated_keys
 from imoe.errors import ConfigError, UserError
 from imoe.limits import DEEPEST_CONFIG
 
@@ -16,6 +17,8 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise UserError(f'--cfg-options: found {text!r}, expected KEY=VALUE, such as optimizer.lr=0.001.')
     try:
         return key.strip(), _parse_value(value.strip())
+    except ConfigError as error:
+        raise ConfigError(key, f'{error.key!r} {error.problem}') from None
     except (RecursionError, MemoryError):  # The latter is how Python's parser says the same.
         raise ConfigError(shortened(key.split('.')), TOO_DEEP) from None
     except (ValueError, SyntaxError, TypeError):
@@ -23,6 +26,7 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise ConfigError(key, problem) from None
 
 
+_TWICE = 'is given twice in one dict. Keep one.'
 _WORDS = {
     'true': True,
     'false': False,
@@ -44,9 +48,17 @@ def _parse_value(text: str) -> Any:
         return values if text[0] == '[' else tuple(values)
     if text.startswith('dict('):
         pairs = [item.split('=', 1) for item in _split(text[5:-1]) if item]
-        return {name.strip(): _parse_value(value.strip()) for name, value in pairs}
+        section = {}
+        for name, value in pairs:
+            if name.strip() in section:
+                raise ConfigError(name.strip(), _TWICE)
+            section[name.strip()] = _parse_value(value.strip())
+        return section
     if text[:1] in ('{', '"', "'"):
-        return ast.literal_eval(text)
+        tree = ast.parse(text, mode='eval')
+        for repeated in repeated_keys(tree):
+            raise ConfigError(str(repeated.value), _TWICE)
+        return ast.literal_eval(tree)
     if '_' not in text or text.replace('_', '').isdigit():
         for number in (int, float):
             with contextlib.suppress(ValueError):

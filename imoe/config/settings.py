@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from imoe.arguments import NonNegativeInt, PositiveFloat, PositiveInt, arguments_of, construct
 from imoe.errors import ConfigError
+from imoe.limits import LONGEST_TIMEOUT
 
 PathLike = str | os.PathLike
 Section = dict[str, Any]
@@ -26,6 +27,9 @@ class DistSettings:
 
     backend: Literal['nccl', 'gloo'] | None = None
     timeout: PositiveFloat = 600.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, 'timeout', min(self.timeout, LONGEST_TIMEOUT))  # So that inf means never.
 
 
 @dataclass(frozen=True)

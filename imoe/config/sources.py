@@ -3,12 +3,14 @@
 import ast
 import difflib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from imoe.config.shipped import PREFIX, shipped_path, suggest_shipped
 from imoe.errors import UserError, suggest
 from imoe.limits import MOST_CONFIG_FILES
+from imoe.logs import logger
 
 _SCOPES = (
     ast.FunctionDef,
@@ -58,9 +60,25 @@ def _read(path: Path, heirs: dict[Path, Path], opened: list[Path]) -> Source:
         _scan(tree, source, frozenset())
     except (RecursionError, MemoryError):  # The latter is how Python's parser says the same.
         raise UserError(f'{path}: an expression in it is nested too deep for Python to read.') from None
+    for key in repeated_keys(tree):
+        logger.warning(
+            f'{path}, line {key.lineno}: the key {key.value!r} is given twice. The last one counts.'
+        )
     heirs = heirs | {path.resolve(): path}
     source.bases = [_read(base_path(name, path), heirs, opened) for name in names]
     return source
+
+
+def repeated_keys(tree: ast.AST) -> Iterator[ast.Constant]:
+    """Those that a ``{...}`` gives a second time. Python keeps the last without a word."""
+    literals = [node for node in ast.walk(tree) if isinstance(node, ast.Dict)]
+    for literal in literals:
+        seen = set()
+        for key in literal.keys:
+            if isinstance(key, ast.Constant):
+                if key.value in seen:
+                    yield key
+                seen.add(key.value)
 
 
 def base_path(name: str, heir: Path) -> Path:

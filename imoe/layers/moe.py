@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from imoe.arguments import (
     ExpertCount,
+    NonNegativeFactor,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
+    PositiveFactor,
     PositiveInt,
     Width,
     at_most,
@@ -74,8 +75,8 @@ class MoE(nn.Module):
         num_shared_experts: Annotated[NonNegativeInt, at_most(MOST_EXPERTS)] = 0,
         score: Literal['softmax', 'sigmoid'] = 'softmax',
         normalize: bool = True,
-        scale: PositiveFloat = 1.0,
-        noise_std: NonNegativeFloat = 0.0,
+        scale: PositiveFactor = 1.0,
+        noise_std: NonNegativeFactor = 0.0,
         num_groups: PositiveInt = 1,
         top_groups: PositiveInt | None = None,
         capacity_factor: NonNegativeFloat = 0.0,
@@ -84,9 +85,9 @@ class MoE(nn.Module):
         capacity_scope: Literal['sequence', 'batch'] = 'sequence',
         capacity_order: Literal['position', 'priority'] = 'position',
         aux_loss: Literal['sequence', 'pooled'] = 'sequence',
-        aux_loss_coef: NonNegativeFloat = 0.01,
-        z_loss_coef: NonNegativeFloat = 0.0,
-        bias_update_rate: NonNegativeFloat = 0.0,
+        aux_loss_coef: NonNegativeFactor = 0.01,
+        z_loss_coef: NonNegativeFactor = 0.0,
+        bias_update_rate: NonNegativeFactor = 0.0,
     ) -> None:
         # The layer is also built by hand, where no config check has run.
         check_arguments(MoE, {k: v for k, v in locals().items() if k not in ('self', '__class__')})

@@ -7,7 +7,14 @@ from typing import Annotated, Any, Literal
 import torch
 from torch import Tensor
 
-from imoe.arguments import PositiveFloat, PositiveInt, arguments_of, construct, satisfies
+from imoe.arguments import (
+    PositiveFactor,
+    PositiveFloat,
+    PositiveInt,
+    arguments_of,
+    construct,
+    satisfies,
+)
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
@@ -154,12 +161,12 @@ class LossScaler:
 
     def __init__(
         self,
-        loss_scale: PositiveFloat | Literal['dynamic'] = 'dynamic',
-        init_scale: PositiveFloat = 2.0**16,
+        loss_scale: PositiveFactor | Literal['dynamic'] = 'dynamic',
+        init_scale: PositiveFactor = 2.0**16,
         growth_factor: Annotated[float, satisfies(lambda x: x > 1, 'a number above 1')] = 2.0,
         backoff_factor: Annotated[float, satisfies(lambda x: 0 < x < 1, 'a number between 0 and 1')] = 0.5,
         growth_interval: PositiveInt = 2000,
-        min_scale: PositiveFloat = 1.0,
+        min_scale: PositiveFactor = 1.0,
     ) -> None:
         self.dynamic = loss_scale == 'dynamic'
         self.scale = float(init_scale if self.dynamic else loss_scale)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imoe.arguments import PositiveInt
+from imoe.arguments import PositiveInt, Repeats
 from imoe.data import Loader
 from imoe.engine.evaluator import evaluating
 from imoe.engine.hook import Hook
@@ -34,7 +34,7 @@ class PictureHook(Hook):
         count: How many samples are drawn.
     """
 
-    def __init__(self, period: PositiveInt | None = None, count: PositiveInt = 8) -> None:
+    def __init__(self, period: PositiveInt | None = None, count: Repeats = 8) -> None:
         self._period, self._count = period, count
 
     def prepare(self, runner: Runner) -> None:

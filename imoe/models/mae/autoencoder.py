@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, LayerCount, PositiveFloat, Side, Width
+from imoe.arguments import Fraction, LayerCount, PositiveFactor, PositiveFloat, Side, Width
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae import huggingface
@@ -67,7 +67,7 @@ class MAE(nn.Module):
         attention_dropout: Fraction = 0.0,
         drop_path: Fraction = 0.0,
         init: Init = 'original',
-        init_std: PositiveFloat = 0.02,
+        init_std: PositiveFactor = 0.02,
     ) -> None:
         super().__init__()
         patches = PatchEmbedding(hidden_size, image_size, patch_size, channels)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from imoe.arguments import (
     LayerCount,
     NonNegativeInt,
+    PositiveFactor,
     PositiveFloat,
     PositiveInt,
     VocabularySize,
@@ -79,7 +80,7 @@ class MoELM(nn.Module):
         rope_theta: PositiveFloat = 1e6,
         norm_eps: PositiveFloat = 1e-5,
         max_positions: PositiveInt | None = None,
-        init_std: PositiveFloat = 0.02,
+        init_std: PositiveFactor = 0.02,
     ) -> None:
         super().__init__()
         self.vocab_size = vocab_size

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from imoe.arguments import ExpertCount, NonNegativeInt, PositiveFloat, PositiveInt, satisfies, under_key
+from imoe.arguments import (
+    ExpertCount,
+    NonNegativeInt,
+    PositiveFactor,
+    PositiveInt,
+    satisfies,
+    under_key,
+)
 from imoe.errors import ConfigError
 from imoe.layers import (
     Attention,
@@ -41,7 +48,7 @@ class ExpertSettings:
     layers: Literal['all', 'even', 'odd'] | Sequence[NonNegativeInt] = 'all'
     branches: Branches = ('attention', 'feed_forward')
     noise: Noise | None = None
-    noise_scale: PositiveFloat | None = None
+    noise_scale: PositiveFactor | None = None
     share_gate: bool = True
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, PositiveFloat, satisfies
+from imoe.arguments import Fraction, PositiveFactor, satisfies
 from imoe.errors import ConfigError, UserError
 from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import Attributes
@@ -55,7 +55,7 @@ class Task(nn.Module, ABC):
     def __init__(
         self,
         temperature: str | None = None,
-        loss_weight: PositiveFloat = 1.0,
+        loss_weight: PositiveFactor = 1.0,
         label_smoothing: Fraction = 0.0,
     ) -> None:
         super().__init__()
