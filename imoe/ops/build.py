@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -85,11 +86,10 @@ def compile_library(kind: str, target: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f'{target.stem}.build-', dir=target.parent) as folder:
         source = SOURCES.absolute() / _MAIN_FILES[kind]
-        path = os.pathsep.join([os.environ.get('PATH', os.defpath), sysconfig.get_path('scripts')])
         child = subprocess.run(
             [sys.executable, '-c', _CHILD, str(source), str(Path(folder).absolute()), *compiler_flags(kind)],
             cwd=folder,  # Python would import from the user's folder first.
-            env={**os.environ, 'PATH': path},
+            env=_build_environment(kind),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -102,3 +102,21 @@ def compile_library(kind: str, target: Path) -> None:
         with built.open('rb') as file:
             os.fsync(file.fileno())
         built.replace(target)
+
+
+def _build_environment(kind: str) -> dict[str, str]:
+    path = os.pathsep.join([os.environ.get('PATH', os.defpath), sysconfig.get_path('scripts')])
+    environment = {**os.environ, 'PATH': path}
+    is_named = environment.get('CUDA_HOME') or environment.get('CUDA_PATH')
+    if kind == 'cuda' and not is_named and (nvcc := shutil.which('nvcc', path=path)):
+        environment['CUDA_HOME'] = str(_toolkit_of(Path(nvcc)))
+    return environment
+
+
+def _toolkit_of(nvcc: Path) -> Path:
+    """The CUDA toolkit's folder. torch's guess from the path is wrong if ``nvcc`` is a link or a wrapper."""
+    nvcc = nvcc.resolve()
+    # A dry run prints nvcc's settings, among them the folder of the real program.
+    dry_run = subprocess.run([nvcc, '--dryrun', '-E', '-x', 'cu', os.devnull], capture_output=True)
+    found = re.search(r'^#\$ _HERE_=(.+)$', os.fsdecode(dry_run.stderr), re.MULTILINE)
+    return Path(found[1]).parent if found else nvcc.parent.parent

@@ -113,6 +113,27 @@ def test_callers_that_start_together_share_one_build(cache, sources, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which('nvcc'), reason='needs nvcc')
+@pytest.mark.parametrize('stand_in', ['link', 'wrapper'])
+def test_the_cuda_toolkit_is_found_behind_a_link_or_a_wrapper(tmp_path, monkeypatch, stand_in):
+    real, nvcc = shutil.which('nvcc'), tmp_path / 'bin' / 'nvcc'
+    nvcc.parent.mkdir()
+    if stand_in == 'link':
+        nvcc.symlink_to(real)
+    else:
+        nvcc.write_text(f'#!/bin/sh\nexec "{real}" "$@"\n')
+        nvcc.chmod(0o755)
+    monkeypatch.setenv('PATH', str(nvcc.parent), prepend=os.pathsep)
+    monkeypatch.delenv('CUDA_HOME', raising=False)
+    monkeypatch.delenv('CUDA_PATH', raising=False)
+    toolkit = Path(build._build_environment('cuda')['CUDA_HOME'])
+    assert (toolkit / 'bin' / 'nvcc.profile').exists()
+
+    monkeypatch.setenv('CUDA_HOME', '/chosen')
+    assert build._build_environment('cuda')['CUDA_HOME'] == '/chosen'
+
+
+@pytest.mark.slow
 @needs_compiler
 def test_a_failed_build_names_its_log(cache, sources):
     (sources / 'cpu.cpp').write_text('#error this cannot compile')
