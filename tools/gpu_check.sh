@@ -1,25 +1,140 @@
 #!/usr/bin/env bash
-# Runs the tests marked `gpu` and the GPU benchmarks. Arguments go to pytest.
-# It needs a CUDA build of torch, and nvcc. PYTHON chooses the interpreter.
-set -euo pipefail
-cd "$(dirname "$0")/.."
-if [[ -z "${PYTHON:-}" ]]; then
-    if [[ -x .venv/bin/python ]]; then PYTHON=.venv/bin/python; else PYTHON=python3; fi
+# tools/gpu_check.sh [--cpu] [PYTEST_ARGUMENT...]
+# Builds the CUDA op, and runs the tests marked `gpu` and the GPU benchmarks. imoe need not be installed.
+# A failed step does not stop the others. The status is 0 only if all pass.
+# --cpu rehearses the same steps with the CPU op and small benchmarks, which says nothing about a GPU.
+# From the environment: PYTHON; OUT, the folder for the log; TIME_LIMIT, in seconds for all steps together.
+set -uo pipefail
+if [[ ${1:-} == -h || ${1:-} == --help ]]; then
+    sed -n '2,/^set /s/^# //p' "$0"
+    exit
+fi
+root=$(cd -P "$(dirname "$0")/.." && pwd)
+log=$(realpath -m "${OUT:-$root/work_dirs}/gpu_check.log")
+time_limit=${TIME_LIMIT:-510}
+if [[ ! $time_limit =~ ^[1-9][0-9]*$ ]]; then
+    echo "gpu_check: TIME_LIMIT must be a number of seconds, not '$time_limit'." >&2
+    exit 2
+fi
+if [[ -z ${PYTHON:-} ]]; then
+    if [[ -x $root/.venv/bin/python ]]; then PYTHON=$root/.venv/bin/python; else PYTHON=python3; fi
+fi
+cd "$root" || exit
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+
+if [[ ${1:-} == --cpu ]]; then
+    shift
+    device=cpu
+    title='CPU rehearsal (no GPU was checked)'
+    op_selection=(-m 'not gpu and not slow' -k cpu)
+    training_selection=(-m 'not gpu and not slow')
+    layer_options=(--rounds 1 --shape 512 64 32 8 2)
+    update_options=(--rounds 1)
+else
+    device=cuda
+    title='GPU check'
+    op_selection=(-m gpu)
+    training_selection=(-m gpu)
+    layer_options=(--rounds 30)
+    update_options=()
+fi
+pytest=("$PYTHON" -m pytest -q -rfEs --tb=short -p no:cacheprovider)
+# Collecting all of tests/ would import packages that no GPU test needs.
+mapfile -t training_tests < <(grep -rl --include='test_*.py' --exclude-dir=ops 'pytest\.mark\.gpu' tests)
+
+find_packages='
+import importlib.util, shutil, sys
+
+NEEDS = {
+    "every step": "torch numpy filelock",
+    "the tests": "pytest hypothesis",
+    "training": "mmengine addict yapf platformdirs termcolor packaging rich yaml PIL safetensors tokenizers",
+    "the benchmarks": "transformers",
+}
+PIP_NAMES = {"yaml": "pyyaml", "PIL": "pillow"}
+
+print("Python", sys.version.split()[0], "at", sys.executable)
+missing = {user: [m for m in needs.split() if not importlib.util.find_spec(m)] for user, needs in NEEDS.items()}
+if not shutil.which("ninja") and not importlib.util.find_spec("ninja"):
+    missing["the build"] = ["ninja"]
+for user, modules in missing.items():
+    if modules:
+        print(f"Missing for {user}: pip install", *(PIP_NAMES.get(module, module) for module in modules))
+sys.exit(any(missing.values()))
+'
+find_device='
+import sys, torch
+
+print("torch", torch.__version__)
+if sys.argv[1] == "cuda":
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no CUDA device. --cpu rehearses the steps without one.")
+    print(torch.cuda.get_device_name(), "with compute capability", torch.cuda.get_device_capability())
+'
+build_op='
+import sys
+from imoe import ops
+from imoe.ops import build
+
+device = sys.argv[1]
+if ops.backend(device) != device:
+    build_log = (build.cache_dir() / build.library_name(device)).with_suffix(".log")
+    if build_log.exists():
+        print(build_log.read_text(errors="replace"))
+    sys.exit(f"The {device} op is not in use: {ops.fallback_reason()}")
+print("ops:", device)
+'
+
+results=()
+failures=0
+running=
+
+# step NAME PERCENT COMMAND...
+# The command is stopped once that share of the time limit has gone, so a hang leaves time for the later steps.
+step() {
+    local name=$1 seconds=$((time_limit * $2 / 100 - SECONDS)) started=$SECONDS status result
+    shift 2
+    printf '\n== %s\n' "$name"
+    timeout --kill-after 5 $((seconds > 0 ? seconds : 1)) "$@" </dev/null &
+    running=$!
+    wait "$running"
+    status=$?
+    running=
+    case $status in
+        0) result=passed ;;
+        124) result='FAILED (out of time)' ;;
+        *) result="FAILED (status $status)" ;;
+    esac
+    ((status == 0)) || failures=$((failures + 1))
+    results+=("$(printf '%-22s %4d s  %s' "$name" $((SECONDS - started)) "$result")")
+    return "$status"
+}
+
+interrupt() {
+    # `timeout` has a process group of its own, which Ctrl-C does not reach.
+    [[ -z $running ]] || kill "$running"
+    echo "$title: interrupted. The log is $log"
+    exit 130
+}
+
+mkdir -p "$(dirname "$log")" && : >"$log" || exit 2
+exec > >(tee --ignore-interrupts "$log") 2>&1
+logger=$!
+trap 'exec >&- 2>&-; wait "$logger"' EXIT  # The last lines reach the log before the script ends.
+trap interrupt INT TERM
+
+step packages 5 "$PYTHON" -c "$find_packages"
+# Without a device the tests would skip, and so seem to pass.
+if step device 15 "$PYTHON" -c "$find_device" "$device"; then
+    step 'op build' 40 "$PYTHON" -c "$build_op" "$device"
+    step 'op tests' 65 "${pytest[@]}" "${op_selection[@]}" tests/ops "$@"
+    step 'training tests' 78 "${pytest[@]}" "${training_selection[@]}" "${training_tests[@]}" "$@"
+    step 'moe_layer benchmark' 89 "$PYTHON" -m benchmarks.moe_layer --device "$device" "${layer_options[@]}"
+    step 'lm_update benchmark' 100 "$PYTHON" -m benchmarks.lm_update --device "$device" "${update_options[@]}"
 fi
 
-# Without this check the tests would skip, or pass on the twin, and the script would prove nothing.
-"$PYTHON" - <<'END'
-import sys
-
-import torch
-
-from imoe import ops
-
-if not torch.cuda.is_available():
-    sys.exit(f'torch {torch.__version__} finds no CUDA device.')
-if ops.backend('cuda') != 'cuda':
-    sys.exit(f'The CUDA kernels are not in use: {ops.fallback_reason()}')
-END
-"$PYTHON" -m pytest -m gpu "$@"
-"$PYTHON" benchmarks/moe_layer.py --device cuda --rounds 30
-"$PYTHON" benchmarks/lm_update.py --device cuda
+printf '\n== summary\n'
+printf '%s\n' "${results[@]}"
+if ((failures)); then verdict=FAILED; else verdict=passed; fi
+echo "$title: $verdict after $SECONDS s. The log is $log"
+((failures == 0))
