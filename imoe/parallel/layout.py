@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from imoe.arguments import PositiveInt
+from imoe.arguments import RankCount
 from imoe.errors import ConfigError
 from imoe.layers import Experts, FeedForward
 
@@ -25,11 +25,11 @@ class Layout:
     """
 
     fsdp: bool = False
-    expert: PositiveInt = 1
-    tensor: PositiveInt = 1
-    context: PositiveInt = 1
-    pipeline: PositiveInt = 1
-    virtual_pipeline: PositiveInt = 1
+    expert: RankCount = 1
+    tensor: RankCount = 1
+    context: RankCount = 1
+    pipeline: RankCount = 1
+    virtual_pipeline: RankCount = 1
 
     def __post_init__(self) -> None:
         if self.virtual_pipeline > 1 and self.pipeline == 1:
