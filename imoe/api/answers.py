@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from imoe.arguments import under_key
 from imoe.data import read_class_names
-from imoe.data.files.lines import read_lines
+from imoe.data.vision.name_tables import read_texts
 from imoe.errors import UserError
 from imoe.models import UniPerceiver, ViTClassifier
 from imoe.models.uni_perceiver import Captioning, Classification, Retrieval, Task
@@ -49,7 +49,7 @@ def answer_to(question: Question, model: nn.Module, path: str) -> Answer:
     task = _task(question, model, path)
     if texts is not None:
         with under_key('texts'):
-            lines = [*filter(None, map(str.strip, read_lines(texts)))] if isinstance(texts, str) else [*texts]
+            lines = read_texts(texts) if isinstance(texts, str) else [*texts]
         return Answer(_ranking(lambda x: model.rank(x, lines, task.name), 'texts', lines, top_k), task.name)
     if isinstance(task, Captioning):
         if top_k:

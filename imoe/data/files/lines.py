@@ -6,8 +6,6 @@ from imoe.errors import UserError
 from imoe.storage import Location
 from imoe.storage.reading import BLOCK_LENGTH, open_file, read_text, text_blocks
 
-DELIMITERS = '\t;,|'
-BLANK = DELIMITERS + ' "\xa0\x1a\ufeff'
 MAX_LINE_LENGTH = 1 << 28
 
 

@@ -1,170 +1,170 @@
-"""Read columns of a TSV, a CSV or JSON lines, however a program or a spreadsheet saved them."""
+"""The one reader of tables: lists of media, class names, labelled text and captions. See docs/tables.md."""
 
 import csv
+import functools
 import itertools
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from imoe.arguments import NonNegativeInt
 from imoe.data.classes import plain_name
-from imoe.data.files.json_lines import (
-    check_characters,
-    is_json_lines,
-    read_objects,
-    suffix_of,
-)
-from imoe.data.files.lines import BLANK, DELIMITERS, read_lines
+from imoe.data.files.records import check_characters, field_of, holds_records, read_records, suffix_of
 from imoe.errors import UserError, suggest
+from imoe.storage import Location
+from imoe.storage.reading import read_text
+
+logger = logging.getLogger('imoe')
+
+DELIMITERS = '\t;,|'
+BLANK = DELIMITERS + ' "\n\xa0\x1a\ufeff'
 
 _TOP = 30  # The rows that decide the delimiter, and among which the header stands.
-# A cell as a spreadsheet writes it. One with both tabs and line ends is rather rows between stray quotes.
-_CELL = r'(?:"(?:[^"\t]|"")*"|"(?:[^"\n]|"")*"|[^"\t\n]*)'
-_QUOTED_ROW = re.compile(f'(?:{_CELL}\t)*{_CELL}\n')
-_SPACE_AFTER_CELL = re.compile(r'([^"](?:"")*)" +$')
+# A cell as a spreadsheet writes it, or else the rest. Tabs and line ends together mean stray quotes.
+_TSV_CELL = re.compile(r'(?:"(?:[^"\t]|"")*"|"(?:[^"\n]|"")*"|[^"\t\n]*)(?:[\t\n]|\Z)|(?s:(.+))')
+_TOTAL = re.compile(r'(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?(\t[-+\d.,% ]*)+')
 
 Column = str | NonNegativeInt
-_Record = tuple[int, list[str]]
+Record = tuple[int, list[str]]  # The line on which a row starts, and its cells.
 
 
 class Row(NamedTuple):
     """The cells that were asked for, without white space around them, and the line on which they start."""
 
     cells: list[str]
-    source: Path
+    source: Location
     line: int
 
 
 def read_table(
-    path: Path, columns: Sequence[str | int], header: bool, keys: str = 'text_key and label_key'
+    path: Location, columns: Sequence[str | int], header: bool, keys: str = 'text_key and label_key'
 ) -> Iterator[Row]:
-    """The rows that are not blank.
+    """Some columns, by name or by number from 0, of a TSV, a CSV, JSON lines or Parquet.
 
-    Args:
-        columns: Names, or numbers from 0.
-        header: Leave out the first row, as is done anyway if a column is given by name.
-        keys: The config keys that name the columns, for messages.
+    ``header`` leaves out the first row, as a column's name does anyway. ``keys`` are for messages.
     """
-    lines = [line.lstrip('\ufeff') for line in read_lines(path)]
-    if is_json_lines(path):
-
-        def row(record: dict, number: int) -> Row:
-            return Row([_json_cell(record, column) for column in columns], path, number)
-
-        yield from read_objects(path, lines, str(columns[0]), row)
+    if holds_records(path):
+        yield from read_records(path, columns, functools.partial(_record_row, path, columns, keys))
         return
+    text = read_text(path)
+    names = {plain_name(column) for column in columns if isinstance(column, str)}
     is_list = len(columns) == 1 and suffix_of(path) != '.csv'  # Bare sentences, whose commas are text.
-    records = _records(path, lines, '\t' if is_list else _delimiter(path, lines))
-    top = list(itertools.islice(records, _TOP))
-    if not top:
+    records = split_rows(path, text, '\t' if is_list else _find_delimiter(path, text, names))
+    if not (top := list(itertools.islice(records, _TOP))):
         return
-    names = [column for column in columns if isinstance(column, str)]
-    first = _find_header(top, names) if names else 0
-    titles = top[first][1]
-    places = [_place(path, top[first], column, keys) for column in columns]
+    first = max(top, key=lambda record: _count_names(names, record[1]))  # Titles may stand above it.
+    places = [find_column(path, first, column, keys) for column in columns]
     has_header = bool(names or header)
     # Without a header, a first row that is wider than the others may have a delimiter in its text.
-    needed = max(places if has_header else [*places, *(place for place, cell in enumerate(titles) if cell)])
-    for number, cells in itertools.chain(top[first + has_header :], records):
-        if len(cells) <= needed or any(cells[len(titles) :]):
-            raise UserError(
-                f'{path}, line {number}: found {len(cells)} column(s) in {lines[number - 1]!r:.200}, '
-                f'expected {len(titles)} as in line {top[first][0]}. Quote a text that holds the delimiter.'
-            )
-        if not has_header or cells != titles:  # Files that were joined repeat the header.
-            yield Row([cells[place] for place in places], path, number)
+    needed = max(max(places) + 1, 0 if has_header else width_of(first[1]))
+    records = itertools.chain(top[top.index(first) :], records)
+    for number, cells in data_rows(path, records, first, has_header, needed):
+        yield Row([cells[place] for place in places], path, number)
 
 
-def _json_cell(record: dict, column: str | int) -> str:
-    if column not in record:
-        raise UserError(
-            f'no field {column!r}; text_key and label_key name them. {suggest(str(column), record)}'
-        )
-    value = record[column]
-    if value is None or isinstance(value, list | dict):
-        raise UserError(f'field {column!r} holds {json.dumps(value):.40}, expected a string or a number.')
-    return check_characters(value, str(column)).strip() if isinstance(value, str) else json.dumps(value)
+def lines_of(text: str) -> Iterator[str]:
+    """One at a time, since a list of them takes several times the memory of the text."""
+    return (line[0].lstrip('\ufeff') for line in re.finditer('.*\n|.+', text))
 
 
-def _delimiter(path: Path, lines: Sequence[str]) -> str:
-    """The one that gives most of the first rows the same number of cells. A TSV's tabs need no vote."""
-    top = list(itertools.islice((line for line in lines if line.strip(BLANK)), _TOP))
-    if suffix_of(path) == '.tsv' and any('\t' in line for line in top):
-        return '\t'
-    unquoted = re.sub(r'"[^"]*"', '', '\n'.join(top)).split('\n')
-
-    def agreement(delimiter: str) -> int:
-        counts = Counter(line.count(delimiter) for line in (top if delimiter == '\t' else unquoted))
-        return max((rows for count, rows in counts.items() if count), default=0)
-
-    best = max(DELIMITERS, key=agreement)
-    return best if agreement(best) or suffix_of(path) != '.csv' else ','
-
-
-def _records(path: Path, lines: Sequence[str], delimiter: str) -> Iterator[_Record]:
-    """The cells of each row. Quotes in a TSV are text, as in GLUE, unless all follow the rules of CSV."""
-    if delimiter == '\t' and not _is_quoted('\n'.join(lines) + '\n'):
-        records: Iterable[_Record] = enumerate((line.split('\t') for line in lines), 1)
-    else:
-        records = _csv_records(path, lines, delimiter)
-    for number, cells in records:
-        if any(cell.strip(BLANK) for cell in cells):
-            yield number, [cell.strip() for cell in cells]
-
-
-def _is_quoted(text: str) -> bool:
-    if '"' not in text:
-        return False
-    position = 0
-    while row := _QUOTED_ROW.match(text, position):
-        position = row.end()
-    return position == len(text)
-
-
-def _csv_records(path: Path, lines: Sequence[str], delimiter: str) -> Iterator[_Record]:
-    ended = (_SPACE_AFTER_CELL.sub(r'\1"', line) + '\n' for line in lines)
-    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = 1
+def split_rows(path: Location, text: str, delimiter: str, start: int = 1) -> Iterator[Record]:
+    """The rows that are not blank, from the line ``start`` on."""
+    if '" ' in text and delimiter != '\t':  # The csv module takes no space after a closing quote.
+        text = re.sub(f'(?m)([^"](?:"")*") +(?=[{delimiter}]|$)', r'\1', text)
+    # Quotes in a TSV are text, as in GLUE, unless all of them follow the rules of CSV.
+    is_quoted = delimiter != '\t' or ('"' in text and not any(cell[1] for cell in _TSV_CELL.finditer(text)))
+    quote = '"' if is_quoted else None
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = itertools.islice(lines_of(text), start - 1, None)
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+    number = start
     try:
         for cells in reader:
-            yield number, cells
-            number = reader.line_num + 1
+            if ''.join(cells).strip(BLANK):
+                yield number, [cell.strip() for cell in cells]
+            number = start + reader.line_num
     except csv.Error as error:
-        raise UserError(
-            f'{path}, line {number}: found {lines[number - 1]!r:.200} ({error}). '
-            'A text with quotes must be quoted as a whole, and its own quotes doubled.'
-        ) from None
+        advice = 'A text with quotes must be quoted as a whole, and its own quotes doubled.'
+        raise UserError(f'{path}, line {number}: {error}. {advice}') from None
 
 
-def _find_header(top: Sequence[_Record], names: Sequence[str]) -> int:
-    """The first row with the most of these names. Titles and comments may stand above it."""
-    wanted = set(map(plain_name, names))
-    return max(range(len(top)), key=lambda index: len(wanted & set(map(plain_name, top[index][1]))))
+def split_line(line: str, delimiter: str) -> list[str]:
+    """The cells of a line whose form is not known yet. Stray quotes are no error."""
+    reader = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(reader, [])]
 
 
-def _place(path: Path, header: _Record, column: str | int, keys: str) -> int:
-    number, titles = header
+def data_rows(
+    path: Location, records: Iterable[Record], first: Record, is_header: bool, needed: int
+) -> Iterator[Record]:
+    """The rows less headers and totals. Each has ``needed`` cells or more, and no more than ``first``."""
+    titles, width, last = first[1], width_of(first[1]), None
+    for record in records:
+        number, cells = record
+        if len(cells) < needed or (len(cells) > len(titles) and any(cells[width:])):
+            raise UserError(
+                f'{path}, line {number}: found {len(cells)} column(s), {cells!r:.200}, expected '
+                f'{len(titles)} columns as in line {first[0]}. Quote a text that holds the delimiter.'
+            )
+        if not (is_header and cells == titles):  # Files that were joined repeat the header.
+            if last:
+                yield last
+            last = record
+    if last and width > 1 and _TOTAL.fullmatch('\t'.join(last[1]).lstrip()):
+        logger.warning(f'{path}, line {last[0]}: left out {last[1]!r:.80} as a row of totals.')
+    elif last:
+        yield last
+
+
+def find_column(path: Location, header: Record, column: str | int, keys: str) -> int:
+    place, titles = f'{path}, line {header[0]}', header[1]
     if isinstance(column, int):
         if column >= len(titles):
-            raise UserError(
-                f'{path}, line {number}: found {len(titles)} column(s), so none has the number {column}. '
-                'They count from 0.'
-            )
+            raise UserError(f'{place}: of {len(titles)} column(s), none has the number {column} (from 0).')
         return column
-    places = [place for place, title in enumerate(titles) if title == column]
-    places = places or [
-        place for place, title in enumerate(titles) if plain_name(title) == plain_name(column)
-    ]
-    if not places:
-        raise UserError(
-            f'{path}, line {number}: no column is called {column!r}; {keys} take names or '
-            f'numbers from 0. {suggest(column, titles):.300}'
-        )
-    if len(places) > 1:
-        raise UserError(
-            f'{path}, line {number}: columns {places} are all called {column!r}. Give its number.'
-        )
-    return places[0]
+    exact = [index for index, title in enumerate(titles) if title == column]
+    found = exact or [index for index, title in enumerate(titles) if plain_name(title) == plain_name(column)]
+    if not found:
+        advice = f'{keys} take names or numbers from 0. {suggest(column, titles):.300}'
+        raise UserError(f'{place}: no column is called {column!r}; {advice}')
+    if len(found) > 1:
+        raise UserError(f'{place}: columns {found} are all called {column!r}. Rename all but one.')
+    return found[0]
+
+
+def _find_delimiter(path: Location, text: str, names: set[str]) -> str:
+    """The one that reveals the header's ``names``, or else gives most of the first rows the same width."""
+    top = list(itertools.islice((line for line in lines_of(text) if line.strip(BLANK)), _TOP))
+    if suffix_of(path) == '.tsv' and any('\t' in line for line in top):
+        return '\t'
+    unquoted = re.sub(r'"[^"]*"', '', ''.join(top)).split('\n')
+
+    def fit(delimiter: str) -> tuple[int, int, bool]:
+        named = max((_count_names(names, split_line(line, delimiter)) for line in top), default=0)
+        counts = Counter(line.count(delimiter) for line in (top if delimiter == '\t' else unquoted))
+        agreeing = max((rows for count, rows in counts.items() if count), default=0)
+        return named, agreeing, not agreeing and delimiter == ',' and suffix_of(path) == '.csv'
+
+    return max(DELIMITERS, key=fit)
+
+
+def _count_names(names: set[str], cells: Iterable[str]) -> int:
+    return len(names.intersection(map(plain_name, cells)))
+
+
+def width_of(cells: Sequence[str]) -> int:
+    return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
+
+
+def _record_row(path: Location, columns: Sequence[str | int], keys: str, record: dict, line: int) -> Row:
+    cells = []
+    for column in columns:
+        value = field_of(record, column, f' {keys} name the fields.')
+        cell = check_characters(value, str(column)) if type(value) is str else json.dumps(value, default=repr)
+        if not isinstance(value, str | int | float):
+            raise UserError(f'field {column!r} holds {cell:.40}, expected a string or a number.')
+        cells.append(cell.strip())
+    return Row(cells, path, line)

@@ -10,10 +10,8 @@ from typing import Annotated
 import numpy as np
 
 from imoe.arguments import satisfies, under_key
-from imoe.data.classes import Place, number_classes
-from imoe.data.files.json_lines import (
-    is_json_lines,
-)
+from imoe.data.classes import Place, log_classes, number_classes, warn_of_contradictions
+from imoe.data.files.records import holds_records
 from imoe.data.files.sources import Files, find_files
 from imoe.data.files.tables import Column, Row, read_table
 from imoe.data.fraction import choose_fraction
@@ -27,6 +25,7 @@ ClassNames = Annotated[
 ]
 
 _FRACTION = re.compile(r'[-+]?\d*[.,]0*[1-9]\d*')
+_TEXT_TITLE = re.compile(r'(text|sentence|question|premise)[ _]?[1a]?', re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r'[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))')  # 1,234 may be a thousand times more.
 
 
@@ -66,9 +65,10 @@ class LabelledRows:
             if regression:
                 self._labels = np.array([_score(row) for row in rows], '<f4')
             elif label_key is not None:
-                self._set_classes(rows, class_names)
-        if header is not None and all(map(is_json_lines, sources)):
-            raise ConfigError('header', 'has no effect on JSON lines. Set it to None.')
+                place = sources[0] if len(sources) == 1 else f'{sources[0]} and {len(sources) - 1} more'
+                self._set_classes(place, rows, class_names)
+        if header is not None and all(map(holds_records, sources)):
+            raise ConfigError('header', 'has no effect on JSON lines or Parquet. Set it to None.')
         kept = choose_fraction(len(rows), fraction, fraction_seed, None if regression else self._labels)
         if kept is not None:
             rows = [rows[index] for index in kept]
@@ -86,7 +86,7 @@ class LabelledRows:
                 self.class_names, classes = number_classes(self._first_places, names)
             self._labels = np.array(classes, '<i8')[self._spellings]
 
-    def _set_classes(self, rows: Sequence[Row], names: Sequence[str] | None) -> None:
+    def _set_classes(self, place: object, rows: Sequence[Row], names: Sequence[str] | None) -> None:
         self._first_places: dict[str, Place] = {}
         for row in rows:
             self._first_places.setdefault(row.cells[-1], (row.source, row.line))
@@ -99,6 +99,9 @@ class LabelledRows:
         self._spellings = np.array([numbers[row.cells[-1]] for row in rows], np.int32)
         self.class_names, classes = number_classes(self._first_places, names)
         self._labels = np.array(classes, '<i8')[self._spellings]
+        log_classes(place, self.class_names, self._labels)
+        hashes = np.array([hash(tuple(row.cells[:-1])) for row in rows])
+        warn_of_contradictions(place, hashes, self._labels, lambda index: rows[index].cells[:-1])
 
 
 def _read(source: Path, columns: Sequence[str | int], sentences: int, header: bool | None) -> list[Row]:
@@ -107,18 +110,24 @@ def _read(source: Path, columns: Sequence[str | int], sentences: int, header: bo
         raise UserError(f'{source} holds no samples.')
     if empty := [row for row in rows if not all(row.cells[:sentences])]:
         logger.warning(f'{source}: no text in {len(empty):,} sample(s), such as line {empty[0].line}.')
-    if len(columns) == sentences:
-        return rows
-    if unlabelled := next((row for row in rows if not row.cells[-1]), None):
+    is_labelled = len(columns) > sentences
+    if is_labelled and (unlabelled := next((row for row in rows if not row.cells[-1]), None)):
         raise UserError(f'{source}, line {unlabelled.line}: found no label in column {columns[-1]!r}.')
     if header is None and all(isinstance(column, int) for column in columns):
-        label = rows[0].cells[-1]
-        if re.search(r'[^\W\d]', label) and sum(row.cells[-1] == label for row in rows) == 1:
-            raise UserError(
-                f'{source}, line {rows[0].line}: no other row has the label {label!r}. '
-                'Set header=True if this row names the columns, or else header=False.'
-            )
+        _check_first_row(rows, columns, is_labelled)
     return rows
+
+
+def _check_first_row(rows: Sequence[Row], columns: Sequence[str | int], is_labelled: bool) -> None:
+    """Refuse to take for a sample what looks like a header."""
+    cells, source, line = rows[0]
+    advice = 'Set header=True if this row names the columns, or else header=False.'
+    label = cells[-1]
+    if is_labelled and re.search(r'[^\W\d]', label) and sum(row.cells[-1] == label for row in rows) == 1:
+        raise UserError(f'{source}, line {line}: no other row has the label {label!r}. {advice}')
+    is_numbered = cells == [str(column) for column in columns]  # pandas' header for columns without names.
+    if is_numbered or (not is_labelled and _TEXT_TITLE.fullmatch(cells[0])):
+        raise UserError(f'{source}, line {line}: found {cells}. {advice}')
 
 
 def _score(row: Row) -> float:

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from imoe import storage
 from imoe.data.classes import plain_name
-from imoe.data.files.json_lines import read_json
-from imoe.data.files.lines import read_lines
+from imoe.data.files.records import read_json
 from imoe.data.files.sources import check_listed
 from imoe.data.vision import read_class_names
 from imoe.data.vision.files import LabelledFiles
+from imoe.data.vision.lists import unquote
+from imoe.data.vision.name_tables import filled_lines
 from imoe.errors import UserError, suggest
 from imoe.storage import Location
+from imoe.storage.reading import read_text
 
 
 def read_annotation(
@@ -28,7 +30,7 @@ def read_annotation(
     """
     labels = _read_labels(path, subset)
     if storage.is_file(exclusions := storage.join(storage.parent(path), 'exclude_list.txt')):
-        excluded = {line.strip() for line in read_lines(exclusions)}
+        excluded = {unquote(line.strip(' \t,;')) for _, line in filled_lines(read_text(exclusions))}
         labels = {name: label for name, label in labels.items() if not excluded & {name, name + extension}}
     folders = {
         label: label

@@ -2,14 +2,14 @@
 
 import logging
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from imoe import storage
-from imoe.data.files.lines import read_lines
+from imoe.data.classes import ClassFile
 from imoe.data.text import Tokenizer, load_tokenizer
+from imoe.data.vision.name_tables import read_names
 from imoe.errors import UserError
 from imoe.pickles import read_pickle
 
@@ -22,31 +22,24 @@ def read_class_names(
     """The names of the classes, in order.
 
     Args:
-        path: A text file with a name, or ``name<TAB>number``, in each line; or a ``.pkl`` of Uni-Perceiver.
+        path: A name in each line, a table of names and numbers, JSON, or a ``.pkl`` of Uni-Perceiver.
         tokenizer: Such a ``.pkl`` holds token ids rather than text, and needs the tokenizer that made them.
     """
+    return list(read_class_file(path, tokenizer))
+
+
+def read_class_file(
+    path: str | os.PathLike, tokenizer: str | os.PathLike | Tokenizer | None = None
+) -> ClassFile:
+    """The names, and what else the file says about how labels refer to them."""
     file = storage.expand(path)
-    pickled = Path(file).suffix.lower() in ('.pkl', '.pickle')
-    names = _read_pickled(storage.fetch(file), tokenizer) if pickled else _read_text(file)
+    if Path(file).suffix.lower() in ('.pkl', '.pickle'):
+        names = ClassFile(_read_pickled(storage.fetch(file), tokenizer), file)
+    else:
+        names = read_names(file)
     if not names:
         raise UserError(f'{file} holds no class names.')
     return names
-
-
-def _read_text(path: storage.Location) -> list[str]:
-    lines = {number: line.strip() for number, line in enumerate(read_lines(path), 1) if line.strip()}
-    pairs = {number: re.fullmatch(r'(.*\S)\s*\t\s*([0-9]+)', line) for number, line in lines.items()}
-    if not any(pairs.values()):
-        return list(lines.values())
-    names: dict[int, str] = {}
-    for number, pair in pairs.items():
-        if not pair or int(pair[2]) in names or int(pair[2]) >= len(pairs):
-            raise UserError(
-                f'{path}, line {number}: found {lines[number]!r}, expected a name, a tab and a number from 0 '
-                f'to {len(pairs) - 1} that no other line has.'
-            )
-        names[int(pair[2])] = pair[1]
-    return [names[index] for index in sorted(names)]
 
 
 def _read_pickled(path: Path, tokenizer: Tokenizer | str | os.PathLike | None) -> list[str]:

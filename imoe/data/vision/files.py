@@ -1,5 +1,7 @@
 """Labelled files of any media: a folder per class, a ``path label`` list or a CSV."""
 
+import itertools
+import logging
 import os
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,12 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from imoe import storage
-from imoe.data.classes import number_classes
+from imoe.data.classes import number_classes, plain_name, warn_of_contradictions
 from imoe.data.digests import fingerprint_of
+from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.data.files.sources import check_listed
 from imoe.data.strings import Strings
-from imoe.data.vision.lists import Entry, read_list
+from imoe.data.vision.lists import Entry, folder_of, read_list
+from imoe.data.vision.published import names_beside, read_published
 from imoe.errors import UserError
+from imoe.storage.reading import read_text
+
+logger = logging.getLogger('imoe')
 
 
 class LabelledFiles:
@@ -44,11 +51,15 @@ class LabelledFiles:
         self.root = storage.absolute(root)
         self._paths = Strings()
         codes, found, lines = array('i'), dict[str, int](), dict[str, int]()
+        hashes, folders = array('q'), list[str]()
         for path, label, line in entries:
             self._paths.append(path)
             if label not in found:
                 found[label], lines[label] = len(found), line
+                folders.append(folder_of(path))
             codes.append(found[label])
+            if line:
+                hashes.append(hash(path))
 
         self.labels: np.ndarray | None = None
         self.class_names: list[str] = []
@@ -56,6 +67,9 @@ class LabelledFiles:
             places = {label: (source, line) for label, line in lines.items()}
             self.class_names, classes = number_classes(places, class_names)
             self.labels = np.array(classes, '<i4')[np.asarray(codes)]
+            if hashes:
+                _compare_with_folders(source, self.class_names, classes, folders)
+                warn_of_contradictions(source, np.asarray(hashes), self.labels, self._paths.__getitem__)
         self.fingerprint = fingerprint_of(self._paths.data, self.labels)
 
     def __len__(self) -> int:
@@ -94,11 +108,62 @@ def read_labelled(
     if Path(source).suffix.lower() in extensions:
         raise UserError(f'{source} is a single sample, expected a folder, a list or a CSV.')
     start = storage.parent(source) if root is None else storage.expand(root)
-    found = LabelledFiles(
-        read_list(source, start, extensions, labelled), start, class_names, source, labelled
-    )
+    if labelled and class_names is None:
+        class_names = names_beside(source)
+    entries = _read_entries(source, start, extensions, labelled, class_names is not None)
+    found = LabelledFiles(entries, start, class_names, source, labelled)
+    if not len(found):
+        raise UserError(f'{source} holds no samples.')
     check_listed(source, range(len(found)), found.path, 'its paths start from')
     return found
+
+
+def _read_entries(
+    source: str, root: storage.Location, extensions: Collection[str], labelled: bool, has_names: bool
+) -> Iterator[Entry]:
+    if suffix_of(source) in RECORD_SUFFIXES:
+        raise UserError(
+            f'{source} is JSON or Parquet, expected a folder, a list of paths and labels, or a CSV.'
+        )
+    text = read_text(source)
+    entries = read_published(source, text, root, extensions, labelled)
+    if entries is None:
+        entries = read_list(source, text, root, extensions, labelled)
+    first = list(itertools.islice(entries, 1))
+    entries = itertools.chain(first, entries)
+    if labelled and first and not first[0][1]:
+        return _labelled_by_folder(source, entries, has_names)
+    return entries
+
+
+def _labelled_by_folder(source: str, entries: Iterable[Entry], has_names: bool) -> Iterator[Entry]:
+    """The entries of a list of bare paths, such as UCF101's test list."""
+    advice = 'Give each path a label, or set labelled=False if the files have no classes.'
+    folders = set()
+    for path, _, line in entries:
+        if (folder := folder_of(path)) in ('', '.', '..'):
+            raise UserError(f'{source}, line {line}: found {path!r}, expected a path and a label. {advice}')
+        folders.add(folder)
+        yield path, folder, line
+    if not has_names:
+        if len(folders) == 1:
+            raise UserError(f'{source} has no labels, and all its files lie in {folder!r}. {advice}')
+        logger.warning(f'{source} has no labels, so the folder of each file is taken for its class.')
+
+
+def _compare_with_folders(
+    source: storage.Location, names: Sequence[str], classes: Sequence[int], folders: Sequence[str]
+) -> None:
+    """Notice shifted labels. For each distinct label, these are its class and its first file's folder."""
+    plain = [plain_name(name) for name in names]
+    known = {name for name in plain if not name.isdigit()}
+    pairs = [pair for pair in zip(classes, folders, strict=True) if plain_name(pair[1]) in known]
+    if pairs and all(plain[index] != plain_name(folder) for index, folder in pairs):
+        index, folder = pairs[0]
+        logger.warning(
+            f'{source}: the labels disagree with the folders. A file in {folder!r} gets the class '
+            f'{names[index]!r}. Check the order of class_names, and whether labels count from 0 or 1.'
+        )
 
 
 def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:

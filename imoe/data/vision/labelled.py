@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from imoe.arguments import NonNegativeInt, arguments_of, construct, under_key
-from imoe.data.classes import plain_name
+from imoe.data.classes import log_classes, plain_name
 from imoe.data.fraction import Share, choose_fraction
-from imoe.data.vision.class_names import read_class_names
+from imoe.data.vision.class_names import read_class_file, read_class_names
 from imoe.data.vision.files import LabelledFiles, read_labelled
 from imoe.data.vision.media import Media
 from imoe.data.vision.mixing import Mixup
@@ -68,6 +68,8 @@ class LabelledMedia(Media):
                 names = _names_of(class_names)
             with under_key('files'):
                 self.files = self._find_files(files, root, names, labelled)
+            if self.files.labels is not None:
+                log_classes(files, self.files.class_names, self.files.labels)
         self.class_names = self.files.class_names
         kept = choose_fraction(len(self.files), fraction, fraction_seed, self.files.labels)
         self._set_samples(len(self.files), self.files.fingerprint, kept)
@@ -112,5 +114,5 @@ class LabelledMedia(Media):
 
 def _names_of(given: Sequence[str] | str | Path | Mapping | None) -> Sequence[str] | None:
     if isinstance(given, Mapping):
-        return read_class_names(**given)
-    return read_class_names(given) if isinstance(given, str | Path) else given
+        return read_class_file(**given)
+    return read_class_file(given) if isinstance(given, str | Path) else given

@@ -1,131 +1,159 @@
-"""Read a ``path label`` list or a CSV, however an editor or a spreadsheet saved it."""
+"""Which part of a row of a list of images or videos is the path, and which is the label."""
 
-import csv
+import itertools
 import logging
 import re
 from collections.abc import Collection, Iterator
 
 from imoe import storage
-from imoe.data.files.lines import BLANK, DELIMITERS, iterate_lines
+from imoe.data.files import tables
+from imoe.data.files.tables import Record
 from imoe.errors import UserError
+from imoe.storage import Location
 
 logger = logging.getLogger('imoe')
 
 Entry = tuple[str, str, int]
 """A path, its label as written, and the number of its line (0 if it has none)."""
 
-_LABEL_COLUMNS = ('label', 'labels', 'class', 'category', 'target')
-_IMAGENET_22K = re.compile(r'\s*(n[0-9]{8})\s+([0-9]+)\s+([0-9]+)\s*')  # Synset, picture, class.
+_LABEL_TITLES = ('label', 'labels', 'class', 'category', 'target')
+_INDEX_TITLE = re.compile(r'|index|unnamed: \d+')  # What pandas and R write above the row numbers.
 
 
 def read_list(
-    path: storage.Location, root: storage.Location, extensions: Collection[str], labelled: bool
+    source: Location, text: str, root: Location, extensions: Collection[str], labelled: bool
 ) -> Iterator[Entry]:
     """The entries of a list. Its form is taken from the first line that names a file.
 
     Args:
         root: The folder that the paths start from.
         extensions: Those of the media. They show where a path ends, even one with spaces or commas in it.
-        labelled: Whether each entry must have a label. Otherwise the labels given are empty.
+        labelled: Whether to look for labels. They are empty otherwise, and in a list of bare paths.
     """
     ending = re.compile(f'(?:{"|".join(map(re.escape, extensions))})(?=$|[\\s"\',;|])', re.IGNORECASE)
-    lines, above = _filled_lines(path), list[str]()
-    for number, written in lines:
-        line = written.strip()
-        if ending.search(line) or storage.is_file(
-            storage.join(root, re.split('[\\s,;|]', line)[0].strip('"'))
-        ):
-            if above:
-                logger.info(f'{path}: the entries start in line {number}, below {above[-1]!r:.80}.')
+    if '# ' in text:
+        text = re.sub(r'(?m)^[ \t]*# .*', '', text)
+    above = 0, ''
+    for start, line in enumerate(tables.lines_of(text), 1):
+        if ending.search(line) or _exists(root, re.split(r'[\s,;|]', line.strip())[0].strip('"')):
             break
-        above.append(line)
+        if line.strip(tables.BLANK):
+            above = start, line
     else:
-        raise UserError(f'{path}: no line names a file that ends in {", ".join(sorted(extensions))}.')
+        raise UserError(f'{source}: no line names a file that ends in {", ".join(sorted(extensions))}.')
+    if above[0]:
+        logger.info(f'{source}: the entries start in line {start}, below {above[1].strip()!r:.80}.')
 
-    form = _Form(line, above[-1] if above else '', ending, labelled)
-    try:
-        yield (*form.start(written), number)
-        for number, written in lines:
-            yield (*form.split(written), number)
-    except (ValueError, csv.Error) as error:
-        raise UserError(f'{path}, line {number}: found {written!r:.200}, {error}') from None
+    delimiter = _delimiter_beside_path(line.strip(), above[1], ending, labelled)
+    if '# ' in text:
+        text = _without_trailing_comments(text, delimiter, ending)
+    if delimiter:
+        header = above[0], tables.split_line(above[1], delimiter)
+        records = tables.split_rows(source, text, delimiter, start)
+    else:
+        header = above[0], above[1].split()
+        records = _split_at_spaces(text, start, ending)
+    first = next(records)
+    path_column, label_column = _columns(source, header, first, ending, labelled) if delimiter else (0, 1)
+    width = tables.width_of(first[1]) if delimiter else 2
+    has_header = tables.width_of(header[1]) >= width
+    model = header if has_header else (start, first[1][:width])
+    has_labels = labelled and bool(delimiter or first[1][1])
+    has_endings = bool(ending.search(line))
 
-
-def _filled_lines(path: storage.Location) -> Iterator[tuple[int, str]]:
-    """Numbered lines, without blanks and comments, and with ImageNet-22k's short form written out."""
-    is_short = None
-    for number, line in enumerate(iterate_lines(path), 1):
-        if is_short is None and line.strip():
-            is_short = bool(_IMAGENET_22K.fullmatch(line))
-        if is_short and (short := _IMAGENET_22K.fullmatch(line)):
-            yield number, f'{short[1]}/{short[1]}_{short[2]}.JPEG {short[3]}'
-        elif line.strip(BLANK) and not line.startswith('# '):
-            yield number, line
-
-
-class _Form:
-    """How the lines of one file are cut into a path and a label."""
-
-    def __init__(self, first: str, header: str, ending: re.Pattern, labelled: bool) -> None:
-        self._header, self._ending, self._labelled = header, ending, labelled
-        match = ending.search(first)
-        after = first[match.end() :].lstrip('"\' ') if match else ''
-        if after:
-            candidates = [after[0]] if after[0] in DELIMITERS else []
-        else:  # The path comes last, or alone.
-            candidates = [d for d in DELIMITERS if d in first and (labelled or d in header)]
-        self._delimiter = candidates[0] if candidates else ''
-        self._path, self._label, self._width = 0, 1, 2
-
-    def start(self, line: str) -> tuple[str, str]:
-        """Find the columns in the first entry, and return it."""
-        if self._delimiter:
-            cells, titles = self._cells(line), [title.casefold() for title in self._cells(self._header)]
-            filled = [index for index, cell in enumerate(cells) if cell]
-            self._path = next((index for index in filled if self._ending.search(cells[index])), filled[0])
-            self._width = max(filled[-1] + 1, len(titles))
-            others = [index for index in filled if index != self._path]
-            named = [titles.index(title) for title in _LABEL_COLUMNS if title in titles]
-            if self._labelled and len(others) > 1 and not named:
-                raise ValueError("expected a path and a label, or a header that calls one column 'label'.")
-            self._label = (named or others or [self._path + 1])[0]
-            if (self._delimiter, self._path, self._width) == ('\t', 0, 2):
-                self._delimiter = ''  # Lists that are typed mix tabs and spaces.
-        return self.split(line)
-
-    def split(self, line: str) -> tuple[str, str]:
-        if self._delimiter:
-            cells = self._cells(line)
-            if any(cells[self._width :]):
-                raise ValueError(f'expected {self._width} columns. Quote a field with {self._delimiter!r}.')
-            cells += [''] * (self._width + 1 - len(cells))
-            path, label = cells[self._path], cells[self._label]
-        else:
-            path, label = self._split_at_space(line.strip())
-        if not path or (self._labelled and not label):
-            between = repr(self._delimiter) if self._delimiter else 'a space'
-            raise ValueError(f'expected a path and a label with {between} between them.')
-        return path.replace('\\', '/'), label if self._labelled else ''
-
-    def _cells(self, line: str) -> list[str]:
-        if '"' in line:
-            cells = next(csv.reader([line.rstrip()], delimiter=self._delimiter, skipinitialspace=True))
-        else:
-            cells = line.split(self._delimiter)
-        return [_unquote(cell.strip()) for cell in cells]
-
-    def _split_at_space(self, line: str) -> tuple[str, str]:
-        parts = line.split()
-        if len(parts) > 2 or (len(parts) == 2 and not parts[1].isdigit()):
-            ends = [match.end() for match in self._ending.finditer(line)]
-            if ends:
-                end = ends[-1] + (line[ends[-1] : ends[-1] + 1] in ('"', "'"))
-                parts = [line[:end], line[end:].strip()]
-            else:
-                parts = line.rsplit(None, 1)
-        return _unquote(parts[0]), _unquote(parts[1]) if len(parts) > 1 else ''
+    for number, cells in tables.data_rows(source, itertools.chain([first], records), model, has_header, 0):
+        path = cells[path_column] if path_column < len(cells) else ''
+        label = cells[label_column] if labelled and label_column < len(cells) else ''
+        if delimiter:
+            path, label = unquote(path), unquote(label)
+        if path[:1] == '#' and not _exists(root, path):
+            continue
+        if label and not has_labels:
+            raise UserError(f'{source}, line {start}: found no label, though line {number} has one.')
+        if not path or (has_labels and not label):
+            between = repr(delimiter) if delimiter else 'a space'
+            raise _refuse(source, (number, cells), f'expected a path and a label with {between} between them')
+        if '.' not in path and has_endings and not _exists(root, path):
+            raise _refuse(source, (number, cells), 'which names no file')
+        yield path.replace('\\', '/'), label, number
 
 
-def _unquote(cell: str) -> str:
+def folder_of(path: str) -> str:
+    return path.rpartition('/')[0].rpartition('/')[2]
+
+
+def unquote(cell: str) -> str:
     quoted = cell and cell[0] in '"\'' and cell[-1] == cell[0]
     return cell[1:-1].strip().replace('""', '"') if quoted else cell
+
+
+def _delimiter_beside_path(line: str, header: str, ending: re.Pattern, labelled: bool) -> str:
+    """Empty for white space, and for a single tab, since lists that are typed mix tabs and spaces."""
+    match = ending.search(line)
+    after = line[match.end() :].lstrip('"\' ')[:1] if match else ''
+    if not after:  # The path comes last, or alone.
+        return next((d for d in tables.DELIMITERS if d in line and (labelled or d in header)), '')
+    is_pair = after == '\t' and line.count('\t') == 1 and header.count('\t') <= 1
+    return after if after in tables.DELIMITERS and not is_pair else ''
+
+
+def _without_trailing_comments(text: str, delimiter: str, ending: re.Pattern) -> str:
+    """A comment follows the path, outside quotes, and holds no further cell. 'room # 5' has none."""
+
+    def cut(comment: re.Match) -> str:
+        before = text[text.rfind('\n', 0, comment.start()) + 1 : comment.start()]
+        return '' if ending.search(before) and before.count('"') % 2 == 0 else comment[0]
+
+    return re.sub(rf'(?m)[ \t]# +(?![0-9]+[ \t]*$)[^\s{delimiter}][^\n{delimiter}]*$', cut, text)
+
+
+def _columns(
+    source: Location, header: Record, first: Record, ending: re.Pattern, labelled: bool
+) -> tuple[int, int]:
+    """Those of the path and the label."""
+    titles, cells = [title.casefold() for title in header[1]], first[1]
+    filled = [index for index, cell in enumerate(cells) if cell]
+    path = next((index for index in filled if ending.search(cells[index])), filled[0])
+    others = [index for index in filled if index != path]
+    if not labelled:
+        return path, path
+    if named := [title for title in _LABEL_TITLES if title in titles]:
+        if filled[-1] >= len(titles):
+            raise _refuse(source, first, f'expected the {len(titles)} columns that line {header[0]} names')
+        return path, tables.find_column(source, header, named[0], '')
+    if 0 < path < len(titles) and cells[0].isdigit() and _INDEX_TITLE.fullmatch(titles[0]):
+        others.remove(0)
+        if not others:
+            raise _refuse(
+                source, first, "a row index and no label. Add a column 'label', or set labelled=False"
+            )
+    if len(others) > 1:  # As in Moments in Time, whose further columns count votes.
+        others = [i for i in others if cells[i] == folder_of(cells[path]) and not cells[i].isdigit()]
+        if len(others) != 1:
+            raise _refuse(
+                source, first, "expected a path and a label, or a header that calls one column 'label'"
+            )
+    return path, others[0] if others else path + 1
+
+
+def _split_at_spaces(text: str, start: int, ending: re.Pattern) -> Iterator[Record]:
+    for number, line in enumerate(itertools.islice(tables.lines_of(text), start - 1, None), start):
+        cells = line.split()
+        if len(cells) != 2 or not cells[1].isdigit():
+            line = line.strip()
+            if not line.strip(tables.BLANK):
+                continue
+            if ends := [match.end() for match in ending.finditer(line)]:
+                end = ends[-1] + line.startswith(('"', "'"), ends[-1])
+                cells = [line[:end], line[end:].strip()]
+            else:
+                cells = [*line.rsplit(None, 1), ''][:2]
+        yield number, list(map(unquote, cells)) if '"' in line or "'" in line else cells
+
+
+def _exists(root: Location, path: str) -> bool:
+    return bool(path) and storage.is_file(storage.join(root, path))
+
+
+def _refuse(source: Location, record: Record, problem: str) -> UserError:
+    return UserError(f'{source}, line {record[0]}: found {record[1]!r:.200}, {problem}.')

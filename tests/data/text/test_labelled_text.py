@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imoe.data import LabelledText
+from imoe.data import LabelledSentences, LabelledText
 from imoe.errors import ConfigError
 
 PAIR = dict(text_key=['a', 'b'])
@@ -140,11 +140,14 @@ def test_validation_takes_the_classes_of_training(write):
         ('a.tsv', 'text\tlabel\na\t1\nb\n', {}, 'line 3: found 1 column'),
         ('a.tsv', 'text\tlabel\na\t1\nb\t\n', {}, 'line 3: found no label'),
         ('a.tsv', 'text\tlabel\na\t1\nb\t3.8\n', {}, "line 3: found the label '3.8'.*regression=True"),
-        ('a.tsv', 'text\tlabel\na\té\nb\te\u0301\n', {}, 'line 3: .*the spelling'),
+        ('a.tsv', 'text\tlabel\na\té\nb\tÉ\n', {}, 'line 3: .*the spelling'),
+        ('a.csv', 'text,label,\na,x,\nb, c,y,\n', {}, 'line 3: found 4 column'),
+        ('a.csv', '0,1\na,1\nb,0\n', dict(text_key=0, label_key=1), 'line 1: .*header=True'),
+        ('a.txt', 'sentence\na\n', dict(text_key=0, label_key=None), 'line 1: .*header=True'),
         ('a.tsv', 'text\tlabel\na\t1,234\n', dict(regression=True), "line 2: found the label '1,234'"),
         ('a.tsv', 'text\tlabel\na\tnan\n', dict(regression=True), "line 2: found the label 'nan'"),
         ('a.tsv', 'a\t1\n', dict(text_key=2, label_key=1), 'line 1: .*none has the number 2'),
-        ('a.tsv', b'text\tlabel\n\xe9\t1\n', {}, 'line 2: not UTF-8'),
+        ('a.tsv', b'text\tlabel\n\xe9\t1\n', {}, 'not UTF-8'),
         ('a.tsv', 'text\tlabel\n', {}, 'holds no samples'),
         ('a.tsv.gz', gzip.compress(b'text\tlabel\n')[:-5], {}, 'truncated'),
         ('a.jsonl', '{"text": "a", "label": 1}\n{"text": "b"', {}, 'line 2: not valid JSON'),
@@ -171,3 +174,41 @@ def test_bad_files(write, name, content, options, message):
 def test_arguments_without_effect(write, key, options):
     with pytest.raises(ConfigError, match=f'^{key}: '):
         LabelledText(write('a.jsonl', '{"text": "a", "label": 1}'), **options)
+
+
+def test_composed_and_decomposed_accents_are_one_label(write):
+    data = LabelledText(write('a.csv', 'text,label\na,été\nb,hiver\nc,e\u0301te\u0301\n'))
+    assert (data.class_names, samples(data)) == (['hiver', 'été'], [('^a$', 1), ('^b$', 0), ('^c$', 1)])
+
+
+@pytest.mark.parametrize('total', ['Total,1', 'TOTAL:,', 'Grand Total,"1,0"'])
+@pytest.mark.parametrize('regression', [False, True])
+def test_a_row_of_totals_is_left_out(write, caplog, total, regression):
+    data = LabelledText(write('a.csv', f'text,label\nTotal,0\nb,1\n{total}\n'), regression=regression)
+    assert samples(data) == [('^Total$', 0), ('^b$', 1)]
+    assert 'line 4: left out' in caplog.text
+
+
+@pytest.mark.parametrize(('name', 'delimiter'), [('a.csv', ','), ('a.tsv', '\t')])
+def test_a_very_long_cell(write, name, delimiter):
+    text, stream = 'one; "two"; three\n' * 10_000 + 'end', io.StringIO()
+    csv.writer(stream, delimiter=delimiter).writerows([('text', 'label'), (text, 1), ('b', 0)])
+    assert len(text) > 131_072
+    assert list(LabelledSentences(write(name, stream.getvalue()))) == [
+        dict(texts=[text], labels=1),
+        dict(texts=['b'], labels=0),
+    ]
+
+
+def test_the_log_has_the_classes_and_names_a_contradiction(write, caplog):
+    caplog.set_level('INFO', 'imoe')
+    LabelledText(write('a.csv', 'text,label\na,yes\nb,no\nb,no\na,no\n'))
+    assert "a.csv: 4 samples in 2 classes: 'no' (3), 'yes' (1)." in caplog.text
+    assert "1 row(s) repeat a sample with another label, such as ['a']" in caplog.text
+
+
+def test_parquet(tmp_path):
+    parquet = pytest.importorskip('pyarrow.parquet')
+    table = pytest.importorskip('pyarrow').table(dict(idx=[7, 8], text=['a', 'b'], label=[1, 0]))
+    parquet.write_table(table, tmp_path / 'a.parquet')
+    assert samples(LabelledText(tmp_path / 'a.parquet')) == [('^a$', 1), ('^b$', 0)]

@@ -49,7 +49,7 @@ def test_class_names_reorder_or_reword_the_classes(path, names, labels):
     assert (list(files.values()), found) == (labels, names)
 
 
-@pytest.mark.parametrize('line', ['a', 'a.mp4\r\n'])
+@pytest.mark.parametrize('line', ['a', 'a.mp4\r\n', 'a  # silent', 'name\n"a",'])
 def test_excluded_videos_are_left_out(path, line):
     path.with_name('exclude_list.txt').write_text(line)
     assert list(read(path)[0]) == ['training/zumba/b.mp4']
