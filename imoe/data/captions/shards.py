@@ -54,11 +54,12 @@ def read_shard(path: Path, extensions: Collection[str], reading: Reading) -> Ite
                 logger.info(f'Indexing {path}')
                 samples = _scan(path, extensions, reading)
                 partial.write_text(json.dumps(dict(format_version=FORMAT_VERSION, samples=samples)))
-                partial.replace(index)
+                storage.keep(partial, index)
     return (Record(*sample) for sample in samples)
 
 
 def read_member(shard: str, span: tuple[int, int], name: str) -> bytes:
+    storage.mend(shard, span[0], span[0] + span[1])
     try:
         with open(shard, 'rb') as file:
             file.seek(span[0])
@@ -71,6 +72,9 @@ def read_member(shard: str, span: tuple[int, int], name: str) -> bytes:
 
 
 def _load(index: Path) -> list | None:
+    storage.hold(index)
+    if not storage.is_intact(index):
+        return None
     with contextlib.suppress(OSError, ValueError):
         return json.loads(index.read_bytes())['samples']
     return None

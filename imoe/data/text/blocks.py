@@ -1,6 +1,7 @@
 """Rows for a masked language model."""
 
 import bisect
+import functools
 import itertools
 import logging
 import os
@@ -20,7 +21,7 @@ from imoe.data.text.fairseq_file import LINES_AT_ONCE, FairseqFile, find_corpus
 from imoe.data.text.packed import RowLength
 from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
-from imoe.data.text.vocabulary import EncoderText
+from imoe.data.text.vocabulary import EncoderText, Vocabulary
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS
 
@@ -104,7 +105,8 @@ class TextBlocks(EncoderText):
         return [FairseqFile.open(source, self._vocabulary.dictionary.size) for source in sources]
 
     def _tokenise(self, sources: Sequence[Path], text_key: str) -> Sequence['FairseqFile | _CachedLines']:
-        files = TokenCache(self._vocabulary, text_key, self.eos_id, by_line=True).get(sources)
+        reload = functools.partial(Vocabulary, *self._vocabulary_arguments)
+        files = TokenCache(self._vocabulary, text_key, self.eos_id, by_line=True, reload=reload).get(sources)
         last = max((number for number, file in enumerate(files) if file.num_tokens), default=-1)
         return [_CachedLines(file, number == last) for number, file in enumerate(files)]
 
@@ -145,9 +147,10 @@ class _CachedLines:
         return self.file.tokens[start:stop]
 
     def line_lengths(self) -> Iterator[np.ndarray]:
-        ends = self.file.document_ends[: self.file.num_documents - self.is_last]
-        for first in range(0, len(ends), LINES_AT_ONCE):
-            yield np.diff(ends[first : first + LINES_AT_ONCE], prepend=ends[first - 1] if first else 0)
+        ends, count = self.file.document_ends, self.file.num_documents - self.is_last
+        for first in range(0, count, LINES_AT_ONCE):
+            last = min(first + LINES_AT_ONCE, count)
+            yield np.diff(ends[first:last], prepend=ends[first - 1] if first else 0)
 
 
 def _are_binary(sources: Sequence[Path]) -> bool:

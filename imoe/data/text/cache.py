@@ -22,7 +22,7 @@ import numpy as np
 
 from imoe import storage
 from imoe.data.digests import cache_name, stamp
-from imoe.data.files.json_lines import is_json_lines
+from imoe.data.files.records import holds_records
 from imoe.data.text.pieces import PIECE_LENGTH, Piece, read_pieces
 from imoe.data.text.progress import byte_progress
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
@@ -92,7 +92,7 @@ class TokenCache:
         return {source: folder / self._name(source) for source in sources}
 
     def _name(self, source: Path) -> str:
-        text_key = self.text_key if is_json_lines(source) else None
+        text_key = self.text_key if holds_records(source) else None
         recipe = [FORMAT_VERSION, stamp(source), self.tokenizer._digest, text_key, self.separator]
         return f'{cache_name(recipe)}.{"lines" if self.by_line else "tokens"}'
 

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -56,7 +56,10 @@ class RowsOfTokens(Dataset[dict[str, torch.Tensor]]):
         return load_tokenizer(self._tokenizer_name)
 
     def _cache(self, in_background: bool = False) -> TokenCache:
-        return TokenCache(self.tokenizer, self._text_key, self._separator, in_background=in_background)
+        reload = partial(load_tokenizer, self._tokenizer_name)
+        return TokenCache(
+            self.tokenizer, self._text_key, self._separator, in_background=in_background, reload=reload
+        )
 
     def _row(self, parts: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
         length = sum(map(len, parts))
@@ -131,7 +134,8 @@ class PackedText(RowsOfTokens):
         stop = min(start + self.seq_len, self._num_tokens)
         parts, shard = [], bisect.bisect_right(self._starts, start) - 1
         while start < stop:
-            parts.append(self._shards[shard].tokens[start - self._starts[shard] :][: stop - start])
+            offset = self._starts[shard]
+            parts.append(self._shards[shard].tokens[start - offset : stop - offset])
             start, shard = start + len(parts[-1]), shard + 1
         return self._row(parts)
 

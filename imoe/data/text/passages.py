@@ -101,4 +101,5 @@ class _Lines:
     def __getitem__(self, index: int) -> str:
         index += int(self._lines_before_empty.searchsorted(index, 'right'))
         ends = self.file.document_ends
-        return self.file.tokens[ends[index - 1] if index else 0 : ends[index]].tobytes().decode()
+        start, stop = ends[index - 1 : index + 1] if index else (0, ends[0])
+        return self.file.tokens[start:stop].tobytes().decode()
