@@ -12,7 +12,8 @@ from typing import Any
 from imoe import storage
 from imoe.arguments import join_keys, under_key
 from imoe.builder.model import base_path
-from imoe.checkpoint import folder, remote
+from imoe.checkpoint import folder, remote, remote_changes
+from imoe.checkpoint.lock import MirrorLock, lock_of
 from imoe.checkpoint.manifest import DamagedError, Manifest
 from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.remote import RemoteCheckpoint
@@ -57,7 +58,7 @@ def with_local_weights(settings: Settings) -> Settings:
 
 
 class Mirror:
-    """A run's mirror, until training begins. Only the first rank calls its methods.
+    """A run's mirror, locked from ``claim`` until its context ends. Only the first rank calls its methods.
 
     ``mirror.json``, there and in the work directory, tells whether the two belong to one run.
     """
@@ -67,9 +68,16 @@ class Mirror:
         self._found: list[RemoteCheckpoint] = []
         self._damaged: dict[str, str] = {}
         self._run = secrets.token_hex(8)
+        self._lock = MirrorLock(self._url)
+
+    def __enter__(self) -> 'Mirror':
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
 
     def pull(self, newest: bool, path: str | os.PathLike | None) -> str | os.PathLike | None:
-        """Refuse another run's mirror, and bring what the run continues from into the work directory.
+        """Refuse a mirror that is another run's or in use, and fetch what the run continues from.
 
         Args:
             newest: Whether the run continues from its newest checkpoint, if it has any.
@@ -83,6 +91,7 @@ class Mirror:
             raise ConfigError(_KEY, f'found {self._url}, expected a place outside the work directory.')
         try:
             with under_key(_KEY):
+                self._lock.wait()
                 self._found = remote.in_folder(f'{self._url}/checkpoints')
                 theirs = _read_run(f'{self._url}/mirror.json')
         except storage.Unreachable as error:
@@ -116,18 +125,46 @@ class Mirror:
         self._note_run()
 
         def write(store: Any, path: str) -> None:
-            remote.make_folder(store, path)
+            remote_changes.make_folder(store, path)
             store.pipe_file(f'{path}/mirror.json', (self._work_dir / 'mirror.json').read_bytes())
 
         try:
-            if not self._found or _read_run(f'{self._url}/mirror.json') is None:
+            with under_key(_KEY):
+                self._lock.take()
+            theirs = _read_run(f'{self._url}/mirror.json')
+            if not self._found or theirs is None:
                 storage.patiently(self._url, write)
         except (FileNotFoundError, NotADirectoryError):
             raise ConfigError(_KEY, f'cannot write to {self._url}. Does its bucket exist?') from None
+        if theirs and lock_of(self._url):
+            self._abort_uploads()
         for found in reversed(self._found):  # The newest goes last, so a kill leaves it the newest.
             if found.iteration > iteration or found.url in self._damaged:
-                storage.patiently(found.url, remote.set_aside)
-                logger.warning(f'Moved {found.url} to {self._url}/set_aside.')
+                self._set_aside(found)
+
+    def _abort_uploads(self) -> None:
+        try:
+            remote_changes.abort_uploads(*storage.connect(self._url))
+        except Exception as error:  # Not every store offers or permits it, and the run does not need it.
+            reason = storage.describe(error)
+            logger.warning(f'Cannot look for unfinished multipart uploads in {self._url} ({reason}).')
+
+    def _set_aside(self, found: RemoteCheckpoint) -> None:
+        try:
+            storage.patiently(found.url, remote_changes.copy_aside)
+            denial = storage.patiently(found.url, remote_changes.withdraw)
+        except storage.Denied as error:
+            raise RunError(
+                f'{error} That checkpoint cannot be set aside, and a later resume would take it. Choose '
+                f'another {_KEY}.'
+            ) from None
+        if denial:
+            logger.warning(
+                f'Cannot delete {found.url} ({denial}). It is copied to {self._url}/set_aside, and marked so '
+                'that no resume takes it.'
+            )
+        else:
+            logger.warning(f'Moved {found.url} to {self._url}/set_aside.')
 
     def _restore(self, candidates: list[RemoteCheckpoint], only_if_newer: bool) -> Path | None:
         folder.recover(self._directory)
@@ -178,13 +215,12 @@ class Mirror:
 
 
 def _write(path: Path, content: bytes) -> None:
-    partial = path if path.suffix == '.log' else path.with_name(f'.{path.name}.partial')  # The log is open.
+    if path.suffix != '.log':
+        with storage.atomic_write(path) as partial:
+            partial.write_bytes(content)
+        return
     try:
-        with partial.open('wb') as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        path.write_bytes(content)  # In place, since the logger has it open.
     except OSError as error:
         raise RunError(f'Cannot write {path}: {error.strerror}.') from error
 
@@ -195,7 +231,7 @@ def _read_run(path: storage.Location) -> str | None:
         version, run = int(note['format_version']), note.get('run')
     except UserError:
         raise
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
         return None
     if version > FORMAT_VERSION:
         raise UserError(f'{path} has format_version {version}. Upgrade imoe to use it.')

@@ -55,7 +55,7 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
             raise ConfigError('work_dir', f'{work_dir} holds the checkpoints of an earlier run. {_WAYS_ON}')
         if world.rank == 0:
             resources.enter_context(logging_to_file(work_dir / 'train.log'))
-        mirror = Mirror(saving['mirror'], work_dir) if saving.get('mirror') else None
+        mirror = resources.enter_context(Mirror(saving['mirror'], work_dir)) if saving.get('mirror') else None
         if saving.get('tuned_only'):  # Even a resumed run reads load_from then.
             settings = with_local_weights(settings)
         checkpoint = _find_checkpoint(store, resume, settings, mirror)

@@ -11,7 +11,6 @@ import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from imoe import storage
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
@@ -21,6 +20,8 @@ from imoe.storage import Remote
 logger = logging.getLogger('imoe')
 
 _NAME = re.compile(r'(iter|best)_([0-9]+)')
+# Overwrites a manifest that the store will not delete. A listing tells it by its size, which no manifest has.
+WITHDRAWN = b'"imoe has set this checkpoint aside, and could not delete it."\n'
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class RemoteCheckpoint:
     @property
     def iteration(self) -> int:
         return int(self.name.rpartition('_')[2])
+
+    @property
+    def counts(self) -> bool:
+        return MANIFEST in self.files and self.files[MANIFEST].size != len(WITHDRAWN)
 
     def download(self, target: Path, optimizer: bool = True) -> None:
         """Makes ``target`` a verified copy, or raises ``DamagedError``."""
@@ -73,7 +78,7 @@ def group(directory: str, files: Mapping[str, Remote]) -> list[RemoteCheckpoint]
         if rest and _NAME.fullmatch(name):
             folders.setdefault(name, {})[rest] = file
     found = (RemoteCheckpoint(f'{directory}/{name}', inside) for name, inside in folders.items())
-    return sorted((one for one in found if MANIFEST in one.files), key=lambda c: (-c.iteration, c.is_best))
+    return sorted((one for one in found if one.counts), key=lambda c: (-c.iteration, c.is_best))
 
 
 def in_folder(directory: str) -> list[RemoteCheckpoint]:
@@ -84,7 +89,8 @@ def find_remote(url: str) -> list[RemoteCheckpoint]:
     """The checkpoints that ``url`` may mean, newest first: as for a path, one or those of a run."""
     url = url.rstrip('/')
     if storage.is_file(f'{url}/{MANIFEST}'):
-        return [RemoteCheckpoint(url, storage.below(url))]
+        found = RemoteCheckpoint(url, storage.below(url))
+        return [found] if found.counts else []
     if url.endswith('/checkpoints/best'):
         return [found for found in in_folder(storage.parent(url)) if found.is_best]
     return in_folder(f'{url}/checkpoints') or in_folder(url)
@@ -134,33 +140,3 @@ def _fetch_first(url: str, candidates: Iterable[RemoteCheckpoint], optimizer: bo
             logger.warning(f'{problem} Skipping it.')
         return path
     raise DamagedError('\n'.join([f'There is no whole checkpoint at {url}.', *problems]))
-
-
-def make_folder(store: Any, path: str) -> None:
-    """Object stores have no folders, and asking one for a folder may create a bucket."""
-    if not store.async_impl:
-        store.makedirs(path, exist_ok=True)
-
-
-def remove(store: Any, path: str) -> None:
-    """Deletes a checkpoint, without ever leaving part of it with a manifest."""
-    for name, recursive in (f'{path}/{MANIFEST}', False), (path, True):
-        try:
-            store.rm(name, recursive=recursive)
-        except FileNotFoundError:
-            continue
-
-
-def set_aside(store: Any, path: str) -> None:
-    """Moves a checkpoint to the mirror's ``set_aside`` folder, where no resume looks for it."""
-    root, _, name = path.rsplit('/', 2)
-    files = storage.listing(store, path)
-    if MANIFEST not in files:  # An earlier attempt has come this far.
-        return
-    taken = {other.partition('/')[0] for other in storage.listing(store, f'{root}/set_aside')}
-    choices = (name, *(f'{name}.{number}' for number in range(2, len(taken) + 2)))
-    target = f'{root}/set_aside/{next(choice for choice in choices if choice not in taken)}'
-    for file in sorted(files, key=lambda file: file == MANIFEST):
-        make_folder(store, f'{target}/{file}'.rpartition('/')[0])
-        store.cp_file(f'{path}/{file}', f'{target}/{file}')
-    remove(store, path)

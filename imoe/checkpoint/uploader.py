@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from imoe import storage
-from imoe.checkpoint import folder, remote
+from imoe.checkpoint import folder, remote_changes
+from imoe.checkpoint.lock import LockLost, lock_of
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 
 logger = logging.getLogger('imoe')
@@ -57,7 +58,9 @@ class Uploader:
         self._failure = ''
         self._sent: dict[str, bytes] = {}  # The manifests that are known to be there, by name.
         self._damaged: dict[str, bytes] = {}
-        self._unpruned = self._atomic = False
+        self._unpruned = self._atomic = self._cannot_prune = False
+        self._lock = lock_of(url)
+        self._withdrawing: list[str] = []
         self._attempt: threading.Thread | None = None
         self._moved, self._stall = 0.0, _STALL_SECONDS
         threading.Thread(target=self._serve, name='imoe-mirror', daemon=True).start()
@@ -71,7 +74,9 @@ class Uploader:
     def wait(self, seconds: float) -> bool:
         """Whether all work was done within that time."""
         with self._changed:
-            return self._changed.wait_for(lambda: self._served == self._asked, max(seconds, 0))
+            return self._changed.wait_for(
+                lambda: self._closed or self._served == self._asked, max(seconds, 0)
+            )
 
     def close(self) -> None:
         """Gives up what is left, and says whether the newest checkpoints arrived."""
@@ -98,7 +103,11 @@ class Uploader:
                 if self._closed:
                     return
                 asked = self._asked
-            if error := self._try_round():
+            error = self._try_round()
+            if isinstance(error, LockLost):
+                self._stand_down(error)
+                return
+            if error:
                 self._report(error)
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed, pause)
@@ -109,6 +118,12 @@ class Uploader:
             with self._changed:
                 self._failure, self._served, pause = '', asked, _PAUSES[0]
                 self._changed.notify_all()
+
+    def _stand_down(self, error: LockLost) -> None:
+        logger.warning(f'Nothing more is uploaded to {self._url}: {error}. Training goes on.')
+        with self._changed:
+            self._failure, self._closed = str(error), True
+            self._changed.notify_all()
 
     def _report(self, error: Exception) -> None:
         known, self._failure = self._failure, storage.describe(error)
@@ -124,7 +139,7 @@ class Uploader:
         def attempt() -> None:
             try:
                 self._round()
-            except Exception as error:  # Each back end has errors of its own.
+            except Exception as error:  # Each backend has errors of its own.
                 errors.append(error)
 
         self._moved = time.monotonic()
@@ -160,7 +175,14 @@ class Uploader:
                         self._damaged[name] = manifest
                         logger.warning(f'{error} It is not mirrored.')
         if self._unpruned:
-            self._prune(store, root)
+            try:
+                self._prune(store, root)
+            except remote_changes.DeleteDenied as denial:  # The uploads have arrived all the same.
+                if not self._cannot_prune:
+                    logger.warning(
+                        f'Cannot delete old checkpoints in {self._url} ({denial}), so it will keep growing.'
+                    )
+                self._cannot_prune = True
             self._unpruned = False
 
     def _open_newest(self, stack: ExitStack) -> list[_Open]:
@@ -178,15 +200,17 @@ class Uploader:
 
     def _upload(self, store: Any, path: str, checkpoint: _Open) -> None:
         sizes = {name: entry['size'] for name, entry in checkpoint.manifest.files.items()}
-        if MANIFEST in (there := _sizes(store, path)):
+        if path in self._withdrawing:
+            raise TimeoutError(f'no answer to an earlier request to delete {checkpoint.name}')
+        if remote_changes.has_manifest(storage.listing(store, path)):
             if (
-                sizes.items() <= there.items()
+                sizes.items() <= _sizes(store, path).items()
                 and store.cat_file(f'{path}/{MANIFEST}') == checkpoint.manifest_bytes
             ):
                 return
-            self._proceed()
-            remote.set_aside(store, path)  # It may be the only good one, so it is not written over.
-        remote.make_folder(store, f'{path}/records')
+            self._set_aside(store, path)  # It may be the only good one, so it is not written over.
+        self._may_change()
+        remote_changes.make_folder(store, f'{path}/records')
         for name, source in checkpoint.files.items():
             if self._send(store, source, f'{path}/{name}') != checkpoint.manifest.files[name]:
                 raise DamagedError(f'The checkpoint {checkpoint.name} is damaged: {name} has changed.')
@@ -197,20 +221,30 @@ class Uploader:
                     sizes[f'records/{name}'] = self._send(store, source, f'{path}/records/{name}')['size']
         if short := sizes.items() - _sizes(store, path).items():
             raise OSError(f'{min(short)[0]} did not arrive whole')
-        self._proceed()
+        self._may_change()
         store.pipe_file(f'{path}/{MANIFEST}', checkpoint.manifest_bytes)
         self._unpruned = True
+
+    def _set_aside(self, store: Any, path: str) -> None:
+        remote_changes.copy_aside(store, path, self._may_change)
+        # A delete that is under way cannot be called back, so no later attempt may write there meanwhile.
+        self._withdrawing.append(path)
+        try:
+            remote_changes.withdraw(store, path, self._may_change)
+        finally:
+            self._withdrawing.remove(path)
 
     def _send(self, store: Any, source: BinaryIO, target: str) -> dict[str, int]:
         """Uploads a file as far as it is written now, and returns its entry in a manifest."""
         size, crc, end = 0, 0, os.fstat(source.fileno()).st_size
-        self._proceed()
+        self._may_change()
         with store.open(target, 'wb') as stream:
             try:
                 while chunk := source.read(min(1 << 20, end - size)):
                     self._proceed()
                     stream.write(chunk)
                     size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+                self._may_change()  # An object store gets a small file only now.
             except Exception:
                 if self._atomic:  # Closing would store the part that has been written.
                     stream.closed = True
@@ -224,6 +258,12 @@ class Uploader:
             raise _Closed
         self._moved = time.monotonic()
 
+    def _may_change(self) -> None:
+        self._proceed()
+        if self._lock:
+            self._lock.confirm()
+            self._proceed()  # That answer may have been long in coming.
+
     def _prune(self, store: Any, root: str) -> None:
         """Removes unfinished uploads, and old checkpoints if a later one of their kind has been sent."""
         files = storage.listing(store, root)
@@ -231,11 +271,10 @@ class Uploader:
         for kind, keep in ('iter', self._keep), ('best', 1):
             numbers = sorted(int(name[5:]) for name in names if re.fullmatch(f'{kind}_[0-9]+', name))
             newest = max((n for n in numbers if f'{kind}_{n}' in self._sent), default=-1)
-            whole = [n for n in numbers if n <= newest and f'{kind}_{n}/{MANIFEST}' in files]
+            whole = [n for n in numbers if n <= newest and remote_changes.has_manifest(files, f'{kind}_{n}/')]
             for number in numbers:
                 if number < newest and number not in whole[-(keep or 0) :]:
-                    self._proceed()
-                    remote.remove(store, f'{root}/{kind}_{number}')
+                    remote_changes.remove(store, f'{root}/{kind}_{number}', self._may_change)
 
 
 def _name_of(path: Path, manifest: Manifest) -> str:

@@ -1,5 +1,6 @@
 """What a backend's error means. Each backend has errors of its own, and none is imported here."""
 
+import errno
 from collections.abc import Iterator
 
 from imoe.storage.paths import redact
@@ -25,6 +26,8 @@ def says_absent(error: Exception) -> bool:
 def says_denied(error: Exception) -> bool:
     """Whether the store answered and refused, so that waiting is of no use."""
     if isinstance(error, PermissionError) or 'Credentials' in type(error).__name__:
+        return True
+    if isinstance(error, OSError) and error.errno in (errno.EPERM, errno.EROFS):
         return True
     if type(error) is OSError and str(error).startswith('Forbidden: '):  # gcsfs, for status 403.
         return True

@@ -5,6 +5,8 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from imoe.checkpoint import uploader
+from tests.storage.stores import RUN, Site
+from tests.toys import train
 
 
 class Flaky(LocalFileSystem):
@@ -29,9 +31,13 @@ class Flaky(LocalFileSystem):
         self._risk('info', path)
         return super().info(path, **options)
 
-    def rm(self, path, **options):
+    def rm_file(self, path):
         self._risk('remove', path)
-        return super().rm(path, **options)
+        return super().rm_file(path)
+
+    def cp_file(self, source, target, **options):
+        self._risk('copy', source)
+        return super().cp_file(source, target, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +47,14 @@ def flaky(monkeypatch, tmp_path):
     monkeypatch.setattr(uploader, '_PAUSES', (0.01, 0.05))
     monkeypatch.setenv('IMOE_STORE_WAIT', '2')
     return Flaky
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+@pytest.fixture(scope='session')
+def unbroken(tmp_path_factory):
+    """The work directory of a run without a mirror."""
+    return train(tmp_path_factory.mktemp('unbroken'), **RUN).work_dir

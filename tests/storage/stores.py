@@ -1,14 +1,18 @@
 """What the tests of stores share."""
 
+import functools
 import time
 
 import numpy as np
 from PIL import Image
 from torch import nn
 
+from imoe.builder import build_runner
 from imoe.engine import Hook
 from imoe.registry import HOOKS, MODELS
 from tests.toys import toy_config
+
+RUN = dict(eval_iter_period=3, model__dropout=0.1, checkpoint_config__iter_period=2)
 
 
 def outage(when=lambda operation, path: True, times=float('inf')):
@@ -39,6 +43,32 @@ class StoreEvents(Hook):
 
     def before_train_iter(self, runner):
         self.events.get(runner.iter, lambda: None)()
+
+
+class Site:
+    """A mirror, and work directories that use it."""
+
+    def __init__(self, root, name='mirror'):
+        self.root, self.folder, self.url = root, root / name / 'checkpoints', f'flaky://{root}/{name}'
+
+    def config(self, name, **changes):
+        return toy_config(self.root / name, **RUN | dict(checkpoint_config__mirror=self.url) | changes)
+
+    def train(self, name, resume=False, stop=None, events=None, paced=False, **changes):
+        """With ``paced``, training waits for each periodic upload."""
+        hooks = [dict(type='StoreEvents')] + [dict(type='StopAt', iteration=stop)] * bool(stop)
+        runner = build_runner(self.config(name, custom_hooks=hooks, **changes), resume)
+        waits = {n: functools.partial(self.wait_for, f'iter_{n}') for n in range(2, 12, 2) if paced}
+        next(hook for hook in runner.hooks if isinstance(hook, StoreEvents)).events = waits | (events or {})
+        self.start = runner.iter
+        runner.train()
+        return runner.work_dir
+
+    def whole(self, kind='iter'):
+        return sorted(int(file.parent.name[5:]) for file in self.folder.glob(f'{kind}_*/checkpoint.json'))
+
+    def wait_for(self, name):
+        until((self.folder / name / 'checkpoint.json').exists)
 
 
 @MODELS.register_module()

@@ -1,6 +1,5 @@
 """Mirrored runs, against unbroken ones without a mirror."""
 
-import functools
 import shutil
 import threading
 
@@ -12,46 +11,8 @@ from imoe.builder import build_runner, evaluate_checkpoint
 from imoe.checkpoint import Checkpoint, uploader
 from imoe.errors import ConfigError, RunError, UserError
 from tests.parallel.runs import assert_identical_run, on_ranks, train_all
-from tests.storage.stores import StoreEvents, outage, until
+from tests.storage.stores import RUN, outage, until
 from tests.toys import checkpoints, toy_config, train
-
-RUN = dict(eval_iter_period=3, model__dropout=0.1, checkpoint_config__iter_period=2)
-
-
-@pytest.fixture(scope='module')
-def unbroken(tmp_path_factory):
-    return train(tmp_path_factory.mktemp('unbroken'), **RUN).work_dir
-
-
-class Site:
-    """A mirror, and work directories that use it."""
-
-    def __init__(self, root):
-        self.root, self.folder, self.url = root, root / 'mirror/checkpoints', f'flaky://{root}/mirror'
-
-    def config(self, name, **changes):
-        return toy_config(self.root / name, **RUN | dict(checkpoint_config__mirror=self.url) | changes)
-
-    def train(self, name, resume=False, stop=None, events=None, paced=False, **changes):
-        """With ``paced``, training waits for each periodic upload."""
-        hooks = [dict(type='StoreEvents')] + [dict(type='StopAt', iteration=stop)] * bool(stop)
-        runner = build_runner(self.config(name, custom_hooks=hooks, **changes), resume)
-        waits = {n: functools.partial(self.wait_for, f'iter_{n}') for n in range(2, 12, 2) if paced}
-        next(hook for hook in runner.hooks if isinstance(hook, StoreEvents)).events = waits | (events or {})
-        self.start = runner.iter
-        runner.train()
-        return runner.work_dir
-
-    def whole(self, kind='iter'):
-        return sorted(int(file.parent.name[5:]) for file in self.folder.glob(f'{kind}_*/checkpoint.json'))
-
-    def wait_for(self, name):
-        until((self.folder / name / 'checkpoint.json').exists)
-
-
-@pytest.fixture
-def site(tmp_path):
-    return Site(tmp_path)
 
 
 def damage(checkpoint):
@@ -81,7 +42,7 @@ def test_the_mirror_is_pruned_but_never_to_nothing(site, flaky):
     counts = []
 
     def watch(operation, path):
-        if operation == 'remove' and path.endswith('.json'):
+        if operation == 'remove' and path.endswith('checkpoint.json'):
             counts.append(len(site.whole(path.split('/')[-2][:4])))
 
     flaky.trouble = watch
