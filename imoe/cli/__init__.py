@@ -7,7 +7,20 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from imoe import __version__
-from imoe.cli import configs, convert_config, env, export, generate, launch, predict, report, test, train
+from imoe.cli import (
+    cache,
+    configs,
+    convert_config,
+    env,
+    export,
+    generate,
+    launch,
+    predict,
+    report,
+    test,
+    train,
+)
+from imoe.cli.flags import Store, warn_of_repeats
 from imoe.cli.ranks import is_first_rank, print_error
 from imoe.errors import RunError, UserError
 from imoe.logs import log_to_console
@@ -35,11 +48,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser('imoe', description='Train mixture-of-experts transformers.')
     parser.add_argument('--version', action='version', version=f'imoe {__version__}')
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
-    for module in (train, test, launch, report, generate, predict, export, convert_config, configs, env):
+    for module in (
+        train,
+        test,
+        launch,
+        report,
+        generate,
+        predict,
+        export,
+        convert_config,
+        configs,
+        cache,
+        env,
+    ):
         name = module.__name__.rpartition('.')[2].replace('_', '-')
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
+        command.register('action', None, Store)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args, strays = parser.parse_known_args(argv)
@@ -49,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = ". Overrides are KEY=VALUE, after --set for a YAML file's keys or --cfg-options for imoe's."
         parser.error(f'unrecognized arguments: {" ".join(strays)}{hint if bare else ""}')
     log_to_console('INFO' if is_first_rank() else 'ERROR')
+    warn_of_repeats(args)
     try:
         return args.run(args) or 0
     except (UserError, RunError) as error:
