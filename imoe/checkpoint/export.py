@@ -1,6 +1,5 @@
 """Joins a checkpoint's weights into one ordinary safetensors file."""
 
-import contextlib
 import json
 import math
 import os
@@ -13,11 +12,11 @@ from safetensors.torch import save
 from torch import nn
 
 from imoe.checkpoint import folder
-from imoe.checkpoint.manifest import sync
 from imoe.checkpoint.part import Weights
 from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.reader import Checkpoint
 from imoe.errors import RunError, UserError
+from imoe.storage import atomic_write
 
 
 def export_weights(
@@ -44,20 +43,13 @@ def write_file(target: Path, write: Callable[[Path], None]) -> None:
     def export() -> None:
         if target.is_dir():
             raise UserError(f'Cannot export to {target}: it is a folder. Give the name of a file.')
-        if target.exists() and folder.is_checkpoint(target.parent):
+        if target.exists() and folder.is_checkpoint(target.resolve().parent):
             raise UserError(f'Cannot export to {target}: that would overwrite a file in a checkpoint.')
-        partial = target.with_name(f'.{target.name}.{os.getpid()}.partial')
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            write(partial)
-            sync(partial)
-            partial.replace(target)
-            sync(target.parent)
-        except (OSError, SafetensorError) as error:
+            with atomic_write(target) as partial:
+                write(partial)
+        except SafetensorError as error:
             raise RunError(f'Cannot write {target}: {error}') from error
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()
 
     Ranks().first(export)
 

@@ -8,7 +8,8 @@ import re
 import shutil
 from pathlib import Path
 
-from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest, sync
+from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
+from imoe.storage import sync
 
 BEST = 'best'
 _NAME = r'(best|iter_[0-9]+)'

@@ -1,7 +1,6 @@
 """``checkpoint.json``: the version, the iteration, and the size and checksum of every other file."""
 
 import json
-import os
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 from imoe.checkpoint.ranks import Ranks
 from imoe.errors import UserError
+from imoe.storage import sync
 
 FORMAT_VERSION = 1
 MANIFEST = 'checkpoint.json'
@@ -81,15 +81,6 @@ def fingerprint(file: Path) -> dict[str, int]:
         while chunk := stream.read(1 << 20):
             size, crc = size + len(chunk), zlib.crc32(chunk, crc)
     return {'size': size, 'crc32': crc}
-
-
-def sync(path: Path) -> None:
-    """Forces a closed file, or the names in a folder, to disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _crc_of_json(body: Any) -> int:

@@ -21,14 +21,7 @@ def save_standalone(model: nn.Module, config: dict[str, Any], file: str | os.Pat
     tensors = {name: value.contiguous() for name, value in state.items() if isinstance(value, Tensor)}
     extra = {name: value for name, value in state.items() if name not in tensors}
     header = json.dumps({'format_version': FORMAT_VERSION, 'config': config, 'extra_state': extra})
-
-    def write(partial: Path) -> None:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors makes files that only their owner can read.
-        save_file(tensors, partial, {'format': 'pt', 'imoe': header})
-        partial.chmod(mode)
-
-    write_file(Path(file), write)
+    write_file(Path(file), lambda partial: save_file(tensors, partial, {'format': 'pt', 'imoe': header}))
 
 
 def read_header(file: str | os.PathLike[str]) -> dict[str, Any]:
@@ -39,7 +32,7 @@ def read_header(file: str | os.PathLike[str]) -> dict[str, Any]:
     except KeyError:
         problem = 'holds only weights. Give a checkpoint, a work directory or the result of export --fold.'
         raise UserError(f'{file} {problem}') from None
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, RecursionError, SafetensorError) as error:
         raise UserError(f'{file} is neither a checkpoint nor a whole safetensors file: {error}.') from None
     if header.get('format_version') != FORMAT_VERSION:
         raise UserError(

@@ -1,10 +1,11 @@
 """Write another project's YAML config as a Python config, and account for each of its keys."""
 
 import argparse
+import os
 from pathlib import Path
 
 from imoe.cli.options import add_config_arguments, naming_origins, plan_config
-from imoe.errors import UserError
+from imoe.errors import RunError, UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from imoe.compat.reader import is_yaml
     from imoe.compat.writer import write_source
+    from imoe.storage import atomic_write
 
     if not is_yaml(args.config):
         raise UserError(f'{args.config}: expected a .yaml or .yml file. A Python config needs no converting.')
@@ -36,20 +38,11 @@ def run(args: argparse.Namespace) -> None:
     with naming_origins(foreign):
         check_config(config, training=config.get('train_data') is not None)
     source = write_source(config.to_dict(), f'{foreign.origin()}.', foreign.translation.report.notes())
-    try:
-        _write(output, source, args.force)
-    except OSError as error:
-        raise UserError(f'{output}: cannot be written: {error.strerror}.') from None
-    print(f'{foreign.report()}\nWrote {output}')
-
-
-def _write(output: Path, source: str, replace: bool) -> None:
-    if output.exists() and not replace:
+    if os.path.exists(output) and not args.force:
         raise UserError(f'{output} exists. Choose another name with -o, or add --force to replace it.')
-    output.parent.mkdir(parents=True, exist_ok=True)
-    partial = output.with_name(f'.{output.name}.partial')
     try:
-        partial.write_text(source, encoding='utf-8', errors='backslashreplace')
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
+        with atomic_write(output) as partial:
+            partial.write_text(source, encoding='utf-8', errors='backslashreplace')
+    except RunError as error:
+        raise UserError(f'{error} Choose another file with -o.') from None
+    print(f'{foreign.report()}\nWrote {output}')

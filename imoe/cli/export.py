@@ -81,12 +81,20 @@ def _check_folder(folder: Path, max_shard_size: str | None) -> None:
         raise UserError(f'Cannot export to {folder}: give a folder, or a name ending in .safetensors.')
     if find(folder):  # Commands that are given this folder would read the export from then on.
         raise UserError(f'Cannot export to {folder}: it holds a checkpoint. Give a folder of its own.')
+    config = folder / 'config.json'
+    if (
+        config.is_file()
+        and b'model_type' not in config.read_bytes()
+        and not any(folder.glob('model*.safetensors'))
+    ):
+        raise UserError(f"Cannot export to {folder}: that would overwrite {config}, which is not a model's.")
 
 
 def _export_folder(args: argparse.Namespace) -> None:
     from imoe.arguments import under_key
     from imoe.builder.trained import load_model, saved_tokenizer
     from imoe.data import load_tokenizer
+    from imoe.models.huggingface import replacing_export
 
     model = load_model(args.checkpoint, ema=args.ema)
     save = getattr(model, 'save_pretrained', None)
@@ -100,6 +108,7 @@ def _export_folder(args: argparse.Namespace) -> None:
     with under_key('train_data.dataset.tokenizer'):
         tokenizer = load_tokenizer(name) if name else None
     special_tokens = {'eos_token_id': tokenizer.eos_id} if tokenizer else {}
-    save(args.output, args.max_shard_size or '5GB', **special_tokens)
-    if tokenizer:
-        tokenizer.save(args.output)
+    with replacing_export(Path(args.output)) as new:  # The tokenizer must change with the weights.
+        save(str(new), args.max_shard_size or '5GB', **special_tokens)
+        if tokenizer:
+            tokenizer.save(new)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from imoe.errors import UserError
+from imoe.errors import RunError, UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +17,12 @@ def run(args: argparse.Namespace) -> None:
     if output.suffix.lower() not in ('.html', '.htm'):  # A slip must not overwrite a run's records.
         raise UserError(f'--output: found {output}, expected a name ending in .html.')
     from imoe.report.page import render
+    from imoe.storage import atomic_write
 
     page = render(folders)
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(page, encoding='utf-8', errors='backslashreplace')
-    except OSError as error:
-        raise UserError(f'Cannot write {output}: {error.strerror}. Choose another file with -o.') from None
+        with atomic_write(output) as partial:
+            partial.write_text(page, encoding='utf-8', errors='backslashreplace')
+    except RunError as error:
+        raise UserError(f'{error} Choose another file with -o.') from None
     print(f'Wrote {output}.')

@@ -3,8 +3,8 @@
 import functools
 import json
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from imoe import storage
 from imoe.errors import ConfigError, RunError, UserError
 from imoe.layers import MoE
+from imoe.storage.reading import read_text
 from imoe.tensors import LazyTensors
 
 CONFIG, _SINGLE, _INDEX = 'config.json', 'model.safetensors', 'model.safetensors.index.json'
+_WEIGHT_FILES = r'model(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors|model\.safetensors\.index\.json'
 
 
 def model_type(path: Path) -> str | None:
@@ -86,25 +89,21 @@ def write_folder(
     documents = {CONFIG: {**config, **extra}}
     if split.is_sharded:
         documents[_INDEX] = {'metadata': split.metadata, 'weight_map': split.tensor_to_filename}
-    written = [*split.filename_to_tensors, *documents]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # An earlier export is touched only once all of the new one is on disk.
-        with tempfile.TemporaryDirectory(prefix='.partial-', dir=folder) as partial:
-            for file, names in split.filename_to_tensors.items():
-                shard = {name: tensors[name].to('cpu', copy=True).contiguous() for name in names}
-                save_file(shard, Path(partial, file), metadata={'format': 'pt'})
-            for file, document in documents.items():
-                Path(partial, file).write_text(json.dumps(document, indent=2) + '\n', encoding='utf-8')
-            for file in split.filename_to_tensors:  # safetensors makes files that only their owner can read.
-                shutil.copymode(Path(partial, CONFIG), Path(partial, file))
-            for file in written:
-                Path(partial, file).replace(folder / file)
-        for stale in [folder / _SINGLE, folder / _INDEX, *folder.glob('model-*-of-*.safetensors')]:
-            if stale.name not in written:
-                stale.unlink(missing_ok=True)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f'Could not write {folder}: {error}') from error
+    with replacing_export(folder) as new:
+        for file, document in documents.items():
+            (new / file).write_text(json.dumps(document, indent=2) + '\n', encoding='utf-8')
+        for file, names in split.filename_to_tensors.items():
+            shard = {name: tensors[name].to('cpu', copy=True).contiguous() for name in names}
+            try:
+                save_file(shard, new / file, metadata={'format': 'pt'})
+            except SafetensorError as error:
+                raise RunError(f'Could not write {folder}: {error}') from error
+            shutil.copymode(new / CONFIG, new / file)  # safetensors lets only the owner read its files.
+
+
+def replacing_export(folder: Path) -> AbstractContextManager[Path]:
+    """An empty folder to export to. Its files then take the place of an earlier export's, all at once."""
+    return storage.replacing_files(folder, stale=_WEIGHT_FILES, marker=CONFIG)
 
 
 def dense_tensors(
@@ -172,9 +171,10 @@ def _open(file: Path) -> Any:
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    text = read_text(file)
     try:
-        document = json.loads(file.read_text(encoding='utf-8-sig'))
-    except (OSError, ValueError) as error:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise UserError(f'Could not read {file}: {error}') from None
     if not isinstance(document, dict):
         raise UserError(f'{file} holds no JSON object.')

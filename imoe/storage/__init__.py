@@ -7,6 +7,7 @@ from imoe.storage.checksums import is_intact
 from imoe.storage.connection import Denied, Unreachable, connect, patiently
 from imoe.storage.entries import cache_dir, hold
 from imoe.storage.failures import describe, says_denied
+from imoe.storage.file_sets import replacing_files
 from imoe.storage.files import (
     Remote,
     below,

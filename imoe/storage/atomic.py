@@ -39,13 +39,18 @@ def atomic_write(target: Location, durable: bool = True) -> Iterator[Path]:
 
 def publish(partial: Path, target: Path) -> None:
     """Give a finished file or folder its name, once all of it is on disk."""
-    if partial.is_dir():
-        for inner in partial.rglob('*'):
-            if not inner.is_symlink():
-                sync(inner)
-    sync(partial)
+    sync_tree(partial)
     partial.replace(target)
     sync(target.parent)
+
+
+def sync_tree(path: Path) -> None:
+    """Force a file, or a folder with all that is in it, to disk."""
+    if path.is_dir():
+        for inner in path.iterdir():
+            if not inner.is_symlink():
+                sync_tree(inner)
+    sync(path)
 
 
 def sync(path: Path) -> None:

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from imoe.checkpoint import CheckpointStore, Contents, export, export_weights, load_weights
+from imoe.checkpoint import CheckpointStore, Contents, export_weights, load_weights
 from imoe.errors import RunError, UserError
 from tests.checkpoint.toys import Toy, assert_same, names
 
@@ -61,7 +61,7 @@ def test_a_failed_export_keeps_the_old_file(tmp_path, monkeypatch):
 
     CheckpointStore(tmp_path).save(1, Contents(Toy()))
     (tmp_path / 'w.safetensors').write_text('old')
-    monkeypatch.setattr(export, 'sync', full)
+    monkeypatch.setattr('os.fsync', full)
     with pytest.raises(RunError, match=r'w\.safetensors: No space'):
         export_weights(tmp_path, tmp_path / 'w.safetensors')
     assert (names(tmp_path), (tmp_path / 'w.safetensors').read_text()) == (['iter_1', 'w.safetensors'], 'old')

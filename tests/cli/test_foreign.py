@@ -96,7 +96,7 @@ def test_a_base_file_is_named_as_one(imoe):
         ('train a.py --set lr=1', '--set is for YAML files'),
         ('convert-config a.py', 'needs no converting'),
         ('convert-config moe.yml -o moe.yml --force', 'ends in .py'),
-        ('convert-config moe.yml -o a.txt/b.py', 'cannot be written'),
+        ('convert-config moe.yml -o a.txt/b.py', 'Cannot write a.txt/b.py'),
         ('convert-config moe.yml --cfg-options optimizer.rl=1', 'optimizer.rl'),
     ],
 )
