@@ -13,6 +13,7 @@ from types import FrameType
 ALWAYS_CAUGHT = (signal.SIGINT, signal.SIGTERM)
 # The others may have a meaning already: nohup ignores SIGHUP, and a program may have its own handlers.
 STOP_SIGNALS = (*ALWAYS_CAUGHT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+SUBMISSION = 'IMOE_SUBMISSION'  # Set by tools/slurm_train.sh, to a name for all the jobs that it starts.
 
 # A scheduler may signal both a launcher and its ranks, and the launcher passes it on: no second press.
 _ECHO_SECONDS = 1.0
@@ -33,7 +34,7 @@ def catching_signals(notify: Callable[[int], None]) -> Iterator[None]:
     previous = {}
     if threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:
-            if number in ALWAYS_CAUGHT or _has_default_action(number):
+            if _may_catch(number):
                 previous[number] = signal.signal(number, handle)
     try:
         yield
@@ -55,7 +56,10 @@ def discard_closed_output() -> None:
                 os.dup2(null.fileno(), descriptor)
 
 
-def _has_default_action(number: int) -> bool:
-    """``signal.getsignal`` would miss a handler that was set from C, as ``faulthandler.register`` sets it."""
-    current_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(('PyOS_getsig', ctypes.pythonapi))
-    return current_handler(number) is None  # SIG_DFL is the null pointer.
+def _may_catch(number: int) -> bool:
+    # signal.getsignal would miss a handler that was set from C, as faulthandler.register sets it.
+    get_handler = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int)(('PyOS_getsig', ctypes.pythonapi))
+    handler = get_handler(number)
+    if number == signal.SIGUSR1 and handler == signal.SIG_IGN:
+        return SUBMISSION in os.environ  # That script ignores it only until there is something to save.
+    return number in ALWAYS_CAUGHT or handler == signal.SIG_DFL

@@ -33,7 +33,7 @@ def train(config: Source = None, *, resume: bool | PathLike = False, **keys: Any
 
     Raises:
         KeyboardInterrupt: After an interrupt, once the checkpoint is written, so that the code that follows
-            does not take half a run for a whole one. SIGTERM raises ``SystemExit`` likewise.
+            does not take half a run for a whole one. Other signals raise ``SystemExit`` likewise.
     """
     runner = build_runner(config, resume=resume, **keys)
     runner.train()

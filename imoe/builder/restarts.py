@@ -1,4 +1,4 @@
-"""Tell ranks that torchrun has restarted from ranks that a user has launched.
+"""Tell a launch that torchrun has restarted, or Slurm has requeued, from a new one.
 
 The count of restarts cannot: a launch that was refused a work directory is restarted too, and must be
 refused again. So a run that does start leaves the identity of its launch behind.
@@ -8,23 +8,35 @@ import os
 import socket
 from pathlib import Path
 
+from imoe import storage
 from imoe.checkpoint.folder import checkpoints
+from imoe.signals import SUBMISSION
 
 
 def note_launch(work_dir: Path) -> None:
-    if identity := _identity():
-        (work_dir / '.launch').write_text(identity)
+    if identities := _identities(with_slurm_job=True):
+        with storage.atomic_write(work_dir / '.launch') as partial:
+            partial.write_text('\n'.join(identities))
 
 
 def is_restart(work_dir: Path) -> bool:
     """Whether this launch has saved here before. Until it has, it starts as its command says."""
     note = work_dir / '.launch'
-    return note.is_file() and note.read_text() == _identity() and bool(checkpoints(work_dir / 'checkpoints'))
+    if not (note.is_file() and checkpoints(work_dir / 'checkpoints')):
+        return False
+    # Unless it was requeued, a job that comes here again is running a second command.
+    requeued = os.environ.get('SLURM_RESTART_COUNT', '0') != '0'
+    noted = note.read_text().splitlines()
+    return any(identity in noted for identity in _identities(with_slurm_job=requeued))
 
 
-def _identity() -> str:
-    """The machine, torchrun's process and its log folder, whose name is random. Empty without restarts."""
-    if os.environ.get('TORCHELASTIC_MAX_RESTARTS', '0') == '0':
-        return ''
-    log_folder = os.environ.get('TORCHELASTIC_ERROR_FILE', '').partition('attempt_')[0]
-    return f'{socket.gethostname()} {os.getppid()} {log_folder}'
+def _identities(with_slurm_job: bool) -> list[str]:
+    identities = []
+    if os.environ.get('TORCHELASTIC_MAX_RESTARTS', '0') != '0':
+        log_folder = os.environ.get('TORCHELASTIC_ERROR_FILE', '').partition('attempt_')[0]  # A random name.
+        identities.append(f'{socket.gethostname()} {os.getppid()} {log_folder}')
+    if submission := os.environ.get(SUBMISSION):
+        identities.append(submission)
+    if with_slurm_job and (job := os.environ.get('SLURM_JOB_ID')):
+        identities.append(f'Slurm job {job}')
+    return identities

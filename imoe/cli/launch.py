@@ -9,7 +9,10 @@ import tempfile
 
 from imoe.cli.ranks import LAUNCHER, REPORTED
 from imoe.errors import RunError, UserError
+from imoe.limits import MOST_PROCESSES, MOST_RANKS
 from imoe.logs import logger
+
+_GRACE_SECONDS = 1800  # For the last update, the save and its upload.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = _torchrun_options(args.nproc)
+    grace_seconds = _number('TORCH_ELASTIC_SHUTDOWN_TIMEOUT', _GRACE_SECONDS)
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    from imoe.cli.supervision import LEFT_TO_TORCHRUN, supervising
+    from imoe.parallel.joining import START_SECONDS
+
+    options += [f'--rdzv-conf=timeout={START_SECONDS}', f'--signals-to-handle={LEFT_TO_TORCHRUN}']
     cores = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
     os.environ.setdefault('OMP_NUM_THREADS', str(max(1, cores // args.nproc)))
     if 'LOGLEVEL' not in os.environ:  # The ranks say what went wrong, and in fewer words.
@@ -33,13 +41,18 @@ def run(args: argparse.Namespace) -> int:
             if name.startswith(('torch.distributed.elastic', 'torch.distributed.launcher')):
                 logging.getLogger(name).setLevel(logging.CRITICAL)
     os.environ[LAUNCHER] = str(os.getpid())
-    with tempfile.TemporaryDirectory(prefix='imoe-launch-') as os.environ[REPORTED]:
+    with (
+        tempfile.TemporaryDirectory(prefix='imoe-launch-') as os.environ[REPORTED],
+        supervising(grace_seconds),
+    ):
         try:
             torchrun.run(torchrun.parse_args([*options, '-m', 'imoe.cli', args.command, *args.arguments]))
         except SignalException as error:
             return 128 + error.sigval
         except ChildFailedError as error:
             return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
+        except RunError:
+            raise
         except RuntimeError as error:
             if 'EADDRINUSE' in str(error):
                 raise UserError(
@@ -55,6 +68,10 @@ def _torchrun_options(nproc: int) -> list[str]:
         raise UserError(
             f'NPROC must be 1 or more, and NODE_RANK below NNODES: found {nproc}, {node_rank}, {nodes}.'
         )
+    if nproc > MOST_PROCESSES:
+        raise UserError(f'NPROC: found {nproc:,}, expected at most {MOST_PROCESSES:,}.')
+    if nodes * nproc > MOST_RANKS:
+        raise UserError(f'NNODES: found {nodes:,}, which makes more than {MOST_RANKS:,} ranks.')
     if nodes > 1 and node_rank and not os.environ.get('MASTER_ADDR'):
         logger.warning('MASTER_ADDR is not set, so node 0 is sought on this machine.')
     port = _number('PORT', 29500 if nodes > 1 else 0)
@@ -73,7 +90,7 @@ def _torchrun_options(nproc: int) -> list[str]:
 
 def _number(name: str, default: int, least: int = 0) -> int:
     text = os.environ.get(name) or str(default)
-    if not text.isdigit() or int(text) < least:
+    if not text.isdecimal() or int(text) < least:
         raise UserError(f'{name}: found {text!r}, expected an integer of {least} or more.')
     return int(text)
 

@@ -4,6 +4,7 @@ import datetime
 import logging
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -42,7 +43,8 @@ class TextLoggerHook(LoggerHook):
 
     def after_train(self, runner: Runner) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):  # The terminal has been closed.
+                self._bar.stop()
         super().after_train(runner)
 
 
