@@ -11,10 +11,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from imoe.data.loader import Batch, Loader, Update
 from imoe.data.mixture import Mixture
+from imoe.errors import RunError, UserError
+from imoe.parallel import World
 from imoe.seeding import preserving_random_state
 from imoe.tensors import upload
 
 _MOST_BYTES = 2**29  # Of one update. With many accumulation steps, all of it might not fit the device.
+_ON_ALL_RANKS = '_imoe_on_all_ranks'
 
 
 class Uploads:
@@ -67,10 +70,18 @@ class Uploads:
 
 
 class Prefetcher:
-    """Yields ``loader.updates(start, count)``. Reading ahead changes nothing that a run can see or save."""
+    """Yields ``loader.updates(start, count)``. Reading ahead changes nothing that a run can see or save.
 
-    def __init__(self, loader: Loader | Mixture, start: int, count: int, uploads: Uploads) -> None:
+    Args:
+        world: With several ranks, taking an update is a collective. If one rank cannot read its share, all
+            raise, and so are still in step for a last save.
+    """
+
+    def __init__(
+        self, loader: Loader | Mixture, start: int, count: int, uploads: Uploads, world: World | None = None
+    ) -> None:
         self._updates, self._uploads = loader.updates(start, count), uploads
+        self._world = world or World()
         self._mixture = loader if isinstance(loader, Mixture) else None
         self._epoch_size = loader.size if loader.by_epoch else None
         self._ahead: Update | Exception | None = None
@@ -81,6 +92,36 @@ class Prefetcher:
         return self
 
     def __next__(self) -> Update:
+        if self._world.size == 1:
+            return self._take()
+        mixture = self._mixture
+        place: Any = mixture and (mixture.iteration, mixture.positions)
+        try:
+            update = self._take()
+        except StopIteration:
+            raise
+        except Exception as error:
+            self._agree(error)
+            raise
+        if failure := self._agree(None):
+            if mixture:
+                mixture.seek(*place)
+            raise failure
+        return update
+
+    def _agree(self, error: Exception | None) -> Exception | None:
+        """This rank's error, or else that of another rank, if there is any."""
+        if not self._world.max(error is not None):
+            return None
+        sent = error
+        if error and not isinstance(error, UserError | RunError):  # It may not survive pickling.
+            sent = RunError(f'Rank {self._world.rank} cannot read its data: {type(error).__name__}: {error}')
+        first = next(reported for reported in self._world.gather(sent) if reported)
+        failure = error or first
+        vars(failure)[_ON_ALL_RANKS] = True
+        return failure
+
+    def _take(self) -> Update:
         update, self._ahead = self._ahead, None
         if isinstance(update, Exception):
             raise update
@@ -113,6 +154,11 @@ class Prefetcher:
     def close(self) -> None:
         self._ahead = None
         self._updates.close()
+
+
+def is_on_all_ranks(error: BaseException | None, world: World) -> bool:
+    """Whether every rank is known to have raised at the same place."""
+    return world.size == 1 or hasattr(error, _ON_ALL_RANKS)
 
 
 def _side_stream(device: torch.device) -> Any:

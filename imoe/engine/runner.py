@@ -105,7 +105,8 @@ class Runner:
         if self._has_run:  # Its claim on the work directory has ended, and its hooks are closed.
             raise UserError('A Runner trains once. To go on, use build_runner(config, resume=True).')
         self._has_run = True
-        updates = Prefetcher(self.loader, self.position, self.total_iters - self.iter, self.executor.uploads)
+        remaining = self.total_iters - self.iter
+        updates = Prefetcher(self.loader, self.position, remaining, self.executor.uploads, self.world)
         with self.resources, catching_signals(self._on_signal), closing(updates):
             try:
                 self.model.train()

@@ -12,6 +12,7 @@ from imoe.checkpoint.uploader import Uploader
 from imoe.engine.goal import Goal, Mode
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.optimizer import OptimizerHook
+from imoe.engine.prefetch import is_on_all_ranks
 from imoe.engine.runner import Runner
 from imoe.engine.state import capture
 from imoe.errors import ConfigError, UserError
@@ -120,13 +121,11 @@ class CheckpointHook(Hook):
         self._save(runner, runner.every(self._iter_period) or runner.epoch % (self._epoch_period or 1) == 0)
 
     def after_train(self, runner: Runner) -> None:
-        # After an exception other ranks may be gone, and the hooks halfway through an update or an epoch's
-        # opening. Only a lone process that failed to read a sample inside an epoch is sure to be at rest.
-        at_rest = runner.fetching and runner.world.size == 1 and not runner.at_epoch_boundary
-        if runner.error is None or (at_rest and isinstance(runner.error, Exception)):
+        if not _ranks_are_in_step(runner):
+            return
+        if runner.error is None or _is_between_updates(runner):
             self._save(runner, due=True)
-        if runner.error is None or runner.world.size == 1:
-            self._store.wait()
+        self._store.wait()
 
     def _save(self, runner: Runner, due: bool) -> None:
         self._can_save = False
@@ -154,6 +153,16 @@ class CheckpointHook(Hook):
             self._goal.load_state_dict(state['goal'])
 
 
+def _ranks_are_in_step(runner: Runner) -> bool:
+    """After most exceptions other ranks may be gone, or waiting in another collective."""
+    return runner.error is None or is_on_all_ranks(runner.error, runner.world)
+
+
+def _is_between_updates(runner: Runner) -> bool:
+    """After most exceptions the hooks may be halfway through an update or the opening of an epoch."""
+    return isinstance(runner.error, Exception) and runner.fetching and not runner.at_epoch_boundary
+
+
 def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) -> None:
     deadline = time.monotonic() + (seconds if isinstance(runner.error, Exception | None) else 0)
 
@@ -165,7 +174,7 @@ def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) ->
         if busy(1):
             runner.logger.info(f'Waiting up to {seconds:g} s for the upload of the last checkpoint.')
         # The other ranks wait too, in short collectives: a single one might outlast their timeout.
-        while runner.world.max(busy(1)) if runner.error is None else busy(1):
+        while runner.world.max(busy(1)) if _ranks_are_in_step(runner) else busy(1):
             pass
     finally:
         if uploader:
