@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import select
 import signal
 import threading
@@ -28,6 +29,9 @@ def catching_signals(notify: Callable[[int], None]) -> Iterator[None]:
         if arrivals and number == signal.SIGINT and time.monotonic() > arrivals[0] + _ECHO_SECONDS:
             raise KeyboardInterrupt
         arrivals.append(time.monotonic())
+        if number == signal.SIGXCPU:  # It would come again each second, also once this handler is gone.
+            _, hard_limit = resource.getrlimit(resource.RLIMIT_CPU)
+            resource.setrlimit(resource.RLIMIT_CPU, (hard_limit, hard_limit))
         discard_closed_output()
         notify(number)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from imoe import builder
 from imoe.arguments import check_value
+from imoe.builder.moved import follow_move
 from imoe.builder.ready import wrap_objects
 from imoe.builder.work_dir import work_dir_of
 from imoe.checkpoint import CheckpointStore
@@ -60,6 +61,8 @@ def build_runner(config: Source = None, *, resume: bool | PathLike = False, **ke
     check_value(resume, bool | PathLike | None, 'resume')
     values = _read(config, wrap_objects(keys))
     Settings.of(values.to_dict())
+    if resume:
+        values = follow_move(values)
     is_shipped = isinstance(config, str) and not Path(config).expanduser().is_file()
     first = work_dir_of(values)
     if not values.get('work_dir') or (is_shipped and 'work_dir' not in keys):

@@ -10,6 +10,7 @@ from torch import nn
 from imoe import ops
 from imoe.builder import data, model, ready
 from imoe.builder.hooks import build_hooks, hooks_for_model
+from imoe.builder.memory import check_memory
 from imoe.builder.rates import scaled_optimizer
 from imoe.builder.tasks import check_tasks
 from imoe.checkpoint import Checkpoint
@@ -49,6 +50,7 @@ def assemble(
         ready.share_weights(network, world)
     # These see the whole model, before sharding cuts it and renames its class.
     groups = None if given else plan_groups(network, solver)
+    check_memory(network, settings, groups, world)
     total, active = count_parameters(network)
     summary = f'{type(network).__name__}, {total:,} parameters, {active:,} active'
 

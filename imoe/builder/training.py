@@ -1,5 +1,6 @@
 """Build a Runner that starts or continues the run of a config."""
 
+import copy
 import os
 import secrets
 from collections.abc import Mapping
@@ -10,10 +11,11 @@ from typing import Any
 from imoe.builder.assembly import assemble
 from imoe.builder.checking import as_config, check_config
 from imoe.builder.model import base_path
+from imoe.builder.moved import follow_move
 from imoe.builder.ready import recorded
 from imoe.builder.remote import Mirror, check_urls, with_local_weights
 from imoe.builder.restarts import is_restart, note_launch
-from imoe.builder.work_dir import claiming, copy_records, work_dir_of, write_config
+from imoe.builder.work_dir import claiming, rewritten_records, work_dir_of, write_config
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, CheckpointStore
 from imoe.checkpoint.ranks import Ranks
@@ -21,7 +23,7 @@ from imoe.checkpoint.remote import fetch_checkpoint
 from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.engine import Runner
-from imoe.engine.state import restore
+from imoe.engine.state import begin_history, restore
 from imoe.errors import ConfigError
 from imoe.logs import log_to_console, logger, logging_to_file
 from imoe.storage import is_url
@@ -36,7 +38,7 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
             there is one. A path or URL continues from that checkpoint. Both take precedence over
             ``resume_from``.
     """
-    config = as_config(config)
+    config = follow_move(as_config(config)) if resume else as_config(config)
     settings = check_config(config)
     check_urls(settings)
     if is_url(settings.work_dir):
@@ -67,16 +69,30 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
             seed = checkpoint.state(at='run')['seed'] if checkpoint else world.gather(secrets.randbits(31))[0]
         resolved = Config(recorded(config.to_dict()) | {'work_dir': str(work_dir), 'seed': seed})
         runner = assemble(settings, resolved, world, checkpoint, resources)
+        begin_history(runner)
+        aside = None
         if checkpoint:
             restore(runner, checkpoint)
-            if (aside := store.set_aside_after(checkpoint.iteration)) and world.rank == 0:
-                copy_records(work_dir, aside)
+            aside = store.set_aside_after(checkpoint.iteration, rewritten_records(work_dir))
         if mirror:
             ranks.first(lambda: mirror.claim(runner.iter))
-        ranks.first(lambda: write_config(work_dir, resolved))
+        _record_config(runner, resolved, continues=bool(checkpoint) and not aside)
         ranks.first(lambda: note_launch(work_dir))
         runner.resources.push(resources.pop_all())
     return runner
+
+
+def _record_config(runner: Runner, config: Config, continues: bool) -> None:
+    """A run that continues in its directory keeps its ``config.py`` until the new settings have trained."""
+    ranks, given = Ranks(), copy.deepcopy(config)  # Hooks may change ``runner.cfg``.
+
+    def write() -> None:
+        ranks.first(lambda: write_config(runner.work_dir, given, runner._history))
+
+    if continues and ranks.first((runner.work_dir / 'config.py').exists):
+        runner._after_first_update.append(write)
+    else:
+        write()
 
 
 _WAYS_ON = 'Add --resume to continue it, or choose another --work-dir.'

@@ -1,20 +1,24 @@
-"""Keep two runs out of one work directory."""
+"""Keep two runs out of one work directory, and record there what a run was given."""
 
 import errno
 import fcntl
 import os
-import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from imoe import storage
 from imoe.config import Config, dump_config
-from imoe.errors import ConfigError, RunError
+from imoe.config.dump import to_plain
+from imoe.engine.history import History
+from imoe.errors import ConfigError
 from imoe.logs import logger
+from imoe.report.records import EARLIER_SETTINGS, VALIDATION_CHANGED
 
 _HEADER = '# The resolved config of this run, written by imoe. Training from it repeats the run.\n'
+_HISTORY = '# However, the run was changed when it was resumed. Its earlier iterations differ as follows.\n'
 _held: set[Path] = set()  # A POSIX lock does not keep out the process that holds it.
 
 
@@ -55,7 +59,7 @@ def claiming(work_dir: Path) -> Iterator[None]:
 def _foreign_file(work_dir: Path) -> Path | None:
     config, metrics = work_dir / 'config.py', work_dir / 'metrics.jsonl'
     if config.exists():
-        return None if config.read_bytes().startswith(_HEADER.strip().encode()) else config
+        return None if is_written_config(config) else config
     return metrics if metrics.exists() and not (work_dir / 'checkpoints').exists() else None
 
 
@@ -83,22 +87,24 @@ def _lock(path: Path, work_dir: Path) -> BinaryIO:
                 return file
 
 
-def copy_records(work_dir: Path, folder: Path) -> None:
-    """Keep the config and metrics of checkpoints that were set aside: the resumed run will rewrite both."""
-    for name in ('config.py', 'metrics.jsonl', 'timing.jsonl', 'experts.jsonl'):
-        try:
-            if (work_dir / name).exists():
-                shutil.copyfile(work_dir / name, folder / name)
-        except OSError as error:
-            raise RunError(f'Cannot write {folder / name}: {error.strerror}.') from error
+def is_written_config(path: Path) -> bool:
+    """Whether the file is the record that a run wrote of its config."""
+    return path.is_file() and path.read_bytes().startswith(_HEADER.strip().encode())
 
 
-def write_config(work_dir: Path, config: Config) -> None:
-    path, partial = work_dir / 'config.py', work_dir / '.config.partial'
-    try:
-        partial.write_text(_HEADER + dump_config(config.to_dict()), encoding='utf-8')
-        partial.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
-        raise RunError(f'Cannot write {path}: {error.strerror}.') from error
+def rewritten_records(work_dir: Path) -> list[Path]:
+    """The files that a run which goes back to an earlier checkpoint cuts short or replaces."""
+    return [work_dir / name for name in ('config.py', 'metrics.jsonl', 'timing.jsonl', 'experts.jsonl')]
+
+
+def write_config(work_dir: Path, config: Config, history: History) -> None:
+    """Write ``config.py``. The history goes into helper variables, which a loaded config does not have."""
+    values, text = config.to_dict(), _HEADER
+    past = {
+        EARLIER_SETTINGS: history.differences_from(to_plain(values)),
+        VALIDATION_CHANGED: history.validation_changed_after,
+    }
+    if past := {name: value for name, value in past.items() if value}:
+        text += _HISTORY + dump_config(past) + '\n'
+    with storage.atomic_write(work_dir / 'config.py') as partial:
+        partial.write_text(text + dump_config(values), encoding='utf-8')

@@ -6,11 +6,13 @@ import functools
 import itertools
 import logging
 import os
+import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from imoe import storage
 from imoe.checkpoint import folder
 from imoe.checkpoint.contents import Contents
 from imoe.checkpoint.manifest import DamagedError, Manifest, NewerFormatError, sync
@@ -135,8 +137,11 @@ class CheckpointStore:
         Ranks().first(self._recover)
         return Checkpoint(self.directory, base=base) if self.exists() else None
 
-    def set_aside_after(self, iteration: int) -> Path | None:
-        """Moves checkpoints later than ``iteration`` into a subfolder, and returns it if there were any."""
+    def set_aside_after(self, iteration: int, records: Iterable[Path] = ()) -> Path | None:
+        """Moves checkpoints later than ``iteration`` into a subfolder, and returns it if there were any.
+
+        Those of the files ``records`` that exist are copied there first, so that no kill parts the two.
+        """
         self.wait()
 
         def move() -> Path | None:
@@ -151,6 +156,9 @@ class CheckpointStore:
             aside = next(choice for choice in choices if not choice.exists())
             with _writing(aside):
                 aside.mkdir()
+                for record in filter(Path.exists, records):
+                    with storage.atomic_write(aside / record.name) as partial:
+                        shutil.copyfile(record, partial)
                 for path in reversed(later):  # The newest goes last, so a kill leaves it the newest.
                     path.rename(aside / path.name)
                 sync(aside)

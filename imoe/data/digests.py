@@ -2,12 +2,20 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import ConcatDataset, Subset
 
 from imoe.errors import UserError
 
 _SMALL_FILE_BYTES = 1 << 20
+_ARRAY_BYTES = 16 << 20
 
 
 def fingerprint_of(*parts: Any) -> str:
@@ -16,6 +24,53 @@ def fingerprint_of(*parts: Any) -> str:
     for part in parts:
         digest.update(b'' if part is None else part)
     return digest.hexdigest()
+
+
+def fingerprint_of_arrays(dataset: object) -> str | None:
+    """For a dataset without a fingerprint: that of the arrays which it holds, if any. No sample is read."""
+    digests = [_digest_of_array(array) for array in _arrays_in(dataset)]
+    return fingerprint_of(*digests) if digests else None
+
+
+def _arrays_in(dataset: object) -> Iterator[np.ndarray | torch.Tensor]:
+    if isinstance(dataset, Subset):
+        yield np.asarray(dataset.indices)
+        yield from _arrays_in(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _arrays_in(part)
+    else:
+        yield from filter(_is_plain_array, tree_leaves(getattr(dataset, '__dict__', dataset)))
+
+
+def _is_plain_array(value: object) -> bool:
+    if type(value) is torch.Tensor:
+        return value.layout == torch.strided and not (value.is_nested or value.is_meta or value.is_quantized)
+    return isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+
+def _digest_of_array(array: np.ndarray | torch.Tensor) -> bytes:
+    """Of a large one, which may be mapped from a file, it sees evenly spaced rows."""
+    if array.nbytes > _ARRAY_BYTES:
+        most_rows = min(max(_ARRAY_BYTES * len(array) // array.nbytes, 1), 1024)
+        array = array[:: -(-len(array) // most_rows)]
+    if isinstance(array, torch.Tensor):
+        flat = array.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+        array = flat.view(torch.uint8).numpy()
+    return hashlib.blake2b(array.tobytes(), digest_size=8).digest()
+
+
+def fingerprint_of_file(path: Path, budget: int) -> str:
+    """That of the whole content, or of the start, middle and end of a file of more than ``budget`` bytes."""
+    try:
+        with path.open('rb') as file:
+            size, piece = path.stat().st_size, budget // 3
+            if size <= budget:
+                return fingerprint_of(file.read())
+            starts = (0, (size - piece) // 2, size - piece)
+            return fingerprint_of(*(os.pread(file.fileno(), piece, start) for start in starts))
+    except OSError as error:
+        raise UserError(f'Cannot read {path}: {error.strerror}.') from None
 
 
 def cache_name(recipe: object) -> str:

@@ -1,6 +1,7 @@
 """How a hook follows a validation metric."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 from imoe.engine.runner import Runner
@@ -41,6 +42,13 @@ class Goal:
         if improved:
             self.best = value
         return improved
+
+    def forget(self, is_outdated: Callable[[str], bool]) -> bool:
+        """Drop the best value if the metric is outdated. Returns whether one was dropped."""
+        if self.best is None or not is_outdated(self.metric):
+            return False
+        self.best = None
+        return True
 
     def state_dict(self) -> dict:
         return {'metric': self.metric, 'mode': self.mode, 'best': self.best}

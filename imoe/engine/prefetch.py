@@ -86,16 +86,14 @@ class Prefetcher:
         self._epoch_size = loader.size if loader.by_epoch else None
         self._ahead: Update | Exception | None = None
         self._place: Any = None  # Where the mixture stands after that update.
+        self._before: Any = None  # Where it stood before the one that was last taken.
         self._end = start
 
     def __iter__(self) -> 'Prefetcher':
         return self
 
     def __next__(self) -> Update:
-        if self._world.size == 1:
-            return self._take()
-        mixture = self._mixture
-        place: Any = mixture and (mixture.iteration, mixture.positions)
+        self._before = self._mixture and (self._mixture.iteration, self._mixture.positions)
         try:
             update = self._take()
         except StopIteration:
@@ -104,13 +102,19 @@ class Prefetcher:
             self._agree(error)
             raise
         if failure := self._agree(None):
-            if mixture:
-                mixture.seek(*place)
+            self.put_back()
             raise failure
         return update
 
+    def put_back(self) -> None:
+        """Let a last checkpoint stand before the update that was just taken. No other can be taken then."""
+        if self._mixture:
+            self._mixture.seek(*self._before)
+
     def _agree(self, error: Exception | None) -> Exception | None:
         """This rank's error, or else that of another rank, if there is any."""
+        if self._world.size == 1:
+            return error
         if not self._world.max(error is not None):
             return None
         sent = error

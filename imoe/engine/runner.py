@@ -15,11 +15,13 @@ from imoe.data.loader import Batch, Loader
 from imoe.data.mixture import Mixture
 from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.engine.executor import Executor
+from imoe.engine.history import History
 from imoe.engine.hook import STAGES, Hook, arrange
 from imoe.engine.prefetch import Prefetcher
 from imoe.engine.tally import ROUTING_METRICS, Load, Unread, routing_metrics
 from imoe.errors import RunError, UserError
 from imoe.logs import logger
+from imoe.memory import ADVICE_FOR_UPDATES, OutOfMemory, explaining_memory
 from imoe.seeding import derive_seed, seed_all
 from imoe.signals import catching_signals
 from imoe.tensors import download
@@ -81,6 +83,12 @@ class Runner:
         self.resources = ExitStack()
         self._stop: tuple[str, bool] | None = None
         self._how_to_resume = '--resume'
+        self._history = History()
+        self._after_first_update: list[Callable[[], object]] = []
+        self._learning_rate: float | None = None  # Of the latest update.
+        self._evaluation_failed = False  # Whether this iteration was saved without its evaluation.
+        self._failure: Exception | None = None  # What ``train`` raises once that checkpoint is written.
+        self._update_abandoned = False  # Whether memory ran out before the update had changed anything.
         self.hooks = arrange(hooks)
         self._calls = {
             stage: [
@@ -109,22 +117,29 @@ class Runner:
         updates = Prefetcher(self.loader, self.position, remaining, self.executor.uploads, self.world)
         with self.resources, catching_signals(self._on_signal), closing(updates):
             try:
-                self.model.train()
-                self._call('before_train')
-                if self.evaluator and self.iter < self.total_iters:
-                    self.evaluator.rehearse(self.executor)
-                while self.iter < self.total_iters and not self.should_stop():
-                    if self.at_epoch_boundary:
-                        self._call('before_train_epoch')
-                    self._iterate(updates)
-                    if self.at_epoch_boundary:
-                        self._call('after_train_epoch')
-                self._report_stop()
+                with explaining_memory('model', 'in an update', ADVICE_FOR_UPDATES):
+                    self._loop(updates)
             except BaseException as error:
                 self.error = error
                 raise
             finally:
                 self._finish()
+
+    def _loop(self, updates: Prefetcher) -> None:
+        self.model.train()
+        self._call('before_train')
+        if self._evaluation_failed and self.evaluator:
+            self._evaluation_failed = False
+            self.evaluate()
+        if self.evaluator and self.iter < self.total_iters:
+            self.evaluator.rehearse(self.executor)
+        while self.iter < self.total_iters and not self.should_stop():
+            if self.at_epoch_boundary:
+                self._call('before_train_epoch')
+            self._iterate(updates)
+            if self.at_epoch_boundary:
+                self._call('after_train_epoch')
+        self._report_stop()
 
     def _iterate(self, updates: Prefetcher) -> None:
         started, self.fetching = time.perf_counter(), True
@@ -132,12 +147,20 @@ class Runner:
         self.data_time, self.fetching, self.metrics = time.perf_counter() - started, False, {}
         self._call('before_train_iter')
         seed = derive_seed(self.seed, 'forward', self.iter)
-        self._unread = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
+        try:
+            self._unread = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
+        except OutOfMemory:
+            updates.put_back()
+            self._update_abandoned = True
+            raise
         self.data_time += updates.read_ahead()
         if not self._hook_reads:
             self._read()
         self._call('after_backward')
         self.iter, self.position = self.iter + 1, end
+        self._learning_rate, self._evaluation_failed = self._metrics.get('lr'), False
+        while self._after_first_update:
+            self._after_first_update.pop(0)()
         self._call('after_train_iter', reseed=False)
 
     def evaluate(self) -> dict[str, float]:
@@ -226,7 +249,7 @@ class Runner:
         if self.should_stop() and self._stop:
             message = f'Stopped after iteration {self.iter}: {self._stop[0]}.'
             if self._stop[1]:
-                self.error = RunError(message)
+                self.error = self._failure or RunError(message)
             else:
                 self.logger.warning(message)
 

@@ -1,16 +1,26 @@
 """What a checkpoint holds of a Runner, and how a Runner continues from it."""
 
+import functools
 from typing import Any
 
 from imoe.checkpoint import Checkpoint, Contents
-from imoe.config.dump import differences, to_plain
+from imoe.checkpoint.ranks import Ranks
+from imoe.config.dump import to_plain
 from imoe.data import Loader
 from imoe.data.mixture import Mixture
+from imoe.engine import changes
+from imoe.engine.history import Change, History, changed_settings
 from imoe.engine.hooks.ema import EMAHook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError, UserError
+from imoe.solver.trial import Trial
 
-_LOCATIONS = ('work_dir', 'resume_from', 'custom_imports')
+_NEW_RUN = 'To change the optimizer, start a new run from these weights with --load-from.'
+
+
+def begin_history(runner: Runner) -> None:
+    """Note what the run validates on. It precedes ``restore``."""
+    runner._history = History(validation=changes.describe_validation(runner, _config(runner)))
 
 
 def capture(runner: Runner) -> Contents:
@@ -20,13 +30,18 @@ def capture(runner: Runner) -> Contents:
         'iter': runner.iter,
         'position': runner.position,
         'seed': runner.seed,
-        'data': _data(runner),
+        'data': changes.describe_training_data(runner),
         'val_metrics': runner.val_metrics,
         'average': averaging[-1].name if averaging else None,
+        'lr': runner._learning_rate,
+        'evaluation_failed': runner._evaluation_failed,
     }
+    configs = runner._history.configs_until(runner.iter, _config(runner))
+    config = configs.pop(runner.iter)
     state = {
         'run': run,
-        'config': to_plain(runner.cfg.to_dict()),
+        'config': config,
+        'history': vars(runner._history) | {'configs': configs},
         'hooks': _hook_states(runner, per_rank=False),
     }
     return Contents(runner.model, runner.optimizer, state, _hook_states(runner, per_rank=True))
@@ -34,27 +49,26 @@ def capture(runner: Runner) -> Contents:
 
 def restore(runner: Runner, checkpoint: Checkpoint) -> None:
     """Load ``checkpoint``, and say what has changed since it was written."""
-    _refuse_other_optimizer(runner, checkpoint)
+    changed = changed_settings(checkpoint.state(at='config'), _config(runner))
+    if other := changed.get('optimizer.type'):
+        problem = f'found {other.new!r}, but {checkpoint.path} holds the state of {other.old!r}.'
+        raise ConfigError('optimizer.type', f'{problem} {_NEW_RUN}')
     checkpoint.load_model(runner.model)
-    checkpoint.load_optimizer(runner.model, runner.optimizer)
+    _load_optimizer(runner, checkpoint, changed)
     shared = _hook_states(runner, per_rank=False)
     state = checkpoint.state(like={'hooks': shared})
+    run = state['run']
     runner.iter, runner.position = saved_position(checkpoint, runner.loader)
+    runner.val_metrics, runner._learning_rate = run['val_metrics'], run.get('lr')
+    runner._evaluation_failed = run.get('evaluation_failed', False)
     runner.logger.info(f'Resuming from {checkpoint.path}, after iteration {runner.iter}.')
-    if runner.iter >= runner.total_iters:
-        runner.logger.info('The run is complete. To go on, raise total_iters or total_epochs.')
-    runner.val_metrics = state['run']['val_metrics']
-    _compare_data(runner, state['run']['data'])
+
+    changes.compare_training_data(runner, run['data'])
     if isinstance(runner.loader, Mixture):
-        runner.loader.seek(runner.iter, state['run']['data'].get('positions', {}))
+        runner.loader.seek(runner.iter, run['data'].get('positions', {}))
     elif runner.loader.stream is not None:
-        runner.loader.stream.seek(runner.position, state['run']['data'].get('stream'))
-    old, new = (
-        {key: value for key, value in config.items() if key not in _LOCATIONS}
-        for config in (state['config'], to_plain(runner.cfg.to_dict()))
-    )
-    for line in differences(old, new):
-        runner.logger.warning(f'Changed since the checkpoint: {line}')
+        runner.loader.stream.seek(runner.position, run['data'].get('stream'))
+    _report_settings(runner, run, changed)
 
     saved = state['hooks'] | (checkpoint.rank_state() or {})
     for hook in runner.hooks:
@@ -64,6 +78,7 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
             runner.logger.warning(f'The checkpoint has no state for {hook.name} here, so it starts afresh.')
     for name in saved:
         runner.logger.warning(f'The checkpoint has state for {name}, which is not among the hooks.')
+    _continue_history(runner, state)
 
 
 def saved_position(checkpoint: Checkpoint, loader: Loader | Mixture) -> tuple[int, int]:
@@ -81,70 +96,56 @@ def saved_position(checkpoint: Checkpoint, loader: Loader | Mixture) -> tuple[in
     return run['iter'], epochs * loader.size
 
 
-def _refuse_other_optimizer(runner: Runner, checkpoint: Checkpoint) -> None:
-    old, new = (
-        (config.get('optimizer') or {}).get('type')
-        for config in (checkpoint.state(at='config'), to_plain(runner.cfg.to_dict()))
-    )
-    if old != new:
-        raise ConfigError(
-            'optimizer.type',
-            f'found {new!r}, but {checkpoint.path} holds the state of {old!r}. To change the optimizer, '
-            'start a new run from these weights with --load-from.',
-        )
+def _load_optimizer(runner: Runner, checkpoint: Checkpoint, changed: dict[str, Change]) -> None:
+    """Refuse settings, such as ``amsgrad``, that need state which the checkpoint does not have."""
+    keys = [key for key in changed if key.startswith('optimizer.')]
+    is_object = str(_config(runner)['optimizer'].get('type')).startswith('ready ')  # Its settings are unseen.
+    trial = Trial(runner.optimizer) if keys or is_object else None
+    checkpoint.load_optimizer(runner.model, runner.optimizer)
+
+    def check() -> None:
+        if trial and (missing := trial.missing_state(runner.optimizer.state)):
+            problem = f'needs the state {", ".join(missing)}, which {checkpoint.path} does not hold.'
+            differences = ''.join(f' Changed: {key}: {changed[key]}.' for key in keys)
+            raise ConfigError('optimizer', f'{problem}{differences} {_NEW_RUN}')
+
+    Ranks().each(check)
+
+
+def _report_settings(runner: Runner, run: dict[str, Any], changed: dict[str, Change]) -> None:
+    for key, change in changed.items():
+        runner.logger.warning(f'Changed since the checkpoint: {key}: {change}')
+    if runner.iter >= runner.total_iters:
+        advice = 'To go on, raise total_iters or total_epochs.'
+        if changed:
+            runner.logger.warning(f'The run is complete, so these changes train nothing. {advice}')
+        else:
+            runner.logger.info(f'The run is complete. {advice}')
+    elif (old := changes.last_learning_rate(runner, run, changed)) is not None:
+        runner._after_first_update.append(functools.partial(changes.compare_learning_rate, runner, old))
+
+
+def _continue_history(runner: Runner, state: dict[str, Any]) -> None:
+    """Take over the checkpoint's history. The hooks forget scores that are no longer comparable."""
+    present = runner._history.validation
+    stored = state.get('history') or {'validation': changes.configured_validation(state['config'])}
+    history = runner._history = History(**stored)
+    history.configs = history.configs_until(runner.iter, state['config'])
+    if present and history.validation:
+        change = changes.ValidationChange(history.validation, present)
+        if change.reasons:
+            history.validation_changed_after = runner.iter
+            runner.logger.warning(f'The validation data has changed since the checkpoint ({change}).')
+        for hook in runner.hooks:
+            if hasattr(hook, '_forget_scores'):
+                hook._forget_scores(runner, change.affects)
+    history.validation = present or history.validation
+
+
+def _config(runner: Runner) -> dict[str, Any]:
+    return to_plain(runner.cfg.to_dict())
 
 
 def _hook_states(runner: Runner, per_rank: bool) -> dict[str, Any]:
     states = {hook.name: hook.state_dict() for hook in runner.hooks if hook.per_rank == per_rank}
     return {name: state for name, state in states.items() if state}
-
-
-def _data(runner: Runner) -> dict[str, Any]:
-    loader = runner.loader
-    if isinstance(loader, Mixture):
-        return {'size': loader.size, 'positions': loader.positions, 'mixture': _mixture(loader)}
-    return {
-        'size': loader.size,
-        'fingerprint': getattr(loader.dataset, 'fingerprint', None),
-        'global_batch_size': loader.global_batch_size,
-        **({} if loader.stream is None else {'stream': loader.stream.progress()}),
-    }
-
-
-def _mixture(mixture: Mixture) -> dict[str, Any]:
-    """All that decides which samples an update gets."""
-    facts = {
-        'tasks': list(mixture.sources),
-        'sampling': mixture.sampling,
-        'together': mixture.together,
-        'micro-batches an update': mixture.slots,
-    }
-    for task, (dataset, batch_size, weight, shuffle) in mixture.sources.items():
-        own: dict[str, Any] = dict(
-            batch_size=batch_size, weight=weight, shuffle=shuffle, samples=len(dataset)
-        )
-        own['fingerprint'] = getattr(dataset, 'fingerprint', None)
-        facts |= {f'{task}/{name}': value for name, value in own.items()}
-    return facts
-
-
-def _compare_data(runner: Runner, old: dict[str, Any]) -> None:
-    new = _data(runner)
-    if 'mixture' in old or 'mixture' in new:
-        then, now = (data.get('mixture', {'tasks': []}) for data in (old, new))
-        if changes := [f'{k} was {then[k]} and is {now[k]}' for k in now if k in then and then[k] != now[k]]:
-            runner.logger.warning(
-                f'The mix of tasks has changed since the checkpoint: {"; ".join(changes)}. Each task goes on '
-                'where it stopped, but the run will differ from an unbroken one.'
-            )
-        return
-    if (old['size'], old['fingerprint']) != (new['size'], new['fingerprint']):
-        runner.logger.warning(
-            f'The training data has changed since the checkpoint ({old["size"]} samples then, {new["size"]} '
-            'now), so the run will differ from an unbroken one.'
-        )
-    if old['global_batch_size'] != new['global_batch_size']:
-        runner.logger.warning(
-            f'The global batch size was {old["global_batch_size"]} and is now {new["global_batch_size"]}. '
-            'The data goes on where it stopped, but the updates will differ from those of an unbroken run.'
-        )

@@ -13,6 +13,8 @@ import numpy as np
 from imoe.errors import UserError
 
 EXPERTS_FILE, FORMAT_VERSION = 'experts.jsonl', 1
+# Where the config.py of a resumed run says what was different before.
+EARLIER_SETTINGS, VALIDATION_CHANGED = '_earlier_settings', '_validation_changed_after'
 Counts = dict[str, np.ndarray]  # By layer, the assignments that each expert got.
 
 _LOG_LINE = re.compile(r'[-\d]+ [:\d]+ (INFO|WARNING|ERROR) (.*)')

@@ -10,7 +10,16 @@ from pathlib import Path
 
 from imoe.errors import UserError
 from imoe.report.health import WINDOW, Monitor, pooled
-from imoe.report.records import Counts, Record, add_counts, read_config, read_log, read_records
+from imoe.report.records import (
+    EARLIER_SETTINGS,
+    VALIDATION_CHANGED,
+    Counts,
+    Record,
+    add_counts,
+    read_config,
+    read_log,
+    read_records,
+)
 
 Curve = dict[int, float]  # By iteration.
 _MOST_COLUMNS = 64  # Of a picture of load over time.
@@ -20,6 +29,9 @@ class Run:
     """Reads the records once, and keeps of the experts' counts only what is drawn.
 
     Attributes:
+        earlier: For each range of iterations that other settings trained, the values that differ from
+            ``config``.
+        validation_changed_after: The iteration after which the validation data was last changed, or 0.
         curves: By source, which is ``train``, ``val`` or ``timing``, and name.
         history: The experts' counts in successive stretches of the run, each with its last iteration.
         gates: As in ``Record``.
@@ -36,6 +48,12 @@ class Run:
             raise UserError(f'{work_dir} holds no run: it has no metrics.jsonl or train.log.{hint}')
         self.work_dir, self.name, self.colour = work_dir, name, colour
         self.config, self.log = read_config(work_dir), read_log(work_dir)
+        changed_after = self.config.pop(VALIDATION_CHANGED, '')
+        self.validation_changed_after = int(changed_after) if changed_after.isdecimal() else 0
+        self.earlier: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in [name for name in self.config if name.startswith(f'{EARLIER_SETTINGS}.')]:
+            iterations, _, key = name.removeprefix(f'{EARLIER_SETTINGS}.').partition('.')
+            self.earlier[iterations][key] = self.config.pop(name)
         self.monitor = Monitor(self.log.failed)
         self.curves: dict[tuple[str, str], Curve] = defaultdict(dict)
         self.history: list[tuple[int, Counts]] = []
@@ -66,7 +84,9 @@ class Run:
 
     @property
     def best_val_loss(self) -> float | None:
-        return min(filter(math.isfinite, self.curves.get(('val', 'loss'), {}).values()), default=None)
+        losses, changed = self.curves.get(('val', 'loss'), {}), self.validation_changed_after
+        comparable = [loss for iteration, loss in losses.items() if iteration > changed or not changed]
+        return min(filter(math.isfinite, comparable), default=None)
 
     @property
     def layers(self) -> list[str]:

@@ -106,6 +106,7 @@ class PlateauSchedule(Schedule):
         self._undecided = metric is None and scheduler.mode == 'max'
         self._key = join_keys(key, 'metric')
         self._history: list[float] = []
+        self._restarts: list[int] = []  # The lengths of the history at which the best was forgotten.
 
     def _move_to(self, step: int) -> None:
         """The rates change only in ``report``."""
@@ -131,10 +132,21 @@ class PlateauSchedule(Schedule):
                 '%s has stopped improving: the rate goes from %g to %g.', self.metric, before, group['lr']
             )
 
+    def forget_best(self) -> None:
+        """Judge the coming results only against each other. The reductions so far stay."""
+        scheduler: Any = self._scheduler
+        scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
+        self._restarts.append(len(self._history))
+
     def state_dict(self) -> dict[str, Any]:
         # JSON has no NaN.
         history = [value if math.isfinite(value) else str(value) for value in self._history]
-        return {**super().state_dict(), 'metric': self.metric, 'history': history}
+        return {
+            **super().state_dict(),
+            'metric': self.metric,
+            'history': history,
+            'restarts': list(self._restarts),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -147,6 +159,8 @@ class PlateauSchedule(Schedule):
             return
         for value in state['history']:
             self._advance(float(value))
+            if len(self._history) in state.get('restarts', ()):
+                self.forget_best()
 
     def _advance(self, value: float) -> None:
         self._history.append(value)

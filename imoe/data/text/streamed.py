@@ -14,7 +14,7 @@ import torch
 
 from imoe import storage
 from imoe.arguments import under_key
-from imoe.data.digests import fingerprint_of
+from imoe.data.digests import fingerprint_of, fingerprint_of_file
 from imoe.data.files.sources import Files, Source, list_files, name_of
 from imoe.data.order import SampleOrder
 from imoe.data.text.packed import RowLength, RowsOfTokens
@@ -27,6 +27,8 @@ logger = logging.getLogger('imoe')
 
 _FORMAT_VERSION = 1
 _BYTES_PER_TOKEN = 4  # Usual for English.
+# What the start of a run reads of local shards, to notice edits: in all, and at least of each.
+_SAMPLED_BYTES, _LEAST_SAMPLED_BYTES = 64 << 20, 12 << 10
 
 
 class _Turn(NamedTuple):
@@ -73,6 +75,9 @@ class StreamedText(RowsOfTokens):
         token_size = 1 if tokenizer == 'bytes' else _BYTES_PER_TOKEN
         self._estimate = max(1, sum(size for _, size in shards) // (token_size * seq_len))
         self._counts: dict[int, int] = {}  # Rows, by shard.
+        self._checksums: dict[int, int] = {}  # Of the tokens of each shard that has been entered.
+        budget = max(_SAMPLED_BYTES // len(shards), _LEAST_SAMPLED_BYTES)
+        self._versions = [_version(*shard, budget) for shard in zip(self._sources, self._marks, strict=True)]
         self._ahead: tuple[int, threading.Thread] | None = None
         self._first = 0
         self.set_order(0, shuffle=False)
@@ -106,7 +111,13 @@ class StreamedText(RowsOfTokens):
     def progress(self) -> dict[str, Any]:
         """What spares a resumed run the shards that lie behind it."""
         rows = {self._marks[shard]: rows for shard, rows in sorted(self._counts.items())}
-        return {'format_version': _FORMAT_VERSION, 'rows': rows}
+        checksums = {self._marks[shard]: checksum for shard, checksum in sorted(self._checksums.items())}
+        return {
+            'format_version': _FORMAT_VERSION,
+            'rows': rows,
+            'checksums': checksums,
+            'versions': dict(self._versions),
+        }
 
     def seek(self, position: int, progress: Mapping[str, Any] | None) -> None:
         """Go on from a checkpoint. A shard with another name or size is counted again."""
@@ -114,8 +125,30 @@ class StreamedText(RowsOfTokens):
             raise UserError('The place in the data was stored by a newer imoe. Upgrade to resume.')
         rows = progress['rows'] if progress else {}
         self._counts = {shard: rows[mark] for shard, mark in enumerate(self._marks) if mark in rows}
+        checksums = (progress or {}).get('checksums', {})
+        self._checksums = {
+            shard: checksums[mark] for shard, mark in enumerate(self._marks) if mark in checksums
+        }
+        self._report_edits((progress or {}).get('versions', {}))
         self._first = position
         self.set_order(self._seed, self._shuffle)
+
+    def _report_edits(self, versions: Mapping[str, str]) -> None:
+        """Warn of shards that have kept their names and sizes, and so the fingerprint, but not their text."""
+        edited = [
+            shard
+            for shard, (key, version) in enumerate(self._versions)
+            if versions.get(key, version) != version
+        ]
+        for shard in edited:
+            self._checksums.pop(shard, None)  # One warning is enough.
+        if edited:
+            first = name_of(self._sources[edited[0]]).name
+            others = f' and {len(edited) - 1:,} more' if len(edited) > 1 else ''
+            logger.warning(
+                f'The training data has changed since the checkpoint ({first}{others} edited), so the run '
+                'will differ from an unbroken one.'
+            )
 
     def _find(self, position: int) -> tuple[int, range]:
         """The number of the turn that holds a position, and all its positions."""
@@ -143,6 +176,10 @@ class StreamedText(RowsOfTokens):
             if not rows:
                 raise UserError(f'{change}. Restore it, or start a new run with load_from.')
             logger.warning(f'{change}, so the run will differ from an unbroken one.')
+        elif self._checksums.get(shard, tokens.checksum) != tokens.checksum:
+            name = name_of(self._sources[shard]).name
+            logger.warning(f'The text of {name} has changed, so the run will differ from an unbroken one.')
+        self._checksums[shard] = tokens.checksum
         self._start_on(self._shards[turn + 1])
         order = SampleOrder(len(positions), derive_seed(self._seed, 'rows', turn), self._shuffle)
         return _Turn(positions, tokens, order)
@@ -173,6 +210,13 @@ class StreamedText(RowsOfTokens):
 
 def _digest(value: object) -> str:
     return fingerprint_of(json.dumps(value).encode())
+
+
+def _version(source: Source, mark: str, budget: int) -> tuple[str, str]:
+    """A name for the shard, and what changes when it is edited, but not when it is moved or copied."""
+    if isinstance(source, Path):
+        return f'{mark}/{budget}', fingerprint_of_file(source, budget)
+    return _digest([mark, source.url]), source.version  # Another store, or a copy in it, has other versions.
 
 
 def _size(source: Source) -> int:

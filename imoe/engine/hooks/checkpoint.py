@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from imoe import storage
@@ -75,7 +76,7 @@ class CheckpointHook(Hook):
         self._goal = Goal(best_metric, best_mode, 'best_mode') if best_metric else None
         self._background, self._tuned_only = background, tuned_only
         self.base: Base | None = None
-        self._is_best = self._can_save = False
+        self._is_best = self._can_save = self._awaits_evaluation = False
 
     def prepare(self, runner: Runner) -> None:
         self._store = CheckpointStore(runner.work_dir / 'checkpoints', self._keep)
@@ -91,6 +92,7 @@ class CheckpointHook(Hook):
             self._goal.best = None  # That checkpoint lies in another work directory, or was set aside.
         # A resume from `best`, or from elsewhere, has no checkpoint of its own number yet.
         self._saved = runner.iter if has_current or not runner.iter else None
+        self._can_save = self._awaits_evaluation = runner._evaluation_failed and runner.evaluator is not None
         if self._mirror:
             self._start_mirror(runner, self._mirror)
 
@@ -112,6 +114,9 @@ class CheckpointHook(Hook):
         # The weights that a hook evaluates before an update are gone by the time of the next save.
         if self._goal and self._can_save and self._goal.offer(runner.val_metrics[self._goal.metric]):
             self._is_best = True
+        if self._awaits_evaluation:  # The checkpoint that was resumed lacks what the hooks have just learnt.
+            self._awaits_evaluation, self._saved = False, None
+            self._save(runner, due=True)
 
     def after_train_iter(self, runner: Runner) -> None:
         if not runner.at_epoch_boundary:  # There the save waits until the other hooks have closed the epoch.
@@ -124,6 +129,11 @@ class CheckpointHook(Hook):
         if not _ranks_are_in_step(runner):
             return
         if runner.error is None or _is_between_updates(runner):
+            self._save(runner, due=True)
+        elif _can_undo_update(runner):
+            for hook in runner.hooks:
+                if isinstance(hook, OptimizerHook):
+                    hook._restore_buffers()
             self._save(runner, due=True)
         self._store.wait()
 
@@ -152,6 +162,13 @@ class CheckpointHook(Hook):
         if self._goal and state['goal']:
             self._goal.load_state_dict(state['goal'])
 
+    def _forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
+        if self._goal and self._goal.forget(is_outdated):
+            runner.logger.warning(
+                f'The best validation {self._goal.metric} starts anew, since earlier scores are not '
+                'comparable. The next evaluation replaces checkpoints/best.'
+            )
+
 
 def _ranks_are_in_step(runner: Runner) -> bool:
     """After most exceptions other ranks may be gone, or waiting in another collective."""
@@ -161,6 +178,13 @@ def _ranks_are_in_step(runner: Runner) -> bool:
 def _is_between_updates(runner: Runner) -> bool:
     """After most exceptions the hooks may be halfway through an update or the opening of an epoch."""
     return isinstance(runner.error, Exception) and runner.fetching and not runner.at_epoch_boundary
+
+
+def _can_undo_update(runner: Runner) -> bool:
+    """What a user's hook has done in ``before_train_iter`` cannot be undone, and would be done again."""
+    modules = [method.__module__ for method in runner._calls['before_train_iter']]
+    only_built_in = all(module.startswith('imoe.') for module in modules)
+    return runner._update_abandoned and only_built_in and not runner.at_epoch_boundary
 
 
 def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) -> None:

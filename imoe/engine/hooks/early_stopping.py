@@ -1,5 +1,6 @@
 """Stop when a validation metric is good enough, or no longer improves."""
 
+from collections.abc import Callable
 from typing import Any
 
 from imoe.arguments import NonNegativeFloat, PositiveInt
@@ -68,3 +69,8 @@ class EarlyStoppingHook(Hook):
         self._goal.load_state_dict(state['goal'])
         if self._goal.best == state['goal']['best']:  # Otherwise another metric was being followed.
             self._stale, self._latest = state['stale'], state['latest']
+
+    def _forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
+        if self._goal.forget(is_outdated):
+            self._stale, self._latest = 0, None
+            runner.logger.warning(f'{self.name} starts anew, since earlier scores are not comparable.')

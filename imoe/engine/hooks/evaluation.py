@@ -3,8 +3,9 @@
 from imoe.data import Loader
 from imoe.engine.evaluator import TaskEvaluator
 from imoe.engine.hook import Hook
+from imoe.engine.prefetch import is_on_all_ranks
 from imoe.engine.runner import Runner
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, RunError, UserError
 from imoe.registry import HOOKS
 
 
@@ -15,8 +16,18 @@ class EvalHook(Hook):
         self._period = period
 
     def after_train_iter(self, runner: Runner) -> None:
-        if runner._is_due(self._period) or runner.at_epoch_boundary:
+        if not (runner._is_due(self._period) or runner.at_epoch_boundary):
+            return
+        earlier = runner.val_metrics
+        try:
             runner.evaluate()
+        except (UserError, RunError) as error:
+            in_after_val = runner.val_metrics is not earlier  # The hooks would be left halfway through it.
+            if in_after_val or not is_on_all_ranks(error, runner.world):
+                raise
+            # The update is good, so it is saved first. The resumed run begins with this evaluation.
+            runner._evaluation_failed, runner._failure = True, error
+            runner.stop('the evaluation failed', failed=True)
 
 
 @HOOKS.register_module()

@@ -1,5 +1,6 @@
 """Set the learning rates."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
 from imoe.solver import build_schedule
+from imoe.solver.schedule import PlateauSchedule
 
 
 class LrUpdaterHook(Hook):
@@ -66,6 +68,10 @@ class LrUpdaterHook(Hook):
                 group.update(
                     item for item in state['groups'][name].items() if not self._is_scheduled(item[0])
                 )
+
+    def _forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
+        if isinstance(self._schedule, PlateauSchedule) and is_outdated(self._schedule.metric):
+            self._schedule.forget_best()
 
     def _changes(self) -> dict[str, dict[str, Any]]:
         """What the optimizer or a hook has written into the groups, by each group's first parameter."""

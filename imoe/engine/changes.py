@@ -1,0 +1,163 @@
+"""Say what has changed in the data and the learning rate since a checkpoint was written."""
+
+import math
+import re
+from collections.abc import Collection
+from typing import Any
+
+from imoe.data.digests import fingerprint_of_arrays
+from imoe.data.mixture import Mixture
+from imoe.engine.evaluator import TaskEvaluator
+from imoe.engine.history import changed_keys
+from imoe.engine.runner import Runner
+from imoe.report.records import read_records
+
+# Where the data lies does not matter once its fingerprint shows that it is the same.
+_PLACE = re.compile(r'(^|\.)(files|root|path|class_names|tokenizer|dictionary)$')
+_SHAPES_LEARNING_RATE = re.compile(
+    r'total_iters|max_iter|total_epochs|by_iter|is_lr_accumulation|auto_scale_lr|lr_config|optimizer.*\blr'
+)
+
+
+def describe_training_data(runner: Runner) -> dict[str, Any]:
+    loader = runner.loader
+    if isinstance(loader, Mixture):
+        return {'size': loader.size, 'positions': loader.positions, 'mixture': _mixture(loader)}
+    return {
+        'size': loader.size,
+        'fingerprint': getattr(loader.dataset, 'fingerprint', None),
+        'global_batch_size': loader.global_batch_size,
+        **({} if loader.stream is None else {'stream': loader.stream.progress()}),
+    }
+
+
+def _mixture(mixture: Mixture) -> dict[str, Any]:
+    """All that decides which samples an update gets."""
+    facts = {
+        'tasks': list(mixture.sources),
+        'sampling': mixture.sampling,
+        'together': mixture.together,
+        'micro-batches an update': mixture.slots,
+    }
+    for task, (dataset, batch_size, weight, shuffle) in mixture.sources.items():
+        own: dict[str, Any] = dict(
+            batch_size=batch_size, weight=weight, shuffle=shuffle, samples=len(dataset)
+        )
+        own['fingerprint'] = getattr(dataset, 'fingerprint', None)
+        facts |= {f'{task}/{name}': value for name, value in own.items()}
+    return facts
+
+
+def compare_training_data(runner: Runner, old: dict[str, Any]) -> None:
+    new = describe_training_data(runner)
+    if 'mixture' in old or 'mixture' in new:
+        then, now = (data.get('mixture', {'tasks': []}) for data in (old, new))
+        if changes := [f'{k} was {then[k]} and is {now[k]}' for k in now if k in then and then[k] != now[k]]:
+            runner.logger.warning(
+                f'The mix of tasks has changed since the checkpoint: {"; ".join(changes)}. Each task goes on '
+                'where it stopped, but the run will differ from an unbroken one.'
+            )
+        return
+    if (old['size'], old['fingerprint']) != (new['size'], new['fingerprint']):
+        runner.logger.warning(
+            f'The training data has changed since the checkpoint ({old["size"]} samples then, {new["size"]} '
+            'now), so the run will differ from an unbroken one.'
+        )
+    if old['global_batch_size'] != new['global_batch_size']:
+        runner.logger.warning(
+            f'The global batch size was {old["global_batch_size"]} and is now {new["global_batch_size"]}. '
+            'The data goes on where it stopped, but the updates will differ from those of an unbroken run.'
+        )
+
+
+def configured_validation(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What a config says of its validation, by task. Without tasks the one key is ``''``."""
+    section = config.get('val_data')
+    if section is None and (config.get('test_data') or {}).get('is_run_eval', True):
+        section = config.get('test_data')
+    parts = section.get('tasks', {'': section}) if section else {}
+    return {
+        task: {'dataset': part['dataset'], 'metrics': part.get('metrics', [])}
+        for task, part in parts.items()
+        if part is not None
+    }
+
+
+def describe_validation(runner: Runner, config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """``configured_validation``, with each dataset's size and fingerprint. Call it before any is read."""
+    if runner.evaluator is None:
+        return {}
+    evaluator, described = runner.evaluator, configured_validation(config)
+    evaluators = evaluator.evaluators if isinstance(evaluator, TaskEvaluator) else {'': evaluator}
+    for task, part in described.items():
+        loader = evaluators[task].loader
+        fingerprint = getattr(loader.dataset, 'fingerprint', None)
+        if not isinstance(fingerprint, str | bytes | int):
+            fingerprint = fingerprint_of_arrays(loader.dataset)
+        part.update(size=loader.size, fingerprint=fingerprint)
+    return described
+
+
+class ValidationChange:
+    """Which validation scores of a checkpoint cannot be compared with those to come.
+
+    Attributes:
+        reasons: For each task whose data is no longer the same, how that shows.
+    """
+
+    def __init__(self, old: dict[str, dict[str, Any]], new: dict[str, dict[str, Any]]) -> None:
+        self.reasons: dict[str, str] = {}
+        self._other_metrics: set[str] = set()
+        for task in old | new:
+            if task not in old or task not in new:
+                self.reasons[task] = 'added' if task in new else 'removed'
+            elif reason := _how_data_differs(old[task], new[task]):
+                self.reasons[task] = reason
+            elif any(metric not in new[task]['metrics'] for metric in old[task]['metrics']):
+                self._other_metrics.add(task)
+
+    def affects(self, metric: str) -> bool:
+        """With tasks, ``TASK/name`` depends on that task alone, and ``loss`` on all."""
+        if metric == 'loss':
+            return bool(self.reasons)
+        tasks = self.reasons.keys() if metric.endswith('loss') else self.reasons.keys() | self._other_metrics
+        return '' in tasks or metric.partition('/')[0] in tasks
+
+    def __str__(self) -> str:
+        return '; '.join(
+            f'task {task}: {reason}' if task else reason for task, reason in self.reasons.items()
+        )
+
+
+def _how_data_differs(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    """The checkpoints of earlier releases have only the config to go by."""
+    if old.get('size', new['size']) != new['size']:
+        return f'{old["size"]:,} samples then, {new["size"]:,} now'
+    keys = list(changed_keys(old['dataset'], new['dataset'], 'dataset'))
+    if old.get('fingerprint') is not None and new['fingerprint'] is not None:
+        if old['fingerprint'] != new['fingerprint']:
+            return 'as many samples, but other ones'
+        keys = [key for key in keys if not _PLACE.search(key)]
+    return f'another {", ".join(keys)}' if keys else None
+
+
+def last_learning_rate(runner: Runner, run: dict[str, Any], changed: Collection[str]) -> float | None:
+    """That of the checkpoint's last update, if a setting that shapes the learning rate has changed since."""
+    if not any(map(_SHAPES_LEARNING_RATE.match, changed)):
+        return None
+    if 'lr' in run:
+        return run['lr']
+    for record in read_records(runner.work_dir):  # The checkpoints of earlier releases lack it.
+        if (record.mode, record.iter) == ('train', run['iter']):
+            return record.values.get('lr')
+    return None
+
+
+def compare_learning_rate(runner: Runner, old: float) -> None:
+    """Call it after the first update, when the schedule and the user's hooks have all had their say."""
+    new = runner._metrics.get('lr', old)
+    if not math.isclose(old, new, rel_tol=0.01):
+        runner.logger.warning(
+            f'With the changed settings, the learning rate goes from {old:.4g} at iteration '
+            f'{runner.iter - 1} to {new:.4g} at iteration {runner.iter}.'
+        )

@@ -1,0 +1,59 @@
+"""Find out, on tiny tensors, whether an optimizer can go on from the state that another one saved."""
+
+import copy
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from imoe.tensors import local
+
+
+class Trial:
+    """A miniature of an optimizer. Make it before any state is loaded. The optimizer is not touched."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group['params']]
+        self._tiny = {parameter: nn.Parameter(_shrunk(parameter)) for parameter in parameters}
+        stand_ins: dict[int, object] = {id(real): tiny for real, tiny in self._tiny.items()}
+        for value in tree_leaves(list(optimizer.state.values())):  # Adagrad has state from the start.
+            if isinstance(value, Tensor):
+                stand_ins[id(value)] = _shrunk(value)
+        self._miniature: Optimizer | None = None
+        try:
+            miniature = copy.deepcopy(optimizer, stand_ins)
+            self._step(miniature)
+        except Exception:  # It may need sparse gradients or the true sizes, and then nothing can be told.
+            return
+        self._miniature = miniature
+
+    def missing_state(self, loaded: Mapping[Tensor, Collection[str]]) -> list[str]:
+        """The names of the state that ``loaded`` lacks, if a step fails for want of it.
+
+        Lacking state is no fault in itself: many optimizers start a missing buffer at zero.
+        """
+        if self._miniature is None:
+            return []
+        missing = set()
+        for real, tiny in self._tiny.items():
+            state = self._miniature.state[tiny]
+            for name in state.keys() - loaded.get(real, ()):
+                missing.add(str(name))
+                del state[name]
+        try:
+            self._step(self._miniature)
+        except Exception:
+            return sorted(missing)
+        return []
+
+    def _step(self, miniature: Optimizer) -> None:
+        for parameter in self._tiny.values():
+            parameter.grad = torch.ones_like(parameter)
+        miniature.step()
+
+
+def _shrunk(tensor: Tensor) -> Tensor:
+    shape = [min(size, 2) for size in tensor.shape]
+    return torch.ones(shape, dtype=tensor.dtype, device=local(tensor).device)
