@@ -30,18 +30,18 @@ job=(srun --partition="$1" --job-name="$2" --nodes="$NNODES" --ntasks-per-node=1
 # srun answers SIGHUP and SIGTERM by killing its tasks, but passes SIGUSR1 and SIGUSR2 on. So it gets a process
 # group of its own, out of the terminal's reach, and a request to stop reaches it as SIGUSR2.
 stopping=
-pass_on() { kill -s "$1" "$srun_pid" 2> /dev/null || true; }
+pass_on() { kill -s "$1" "${!:-}" 2> /dev/null || true; }
 stop() { stopping=yes; pass_on USR2; }
 interrupt() { if [ -n "$stopping" ]; then pass_on TERM; else stop; fi; }
+trap stop HUP TERM USR2
+trap interrupt INT
+trap 'pass_on USR1' USR1
 
 run_job() {
     set -m
     "${job[@]}" < /dev/null &
-    srun_pid=$!
+    local srun_pid=$!
     set +m
-    trap stop HUP TERM USR2
-    trap interrupt INT
-    trap 'pass_on USR1' USR1
     while kill -0 "$srun_pid" 2> /dev/null; do
         wait "$srun_pid" || true  # A trap ends this early.
     done

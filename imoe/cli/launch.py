@@ -12,6 +12,7 @@ from imoe.errors import RunError, UserError
 from imoe.limits import MOST_PROCESSES, MOST_RANKS
 from imoe.logs import logger
 
+_RENDEZVOUS_SECONDS = 1800  # The machines wait for each other as long as their ranks do when they start.
 _GRACE_SECONDS = 1800  # For the last update, the save and its upload.
 
 
@@ -31,9 +32,8 @@ def run(args: argparse.Namespace) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     from imoe.cli.supervision import LEFT_TO_TORCHRUN, supervising
-    from imoe.parallel.joining import START_SECONDS
 
-    options += [f'--rdzv-conf=timeout={START_SECONDS}', f'--signals-to-handle={LEFT_TO_TORCHRUN}']
+    options += [f'--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}', f'--signals-to-handle={LEFT_TO_TORCHRUN}']
     cores = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
     os.environ.setdefault('OMP_NUM_THREADS', str(max(1, cores // args.nproc)))
     if 'LOGLEVEL' not in os.environ:  # The ranks say what went wrong, and in fewer words.

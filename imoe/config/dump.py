@@ -38,14 +38,6 @@ def to_plain(value: Any, key: str = '') -> Any:
     return '.'.join(_importable(value, key)) if scalar is NotImplemented else scalar
 
 
-def differences(old: Any, new: Any, key: str = '') -> list[str]:
-    """A line for each key whose value differs between two results of ``to_plain``."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        names = {**old, **new}
-        return [line for n in names for line in differences(old.get(n), new.get(n), join_keys(key, str(n)))]
-    return [] if old == new else [f'{key}: {old!r} -> {new!r}']
-
-
 def _format(value: Any, key: str, imports: set[str], indent: int, used: int) -> str:
     """``used`` is the width of what already stands on the line."""
     if isinstance(value, Mapping):

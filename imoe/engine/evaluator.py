@@ -60,7 +60,8 @@ class Evaluator:
         world, tally = executor.world, Tally()
         counts: Counter = Counter()
         collected = []
-        with evaluating(executor), closing(Prefetcher(self.loader, 0, batches, executor.uploads)) as updates:
+        updates = Prefetcher(self.loader, 0, batches, executor.uploads, world)
+        with evaluating(executor), closing(updates):
             for (batch,), _, end in updates:
                 if self.task is not None:
                     batch = TaskBatch(batch.data, batch.rows, batch.slot, self.task)

@@ -1,12 +1,13 @@
 """Find out, on tiny tensors, whether an optimizer can go on from the state that another one saved."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from imoe.tensors import local
 
@@ -29,7 +30,7 @@ class Trial:
             return
         self._miniature = miniature
 
-    def missing_state(self, loaded: Mapping[Tensor, Collection[str]]) -> list[str]:
+    def missing_state(self, loaded: Mapping[Tensor, Mapping[str, Any]]) -> list[str]:
         """The names of the state that ``loaded`` lacks, if a step fails for want of it.
 
         Lacking state is no fault in itself: many optimizers start a missing buffer at zero.
@@ -38,10 +39,12 @@ class Trial:
             return []
         missing = set()
         for real, tiny in self._tiny.items():
-            state = self._miniature.state[tiny]
-            for name in state.keys() - loaded.get(real, ()):
+            state, saved = self._miniature.state[tiny], loaded.get(real, {})
+            for name in state.keys() - saved.keys():
                 missing.add(str(name))
                 del state[name]
+            for name in saved.keys() - state.keys():  # torch starts anew only where there is no state.
+                state[name] = tree_map_only(Tensor, _shrunk, saved[name])
         try:
             self._step(self._miniature)
         except Exception:

@@ -1,11 +1,50 @@
-"""What becomes of the ranks when ``imoe launch`` itself is killed."""
+"""How long ``imoe launch`` waits, and what becomes of the ranks when it is signalled or killed."""
 
 import os
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+from imoe.cli import main
+from imoe.cli.supervision import supervising
+from imoe.errors import RunError
+from tests.parallel.runs import free_port
+
+
+def test_the_rendezvous_waits_half_an_hour(monkeypatch, capsys):
+    def give_up(rendezvous):
+        raise RuntimeError(f'waited {rendezvous.timeout}')
+
+    monkeypatch.setattr(os, 'environ', dict(os.environ, LOGLEVEL='ERROR'))
+    monkeypatch.setattr(StaticTCPRendezvous, 'next_rendezvous', give_up)
+    assert main(['launch', 'train', '1', 'run.py']) == 1
+    assert 'waited 0:30:00' in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_only_sigterm_sets_the_ranks_a_deadline(monkeypatch):
+    """The rank is a shell with handlers of its own, which signals its launcher."""
+
+    def launch(name, handler):
+        pause = 'for i in {1..600}; do sleep 0.1; done; false'
+        script = f"trap '{handler}' {name}; sleep 1; kill -s {name} $PPID; {pause}"
+        options = [f'--master-port={free_port()}', '--signals-to-handle=SIGQUIT', '--no-python']
+        with supervising(grace_seconds=0):
+            torchrun.run(torchrun.parse_args([*options, 'bash', '-c', script]))
+
+    monkeypatch.setattr(os, 'environ', dict(os.environ))
+    before = signal.getsignal(signal.SIGQUIT)
+    try:
+        launch('USR1', 'sleep 0.5; exit 0')
+        with pytest.raises(RunError, match='had not stopped after 0 s'):
+            launch('TERM', ':')
+    finally:
+        signal.signal(signal.SIGQUIT, before)
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from imoe.config import dump_config, load_config
-from imoe.config.dump import differences, to_plain
 from imoe.errors import ConfigError
 
 awkward = ['{{fileDirname}}', '{{$HOME:x}}', '{{{_base_.a}}}', 'class', 'self', 'items', 'a.b', 'x' * 120]
@@ -57,9 +56,3 @@ def test_a_dump_finds_a_class_that_lay_beside_the_original(write):
 def test_what_cannot_be_saved_is_named(value):
     with pytest.raises(ConfigError, match=r'(?s)extra\.a: .* cannot be saved'):
         dump_config({'extra': {'a': [value]}})
-
-
-def test_differences_name_the_keys_that_changed():
-    old, new = {'a': {'b': (1, 2), 'c': Path('x'), 'd': 1}}, {'a': {'b': [1, 2], 'c': 'y'}, 'e': math.sqrt}
-    expected = ["a.c: 'x' -> 'y'", 'a.d: 1 -> None', "e: None -> 'math.sqrt'"]
-    assert differences(to_plain(old), to_plain(new)) == expected

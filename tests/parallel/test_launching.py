@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,14 +25,14 @@ TOOLS = Path(__file__).parents[2] / 'tools'
 
 @HOOKS.register_module(force=True)
 class Mishap(Hook):
-    """Signals rank 1, or its launcher, during the fourth update. It happens once in a work directory."""
+    """Signals the last rank, or its launcher, during the fourth update. It happens once in a run."""
 
     def __init__(self, signal_name, launcher=False):
         self.number, self.launcher = getattr(signal, signal_name), launcher
 
     def before_train_iter(self, runner):
         note = runner.work_dir / 'mishap'
-        if runner.iter == 3 and runner.rank == 1 and not note.exists():
+        if runner.iter == 3 and runner.rank == runner.world.size - 1 and not note.exists():
             note.touch()
             os.kill(os.getppid() if self.launcher else os.getpid(), self.number)
             time.sleep(1)
@@ -49,6 +50,12 @@ def write_config(tmp_path, name, mishap=None, **changes):
     return tmp_path / f'{name}.py'
 
 
+def restore_default_actions():
+    """The tests themselves may run under nohup, or in the background of a script."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def start(script, *arguments, **environment):
     inherited = {name: value for name, value in os.environ.items() if name != 'OMP_NUM_THREADS'}
     return subprocess.Popen(
@@ -56,6 +63,7 @@ def start(script, *arguments, **environment):
         env=inherited
         | {'PYTHON': sys.executable}
         | {name: str(value) for name, value in environment.items()},
+        preexec_fn=restore_default_actions,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -130,15 +138,22 @@ def test_a_dead_rank_ends_the_job_plainly(tmp_path):
 def test_a_frozen_rank_ends_the_job_after_the_timeout(tmp_path, layout):
     mishap = dict(signal_name='SIGSTOP')
     config = write_config(tmp_path, 'run', mishap, dist_params=dict(timeout=20), parallel=layout)
-    output = finish(start('dist_train.sh', config, 2, TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1), status=1)
+    output = finish(start('dist_train.sh', config, 2), status=1)
     assert 'did not answer within 20 s' in output
     assert Checkpoint(tmp_path / 'run').iteration == 2
 
 
-def test_sigterm_to_the_launcher_saves_on_all_ranks(tmp_path):
-    config = write_config(tmp_path, 'run', dict(signal_name='SIGTERM', launcher=True))
-    finish(start('dist_train.sh', config, 2), status=143)
+@pytest.mark.parametrize('name', ['SIGTERM', 'SIGHUP'])
+def test_a_signal_to_the_launcher_saves_on_all_ranks_and_causes_no_restart(tmp_path, name):
+    config = write_config(tmp_path, 'run', dict(signal_name=name, launcher=True))
+    finish(start('dist_train.sh', config, 2, MAX_RESTARTS=1), status=128 + signal.Signals[name])
     assert Checkpoint(tmp_path / 'run').iteration == 4
+
+
+def test_a_launch_under_nohup_goes_on(tmp_path):
+    config = write_config(tmp_path, 'run', dict(signal_name='SIGHUP', launcher=True), parallel=None)
+    finish(start(shutil.which('nohup'), TOOLS / 'dist_train.sh', config, 1))
+    assert Checkpoint(tmp_path / 'run').iteration == 5
 
 
 def test_a_mistake_is_reported_once_with_status_2(tmp_path):
@@ -147,21 +162,54 @@ def test_a_mistake_is_reported_once_with_status_2(tmp_path):
     assert not checkpoints(tmp_path / 'run')
 
 
-def test_slurm_starts_one_launcher_on_each_node(tmp_path):
-    """Stand-ins for srun and scontrol run the two tasks on this machine."""
-    stand_ins = {
-        'scontrol': 'echo 127.0.0.1; echo second',
-        'srun': f"""echo "$@" > {tmp_path}/srun.txt
-            while [[ $1 == --* ]]; do shift; done
-            export SLURM_JOB_ID=7 SLURM_JOB_NODELIST=nodes
-            SLURM_NODEID=1 "$@" &
-            SLURM_NODEID=0 "$@" && wait $!""",
-    }
-    for name, body in stand_ins.items():
-        (tmp_path / name).write_text(f'#!/usr/bin/env bash\n{body}\n')
+def with_stand_ins(tmp_path, **scripts):
+    """A PATH on which these shell scripts come first. Each notes its arguments in ``NAME.txt``."""
+    for name, body in scripts.items():
+        (tmp_path / name).write_text(f'#!/usr/bin/env bash\necho "$@" >> {tmp_path}/{name}.txt\n{body}\n')
         (tmp_path / name).chmod(0o755)
-    config = write_config(tmp_path, 'run', total_iters=1)
-    environment = dict(PATH=f'{tmp_path}:{os.environ["PATH"]}', NNODES=2, GPUS_PER_NODE=1, PORT=free_port())
+    return f'{tmp_path}:{os.environ["PATH"]}'
+
+
+def test_slurm_starts_one_launcher_on_each_node_and_resumes_after_the_time_limit(tmp_path):
+    """Stand-ins for srun and scontrol run the two tasks on this machine. The early signal reaches one."""
+    srun = """while [[ $1 == --* ]]; do shift; done
+        export SLURM_JOB_ID=$$ SLURM_JOB_NODELIST=nodes
+        SLURM_NODEID=1 "$@" &
+        SLURM_NODEID=0 "$@"
+        wait $!"""
+    path = with_stand_ins(tmp_path, srun=srun, scontrol='echo 127.0.0.1; echo second')
+    config = write_config(tmp_path, 'run', dict(signal_name='SIGUSR1', launcher=True))
+    environment = dict(PATH=path, NNODES=2, GPUS_PER_NODE=1, PORT=free_port())
     log = finish(start('slurm_train.sh', 'gpus', 'job', config, '--seed', 4, **environment))
     assert '2 ranks' in log and 'seed: 4' in log
-    assert '--partition=gpus --job-name=job --nodes=2' in (tmp_path / 'srun.txt').read_text()
+    assert 'Stopped after iteration 4: SIGUSR1' in log and 'iter_4, after iteration 4' in log
+    assert [line['iter'] for line in records(tmp_path / 'run', 'train')] == [1, 2, 3, 4, 5]
+    calls = (tmp_path / 'srun.txt').read_text()
+    assert calls.count('--partition=gpus --job-name=job --nodes=2') == calls.count('--signal=USR1@300') == 2
+
+
+@pytest.mark.parametrize(
+    ('environment', 'status', 'jobs', 'requeued'),
+    [
+        (dict(MAX_REQUEUES=2), 128 + signal.SIGUSR1, 3, False),
+        (dict(SLURM_JOB_ID=7), 128 + signal.SIGUSR1, 1, True),
+        (dict(SLURM_JOB_ID=7, SLURM_RESTART_COUNT=100), 128 + signal.SIGUSR1, 1, False),
+        (dict(SLURM_JOB_ID=7), 1, 1, False),
+    ],
+    ids=['srun', 'sbatch', 'too_often', 'failed'],
+)
+def test_only_a_job_that_ran_out_of_time_is_queued_again(tmp_path, environment, status, jobs, requeued):
+    path = with_stand_ins(tmp_path, srun=f'exit {status}', scontrol='')
+    finish(start('slurm_train.sh', 'gpus', 'job', 'run.py', PATH=path, **environment), status)
+    assert (tmp_path / 'srun.txt').read_text().count('--partition') == jobs
+    assert [file.read_text() for file in tmp_path.glob('scontrol.txt')] == ['requeue 7\n'] * requeued
+
+
+@pytest.mark.parametrize('name', ['HUP', 'TERM', 'INT'])
+def test_srun_gets_a_signal_that_it_passes_on(tmp_path, name):
+    """It would answer SIGHUP and SIGTERM by killing the ranks."""
+    srun = f"""trap 'echo passed on; exit 140' USR2
+        kill -s {name} $PPID
+        for i in {{1..600}}; do sleep 0.1; done"""
+    path = with_stand_ins(tmp_path, srun=srun)
+    assert 'passed on' in finish(start('slurm_train.sh', 'gpus', 'job', 'run.py', PATH=path), status=140)

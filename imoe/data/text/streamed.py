@@ -65,9 +65,7 @@ class StreamedText(RowsOfTokens):
     ) -> None:
         with under_key('files'):
             self._sources = list_files(files)
-        super().__init__(
-            [name_of(source) for source in self._sources], seq_len, tokenizer, text_key, append_eos
-        )
+        super().__init__(self._sources, seq_len, tokenizer, text_key, append_eos)
         shards = [(name_of(source).name, _size(source)) for source in self._sources]
         recipe = [seq_len, self.tokenizer._digest, text_key, append_eos]
         self._marks = [_digest([number, *shard, *recipe]) for number, shard in enumerate(shards)]
@@ -106,7 +104,7 @@ class StreamedText(RowsOfTokens):
     def read(self, place: tuple[TokenFile, int]) -> dict[str, torch.Tensor]:
         """The row that ``locate`` found. This is all that loader workers do."""
         tokens, row = place
-        return self._row([tokens.tokens[row * self.seq_len :][: self.seq_len]])
+        return self._row([tokens.tokens[row * self.seq_len : (row + 1) * self.seq_len]])
 
     def progress(self) -> dict[str, Any]:
         """What spares a resumed run the shards that lie behind it."""

@@ -196,3 +196,26 @@ def test_a_corpus_without_text_is_refused(write):
 def test_what_needs_the_length_is_refused(files, tmp_path, changes, key):
     with pytest.raises(ConfigError, match=key):
         check_config(config(tmp_path, files, **changes))
+
+
+@pytest.mark.parametrize('sampled', [True, False], ids=['at_the_start', 'when_reached'])
+def test_a_shard_edited_at_the_same_size_is_named_and_a_copy_is_not(files, caplog, monkeypatch, sampled):
+    if not sampled:  # As when the edit lies between the pieces that are read of a large shard.
+        monkeypatch.setattr('imoe.data.text.streamed.fingerprint_of_file', lambda path, budget: '')
+    first = StreamedText(files, 4)
+    read(first, 0, len(EPOCH))
+    copy = shutil.copytree(files[0].parent, files[0].parent.with_name('copy'), copy_function=shutil.copy)
+
+    def warnings_of_a_resume(progress):
+        settle()
+        caplog.clear()
+        dataset = StreamedText(copy, 4)
+        dataset.seek(len(EPOCH), progress)
+        read(dataset, len(EPOCH), 2 * len(EPOCH))
+        return [message for message in caplog.messages if 'unbroken' in message]
+
+    assert not warnings_of_a_resume(first.progress())
+    assert not warnings_of_a_resume({'format_version': 1, 'rows': first.progress()['rows']})
+    (copy / '3.jsonl').write_text(files[3].read_text().replace('d0', 'D0'))
+    (warning,) = warnings_of_a_resume(first.progress())
+    assert ('(3.jsonl edited)' if sampled else 'The text of 3.jsonl') in warning
