@@ -1,6 +1,6 @@
 """Read frames through a decoder process, so that no file can hang or crash the process that asks.
 
-Each process that reads videos keeps one decoder process per back end. It is not made by multiprocessing,
+Each process that reads videos keeps one decoder process per backend. It is not made by multiprocessing,
 which forbids that to DataLoader workers.
 """
 

@@ -28,6 +28,7 @@ _OTHER_FORMATS = {
     rb'version https://git-lfs': 'a Git LFS pointer. Fetch the image with git lfs pull',
 }
 _OPENCV_FORMATS = {'AVIF', 'BMP', 'GIF', 'JPEG', 'JPEG2000', 'MPO', 'PNG', 'PPM', 'SUN', 'TIFF', 'WEBP'}
+_FULL_RANGE = 2**14  # A 16-bit image that reaches this is taken to use all its bits.
 _OUT_OF_MEMORY = -4  # OpenCV's StsNoMem.
 
 
@@ -44,10 +45,9 @@ class Decoder:
         header = read_header(data)
         check_size('it has', header.height, header.width)
         file = _File(data, name, header)
-        if header.own_range or header.transparent:
+        colours, alpha = self._decode_plainly(file, warn), None
+        if colours is None:
             colours, alpha = self._decode_with_alpha(file, warn)
-        else:
-            colours, alpha = file.decode('color'), None
         if header.animated:
             warn(Notice.ANIMATION, 'has several frames or pages, and only the first is read.')
         colours = self._apply_profile(colours, file, warn)
@@ -55,14 +55,34 @@ class Decoder:
             return colours
         return self._flatten(colours, alpha, warn)
 
+    def _decode_plainly(self, file: '_File', warn: Warn) -> np.ndarray | None:
+        """OpenCV's own conversion to 8-bit RGB, or None where that would lose something."""
+        header = file.header
+        if not header.own_range:
+            return None if header.transparent else file.decode('color')
+        needs_alpha = header.transparent and (self.background is not None or not header.top_bytes_only)
+        if not header.is_uint16 or needs_alpha or header.inverted or self.pixel_range is not None:
+            return None
+        top_bytes = file.decode('color')
+        if top_bytes.max() < _FULL_RANGE >> 8:
+            return None
+        if header.transparent:
+            warn(Notice.ALPHA, 'has an alpha channel, which is dropped.')
+        return top_bytes
+
     def _decode_with_alpha(self, file: '_File', warn: Warn) -> tuple[np.ndarray, np.ndarray | None]:
+        if file.header.top_bytes_only:
+            raise Unreadable(
+                f'Cannot read {file.name}: OpenCV garbles a TIFF of more than 8 bits with separate planes, '
+                'or of grey and alpha. Save it as grey, or as interleaved RGB or RGBA.'
+            )
         values = _upright(file.decode('unchanged'), file.header.orientation)
         colours, alpha = _split(values)
-        if file.header.own_range:
+        if file.header.own_range or colours.dtype != np.uint8:
             colours = self._scale(colours, file, warn)
         if colours.ndim == 2:
             colours = np.repeat(colours[..., None], 3, axis=2)
-        if file.header.mode == 'CMYK':
+        if not file.header.transparent and file.header.format == 'TIFF':
             return colours, None
         if alpha is None:  # OpenCV loses it in a grey TIFF, and where one grey level is transparent.
             return colours, file.alpha_by_pillow() if file.header.transparent else None
@@ -81,8 +101,9 @@ class Decoder:
         else:
             black, white = guess_range(values)
             _warn_of_guess(values, black, white, warn)
-        if file.header.format == 'TIFF' and values.dtype == np.uint16 and (black, white) == (0, 65535):
-            return file.decode('color')  # This also knows CMYK and Lab.
+        is_full_range = values.dtype == np.uint16 and (black, white) == (0, 65535)
+        if file.header.format == 'TIFF' and is_full_range and self.background is None:
+            return file.decode('color')  # libtiff rounds in a way of its own, and blends alpha with black.
         levels = to_8_bits(values, black, white)
         return 255 - levels if file.header.inverted else levels
 
@@ -91,7 +112,7 @@ class Decoder:
         transform = srgb_transform(profile) if isinstance(profile, bytes) else None
         if transform is None:
             return colours
-        is_cmyk = file.header.mode == 'CMYK'
+        is_cmyk = file.header.is_cmyk
         if is_cmyk != (transform.input_mode == 'CMYK'):  # It was left over from a conversion.
             return colours
         if transform.input_mode == 'L' and (colours != colours[..., :1]).any():
@@ -193,7 +214,7 @@ def _warn_of_guess(values: np.ndarray, black: float, white: float, warn: Warn) -
     if (black, white) == (0, 1):
         return
     highest = np.nanmax(values)
-    fills_16_bits = values.dtype == np.uint16 and highest >= 2**14
+    fills_16_bits = values.dtype == np.uint16 and highest >= _FULL_RANGE
     if fills_16_bits or highest == black == 0:
         return
     warn(

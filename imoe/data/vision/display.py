@@ -36,12 +36,23 @@ def to_8_bits(values: np.ndarray, black: float, white: float) -> np.ndarray:
     """Map ``black`` to 0 and ``white`` to 255. Values beyond them are clipped, and NaN is black."""
     if values.dtype == np.uint16 and (black, white) == (0, 65535):
         return (values >> 8).astype(np.uint8)  # As OpenCV does.
+    if values.dtype == np.uint16:
+        return _table_of_levels(black, white)[values]
     result = np.empty(values.shape, np.uint8)
     rows = max(1, 2**20 // values.shape[1])  # A float copy of a whole large image may not fit in memory.
     for top in range(0, len(values), rows):
-        shares = (values[top : top + rows].astype(np.float64) - black) / (white - black)
-        result[top : top + rows] = np.rint(255 * np.nan_to_num(shares.clip(0, 1)))
+        result[top : top + rows] = _levels(values[top : top + rows], black, white)
     return result
+
+
+@functools.lru_cache(maxsize=8)
+def _table_of_levels(black: float, white: float) -> np.ndarray:
+    return _levels(np.arange(2**16), black, white)
+
+
+def _levels(values: np.ndarray, black: float, white: float) -> np.ndarray:
+    shares = (values.astype(np.float64) - black) / (white - black)
+    return np.rint(255 * np.nan_to_num(shares.clip(0, 1))).astype(np.uint8)
 
 
 def blend(colours: np.ndarray, alpha: np.ndarray, background: Sequence[int]) -> np.ndarray:

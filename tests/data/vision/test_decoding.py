@@ -163,9 +163,10 @@ def test_floats_that_are_no_numbers_do_not_spoil_the_rest(tmp_path):
     assert read(tmp_path / 'a.tif')[0, :, 0].tolist() == [0, 255, 0, 51, 255]
 
 
-def test_16_bit_alpha_is_blended(tmp_path):
-    cv2.imwrite(str(tmp_path / 'a.png'), NOISE[..., [2, 1, 0, 3]].astype(np.uint16) * 257)
-    assert_near(read(tmp_path / 'a.png', background=GREEN), over(Image.fromarray(NOISE), GREEN))
+@pytest.mark.parametrize('name', ['a.png', 'a.tif'])
+def test_16_bit_alpha_is_blended(tmp_path, name):
+    cv2.imwrite(str(tmp_path / name), NOISE[..., [2, 1, 0, 3]].astype(np.uint16) * 257)
+    assert_near(read(tmp_path / name, background=GREEN), over(Image.fromarray(NOISE), GREEN))
 
 
 @pytest.mark.parametrize(
@@ -183,16 +184,25 @@ def test_a_pgm_states_its_white(tmp_path, caplog, content):
     assert read(tmp_path / 'a.pgm')[0, :, 0].tolist() == [0, 51, 255] and not caplog.text
 
 
-def test_a_colour_profile_is_applied_on_request(tmp_path, caplog):
+def test_float_channels_in_separate_planes_are_refused_not_scrambled(tmp_path):
+    data = cv2.imencode('.tif', np.zeros((4, 4, 3), np.float32))[1].tobytes()
+    interleaved, planar = (struct.pack('<HHIH', 284, 3, 1, value) for value in (1, 2))
+    (tmp_path / 'a.tif').write_bytes(data.replace(interleaved, planar))
+    with pytest.raises(Unreadable, match='separate planes'):
+        read(tmp_path / 'a.tif')
+
+
+@pytest.mark.parametrize('name', ['a.png', 'a.jpg', 'a.tif', 'a.webp'])
+def test_a_colour_profile_is_applied_on_request(tmp_path, caplog, name):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile('sRGB')).tobytes()
     red_is_blue = srgb.replace(b'rXYZ', b'?XYZ').replace(b'bXYZ', b'rXYZ').replace(b'?XYZ', b'bXYZ')
-    Image.fromarray(NOISE[..., :3]).save(tmp_path / 'a.png', icc_profile=red_is_blue)
-    assert_near(read(tmp_path / 'a.png', to_srgb=True), NOISE[..., 2::-1])
+    Image.fromarray(NOISE[..., :3]).save(tmp_path / name, icc_profile=red_is_blue)
+    assert_near(read(tmp_path / name, to_srgb=True), by_opencv(tmp_path / name)[..., ::-1])
     Image.fromarray(NOISE[..., :3]).save(tmp_path / 'b.png', icc_profile=b'invalid')
     assert_near(read(tmp_path / 'b.png', to_srgb=True), NOISE[..., :3], 0)
     assert not caplog.text
-    assert_near(read(tmp_path / 'a.png'), NOISE[..., :3], 0)
-    assert 'a.png has a colour profile' in caplog.text and 'to_srgb=True' in caplog.text
+    assert_near(read(tmp_path / name), by_opencv(tmp_path / name), 0)
+    assert f'{name} has a colour profile' in caplog.text and 'to_srgb=True' in caplog.text
 
 
 @pytest.mark.parametrize('name', ['a.gif', 'a.png', 'a.webp', 'a.tif'])
@@ -259,10 +269,10 @@ def test_a_file_that_cannot_be_decoded_gets_the_right_advice(tmp_path, advice):
         read(tmp_path / 'a.jpg')
 
 
-@pytest.mark.parametrize('name', ['a.png', 'a.tif', 'a.webp', 'a.gif'])
+@pytest.mark.parametrize('name', ['a.png', 'a.tif', 'a.webp', 'a.gif', 'a.jpg'])
 def test_overwritten_bytes_give_pixels_or_a_named_error(tmp_path, name):
     path, random = (
-        save_transparent(tmp_path / name, 'P' if 'gif' in name else 'RGBA'),
+        save_transparent(tmp_path / name, {'a.gif': 'P', 'a.jpg': 'RGB'}.get(name, 'RGBA')),
         np.random.default_rng(0),
     )
     whole = path.read_bytes()
@@ -288,6 +298,16 @@ def test_a_decompression_bomb_is_refused_by_its_header(tmp_path, height, width):
     (tmp_path / 'a.png').write_bytes(b'\x89PNG\r\n\x1a\n' + header + png_chunk(b'IDAT', b''))
     with pytest.raises(Unreadable, match=r'a\.png: it has .*limit'):
         read(tmp_path / 'a.png')
+
+
+@pytest.mark.parametrize('progressive', [False, True])
+def test_so_is_a_jpeg(tmp_path, progressive):
+    Image.new('RGB', (9, 7)).save(tmp_path / 'a.jpg', progressive=progressive, exif=orientation(1))
+    data = (tmp_path / 'a.jpg').read_bytes()
+    small, huge = struct.pack('>BHH', 8, 7, 9), struct.pack('>BHH', 8, 20000, 30000)
+    (tmp_path / 'a.jpg').write_bytes(data.replace(small, huge))
+    with pytest.raises(Unreadable, match='it has 20,000 x 30,000 pixels'):
+        read(tmp_path / 'a.jpg')
 
 
 def test_so_is_a_tiff_that_pillow_does_not_open(tmp_path):
