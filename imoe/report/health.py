@@ -15,6 +15,7 @@ SHORTEST = 10  # A run that ends before one window is judged if it has this many
 DEAD, OVERLOADED = 0.01, 3.0  # An expert's load, as a multiple of an even share.
 _ENOUGH = 30  # Assignments per expert. With fewer, chance could make a load look uneven.
 _DROPPED = 0.01  # Of all assignments.
+_COLLAPSED = 0.1  # The deviation of data2vec's targets between texts, as a share of their whole deviation.
 # Of an update's time, and in a whole window. Half is usual for a small model that decodes its own data.
 _WAITING, _WAITED_SECONDS = 0.75, 1.0
 
@@ -85,6 +86,7 @@ class Monitor:
             loads, gates = _token_loads(window), window[-1].gates
             starved = _starved(window, window[-1].iter - self._start)
             found += [_dead(loads, gates), _overloaded(loads, gates), _dropped(window), starved]
+            found.append(_collapsed(window))
         findings = [finding for finding in found if finding]
         new = [finding for finding in findings if finding.title not in self.episodes]
         for finding in findings:
@@ -150,6 +152,22 @@ def _dropped(window: Sequence[Record]) -> Finding | None:
         'Dropped tokens',
         f'{share:.1%} of the assignments found their expert full.',
         'Raise model.moe.capacity_factor, or set it to 0 to drop none.',
+    )
+
+
+def _collapsed(window: Sequence[Record]) -> Finding | None:
+    measured = [record.values for record in window if {'text_var', 'target_var'} <= record.values.keys()]
+    if not measured:
+        return None
+    between_texts = statistics.fmean(values['text_var'] for values in measured)
+    overall = statistics.fmean(values['target_var'] for values in measured)
+    if not between_texts < _COLLAPSED * overall:
+        return None
+    return Finding(
+        'Collapsed features',
+        f'The targets have collapsed to a function of the position, and hardly depend on the text: text_var '
+        f'is {between_texts:.2g}, against a target_var of {overall:.2g}.',
+        'Lower the learning rate, above all that of the embedding, or raise model.ema.decay.',
     )
 
 

@@ -32,7 +32,7 @@ def test_it_compares_each_row_with_its_halves_exchanged():
 
 
 @pytest.mark.parametrize('collapsed', [False, True])
-def test_a_collapse_shows_despite_dropout_and_unequal_lengths(tmp_path, collapsed):
+def test_a_collapse_shows_despite_dropout_and_unequal_lengths(tmp_path, caplog, collapsed):
     config = run_config(
         tmp_path / 'run',
         write_corpus(tmp_path),
@@ -41,11 +41,13 @@ def test_a_collapse_shows_despite_dropout_and_unequal_lengths(tmp_path, collapse
         log_config__period=5,
         eval_iter_period=None,
         optimizer__frozen=['embedding.tokens'],
+        log_level='WARNING',
         custom_hooks=[dict(type='EqualTokens')] if collapsed else [],
     )
     build_runner(config).train()
     log = records(tmp_path / 'run', 'train')
     assert [line['iter'] for line in log] == [5, 10, 11]
+    assert ('Collapsed features' in caplog.text) == collapsed
     for line in log:
         assert line['target_var'] > 0.3
         assert line['text_var'] < 0.002 if collapsed else line['text_var'] > 0.3
