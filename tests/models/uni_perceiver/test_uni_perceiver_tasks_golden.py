@@ -1,5 +1,7 @@
 """The tasks and the prompts against numbers from the original code."""
 
+import itertools
+
 import pytest
 import tokenizers
 import torch
@@ -29,8 +31,9 @@ class TaskCase(Case):
         sizes, moe, (task,) = (self.settings[key] for key in ('MODEL', 'MOE', 'TASKS'))
         special = self.info['special_ids']
         names = {special['endoftext']: '<|endoftext|>', special['spe']: '<|spe|>'}
-        vocabulary = {names.get(index, str(index)): index for index in range(sizes['VOCAB_SIZE'])}
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, '0'))
+        self.words = [names.get(index, str(index)) for index in range(sizes['VOCAB_SIZE'])]
+        vocabulary = {word: index for index, word in enumerate(self.words)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, self.words[0]))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         tokenizer.add_special_tokens(list(names.values()))
         tokenizer.save(str(tmp_path / 'tokenizer.json'))
@@ -57,8 +60,11 @@ class TaskCase(Case):
         ids, lengths = self[f'inputs.{side}_ids'].tolist(), self[f'inputs.{side}_lengths'].tolist()
         return [row[:length] for row, length in zip(ids, lengths, strict=True)]
 
+    def spell(self, ids):
+        return ' '.join(self.words[index] for index in ids)
+
     def texts(self, side):
-        return [' '.join(map(str, row[:-1])) for row in self.rows(side)]
+        return [self.spell(row[:-1]) for row in self.rows(side)]
 
     def batch(self):
         if self.kind == 'Classification':
@@ -68,7 +74,7 @@ class TaskCase(Case):
             self.model.task().corrupt = lambda text, seed: (rows[seed], labels[seed])
             return dict(texts=[''] * len(rows), seeds=torch.arange(len(rows)))
         if self.kind == 'Cloze':
-            texts = [text.split(str(self.info['special_ids']['spe'])) for text in self.texts('text')]
+            texts = [text.split('<|spe|>') for text in self.texts('text')]
             return dict(texts=texts, labels=self['inputs.labels'])
         texts = self.texts('target' if self.kind == 'Retrieval' else 'text')
         return dict(pixels=self['inputs.image'], captions=[[text] for text in texts])
@@ -125,8 +131,11 @@ def test_beams(golden_dir, tmp_path, name):
     model, pixels, expected = case.model.eval(), case['inputs.image'], case['outputs.beam_ids']
     assert model.task().search(model, pixels).tolist() == expected.tolist()
     end = case.info['special_ids']['endoftext']
-    captions = [' '.join(str(token) for token in row if token != end) for row in expected.tolist()]
+    captions = [case.spell(itertools.takewhile(end.__ne__, row)) for row in expected.tolist()]
     assert model.caption(pixels) == captions
+    every = [index for index in range(len(case.words)) if index != end]  # A beam may hold any of them.
+    assert model.vocabulary.decode(every) == case.spell(every)
+    assert list(model.vocabulary.tokens(case.spell(every))) == every
     for row, caption in enumerate(captions):
         ids = torch.tensor(model.vocabulary.encode(caption))[: expected.shape[1], None]
         logits = model(pixels[row : row + 1], [[caption]]).predictions['logits']
