@@ -20,7 +20,7 @@ REQUIRED: Any = object()
 
 @dataclass(frozen=True)
 class Rule:
-    """Made by ``mapped``, ``only`` and ``no_effect``."""
+    """Made by ``mapped``, ``only``, ``assumed`` and ``no_effect``."""
 
     status: Status
     detail: str
@@ -28,6 +28,7 @@ class Rule:
     default: Any = REQUIRED
     idle: str = 'nothing else in this file uses it'
     values: tuple = ()
+    may_be_assumed: bool = False
 
 
 Table = Mapping[str, Rule]
@@ -59,6 +60,11 @@ def mapped(kind: Any, default: Any, to: str, idle: str = Rule.idle) -> Rule:
 def only(*values: Any, because: str, default: Any = REQUIRED) -> Rule:
     """A key that imoe supports only at these equivalent values. ``default`` is the first, unless given."""
     return Rule('mapped', because, default=values[0] if default is REQUIRED else default, values=values)
+
+
+def assumed(value: Any, default: Any, because: str) -> Rule:
+    """As ``only``, but a file that leaves the key out gets ``value`` with a warning, not ``default``."""
+    return Rule('mapped', because, default=default, values=(value,), may_be_assumed=True)
 
 
 def no_effect(because: str) -> Rule:
@@ -163,10 +169,18 @@ class Keys:
     def account(self) -> Report:
         """The report, with an entry for every key of the file, and for each default that is not supported."""
         self.report.entries = list(self._entries(self._document, ''))
+        replaced = []
         for key, rule in self._table.items():
             unfit = rule.values and rule.default not in rule.values and '*' not in key
-            if unfit and key not in self and self._ignored_because(key) is None:
+            if not unfit or key in self or self._ignored_because(key) is not None:
+                continue
+            if rule.may_be_assumed:
+                replaced.append(f'{key} is {rule.values[0]!r}, not {rule.default!r}')
+            else:
                 self.report.entries.append(self._entry(key, rule.default, rule))
+        if replaced:
+            problem = "imoe lacks the original's defaults for keys that this file leaves out"
+            self.report.warnings.append(f'{problem}: {"; ".join(replaced)}.')
         return self.report
 
     def _entries(self, section: Any, prefix: str) -> Iterator[Entry]:

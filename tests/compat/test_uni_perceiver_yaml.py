@@ -236,7 +236,7 @@ def test_no_base_rate_is_below_the_floor(own, factor):
         (
             ['MOE.MOE_EXPERT_TYPE=SA'],
             'model.moe',
-            dict(num_experts=4, top_k=2, layers='even', branches=['attention']),
+            dict(num_experts=4, top_k=2, layers='even', branches=['attention'], noise='gumbel'),
         ),
         (['MOE.NOISY_GATE_POLICY=vmoe', 'MOE.NOISE_STD=2.0'], 'model.moe.noise_scale', 0.5),
         (['MOE.NOISY_GATE_POLICY=RSample', 'MOE.NOISE_STD=2.0'], 'model.moe.noise_scale', 2),
@@ -285,11 +285,6 @@ def test_a_key_that_the_task_overrides_says_so(shipped):
     assert report.warnings == [f'--set {key} has no effect: TASKS.0.{key} takes its place.']
 
 
-def test_unchecked_defaults_in_force_are_named(own):
-    assumed = ' '.join(translate_file(own, ['MODEL.OUTPUT_PROJ=True']).report.assumptions)
-    assert 'SOLVER.BETAS is not set' in assumed and 'does not set PRED_USE_NORM' in assumed
-
-
 def test_data_path_and_a_local_tokenizer(own, tmp_path, monkeypatch):
     assert any('bpe_simple_vocab' in line for line in translate_file(own).report.assumptions)
     merges = tmp_path / 'data/bpe_simple_vocab_16e6.txt.gz'
@@ -335,9 +330,7 @@ def test_every_glue_task_and_captioned_videos(own):
     names = ['CoLA', 'SST-2', 'MRPC', 'QQP', 'QNLI', 'RTE', 'MNLI_Match']
     tasks = [text_task(n, 'text_classification', 'GLUEDataset', n, 'Pets', VAL='GLUEDataset') for n in names]
     videos = text_task('keys', 'video_caption', 'MSVDDataset', 'MSVDDataset', TEST='MSVDDataset')
-    config = translate_file(
-        with_tasks(own, *tasks, videos), ['TASKS.7.INFERENCE.GENERATION_MODE=True']
-    ).config
+    config = translate_file(with_tasks(own, *tasks, videos)).config
     describe_run(config)
     training, evaluation = (config[key]['tasks'] for key in ('train_data', 'val_data'))
     assert list(training) == ['CoLA', 'SST_2', *names[2:], 'task_keys']

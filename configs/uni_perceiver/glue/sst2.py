@@ -27,6 +27,14 @@ val_data = dict(
 total_iters = 22000
 eval_iter_period = 1000
 checkpoint_config = dict(iter_period=2000, best_metric='accuracy', best_mode='max')
-optimizer = dict(lr=1e-5, betas=(0.9, 0.98), eps=1e-8, weight_decay=0.1)
+_tables = dict(decay_mult=0.5)  # Unlike in the other recipes, the embedding tables decay, by 0.05.
+optimizer = dict(
+    lr=1e-5,
+    betas=(0.9, 0.98),
+    eps=1e-8,
+    weight_decay=0.1,
+    paramwise_cfg=dict(custom_keys={'embedding.words': _tables, '_positions': _tables, '_type': _tables}),
+)
 optimizer_config = dict(grad_clip=dict(max_norm=0.5))
 lr_config = dict(num_warmup_steps=1500, min_lr=1e-8)
+fp16 = dict(growth_interval=500)

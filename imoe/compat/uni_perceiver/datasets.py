@@ -96,7 +96,10 @@ def _labelled_videos(task: Scope, split: Split) -> Section:
     views = None
     if split != 'TRAIN':
         clips = task['DATALOADER.MULTI_VEIW_NUM']
-        interleave = clips == 1 or task['DATALOADER.MULTI_VEIW'] == 'v2'
+        order = 'v2' if clips == 1 else task.given_or('DATALOADER.MULTI_VEIW', 'v2')
+        if order == 'v0':
+            task.refuse('DATALOADER.MULTI_VEIW', "it joins the clips of MULTI_VEIW_NUM. Choose 'v1' or 'v2'")
+        interleave = order == 'v2'
         views = dict(starts=task['INFERENCE.NUM_VIEWS'], crops=3, clips=clips, interleave=interleave)
     return dict(
         type='LabelledVideos',

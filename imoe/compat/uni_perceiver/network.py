@@ -7,11 +7,6 @@ from imoe.compat.uni_perceiver.scope import Scope, changed
 MERGES = 'bpe_simple_vocab_16e6.txt.gz'
 HUB_TOKENIZER = 'openai/clip-vit-base-patch16'
 _BRANCHES = {'SA': 'attention', 'FFN': 'feed_forward'}
-# imoe has these only turned on, and the original's defaults for them have not been checked.
-_ALWAYS_ON = (
-    *('OUTPUT_PROJ', 'PRED_USE_NORM'),
-    *('TOKEN_EMBED.USE_NORM', 'VIDEO_EMBED.USE_NORM', 'VIDEO_EMBED.DIVIDE_ST_POS'),
-)
 _NOISES = {'vmoe': 'gaussian', 'RSample': 'gumbel', 'Jitter': 'jitter'}
 
 
@@ -32,12 +27,10 @@ def network(top: Scope, tokenizer: str) -> dict[str, Any]:
     """All of ``model`` but its tasks."""
     width, patch = top['MODEL.BERT.HIDDEN_SIZE'], top['MODEL.PATCH_SIZE']
     for key in ('MODEL.ENCODER_DIM', 'MODEL.TOKEN_EMBED.DIM', 'MODEL.VIDEO_EMBED.OUT_DIM'):
-        if top[key] not in (None, width):
+        if top.given_or(key, width) != width:
             top.refuse(key, f'it must equal MODEL.BERT.HIDDEN_SIZE, which is {width}')
-    if top['MODEL.VIDEO_EMBED.IN_DIM'] not in (None, 3 * patch**2):
+    if top.given_or('MODEL.VIDEO_EMBED.IN_DIM', 3 * patch**2) != 3 * patch**2:
         top.refuse('MODEL.VIDEO_EMBED.IN_DIM', f'an RGB patch of MODEL.PATCH_SIZE has {3 * patch**2} values')
-    if absent := [name for name in _ALWAYS_ON if f'MODEL.{name}' not in top.keys]:
-        top.assume(f'MODEL does not set {", ".join(absent)}. Each is taken to be True.')
     layers, drop_path = top['MODEL.BERT.NUM_HIDDEN_LAYERS'], top['MODEL.BERT.DROP_PATH_PROB']
     model = dict(
         type='UniPerceiver',
@@ -64,6 +57,9 @@ def network(top: Scope, tokenizer: str) -> dict[str, Any]:
         moe=_experts(top, layers),
         prompts=_prompts(top) or None,
     )
+    recomputes = model.get('position_scale', 1) != 1 and not model['learn_spatial_positions']
+    if top['MODEL.CHECKPOINT_FILETER'] == recomputes:  # Otherwise the model chooses alike by itself.
+        model['interpolate_positions'] = top['MODEL.CHECKPOINT_FILETER']
     if model['learn_temperature']:
         top.differ(
             'A temperature that reaches its limit of 0.01 can leave it again; in the original it stays.'
@@ -93,7 +89,7 @@ def _positions(top: Scope) -> dict[str, Any]:
 
 def _experts(top: Scope, num_layers: int) -> dict[str, Any] | None:
     if not top['MOE.MOE']:
-        for key in (*top.keys.children('MOE'), 'MODEL.BERT.UNIFY_QKV'):
+        for key in (*top.keys.children('MOE'), 'MOE.TAG_Transform', 'MODEL.BERT.UNIFY_QKV'):
             if key != 'MOE.MOE':
                 top.keys.ignore(key, 'MOE.MOE is off')
         return None

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 from imoe.compat.context import Context
 from imoe.compat.table import Keys
-from imoe.compat.uni_perceiver.table import UNCHECKED_DEFAULTS
 
 
 class Scope:
@@ -20,9 +19,19 @@ class Scope:
         value = self.keys[key]
         if key != name:
             self.keys.pass_over(name, f'{key} takes its place')
-        if key not in self.keys and name.rpartition('.')[2] in UNCHECKED_DEFAULTS:
-            self.assume(f'{name} is not set, and is taken to be {value!r}.')
         return value
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the file gives it."""
+        return self.key(name) in self.keys
+
+    def given_or(self, name: str, usable: Any) -> Any:
+        """The file's value, or else ``usable``. It is for a key whose default is of no use here."""
+        value = self[name]
+        if name in self or value == usable:
+            return value
+        self.assume(f"{name} is not set, and is taken to be {usable!r}, not the original's {value!r}.")
+        return usable
 
     def key(self, name: str) -> str:
         """Where the value comes from. One that is given nowhere is the task's."""

@@ -87,9 +87,10 @@ def _name(task: Scope) -> str:
 
 def _temperature(task: Scope) -> str:
     names = {f'logit_scale_{name}': name for name in TEMPERATURES}
-    if task['MODEL.TEMP_NAME'] not in names:
+    name = task.given_or('MODEL.TEMP_NAME', 'logit_scale_downstream')
+    if name not in names:
         task.refuse('MODEL.TEMP_NAME', f'expected logit_scale_ and one of {", ".join(TEMPERATURES)}')
-    return names[task['MODEL.TEMP_NAME']]
+    return names[name]
 
 
 def _target_set(task: Scope, kind: str) -> str:
@@ -120,8 +121,9 @@ def _text_settings(task: Scope, kind: str, file_key: str, tokenizer: str) -> Sec
     if kind == 'Cloze':
         settings |= dict(template=glue(task).template, words=_label_words(task, file_key, tokenizer))
     if kind == 'Captioning':
+        steps = task['MODEL.EVAL_MAX_SEQ_LEN']
         search = dict(
-            max_steps=task['MODEL.EVAL_MAX_SEQ_LEN'],
+            max_steps=steps if 'MODEL.EVAL_MAX_SEQ_LEN' in task else min(steps, most),
             beam_size=task['DECODE_STRATEGY.BEAM_SIZE'],
             length_penalty=task['DECODE_STRATEGY.LEN_PENALTY'],
         )
@@ -180,7 +182,7 @@ def _loss(task: Scope, mixed: bool) -> Section:
 def _loading(task: Scope, kind: str, split: Split) -> Section:
     if split == 'TRAIN':
         return dict(batch_size=task['DATALOADER.TRAIN_BATCH_SIZE'])
-    if task['INFERENCE.GENERATION_MODE'] != (kind == 'Captioning'):
+    if task.given_or('INFERENCE.GENERATION_MODE', kind == 'Captioning') != (kind == 'Captioning'):
         task.refuse('INFERENCE.GENERATION_MODE', 'captioning, and nothing else, is evaluated by beam search')
     section = dict(
         batch_size=task['DATALOADER.TEST_BATCH_SIZE'],

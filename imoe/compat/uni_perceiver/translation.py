@@ -14,6 +14,9 @@ from imoe.compat.uni_perceiver.solver import solver
 from imoe.compat.uni_perceiver.tasks import Task, task_type, translate_task
 from imoe.errors import ConfigError
 
+# The original aborts on their defaults, and its recipes set them in the tasks that read them.
+_SET_BY_TASKS = ('DATALOADER.UNIFIED_DATASET', 'DATALOADER.TIMESFORMER_AUG', 'DECODE_STRATEGY.NAME')
+
 
 def recognizes(raw: Mapping) -> bool:
     return any(key in raw for key in ('_BASE_', 'TASKS', 'SHARED_TARGETS', 'MODEL', 'SOLVER'))
@@ -28,6 +31,9 @@ def translate(keys: Keys, context: Context) -> dict[str, Any]:
         )
     for scope in scopes:  # First, so that VQA is refused by its name, whatever else its file holds.
         task_type(scope)
+    for key in _SET_BY_TASKS:
+        if key not in top:
+            keys.ignore(key, 'the tasks that need it have their own')
     trained = [scope for scope in scopes if scope['DATASETS.TRAIN']]
     strategy = top['DATALOADER.STRATEGY'] if len(trained) > 1 else 'turn'
 
@@ -45,7 +51,14 @@ def translate(keys: Keys, context: Context) -> dict[str, Any]:
     config |= _evaluation(top, tasks)
     if trained:
         config |= solver(top, model)
+    _check_periods(top, config)
     return copy.deepcopy(config | _start(top))
+
+
+def _check_periods(top: Scope, config: Mapping[str, Any]) -> None:
+    for key, native in (('EVAL_PERIOD', 'eval_iter_period'), ('CHECKPOINT_PERIOD', 'checkpoint_config')):
+        if native in config and f'SOLVER.{key}' not in top:
+            top.warn(f'SOLVER.{key} is not set, and its default of 1 means after every update.')
 
 
 def _training(top: Scope, scopes: Sequence[Scope], tasks: Sequence[Task], strategy: str) -> Section:
@@ -87,10 +100,9 @@ def _section(tasks: Sequence[Task], *splits: Split) -> Section:
 
 def _start(top: Scope) -> dict[str, Any]:
     weights, seed = top['MODEL.WEIGHTS'], top['SEED']
+    folder = 'OUTPUT_DIR' in top and top['OUTPUT_DIR']  # Its default would put all runs into one folder.
     if weights:
-        top.differ(
-            'Position tables of another size are interpolated, and dense weights are copied into experts.'
-        )
+        top.differ('Dense weights are copied into experts.')
     else:
         top.assume(
             'The file names no weights, so they start at random. Give them by --set MODEL.WEIGHTS=PATH.',
@@ -99,7 +111,7 @@ def _start(top: Scope) -> dict[str, Any]:
     return changed(
         dict(
             load_from=top.locate(weights) if weights else None,
-            work_dir=top['OUTPUT_DIR'] or None,
+            work_dir=folder or None,
             seed=seed if seed >= 0 else None,
         )
     )

@@ -35,6 +35,7 @@ class Embedding(nn.Module):
         *,
         position_scale: float,
         learn_spatial_positions: bool,
+        interpolate_positions: bool | None,
         random_time_offset: bool,
         visual_type: bool,
         share_norm: bool,
@@ -43,7 +44,10 @@ class Embedding(nn.Module):
         super().__init__()
         width = patches.out_channels
         self.position_scale, self.random_time_offset = position_scale, random_time_offset
-        self._keeps_own_table = position_scale != 1 and not learn_spatial_positions
+        if interpolate_positions is None:
+            # A fixed table that position_scale has laid over the old grid is more exact than interpolation.
+            interpolate_positions = position_scale == 1 or learn_spatial_positions
+        self._keeps_own_table = not interpolate_positions
         self.words = nn.Embedding(vocab_size, width)
         self.text_positions = nn.Parameter(torch.empty(max_text_length, width))
         self.text_type = nn.Parameter(torch.empty(width))
@@ -100,7 +104,7 @@ class Embedding(nn.Module):
         length = other_length(name := 'spatial_positions', grid**2)
         if length and math.isqrt(length) ** 2 == length:
             found[name] = Conversion([name], lambda table: resize_positions(table, grid, 2), 'resized')
-            if self._keeps_own_table:  # position_scale has already laid it over the old grid, and exactly.
+            if self._keeps_own_table:
                 found[name] = Conversion([name], lambda _: self._computed_table(), 'recomputed')
         return found
 

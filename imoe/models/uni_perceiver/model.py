@@ -84,6 +84,8 @@ class UniPerceiver(nn.Module):
         learn_temperature: Whether they are trained.
         target_layers: The layers where candidates have a block of their own, as they do in a folded model.
         prompts: The fields of ``PromptSettings``.
+        interpolate_positions: Whether a loaded table of patch positions of another size is interpolated, or
+            computed afresh. By default it is computed only if it is fixed and has a ``position_scale``.
     """
 
     def __init__(
@@ -114,6 +116,7 @@ class UniPerceiver(nn.Module):
         learn_temperature: bool = True,
         target_layers: Sequence[NonNegativeInt] = (),
         prompts: Annotated[dict[str, Any], arguments_of(PromptSettings)] | None = None,
+        interpolate_positions: bool | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ('self', '__class__')}
         super().__init__()
@@ -127,6 +130,7 @@ class UniPerceiver(nn.Module):
             max_frames,
             position_scale=position_scale,
             learn_spatial_positions=learn_spatial_positions,
+            interpolate_positions=interpolate_positions,
             random_time_offset=random_time_offset,
             visual_type=visual_type,
             share_norm=share_norm,

@@ -84,6 +84,15 @@ def test_position_tables_are_resized(tmp_path):
     close(large.embedding.spatial_positions[:, 3], (10 * line[:, None] + line).flatten())
     close(scaled.embedding.spatial_positions.view(4, 4, 16)[::2, ::2].flatten(0, 1), sincos_positions(2, 16))
 
+    told = [
+        tiny(image_size=16, position_scale=0.5, interpolate_positions=True),
+        tiny(image_size=16, interpolate_positions=False),
+    ]
+    for model in told:
+        load_weights(model, saved(small.state_dict(), tmp_path), strict=True)
+    close(told[0].embedding.spatial_positions, large.embedding.spatial_positions)
+    close(told[1].embedding.spatial_positions, sincos_positions(4, 16))
+
 
 def old_naming(name, tensor):
     for new, old in {
