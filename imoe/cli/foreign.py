@@ -2,11 +2,12 @@
 
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imoe.compat import Translation
-from imoe.errors import ConfigError, RunError
+from imoe.errors import ConfigError
+from imoe.storage import atomic_write
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,15 @@ class Foreign:
         return f'{self.origin()}: {self.translation.report.tally()}.\n\n{self.translation.report}\n'
 
     def around(self, plan: str) -> str:
-        """The report, then the plan and what it rests on."""
-        assumed = self.translation.report.notes().get('Assumptions', [])
-        return '\n'.join([self.report(), plan, *(f'{"assumed:":<12}{line}' for line in assumed)])
+        """The report's notes, then the plan and what it rests on."""
+        report = self.translation.report
+        heading = (
+            f'{self.origin()}: {report.tally()}.\n'
+            '`imoe convert-config` lists what becomes of each key, and a run keeps that in translation.txt.'
+        )
+        assumed = [f'{"assumed:":<12}{line}' for line in report.notes().get('Assumptions', [])]
+        parts = [heading, replace(report, assumptions=[])._summary(), '\n'.join([plan, *assumed])]
+        return '\n\n'.join(filter(None, parts))
 
     def warn(self) -> None:
         self.translation.report.warn()
@@ -40,10 +47,8 @@ class Foreign:
     def save(self, work_dir: Path) -> str:
         """Keep the report with the run, and sum it up in a line."""
         path, report = work_dir / 'translation.txt', self.translation.report
-        try:
-            path.write_text(self.report(), encoding='utf-8', errors='backslashreplace')
-        except OSError as error:
-            raise RunError(f'Cannot write {path}: {error.strerror}.') from error
+        with atomic_write(path) as partial:
+            partial.write_text(self.report(), encoding='utf-8', errors='backslashreplace')
         differences = f'differences from the original: {len(set(report.differences))}'
         return f'{self.translation.format} config: {report.tally()}, {differences}. See {path}'
 

@@ -15,6 +15,7 @@ import yaml
 from imoe.arguments import join_keys
 from imoe.compat.arithmetic import calculate
 from imoe.errors import UserError, suggest
+from imoe.storage.reading import read_text
 
 SUFFIXES = ('.yaml', '.yml')
 MOST_VALUES = 50_000
@@ -63,8 +64,6 @@ def read_yaml(path: Path, origin: str = '') -> Document:
             data = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise UserError(f'{path}{origin}: cannot be read: {error.strerror}.') from None
-    if len(data) > _MOST_BYTES:
-        raise UserError(f'{path}: is larger than a config may be, {_MOST_BYTES // 1024} KiB.')
     document = parse_yaml(data, str(path))
     document.values = {} if document.values is None else document.values
     if not isinstance(document.values, dict):
@@ -74,8 +73,11 @@ def read_yaml(path: Path, origin: str = '') -> Document:
 
 def parse_yaml(data: bytes | str, name: str) -> Document:
     """``name`` stands for the text in messages."""
+    _check_size(data, name)
+    text = data if isinstance(data, str) else read_text(name, data)
+    _check_size(text, name)  # It may have been compressed.
     try:
-        loader = _Loader(data)
+        loader = _Loader(text)
         root = loader.get_single_node()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -86,15 +88,19 @@ def parse_yaml(data: bytes | str, name: str) -> Document:
         raise UserError(f'{name}, line {line + 1}: {error.problem}{context}.{hint}') from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         detail = str(error).splitlines()[0]
-        raise UserError(f'{name}: is not YAML text in UTF-8 ({detail}). Save it as UTF-8.') from None
+        raise UserError(f'{name}: is not YAML text ({detail}).') from None
     builder = _Builder(loader, name)
     values = None if root is None else builder.build(root, '', ())
-    text = data if isinstance(data, str) else data.decode(str(loader.encoding))
     return Document(values, builder.aliases, builder.warnings, _package(text))
 
 
+def _check_size(content: bytes | str, name: str) -> None:
+    if len(content) > _MOST_BYTES:
+        raise UserError(f'{name}: is larger than a config may be, {_MOST_BYTES // 1024} KiB.')
+
+
 def _package(text: str) -> str | None:
-    for line in filter(None, map(str.strip, text.lstrip('\ufeff').splitlines())):
+    for line in filter(None, map(str.strip, text.splitlines())):
         if not line.startswith('#'):
             break
         if found := re.match(r'#\s*@package\s+(\S+)', line):

@@ -62,7 +62,7 @@ class Report:
         if warmup > length:
             sentence = (
                 f'{key}: the warm-up of {warmup:,} {unit} outlasts the run of {length:,}, '
-                'so the rate never reaches its peak.'
+                'so the learning rate never reaches its peak.'
             )
             self.warnings.append(sentence)
             self.warmups.add(sentence)
@@ -84,8 +84,8 @@ class Report:
     def notes(self) -> dict[str, list[str]]:
         """The sentences under their headings."""
         notes = {
-            'Assumptions': self.assumptions,
             'Warnings': self.warnings,
+            'Assumptions': self.assumptions,
             'Differences from the original': self.differences,
         }
         return {heading: list(dict.fromkeys(lines)) for heading, lines in notes.items() if lines}
@@ -96,14 +96,23 @@ class Report:
             if line not in self.warmups:
                 logger.warning(line)
 
+    def _summary(self) -> str:
+        """The notes, without the line for every key."""
+        return _paragraphs(
+            {heading: [f'- {line}' for line in lines] for heading, lines in self.notes().items()}
+        )
+
     def __str__(self) -> str:
-        """A line for every key, then the notes."""
+        """The notes, then a line for every key."""
         sections = {
             'Mapped': [_line(e, '(fixed)' if e.fixed else f'-> {e.detail}') for e in self.having('mapped')],
             'Without effect': [_line(entry, entry.detail) for entry in self.having('without effect')],
-            **{heading: [f'- {line}' for line in lines] for heading, lines in self.notes().items()},
         }
-        return '\n\n'.join('\n  '.join([f'{title}:', *lines]) for title, lines in sections.items() if lines)
+        return f'{self._summary()}\n\n{_paragraphs(sections)}'.strip()
+
+
+def _paragraphs(sections: dict[str, list[str]]) -> str:
+    return '\n\n'.join('\n  '.join([f'{title}:', *lines]) for title, lines in sections.items() if lines)
 
 
 def _line(entry: Entry, remark: str) -> str:

@@ -66,11 +66,22 @@ def test_a_conversion_loads_equal_and_is_not_overwritten(imoe):
     assert load_config('new/a.py').optimizer.lr == 3
 
 
+def test_warnings_come_first_and_only_translation_txt_holds_the_mappings(imoe):
+    sets = ['--set', 'sched.warmup_ratio=null', 'sched.warmup_steps=9']
+    lines = imoe('train', 'moe.yml', '--dry-run', *sets).splitlines()
+    assert lines[3] == 'Warnings:' and 'outlasts the run' in lines[4]
+    assert not any(' -> ' in line for line in lines)
+    imoe('train', 'moe.yml', '--work-dir', 'one', *sets, *OWN_FILES)
+    kept = Path('one/translation.txt').read_text()
+    assert kept.index('outlasts the run') < kept.index('-> optimizer.lr')
+
+
 def test_a_dry_run_prints_the_report_and_the_assumptions(imoe):
     sets = ['model.config_path=null', 'model.name_or_path=mistralai/Mixtral-8x7B-v0.1']
     printed = imoe('train', 'moe.yml', '--dry-run', '--world-size', 4, '--set', *sets)
     report, plan = printed.split('\nmodel:  ')
-    assert 'global_train_batch_size = 8' in report and '\nassumed:' in plan
+    assert 'Differences from the original' in report and '\nassumed:' in plan
+    assert 'batch:      8 = 2 x' in plan
     assert not Path('work_dirs').exists()
 
 

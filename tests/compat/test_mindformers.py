@@ -125,6 +125,13 @@ def test_tokens_and_matrices_decay_but_no_vector(small):
             ['parallel.enable_parallel_optimizer=true', 'parallel_config.model_parallel=2'],
             dict(parallel=None),
         ),
+        ([*SHARDED, 'parallel_config.optimizer_shard=true'], dict(parallel=dict(fsdp=True))),
+        (
+            [*SHARDED, 'parallel.enable_parallel_optimizer=true', 'parallel_config.optimizer_shard=false'],
+            dict(parallel=None),
+        ),
+        (['use_parallel=true', 'parallel_config.optimizer_shard=true'], dict(parallel=None)),
+        (['callbacks.2={type: SummaryMonitor, keep_default_action: true}'], dict(custom_hooks=None)),
         (['micro_batch_interleave_num=2'], dict(gradient_accumulation_steps=2)),
         (['runner_wrapper.use_clip_grad=true'], dict(optimizer_config=dict(grad_clip=dict(max_norm=1)))),
         (['recompute_config.recompute=true'], dict(recompute=True)),

@@ -267,3 +267,20 @@ def test_the_original_trains_with_its_other_groups(original, wikitext, tmp_path,
     assert not main(['train', str(original), '--set', *sets, f'output_dir={tmp_path}'])
     first, last = (line['loss'] for line in records(tmp_path / 'moe_trial', 'val'))
     assert last < first
+
+
+def test_an_experiment_file_may_hold_the_keys_that_the_reference_never_reads(small):
+    (small.parent / 'experiment').mkdir()
+    experiment = '# @package _global_\nconfig_path: null\ndry_run: false\nmax_steps: 250\n'
+    (small.parent / 'experiment/mine.yaml').write_text(experiment)
+    config, report, _ = translate_file(small, ['+experiment=mine'])
+    assert config == translate_file(small, ['max_steps=250']).config
+    assert {'config_path', 'dry_run'} <= {entry.key for entry in report.having('without effect')}
+
+
+@pytest.mark.parametrize(
+    ('name', 'tokens'), [('8x22B-Instruct', 32768), ('8x22B', 32000), ('8x7B-Instruct', 32000)]
+)
+def test_the_vocabulary_of_each_released_mixtral(small, name, tokens):
+    sets = ['model.config_path=null', f'model.name_or_path=mistralai/Mixtral-{name}-v0.1']
+    assert translate_file(small, sets).config['model']['vocab_size'] == tokens

@@ -214,6 +214,7 @@ def test_the_mlperf_lines(tmp_path, ending, status):
     values = {event['key']: event['value'] for event in events}
     expected = dict(submission_org='lab', global_batch_size=4, eval_samples=10, opt_gradient_clip_norm=3)
     expected |= dict(opt_learning_rate_warmup_factor=0.25, opt_base_learning_rate=0.05, run_stop=2.0)
+    expected |= dict(train_samples=22)
     assert values.items() >= expected.items()
     assert events[-1]['event_type'] == 'INTERVAL_END'
     assert events[-1]['metadata'] == dict(status=status, samples_count=16)

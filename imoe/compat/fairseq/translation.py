@@ -1,6 +1,5 @@
 """A fairseq file as a whole, with its data and its runtime."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from imoe.compat.fairseq.solver import precision, solver
 from imoe.compat.fairseq.table import TEXT
 from imoe.compat.table import Keys
 from imoe.errors import ConfigError
+from imoe.storage.reading import read_text
 
 _ROBERTA_VOCABULARY = 50265
 _SAVE_PERIOD = 5000  # For a file that saves only by epoch.
@@ -54,17 +54,17 @@ def _folders(keys: Keys) -> list[str]:
 
 def _vocab_size(keys: Keys, context: Context, folder: str) -> int:
     """Four implicit symbols, those of the dictionary, and ``<mask>`` unless it is among them."""
-    content = context.read(f'{folder}/dict.txt')
+    path = f'{folder}/dict.txt'
+    content = context.read(path)
     if content is None:
         keys.report.assume(
-            f"{folder}/dict.txt is not on this machine, so the vocabulary is taken to be RoBERTa's "
+            f"{path} is not on this machine, so the vocabulary is taken to be RoBERTa's "
             f'{_ROBERTA_VOCABULARY:,} tokens (model.vocab_size).',
             unless=('model.vocab_size',),
         )
         return _ROBERTA_VOCABULARY
     # Only lines are counted here. The data set checks them.
-    text = content.decode(json.detect_encoding(content), errors='replace')
-    lines = [line for line in text.replace('\r', '\n').split('\n') if line.strip()]
+    lines = [line for line in read_text(path, content).split('\n') if line.strip()]
     return 4 + len(lines) + (not any(line.startswith('<mask> ') for line in lines))
 
 

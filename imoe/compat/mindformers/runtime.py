@@ -31,6 +31,8 @@ def runtime(keys: Keys) -> dict[str, Any]:
         keys.report.differences.append("recompute is obeyed. The original's MAE ignores it.")
     if saving := _saving(keys) | _mirror(keys):
         config['checkpoint_config'] = saving
+    if summary := _callback(keys, 'SummaryMonitor'):
+        keys.ignore(summary, 'imoe writes its own summaries, for TensorBoard')
     monitor = _callback(keys, 'MFLossMonitor')
     period = keys[f'{monitor}.per_print_times'] if monitor else 1
     if keys['profile']:
@@ -54,7 +56,7 @@ def layout(keys: Keys, context: Context, data: dict[str, Any]) -> dict[str, Any]
             keys.report.warnings.append(
                 f'use_parallel is off, but the {context.world_size} processes of this launch train one model.'
             )
-    elif keys['parallel.enable_parallel_optimizer']:
+    elif _shards_optimizer(keys, sharded):
         config['parallel'] = dict(fsdp=keys['use_parallel'])
     if sharded:
         keys.ignore('parallel.gradients_mean', 'in modes 1 and 2 the loss is a mean over all ranks')
@@ -148,3 +150,13 @@ def _profiler(keys: Keys) -> dict[str, Any]:
         )
     hook = dict(type='ProfilerHook', start=first - 1, iters=last - first + 1)
     return hook | (dict(profile_memory=True) if keys['profile_memory'] else {})
+
+
+def _shards_optimizer(keys: Keys, sharded: bool) -> bool:
+    """Release 0.6 has a second key for it, which is applied later and so decides."""
+    if sharded and 'parallel_config.optimizer_shard' in keys:
+        keys.pass_over(
+            'parallel.enable_parallel_optimizer', 'parallel_config.optimizer_shard takes its place'
+        )
+        return keys['parallel_config.optimizer_shard']
+    return keys['parallel.enable_parallel_optimizer']

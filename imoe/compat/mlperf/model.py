@@ -11,6 +11,7 @@ from imoe.compat.table import Keys
 from imoe.errors import ConfigError, UserError
 from imoe.models import MoELM
 from imoe.models.moe_lm.huggingface import HUB_PREFIX, NOT_APPLIED, arguments_from
+from imoe.storage.reading import read_text
 
 _MIXTRAL = dict(
     model_type='mixtral', vocab_size=32000, num_key_value_heads=8, num_local_experts=8, num_experts_per_tok=2
@@ -35,6 +36,7 @@ _RELEASED = {
         router_aux_loss_coef=0.001,
     ),
 }
+_RELEASED['8x22B-Instruct'] = dict(_RELEASED['8x22B'], vocab_size=32768)
 
 
 def translate_model(keys: Keys, context: Context) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def _from_file(keys: Keys, context: Context, key: str, path: str) -> dict[str, A
     if (content := context.read(path)) is None:
         return None
     try:
-        config = json.loads(content)
+        config = json.loads(read_text(path, content))
     except (ValueError, RecursionError) as error:
         raise ConfigError(key, f'{path} is not JSON: {error}.') from None
     if not isinstance(config, dict):
@@ -94,6 +96,8 @@ def _from_name(keys: Keys, name: str) -> dict[str, Any]:
             'model.name_or_path',
             'it is no folder with a config.json, and names neither 8x7B nor 8x22B. Give model.config_path',
         )
+    if size == '8x22B' and 'instruct' in name.lower():
+        size = '8x22B-Instruct'
     keys.report.assumptions.append(
         f'{name} is taken to have the sizes of Mixtral {size}. A run starts from pre-trained weights, and '
         'stops if theirs differ.'

@@ -49,6 +49,8 @@ TABLE: Table = {
     'context_parallelism': mapped(PositiveInt, 1, 'parallel.context'),
     'pipeline_parallelism': mapped(PositiveInt, 1, 'parallel.pipeline'),
     'virtual_pipeline_parallelism': _DEAD,
+    'config_path': no_effect('the original reads only model.config_path'),
+    'dry_run': _DEAD,
     'full_precision': mapped(bool, False, 'bf16', 'products of float32 values are never rounded down'),
     'local_compile_cache_dir': no_effect("it is XLA's cache, and the model is not compiled"),
     'cache_local_dir': no_effect('HF_HOME and IMOE_CACHE_DIR place the caches'),

@@ -87,6 +87,7 @@ class MLPerfLoggerHook(Hook):
         return {
             **{f'submission_{name}': value for name, value in self._submission.items()},
             'global_batch_size': runner.loader.global_batch_size,
+            'train_samples': self._training.size * self._row_length,
             'eval_samples': self._validation.size * self._row_length if self._validation else 0,
             'seed': runner.seed,
             'opt_learning_rate_warmup_factor': warmup,
