@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from imoe.errors import UserError
+from imoe.storage.cache import mend
 from imoe.storage.files import read_bytes
 from imoe.storage.paths import Location, is_url
 
@@ -41,9 +42,14 @@ _DATA_SUFFIX = re.compile(r'\.(json\w*|ndjson|[ct]sv|parquet|ya?ml|tar|gz|zstd?|
 
 
 @contextmanager
-def open_file(path: Location) -> Iterator[io.BufferedReader]:
-    """The bytes of a local file or a URL as they are. What goes wrong in reading them names the file."""
+def open_file(path: Location, only_start: bool = False) -> Iterator[io.BufferedReader]:
+    """The bytes of a local file or a URL as they are. What goes wrong in reading them names the file.
+
+    A copy in the cache is verified first: all of it, unless the caller looks only at its start.
+    """
     try:
+        if not is_url(path):
+            mend(path, 0, BLOCK_LENGTH if only_start else None)
         with _in_memory(read_bytes(path)) if is_url(path) else open(path, 'rb') as file:
             yield file
     except OSError as error:

@@ -58,6 +58,7 @@ def test_new_class_names(predict, tmp_path):
     (tmp_path / 'names.txt').write_text('red\nblue\n')
     given = predict('--classes', 'red', 'blue')
     assert given == predict('--classes-file', tmp_path / 'names.txt')
+    assert given == predict('--classes', 'red', '--classes', 'blue')
     assert (given[0]['classes'], given[2]['classes']) == (['blue', 'red'], ['red', 'blue'])
 
 

@@ -35,7 +35,7 @@ def holds_records(path: Location) -> bool:
     """Whether a file is JSON or Parquet, by its name or else by how it starts."""
     if suffix_of(path) in RECORD_SUFFIXES:
         return True
-    with open_file(path) as file:
+    with open_file(path, only_start=True) as file:
         if is_parquet(file):
             return True
         start = next(text_blocks(file, path), '')
@@ -143,7 +143,10 @@ def _parquet_rows(file: BufferedReader, path: Location, fields: Collection) -> I
         raise UserError(f"{path} is a Parquet file, which needs: pip install 'imoe[parquet]'") from None
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        columns = [name for name in table.schema_arrow.names if name in fields] or None
+        names = table.schema_arrow.names
+        if repeated := [field for field in fields if names.count(field) > 1]:
+            raise UserError(f'{path} has several columns called {repeated[0]!r}. Keep one.')
+        columns = list(fields) if set(fields) <= set(names) else None  # All, for the message to suggest one.
         file_bytes, content_bytes = file.seek(0, 2), 8 * table.metadata.num_rows
         for batch in table.iter_batches(64, columns=columns, use_threads=False):
             content_bytes += batch.nbytes
