@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ PREFIX = 'datasets:'
 
 _FORMAT_VERSION = 1
 _DOCUMENTS_IN_A_SHARD = 65536
-_INSTALL = "Install it with: pip install 'imoe[datasets]'"
 
 
 def export_split(entry: str) -> list[Path]:
@@ -45,16 +45,13 @@ def export_split(entry: str) -> list[Path]:
 
 
 def _import_datasets(entry: str) -> Any:
-    try:
+    with suppress(ImportError):
         import datasets
-    except ImportError:
-        datasets = None
-    # A folder named datasets in the current one imports too.
-    if not hasattr(datasets, 'load_dataset'):
-        raise UserError(f'{entry!r} needs the package datasets. {_INSTALL}')
-    if int(datasets.__version__.partition('.')[0]) < 4:
-        raise UserError(f"{entry!r} needs datasets 4 or later; earlier ones run a dataset's code. {_INSTALL}")
-    return datasets
+
+        # A folder named datasets in the current one imports too, and versions before 4 run a dataset's code.
+        if hasattr(datasets, 'load_dataset') and int(datasets.__version__.partition('.')[0]) >= 4:
+            return datasets
+    raise UserError(f"{entry!r} needs datasets 4 or later. Install it with: pip install 'imoe[datasets]'")
 
 
 def _is_plain(datasets: Any, kind: Any) -> bool:

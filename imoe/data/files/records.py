@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
-from io import BufferedReader
+from io import SEEK_END, BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,19 +54,19 @@ def read_records(
 ) -> Iterator[T]:
     """``convert(record, number of its line or row)`` for each record. Errors gain their place.
 
-    Args:
-        fields: Those that ``convert`` needs. The other columns of a Parquet file are not read.
-        file: The file, if the caller has opened it.
+    Of a Parquet file, only the columns in ``fields`` are read. A caller that has opened ``file`` passes it.
     """
     with nullcontext(file) if file else open_file(path) as opened:
-        unit = 'row' if is_parquet(opened) else 'line'
         lines = map(str.strip, split_lines(text_blocks(opened, path), path))
-        for number, entry in enumerate(_parquet_rows(opened, path, fields) if unit == 'row' else lines, 1):
+        entries = _parquet_rows(opened, path, fields) if is_parquet(opened) else lines
+        for number, entry in enumerate(entries, 1):
             try:
                 if entry:
                     yield convert(entry if isinstance(entry, dict) else parse_object(entry, fields), number)
             except (UserError, RecursionError) as error:
-                raise UserError(f'{path}, {unit} {number}: {error}') from None
+                raise UserError(
+                    f'{path}, {"line" if entries is lines else "row"} {number}: {error}'
+                ) from None
 
 
 def field_of(record: dict, key: str | int, hint: str = '') -> Any:
@@ -80,15 +80,13 @@ def field_of(record: dict, key: str | int, hint: str = '') -> Any:
 
 def read_json(path: Location, keep_repeats: bool = False) -> Any:
     """A whole document. A key with two values is an error, or with ``keep_repeats`` gives a ``Repeated``."""
-    text = read_text(path)
+    text, decoder = read_text(path), _DECODER if keep_repeats else _STRICT_DECODER
     try:
-        return json.loads(
-            text, strict=False, object_pairs_hook=_keep_repeats if keep_repeats else _no_repeats
-        )
+        return decoder.decode(text)
     except json.JSONDecodeError as error:
         raise UserError(f'{path}, line {error.lineno}: this is not JSON. {error.msg}.') from None
     except (ValueError, RecursionError, MemoryError) as error:
-        raise UserError(f'{path}: this is not JSON that can be read: {_reason(error)}') from None
+        raise UserError(f'{path}: this is not JSON that can be used: {_reason(error)}') from None
 
 
 def parse_object(line: str, fields: Collection) -> dict[str, Any]:
@@ -133,7 +131,8 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record if len(record) == len(pairs) else {key: field_of(record, key) for key in record}
 
 
-_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_keep_repeats)  # json.loads builds one each time.
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_keep_repeats)
+_STRICT_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_no_repeats)
 
 
 def _parquet_rows(file: BufferedReader, path: Location, fields: Collection) -> Iterator[dict[str, Any]]:
@@ -147,10 +146,11 @@ def _parquet_rows(file: BufferedReader, path: Location, fields: Collection) -> I
         if repeated := [field for field in fields if names.count(field) > 1]:
             raise UserError(f'{path} has several columns called {repeated[0]!r}. Keep one.')
         columns = list(fields) if set(fields) <= set(names) else None  # All, for the message to suggest one.
-        file_bytes, content_bytes = file.seek(0, 2), 8 * table.metadata.num_rows
-        for batch in table.iter_batches(64, columns=columns, use_threads=False):
+        file_bytes, content_bytes = file.seek(0, SEEK_END), 8 * table.metadata.num_rows
+        for batch in table.iter_batches(64, columns=columns, use_threads=False):  # Finds a bomb at once.
             content_bytes += batch.nbytes
             check_expansion(content_bytes, file_bytes, path)
+        for batch in table.iter_batches(64, columns=columns, use_threads=False):
             yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f'{path} is a truncated or damaged Parquet file: {error}') from None
