@@ -1,12 +1,15 @@
 """Read the annotation files of caption data sets."""
 
+import difflib
 import itertools
 import json
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from imoe.data.classes import plain_name
 from imoe.data.files.records import (
     RECORD_SUFFIXES,
     Repeated,
@@ -21,6 +24,8 @@ from imoe.data.files.records import (
 from imoe.data.files.tables import read_table
 from imoe.errors import UserError, suggest
 from imoe.storage.reading import open_file, text_blocks
+
+logger = logging.getLogger('imoe')
 
 _KEYS = 'file_key and caption_key'
 _CAPTION_OPTIONS = frozenset({'caption_key', 'join_words'})
@@ -144,18 +149,29 @@ def _coco(images: Iterable[Any], annotations: Iterable[Any]) -> Iterator[Record]
 def _karpathy(images: Sequence[Any], reading: Reading) -> Iterator[Record]:
     reading.used.add('splits')
     found = {_name(image, 'split', " COCO's form needs 'annotations'.") for image in images}
-    if reading.splits is None:
-        raise UserError(f'it holds the splits {sorted(found)}. Choose among them with splits=[...].')
-    for split in reading.splits:
-        if split.strip() not in found:
-            raise UserError(f'splits names {split!r}, which no image has. {suggest(split, found)}')
-    wanted = {split.strip().lower() for split in reading.splits}
+    chosen = _choose_splits(found, reading.splits)
     for image in images:
-        if _name(image, 'split').lower() in wanted:
+        if _name(image, 'split') in chosen:
             if not isinstance(sentences := _field(image, 'sentences'), list):
                 raise UserError(f"field 'sentences' holds {sentences!r:.80}, expected a list.")
             captions = _texts([_field(sentence, 'raw') for sentence in sentences], 'raw')
             yield Record(_path(image, 'filepath', 'filename'), captions)
+
+
+def _choose_splits(found: set[str], splits: Sequence[str] | None) -> set[str]:
+    """Every spelling in the file of the splits that were asked for."""
+    if splits is None:
+        raise UserError(f'it holds the splits {sorted(found)}. Choose among them with splits=[...].')
+    chosen = set()
+    for split in splits:
+        spellings = {name for name in found if plain_name(name) == plain_name(split)}
+        if not spellings:
+            raise UserError(f'splits names {split!r}, which no image has. {suggest(split, found)}')
+        chosen |= spellings
+    for name in sorted(found - chosen):
+        if near := difflib.get_close_matches(name, splits, n=1, cutoff=0.8):
+            logger.warning(f'Left out the images of the split {name!r}, which may be a misspelt {near[0]!r}.')
+    return chosen
 
 
 def _field(entry: Any, key: str | int, hint: str = '') -> Any:

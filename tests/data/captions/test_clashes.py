@@ -103,13 +103,14 @@ def test_a_file_that_a_mapping_names_twice_keeps_both_captions(write, pairs):
     assert pairs(CaptionedImages(path)) == [(1, ['one', 'uno', 'eins']), (2, ['two'])]
 
 
-def test_spaces_and_case_do_not_make_another_split(write, pairs):
+def test_spaces_and_case_do_not_make_another_split(write, pairs, caplog):
     images = [
         dict(filename=f'pics/{number}.png', split=split, sentences=[dict(raw=split)])
-        for number, split in enumerate(['train ', 'train', 'Train'])
+        for number, split in enumerate(['train ', 'train', 'Train', 'trian', 'trainval'])
     ]
     found = pairs(CaptionedImages(write('a.json', dict(images=images)), splits=['train']))
     assert found == [(0, ['train']), (1, ['train']), (2, ['Train'])]
+    assert caplog.messages == ["Left out the images of the split 'trian', which may be a misspelt 'train'."]
 
 
 @pytest.mark.parametrize(
