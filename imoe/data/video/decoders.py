@@ -45,6 +45,8 @@ class Video:
         tags: What a player needs to know of the frames that were read.
     """
 
+    _codec: Any
+
     def __init__(self, path: str, files: ExitStack, max_frame_pixels: int = 2**31 - 1) -> None:
         self._path, self._files, self._max_frame_pixels = path, files, max_frame_pixels
         stream, shown = self._find_video()
