@@ -1,9 +1,9 @@
-# Every target first sets up .venv, which takes a moment when there is nothing to do.
+# Every target but test-oldest-torch first sets up .venv, which takes a moment when there is nothing to do.
 # PYTHON chooses the interpreter of a new .venv: make setup PYTHON=python3.12
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow test-install lint bench
+.PHONY: setup demo test test-slow test-install test-oldest-torch lint bench
 .NOTPARALLEL:
 
 setup:
@@ -22,6 +22,9 @@ test-slow: setup
 # SOURCE is what pip installs, by default a wheel built here: make test-install SOURCE=git+file://$PWD
 test-install: setup
 	PYTHON=$(BIN)/python tools/check_install.sh $(SOURCE)
+
+test-oldest-torch:
+	PYTHON=$(PYTHON) tools/check_oldest_torch.sh
 
 lint: setup
 	$(BIN)/python -m ruff check

@@ -30,6 +30,7 @@ step "$python" -m venv "$scratch/venv"
 mkdir "$scratch/project"
 cd "$scratch/project"
 unset PYTHONPATH IMOE_OPS PIP_CONSTRAINT
+unset PYTHONDONTWRITEBYTECODE  # pip compiles nothing here, and each process would compile torch again.
 # With an empty cache, the op has to be compiled from the installed sources.
 export PATH=$scratch/venv/bin:$PATH IMOE_CACHE_DIR=$scratch/cache
 site=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

@@ -4,13 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from imoe.errors import UserError
 from imoe.storage import Location
-from imoe.storage.reading import read_text
 
 MOST_LINE_LENGTH = 1 << 28
-
-
-def read_lines(path: Location) -> list[str]:
-    return read_text(path).split('\n')
 
 
 def split_lines(blocks: Iterable[str], path: Location) -> Iterator[str]:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from imoe.data.files.lines import read_lines
 from imoe.data.text import definitions
 from imoe.data.text.tokenizer import Tokenizer
 from imoe.errors import UserError
+from imoe.storage.reading import read_text
 
 BOS, PAD, EOS, UNKNOWN = range(4)
 
@@ -31,7 +31,7 @@ class Dictionary:
     def read(cls, path: Path) -> 'Dictionary':
         ids = {symbol: index for index, symbol in enumerate(_IMPLICIT)}
         size = len(ids)
-        for number, line in enumerate(map(str.rstrip, read_lines(path)), 1):
+        for number, line in enumerate(map(str.rstrip, read_text(path).split('\n')), 1):
             if not line:
                 continue
             symbol, _, count = line.removesuffix(_OVERWRITE).rpartition(' ')
