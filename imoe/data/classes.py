@@ -17,8 +17,9 @@ Place = tuple[str | os.PathLike, int]
 """A file and a line in it, or a folder and 0."""
 
 _MAX_CLASSES = 1_000_000
-_INDEX = re.compile(r'\+?([0-9]+)(?:[.,]0*)?')  # A spreadsheet may write 3 as 3.0.
-_NUMERIC = re.compile(r'[-+]?[0-9][-+0-9.,;\s]*')
+# A spreadsheet may write 3 as 3.0, and NumPy as 3.000e+00.
+_INDEX = re.compile(r'\+?[0-9]+([.,]0*)?|[0-9](\.[0-9]+)?[eE]\+[0-9]{2}')
+_NUMERIC = re.compile(r'[-+]?[0-9][-+0-9.,;\s]*([eE][-+][0-9]{2})?')
 _MISSING = frozenset({'NA', 'N/A', 'n/a', '#N/A', '<NA>', 'nan', 'NaN', 'NULL', 'null'})
 _REMARK = re.compile(r'(?<=\w)(?:[.,;]+|\s+(?:#|//).*)$')
 _LISTED_CLASSES = 20
@@ -128,17 +129,17 @@ def _match_numbers(lines: Mapping[str, Place], given: Sequence[str] | None) -> l
     count = _MAX_CLASSES if given is None else len(given)
     classes = []
     for label in lines:
-        match = _INDEX.fullmatch(label)
-        if not match or not first <= float(match[1]) < first + count:
+        number = float(label.replace(',', '.')) if _INDEX.fullmatch(label) else -1.0
+        if not (number.is_integer() and first <= number < first + count):
             expected = f'a whole number from {first} to {first + count - 1}'
             if first:
                 expected += ', since class_names numbers the classes from 1'
-            elif match and float(match[1]) == count and '0' not in lines:
+            elif number == count and '0' not in lines:
                 expected += (
                     ". If the labels count from 1, so must class_names: ['1', '2', ...], or a numbered file"
                 )
             raise UserError(f'{_found(lines, label)}, expected {expected}.')
-        classes.append(int(match[1]) - first)
+        classes.append(int(number) - first)
     return classes
 
 

@@ -1,7 +1,7 @@
 """The one reader of tables: lists of media, class names, labelled text and captions. See docs/tables.md."""
 
 import csv
-import functools
+import io
 import itertools
 import json
 import logging
@@ -42,12 +42,9 @@ class Row(NamedTuple):
 def read_table(
     path: Location, columns: Sequence[str | int], header: bool, keys: str = 'text_key and label_key'
 ) -> Iterator[Row]:
-    """Some columns, by name or by number from 0, of a TSV, a CSV, JSON lines or Parquet.
-
-    ``header`` leaves out the first row, as a column's name does anyway. ``keys`` are for messages.
-    """
+    """Columns by name, or by number from 0. ``header`` skips the first row, and ``keys`` are for messages."""
     if holds_records(path):
-        yield from read_records(path, columns, functools.partial(_record_row, path, columns, keys))
+        yield from read_records(path, columns, lambda record, line: _row(path, columns, keys, record, line))
         return
     text = read_text(path)
     names = {plain_name(column) for column in columns if isinstance(column, str)}
@@ -57,17 +54,18 @@ def read_table(
         return
     first = max(top, key=lambda record: _count_names(names, record[1]))  # Titles may stand above it.
     places = [find_column(path, first, column, keys) for column in columns]
-    has_header = bool(names or header)
+    header = header or bool(names)
     # Without a header, a first row that is wider than the others may have a delimiter in its text.
-    needed = max(max(places) + 1, 0 if has_header else width_of(first[1]))
+    needed = max(max(places) + 1, 0 if header else width_of(first[1]))
     records = itertools.chain(top[top.index(first) :], records)
-    for number, cells in data_rows(path, records, first, has_header, needed):
+    for number, cells in data_rows(path, records, first, header, needed):
         yield Row([cells[place] for place in places], path, number)
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """One at a time, since a list of them takes several times the memory of the text."""
-    return (line[0].lstrip('\ufeff') for line in re.finditer('.*\n|.+', text))
+    """A block at a time, to save memory. Joining files leaves byte-order marks at the start of lines."""
+    blocks = re.finditer('(?s:.{1,65536}).*\n?', text.replace('\n\ufeff', '\n'))
+    return itertools.chain.from_iterable(io.StringIO(block[0]) for block in blocks)
 
 
 def split_rows(path: Location, text: str, delimiter: str, start: int = 1) -> Iterator[Record]:
@@ -75,8 +73,8 @@ def split_rows(path: Location, text: str, delimiter: str, start: int = 1) -> Ite
     if '" ' in text and delimiter != '\t':  # The csv module takes no space after a closing quote.
         text = re.sub(f'(?m)([^"](?:"")*") +(?=[{delimiter}]|$)', r'\1', text)
     # Quotes in a TSV are text, as in GLUE, unless all of them follow the rules of CSV.
-    is_quoted = delimiter != '\t' or ('"' in text and not any(cell[1] for cell in _TSV_CELL.finditer(text)))
-    quote = '"' if is_quoted else None
+    has_stray_quotes = delimiter == '\t' and '"' in text and any(cell[1] for cell in _TSV_CELL.finditer(text))
+    quote = None if has_stray_quotes else '"'
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = itertools.islice(lines_of(text), start - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
@@ -84,7 +82,7 @@ def split_rows(path: Location, text: str, delimiter: str, start: int = 1) -> Ite
     try:
         for cells in reader:
             if ''.join(cells).strip(BLANK):
-                yield number, [cell.strip() for cell in cells]
+                yield number, list(map(str.strip, cells))
             number = start + reader.line_num
     except csv.Error as error:
         advice = 'A text with quotes must be quoted as a whole, and its own quotes doubled.'
@@ -159,7 +157,7 @@ def width_of(cells: Sequence[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
 
 
-def _record_row(path: Location, columns: Sequence[str | int], keys: str, record: dict, line: int) -> Row:
+def _row(path: Location, columns: Sequence[str | int], keys: str, record: dict, line: int) -> Row:
     cells = []
     for column in columns:
         value = field_of(record, column, f' {keys} name the fields.')

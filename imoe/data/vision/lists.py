@@ -32,7 +32,7 @@ def read_list(
     """
     ending = re.compile(f'(?:{"|".join(map(re.escape, extensions))})(?=$|[\\s"\',;|])', re.IGNORECASE)
     if '# ' in text:
-        text = re.sub(r'(?m)^[ \t]*# .*', '', text)
+        text = re.sub(r'(?m)^ *# .*', '', text)
     above = 0, ''
     for start, line in enumerate(tables.lines_of(text), 1):
         if ending.search(line) or _exists(root, re.split(r'[\s,;|]', line.strip())[0].strip('"')):
@@ -59,14 +59,14 @@ def read_list(
     has_header = tables.width_of(header[1]) >= width
     model = header if has_header else (start, first[1][:width])
     has_labels = labelled and bool(delimiter or first[1][1])
-    has_endings = bool(ending.search(line))
+    has_endings, has_quotes = bool(ending.search(line)), '"' in text or "'" in text
 
     for number, cells in tables.data_rows(source, itertools.chain([first], records), model, has_header, 0):
         path = cells[path_column] if path_column < len(cells) else ''
         label = cells[label_column] if labelled and label_column < len(cells) else ''
-        if delimiter:
+        if has_quotes:
             path, label = unquote(path), unquote(label)
-        if path[:1] == '#' and not _exists(root, path):
+        if path[:1] == '#' and not _exists(root, path):  # The row is commented out.
             continue
         if label and not has_labels:
             raise UserError(f'{source}, line {start}: found no label, though line {number} has one.')
@@ -148,7 +148,7 @@ def _split_at_spaces(text: str, start: int, ending: re.Pattern) -> Iterator[Reco
                 cells = [line[:end], line[end:].strip()]
             else:
                 cells = [*line.rsplit(None, 1), ''][:2]
-        yield number, list(map(unquote, cells)) if '"' in line or "'" in line else cells
+        yield number, cells
 
 
 def _exists(root: Location, path: str) -> bool:

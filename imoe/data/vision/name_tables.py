@@ -18,11 +18,11 @@ logger = logging.getLogger('imoe')
 
 _NAME_TITLE = re.compile(r'((class|label|category|display) ?)?names?')
 _CLASS_TITLE = re.compile(r'class(es)?|labels?|category|categories')
-_NUMBER_TITLE = re.compile(r'((class|label|category) ?)?(id|index|idx|number|no\.?)')
+_NUMBER_TITLE = re.compile(r'((class|label|category) ?)?(id|index|idx|number|no\.)')
 _TEXT_TITLE = re.compile(r'(text|caption|sentence|prompt)s?')
 _COUNT_TITLE = re.compile(r'n|counts?|freq(uency)?|samples|images|videos')
 _COMMENT = re.compile(r'^\s*(# |```|sep=).*|\s# +\D.*')
-_JSON_START = re.compile(r'\s*(\[\s*["\'\[{]|\{\s*["\'0-9])')
+_JSON_START = re.compile(r'\s*(\[\s*["\'\[{]|\[\]$|\{\s*["\'0-9])')
 _NUMBER = re.compile(r'[0-9]{1,9}(\.0*)?')
 _SYNSET = re.compile(r'n[0-9]{8}')
 _AFTER_SYNSET = re.compile(r'(n[0-9]{8})[\s,;:|]+(?:([0-9]+) (?=\S+$))?(\S.*)')
@@ -38,10 +38,10 @@ def read_names(path: Location) -> ClassFile:
     text = read_text(path)
     if suffix_of(path) in ('.yaml', '.yml'):
         raise UserError(f'{path} is YAML, expected a name in each line, a table or JSON.')
-    if _JSON_START.match(text) or text.strip() in ('[]', '{}'):
+    lines = filled_lines(text)
+    if suffix_of(path) == '.json' or _JSON_START.match(''.join(line for _, line in lines[:2])):
         names = _from_columns(path, [], _json_rows(path))
     else:
-        lines = filled_lines(text)
         names = _from_synsets(path, lines) or _from_table(path, lines) or _from_lines(path, lines)
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated and not any(map(_SYNSET.fullmatch, names.aliases)):
@@ -74,16 +74,19 @@ def filled_lines(text: str) -> list[Line]:
     return lines
 
 
+def _is_name_title(cell: str) -> bool:
+    return any(pattern.fullmatch(plain_name(cell)) for pattern in (_NAME_TITLE, _CLASS_TITLE))
+
+
 def _is_title(cell: str) -> bool:
-    title = plain_name(cell).removesuffix(':')
-    return any(pattern.fullmatch(title) for pattern in (_NAME_TITLE, _CLASS_TITLE, _NUMBER_TITLE))
+    return _is_name_title(cell) or bool(_NUMBER_TITLE.fullmatch(plain_name(cell)))
 
 
 def _json_rows(path: Location) -> list[Record]:
     content = read_json(path)
     if isinstance(content, dict) and 'id2label' in content:  # The config of a Hugging Face model.
         content = content['id2label']
-    elif isinstance(content, dict) and len(content) == 1 and _is_title(*content):
+    elif isinstance(content, dict) and len(content) == 1 and _is_name_title(*content):
         (content,) = content.values()
     if isinstance(content, dict):
         rows = [[key, *value] if isinstance(value, list) else [key, value] for key, value in content.items()]
@@ -117,7 +120,7 @@ def _from_table(path: Location, lines: Sequence[Line]) -> ClassFile | None:
             above = wide[: wide.index(numbered[0])]
             is_pandas = numbered[0][1] in (['', '0'], ['', '0', '1'])  # Its columns have no names.
             header = numbered[0] if is_pandas else above[-1] if above else None
-        elif not (header := next((row for row in wide[:5] if any(map(_is_title, row[1]))), None)):
+        elif not (header := next((row for row in wide[:5] if any(map(_is_name_title, row[1]))), None)):
             continue
         is_prose = all(', ' in line and not re.search(r'\b[01]\b|\t', line) for _, line in lines)
         if (is_prose and not header) or (not numbered and 2 * len(wide) <= len(rows)):
@@ -154,7 +157,8 @@ def _below_header(path: Location, lines: Sequence[Line]) -> Sequence[Line]:
     gaps = [index for index in range(1, len(lines)) if lines[index][0] > lines[index - 1][0] + 1]
     for index in [*gaps[:1], 0] if len(lines) > 1 else []:
         number, line = lines[index]
-        is_titles = _is_title(unquote(line)) or all(_is_title(unquote(word)) for word in line.split())
+        words = [unquote(word) for word in line.split()]
+        is_titles = _is_name_title(unquote(line)) or (len(words) > 1 and all(map(_is_title, words)))
         # R and pandas write these above a column that has no name.
         is_unnamed = line == '"x"' or (
             line == '0' and all(re.search(r'\D{2}', name) for _, name in lines[1:])
@@ -172,6 +176,8 @@ def _numbered_at_spaces(path: Location, lines: Sequence[Line]) -> ClassFile | No
     for pattern in _NUMBERED:
         matches = [match for _, line in lines if (match := pattern.fullmatch(line))]
         if len({match['name'].removesuffix('s') for match in matches}) < 2 or len(matches) < len(lines) - 1:
+            continue
+        if not all(re.search(r'[^\W\d]', match['name']) for match in matches):  # Such as 1:1 and 2:3.
             continue
         numbers = [int(match['number']) for match in matches]
         if len(matches) == len(lines) and _counts_up(numbers):

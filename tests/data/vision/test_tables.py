@@ -91,6 +91,9 @@ def test_forms_of_class_names(write, text):
         ['[PAD]', '[UNK]'],
         ['n01440764', 'n01443537'],
         ['C#', 'room # 5'],
+        ['1:1', '2:3'],
+        ['no', 'yes'],
+        ['index', 'thumb'],
     ],
 )
 def test_names_that_only_look_like_tables(write, caplog, names):
@@ -200,6 +203,11 @@ def test_a_header_does_not_shift_the_classes(write):
     assert (
         rows_of(LabelledImages(write('list.txt', 'a/tom.jpg 0\na/rex.jpg 1'), class_names=names)) == PETS[:2]
     )
+
+
+def test_labels_as_numpy_writes_them(write):
+    data = LabelledImages(write('list.txt', f'a/tom.jpg {12:.18e}\na/rex.jpg {0:.18e}\n'))
+    assert data.files.labels.tolist() == [12, 0]
 
 
 def test_the_log_has_the_classes_and_their_counts(write, caplog):
