@@ -115,6 +115,8 @@ def _from_table(path: Location, lines: Sequence[Line]) -> ClassFile | None:
     for delimiter in tables.DELIMITERS:
         rows = [(number, tables.split_line(line, delimiter)) for number, line in lines]
         wide = [row for row in rows if tables.width_of(row[1]) > 1]
+        if len(rows) == 1 and wide and len(wide[0][1]) > 2:  # All names in one line.
+            return None
         numbered = [row for row in wide if any(map(_is_number, row[1]))]
         if numbered and 2 * len(numbered) >= len(rows) - 1:
             above = wide[: wide.index(numbered[0])]
