@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from imoe import storage
+from imoe.builder import build_runner
+from imoe.checkpoint.remote import find_remote
 from imoe.config import dump_config
 from tests.parallel.runs import assert_identical_run, free_port, train_all
 from tests.storage.stores import image_config, text_config, until, write_images
@@ -160,3 +163,50 @@ def test_a_missing_bucket_is_refused_and_not_created(server, tmp_path):
         client(server[1] | dict(PYTHONPATH=str(ROOT)), code)
     assert 'Does its bucket exist?' in caught.value.stderr
     assert 'absent' not in client(server[1], 'print(s3.ls(""))')
+
+
+def _misbehave_on_s3(folder):
+    """One process does it all, since each start is slow."""
+    s3, _ = storage.connect('s3://rough')
+    s3.mkdir('rough')
+
+    def run(name, mirror, stop, resume=False, keep=None):
+        saving = dict(iter_period=1, max_num_checkpoints=keep, mirror=f's3://rough/{mirror}')
+        hooks = [dict(type='StopAt', iteration=stop)]
+        changes = dict(checkpoint_config=saving, custom_hooks=hooks, val_data=None, eval_iter_period=None)
+        runner = build_runner(toy_config(Path(folder, name), **changes), resume)
+        start = runner.iter
+        runner.train()
+        return start
+
+    def mirrored(mirror):
+        return [found.iteration for found in find_remote(f's3://rough/{mirror}')]
+
+    run('neighbour', 'exp1', stop=1)
+    for key in 'exp[1]/checkpoints/iter_9/model', 'exp1/checkpoints/iter_9/model':
+        s3.call_s3('create_multipart_upload', Bucket='rough', Key=key)
+    run('a', 'exp[1]', stop=1)
+    run('a', 'exp[1]', stop=2, resume=True, keep=1)
+    assert (mirrored('exp1'), mirrored('exp[1]')) == ([1], [2])
+    uploads = s3.call_s3('list_multipart_uploads', Bucket='rough')['Uploads']
+    assert [upload['Key'] for upload in uploads] == ['exp1/checkpoints/iter_9/model']
+
+    run('a', 'exp[1]', stop=4, resume=True)
+    rule = dict(Effect='Deny', Principal='*', Action='s3:DeleteObject', Resource='arn:aws:s3:::rough/*')
+    s3.call_s3('put_bucket_policy', Bucket='rough', Policy=json.dumps(dict(Statement=[rule])))
+    run('a', 'exp[1]', stop=3, resume=Path(folder, 'a/checkpoints/iter_2'))
+    assert 'Cannot delete s3://rough/exp[1]/checkpoints/iter_4' in Path(folder, 'a/train.log').read_text()
+    assert run('b', 'exp[1]', stop=4, resume=True) == 3
+
+    s3.pipe_file('rough/a.png', b'picture')
+    requests, call = [], type(s3)._call_s3
+    type(s3)._call_s3 = lambda self, method, *rest, **options: (
+        requests.append(method) or call(self, method, *rest, **options)
+    )
+    assert storage.read_bytes('s3://rough/a.png') == b'picture'
+    assert requests == ['get_object'], requests
+
+
+def test_brackets_unfinished_uploads_denied_deletes_and_the_cost_of_an_image(server, tmp_path):
+    code = f'from tests.storage.test_s3 import _misbehave_on_s3; _misbehave_on_s3({str(tmp_path)!r})'
+    subprocess.run([sys.executable, '-c', code], env=server[1] | dict(PYTHONPATH=str(ROOT)), check=True)

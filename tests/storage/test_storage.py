@@ -95,3 +95,56 @@ def test_a_missing_back_end_names_its_extra(monkeypatch):
     for scheme in ('s3', 'gs'):
         with pytest.raises(UserError, match=rf"pip install 'imoe\[{scheme}\]'"):
             storage.connect(f'{scheme}://bucket')
+
+
+class HttpError(Exception):
+    """Like gcsfs's, which is no ``OSError``."""
+
+    def __init__(self, message, code):
+        super().__init__(f'{message}, {code}')
+        self.code = code
+
+
+@pytest.mark.parametrize(
+    ('error', 'reason'),
+    [
+        (
+            OSError('Forbidden: b/bucket/o/a\nme does not have storage.objects.get access'),
+            'objects.get access',
+        ),
+        (HttpError('Anonymous caller does not have access', 401), 'Anonymous caller'),
+    ],
+)
+def test_a_refusal_in_the_manner_of_gcsfs_fails_at_once_with_its_reason(tree, flaky, error, reason):
+    asked = []
+
+    def refuse(operation, path):
+        asked.append(path)
+        raise error
+
+    flaky.trouble = refuse
+    with pytest.raises(storage.Denied, match=reason):
+        storage.read_bytes(f'flaky://{tree}/a/1.txt')
+    assert len(asked) == 1
+
+
+def test_a_server_error_in_the_manner_of_gcsfs_is_waited_out(tree, flaky):
+    errors = [HttpError('Backend Error', 503)]
+
+    def fail_once(operation, path):
+        if errors:
+            raise errors.pop()
+
+    flaky.trouble = fail_once
+    assert storage.read_bytes(f'flaky://{tree}/a/1.txt') == b'a/1.txt'
+
+
+@pytest.mark.parametrize('name', ['exp[1]', 'exp*', 'exp?', 'exp::1'])
+def test_a_folder_that_exists_is_literal_in_a_pattern(tmp_path, name):
+    for folder in name, 'exp1':
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / 'a.txt').write_text(folder)
+    assert storage.glob_local(f'{tmp_path}/{name}/*.txt') == [f'{tmp_path}/{name}/a.txt']
+    (file,) = storage.find(f'file://{tmp_path}/{name}/*.txt')
+    assert storage.read_bytes(file.url) == name.encode()
+    assert storage.glob_local(f'{tmp_path}/ex[p]1/*.txt') == [f'{tmp_path}/exp1/a.txt']
