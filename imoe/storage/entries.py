@@ -7,6 +7,7 @@ serves any number of entries.
 
 import errno
 import fcntl
+import functools
 import os
 import re
 import shutil
@@ -34,8 +35,11 @@ _held: set[tuple[int, Path, int]] = set()  # With the process, since a fork inhe
 
 
 def cache_root() -> Path:
-    root = os.environ.get('IMOE_CACHE_DIR') or Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'imoe')
-    return Path(root).expanduser().absolute()
+    root = os.environ.get('IMOE_CACHE_DIR') or f'{os.environ.get("XDG_CACHE_HOME") or "~/.cache"}/imoe'
+    return _as_path(os.path.expanduser(root)).absolute()
+
+
+_as_path = functools.lru_cache(1)(Path)  # The root is asked for once for each file of a corpus.
 
 
 def cache_dir(kind: str) -> Path:

@@ -31,8 +31,10 @@ def _remote(url: str, details: dict[str, Any]) -> Remote:
 
 def look_up(url: str) -> Remote | None:
     """The file of exactly that name, if there is one."""
+    # The hub's backend ignores use_listings_cache, and a fresh answer has blob_id only if it is expanded.
+    options = {'refresh': True, 'expand_info': True} if url.startswith('hf://') else {}
     try:
-        details = patiently(url, lambda store, path: store.info(path))
+        details = patiently(url, lambda store, path: store.info(path, **options))
     except FileNotFoundError:
         return None
     return None if details['type'] == 'directory' else _remote(url, details)

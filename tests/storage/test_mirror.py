@@ -29,7 +29,8 @@ def test_a_run_resumes_exactly_in_an_empty_folder(site, unbroken, background):
     assert_identical_run(work_dir, unbroken)
     assert site.whole('best') == [Checkpoint(unbroken / 'checkpoints/best').iteration]
     assert len((work_dir / 'timing.jsonl').read_text().splitlines()) == 12
-    assert (work_dir / 'train.log').read_text().count('Saved checkpoints/iter_7') == 1
+    # The mirror has all that was logged before the save. Later lines may or may not have made it.
+    assert (work_dir / 'train.log').read_text().count('train iter 7/') == 1
 
 
 def test_the_best_comes_along(site):

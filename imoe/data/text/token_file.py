@@ -31,6 +31,7 @@ _MAGIC = b'imoe-tok'
 _HEADER = struct.Struct('<8sIIQQQ')
 _PRIME = 2**64 - 59
 _VALUES_AT_ONCE = 1 << 18
+_DIGITS_AT_ONCE = 1 << 14
 
 
 def join_checksums(first: int, second: int, second_length: int) -> int:
@@ -43,7 +44,21 @@ def join_checksums(first: int, second: int, second_length: int) -> int:
 
 
 def _extend_checksum(checksum: int, ids: np.ndarray) -> int:
-    return join_checksums(checksum, int.from_bytes(ids.astype('>u4').tobytes(), 'big'), len(ids))
+    for first in range(0, len(ids), _DIGITS_AT_ONCE):
+        digits = ids[first : first + _DIGITS_AT_ONCE].astype(np.uint64)
+        sums = _place_values()[:, -len(digits) :] @ digits
+        number = sum(part << 16 * place for place, part in enumerate(sums.tolist()))
+        checksum = join_checksums(checksum, number, len(digits))
+    return checksum
+
+
+@functools.cache
+def _place_values() -> np.ndarray:
+    """What each digit counts for, modulo the prime. In four rows of 16 bits, so that no sum overflows."""
+    values = [1]
+    while len(values) < _DIGITS_AT_ONCE:
+        values.append((values[-1] << 32) % _PRIME)
+    return np.array(values[::-1], '<u8').view('<u2').reshape(-1, 4).T.astype(np.uint64, order='C')
 
 
 @dataclass(frozen=True)

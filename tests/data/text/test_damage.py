@@ -4,6 +4,7 @@ import pickle
 import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -95,6 +96,14 @@ def test_any_slice_equals_that_of_the_text(write):
     for _ in range(200):
         span = slice(generator.choice(edges), generator.choice([*edges, None]))
         assert file.tokens[span].tobytes() == TEXT.encode()[span]
+
+
+@pytest.mark.parametrize('count', [0, 1, 2**14, 2**15 + 3])
+def test_the_headers_checksum_is_the_ids_as_one_number_modulo_the_prime(tmp_path, count):
+    ids = np.random.default_rng(count).integers(2**32 - 1000, 2**32, count, dtype=np.uint32)
+    runs = [(part, np.empty(0, np.int64)) for part in np.split(ids, [5])]
+    number = int.from_bytes(ids.astype('>u4').tobytes(), 'big')
+    assert TokenFile.write(tmp_path / 'file', 2**32, runs).checksum == number % (2**64 - 59)
 
 
 @pytest.mark.slow
