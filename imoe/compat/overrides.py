@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from imoe.compat.reader import DEEPEST, Document, parse_yaml
+from imoe.compat.reader import DEEPEST, Document, check_size, parse_yaml
 from imoe.compat.table import Keys, Table
 from imoe.compat.tree import ABSENT, find, merged, within
 from imoe.config.settings import KEYS
@@ -22,6 +22,7 @@ def parse_sets(sets: Sequence[str]) -> dict[str, Any]:
             raise UserError(f'--set: found {text!r:.200}, expected KEY=VALUE with a key of the YAML file.')
         if key.count('.') >= DEEPEST:
             raise UserError(f'--set {key:.60}...: is nested more than {DEEPEST} deep.')
+        check_size(text, f'--set {key:.60}')
         values.pop(key, None)
         # Only brackets and quotes make structure, so that a path may hold ': ' or ' #'.
         structured = value.startswith(('[', '{', '"', "'", '!!'))

@@ -21,6 +21,7 @@ SUFFIXES = ('.yaml', '.yml')
 MOST_VALUES = 50_000
 DEEPEST = 40
 _MOST_BYTES = 2**18
+_LONGEST_NAME = 1024  # As YAML allows a key on one line.
 _TAG = 'tag:yaml.org,2002:'
 _SCALARS = {_TAG + name for name in ('null', 'bool', 'int', 'float', 'str')}
 _UNSEEN = {'\t': 'Use spaces, not tabs', '\xa0': 'Replace the no-break space with a plain one'}
@@ -73,9 +74,9 @@ def read_yaml(path: Path, origin: str = '') -> Document:
 
 def parse_yaml(data: bytes | str, name: str) -> Document:
     """``name`` stands for the text in messages."""
-    _check_size(data, name)
+    check_size(data, name)
     text = data if isinstance(data, str) else read_text(name, data)
-    _check_size(text, name)  # It may have been compressed.
+    check_size(text, name)  # It may have been compressed.
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -94,7 +95,7 @@ def parse_yaml(data: bytes | str, name: str) -> Document:
     return Document(values, builder.aliases, builder.warnings, _package(text))
 
 
-def _check_size(content: bytes | str, name: str) -> None:
+def check_size(content: bytes | str, name: str) -> None:
     if len(content) > _MOST_BYTES:
         raise UserError(f'{name}: is larger than a config may be, {_MOST_BYTES // 1024} KiB.')
 
@@ -191,6 +192,8 @@ class _Builder:
             if not isinstance(label, yaml.ScalarNode):
                 self.refuse(label, 'a key must be a plain name')
             name = label.value
+            if len(name) > _LONGEST_NAME:
+                self.refuse(label, f'this key has more than {_LONGEST_NAME:,} characters')
             if label.tag == _TAG + 'merge' and name not in lines:
                 for source in reversed(item.value) if isinstance(item, yaml.SequenceNode) else [item]:
                     if source.tag != _TAG + 'map' or not isinstance(source, yaml.MappingNode):

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ from imoe.compat.overrides import apply_set, parse_sets
 from imoe.compat.reader import Document, Repeated, read_yaml
 from imoe.compat.report import Entry, Mention, Report
 from imoe.compat.table import Keys
-from imoe.compat.tree import map_leaves, overlap
+from imoe.compat.tree import KeyIndex, map_leaves, overlap
 from imoe.errors import ConfigError, UserError
 
 # Each translator's package, and the key by which its files name other files.
@@ -25,6 +26,7 @@ _FORMATS = {
     'mlperf': 'defaults',
     'fairseq': 'defaults',
 }
+_MOST_LISTED = 100  # Refused keys in one message.
 
 
 class Translation(NamedTuple):
@@ -98,10 +100,10 @@ def translate(composed: Composed, context: Context, name: str) -> Translation:
             raise ConfigError(error.key, problem) from None
         if error.key in keys or not strays:
             raise
-        raise ConfigError(error.key, '\n'.join([f'{error.problem} Also:', *map(_line, strays)])) from None
+        raise ConfigError(error.key, '\n'.join([f'{error.problem} Also:', *_lines(strays)])) from None
     report = _account(keys, composed)
     if refused := report.having('unknown', 'unsupported'):
-        lines = [f'imoe cannot run this {translator.NAME} config:', *map(_line, refused)]
+        lines = [f'imoe cannot run this {translator.NAME} config:', *_lines(refused)]
         raise ConfigError(name, '\n'.join(lines))
     for key in composed.overridden:
         entries = [entry for entry in report.entries if overlap(entry.key, key)]
@@ -162,33 +164,39 @@ def _settle_repeats(document: Document, keys: Keys) -> dict[str, Any]:
 def _account(keys: Keys, composed: Composed) -> Report:
     """A key that an interpolation names has the effect of the key that names it, and is never unknown."""
     report = keys.account()
-    entries, mapped = report.entries, report.having('mapped')
-    idle = [
-        index
-        for index, entry in enumerate(entries)
-        if entry.status in ('unknown', 'without effect')
-        and any(overlap(entry.key, mention.key) for mention in composed.mentions)
-    ]
-    for index in idle:
-        entry = entries[index]
-        if reader := _mapped_reader(entry.key, composed.mentions, mapped):
-            entries[index] = entry._replace(status='mapped', detail=f'{reader.detail}, through {reader.key}')
-        elif entry.status == 'unknown':
+    mentioned = KeyIndex((mention.key, mention) for mention in composed.mentions)
+    readers = _readers(composed.mentions, report.having('mapped'))
+    read = KeyIndex((mention.key, (rank, entry)) for rank, (mention, entry) in enumerate(readers.items()))
+    for index, entry in enumerate(report.entries):
+        if entry.status not in ('unknown', 'without effect'):
+            continue
+        if found := read.overlapping(entry.key):
+            _, reader = min(found)
+            detail = f'{reader.detail}, through {reader.key}'
+            report.entries[index] = entry._replace(status='mapped', detail=detail)
+        elif entry.status == 'unknown' and mentioned.overlapping(entry.key):
             detail = 'no key with an effect mentions it'
-            entries[index] = entry._replace(status='without effect', detail=detail)
+            report.entries[index] = entry._replace(status='without effect', detail=detail)
     return report
 
 
-def _mapped_reader(key: str, mentions: Sequence[Mention], mapped: Sequence[Entry]) -> Entry | None:
-    """The nearest of the ``mapped`` keys whose value comes from ``key``, directly or by way of others."""
-    reached = [key]
-    for source in reached:
-        for mention in mentions:
-            if overlap(source, mention.key) and mention.by not in reached:
-                if reader := next((entry for entry in mapped if overlap(entry.key, mention.by)), None):
-                    return reader
-                reached.append(mention.by)
-    return None
+def _readers(mentions: Sequence[Mention], mapped: Sequence[Entry]) -> dict[Mention, Entry]:
+    """The mapped key that each mention feeds, directly or by way of others. The direct ones come first."""
+    made_by = KeyIndex((mention.by, mention) for mention in mentions)
+    readers: dict[Mention, Entry] = {}
+    waiting = deque((entry.key, entry) for entry in mapped)
+    while waiting:
+        key, reader = waiting.popleft()
+        for mention in made_by.overlapping(key):
+            if mention not in readers:
+                readers[mention] = reader
+                waiting.append((mention.key, reader))
+    return readers
+
+
+def _lines(entries: Sequence[Entry]) -> list[str]:
+    rest = [f'  and {len(entries) - _MOST_LISTED:,} more.'] if len(entries) > _MOST_LISTED else []
+    return [*map(_line, entries[:_MOST_LISTED]), *rest]
 
 
 def _line(entry: Entry) -> str:

@@ -1,11 +1,12 @@
 """Nested sections and lists, and the dotted keys that lead into them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
 from imoe.arguments import join_keys
 
 ABSENT: Any = object()
+T = TypeVar('T')
 
 
 def entries(value: Any) -> Mapping[str, Any]:
@@ -29,6 +30,26 @@ def within(key: str, section: str) -> bool:
 
 def overlap(first: str, second: str) -> bool:
     return within(first, second) or within(second, first)
+
+
+class KeyIndex(Generic[T]):
+    """Items by dotted key, for finding those that ``overlap`` a key without trying them all."""
+
+    def __init__(self, items: Iterable[tuple[str, T]]) -> None:
+        self._at: dict[str, list[T]] = {}
+        self._inside: dict[str, list[T]] = {}
+        for key, item in items:
+            self._at.setdefault(key, []).append(item)
+            for section in _sections_around(key):
+                self._inside.setdefault(section, []).append(item)
+
+    def overlapping(self, key: str) -> list[T]:
+        outer = [item for name in [*_sections_around(key), key] for item in self._at.get(name, [])]
+        return outer + self._inside.get(key, [])
+
+
+def _sections_around(key: str) -> list[str]:
+    return [key[:end] for end, char in enumerate(key) if char == '.']
 
 
 def merged(old: Any, new: Any) -> Any:

@@ -6,7 +6,12 @@ from typing import Annotated, Any
 
 from torch import nn
 
-from imoe.arguments import NonNegativeFloat, arguments_of, construct, satisfies
+from imoe.arguments import (
+    NonNegativeFactor,
+    arguments_of,
+    construct,
+    satisfies,
+)
 from imoe.errors import ConfigError
 from imoe.registry import OPTIMIZER_BUILDERS
 from imoe.solver.parameters import Entry, depths_from_top, list_parameters, select
@@ -16,8 +21,8 @@ from imoe.solver.parameters import Entry, depths_from_top, list_parameters, sele
 class Multipliers:
     """One value of ``custom_keys``."""
 
-    lr_mult: NonNegativeFloat = 1.0
-    decay_mult: NonNegativeFloat = 1.0
+    lr_mult: NonNegativeFactor = 1.0
+    decay_mult: NonNegativeFactor = 1.0
 
 
 @dataclass
@@ -25,11 +30,11 @@ class Rules:
     """The keys of ``paramwise_cfg``, which docs/solver.md describes."""
 
     custom_keys: dict[str, Annotated[dict, arguments_of(Multipliers)] | None] = field(default_factory=dict)
-    bias_lr_mult: NonNegativeFloat = 1.0
-    bias_decay_mult: NonNegativeFloat | None = None
-    norm_decay_mult: NonNegativeFloat | None = None
-    dwconv_decay_mult: NonNegativeFloat | None = None
-    flat_decay_mult: NonNegativeFloat = 1.0
+    bias_lr_mult: NonNegativeFactor = 1.0
+    bias_decay_mult: NonNegativeFactor | None = None
+    norm_decay_mult: NonNegativeFactor | None = None
+    dwconv_decay_mult: NonNegativeFactor | None = None
+    flat_decay_mult: NonNegativeFactor = 1.0
     layer_decay: Annotated[float, satisfies(lambda x: 0 < x <= 1, 'a number above 0, up to 1')] = 1.0
     bypass_duplicate: bool = False
 

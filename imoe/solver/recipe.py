@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from imoe.arguments import (
-    NonNegativeFloat,
+    NonNegativeFactor,
     check_arguments,
     check_value,
     construct,
@@ -74,6 +74,9 @@ class Recipe:
         if self._is_torchs and 'betas' in self.arguments:
             check_value(self.arguments['betas'], Betas, join_keys(self.key, 'betas'))
         if self._is_torchs or self.target.__module__.startswith('imoe.'):
+            for name in ('lr', 'weight_decay'):
+                if isinstance(self.arguments.get(name), float):
+                    check_value(self.arguments[name], NonNegativeFactor, join_keys(self.key, name))
             self.build([{'params': [torch.zeros(2, 2)]}])  # The ranges are checked by the class itself.
 
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
@@ -144,7 +147,7 @@ class Options:
 
     constructor: str = 'DefaultOptimizerConstructor'
     paramwise_cfg: dict | None = None
-    training_encoder_lr_multiply: NonNegativeFloat = 1.0
+    training_encoder_lr_multiply: NonNegativeFactor = 1.0
     frozen: list[str] = field(default_factory=list)
     groups: dict[str, dict] = field(default_factory=dict)
     trainable: Patterns | None = None

@@ -7,6 +7,7 @@ from imoe.compat.uni_perceiver.scope import Scope, changed
 MERGES = 'bpe_simple_vocab_16e6.txt.gz'
 HUB_TOKENIZER = 'openai/clip-vit-base-patch16'
 _BRANCHES = {'SA': 'attention', 'FFN': 'feed_forward'}
+_MOST_EXPERTS = 2**16  # The original's parameters are listed one by one.
 _NOISES = {'vmoe': 'gaussian', 'RSample': 'gumbel', 'Jitter': 'jitter'}
 
 
@@ -103,6 +104,8 @@ def _experts(top: Scope, num_layers: int) -> dict[str, Any] | None:
     if not kinds <= _BRANCHES.keys():
         top.refuse('MOE.MOE_EXPERT_TYPE', "expected 'FFN', 'SA' or 'FFN,SA'")
     count = top['MOE.NUM_EXPERTS']
+    if count * len(layers) > _MOST_EXPERTS:
+        top.refuse('MOE.NUM_EXPERTS', f'a translation takes up to {_MOST_EXPERTS:,} experts in all layers')
     experts = dict(
         num_experts=count,
         top_k=top['MOE.TOP_K'],

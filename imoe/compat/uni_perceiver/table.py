@@ -6,7 +6,15 @@ placeholder.
 
 from typing import Annotated, Literal
 
-from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
+from imoe.arguments import (
+    Fraction,
+    LayerCount,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    satisfies,
+)
 from imoe.compat.table import REQUIRED, Rule, Table, alike, assumed, mapped, no_effect, only, under
 from imoe.compat.uni_perceiver.other_keys import DEAD, OF_A_TASK, OF_THE_RUN, ROUNDING, VQA
 
@@ -190,7 +198,7 @@ _MODEL = {
         SCALE_MULTI_BEFORE=ROUNDING,
         UNIFY_QKV=only(True, because='the original aborts without it'),
         HIDDEN_SIZE=mapped(PositiveInt, 512, 'model.hidden_size'),
-        NUM_HIDDEN_LAYERS=mapped(PositiveInt, 12, 'model.num_layers'),
+        NUM_HIDDEN_LAYERS=mapped(LayerCount, 12, 'model.num_layers'),
         NUM_ATTENTION_HEADS=mapped(PositiveInt, 8, 'model.num_heads'),
         INTERMEDIATE_SIZE=mapped(PositiveInt, 2048, 'model.ffn_hidden_size'),
         HIDDEN_ACT=_named('gelu', 'gelu'),

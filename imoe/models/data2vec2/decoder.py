@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import Fraction, LayerCount, NonNegativeFloat, PositiveFloat, PositiveInt, Width
+from imoe.arguments import (
+    Fraction,
+    LayerCount,
+    NonNegativeFactor,
+    PositiveFactor,
+    PositiveInt,
+    Width,
+)
 from imoe.errors import ConfigError
 from imoe.models.data2vec2.masking import take
 
@@ -36,9 +43,9 @@ class ConvDecoder(nn.Module):
         groups: PositiveInt = 1,
         residual: bool = False,
         projection_layers: LayerCount = 2,
-        projection_ratio: PositiveFloat = 2.0,
+        projection_ratio: PositiveFactor = 2.0,
         input_dropout: Fraction = 0.1,
-        noise_std: NonNegativeFloat = 0.01,
+        noise_std: NonNegativeFactor = 0.01,
     ) -> None:
         super().__init__()
         if input_size % groups or hidden_size % groups:

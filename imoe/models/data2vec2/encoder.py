@@ -16,6 +16,7 @@ from imoe.arguments import (
     Fraction,
     LayerCount,
     NonNegativeInt,
+    PositiveFactor,
     PositiveFloat,
     SequenceLength,
     VocabularySize,
@@ -124,7 +125,7 @@ class TextEncoder(nn.Module):
         pad_id: NonNegativeInt = 1,
         norm_eps: PositiveFloat = 1e-5,
         dropout: Fraction | Annotated[dict[str, Any], arguments_of(Dropouts)] = 0.1,
-        init_std: PositiveFloat = 0.02,
+        init_std: PositiveFactor = 0.02,
     ) -> None:
         super().__init__()
         if pad_id >= vocab_size:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from imoe.arguments import (
     NonNegativeFloat,
-    PositiveFloat,
+    PositiveFactor,
     Repeats,
     arguments_of,
     construct,
@@ -52,7 +52,7 @@ class Data2VecText(TextEncoder):
         ema: Annotated[dict[str, Any], arguments_of(Averaging)] | None = None,
         guards: Annotated[dict[str, Any], arguments_of(Guards)] | None = None,
         loss_beta: NonNegativeFloat = 0.0,
-        loss_scale: PositiveFloat | None = 1.0,
+        loss_scale: PositiveFactor | None = 1.0,
         **encoder: Any,
     ) -> None:
         super().__init__(**encoder)
