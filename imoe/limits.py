@@ -17,7 +17,7 @@ MOST_BATCH_SIZE = 2**20
 MOST_UPDATE_SAMPLES = 2**24
 
 MOST_PROCESSES = 2**10
-MOST_RANKS = 2**20
+MOST_RANKS = 2**17
 LONGEST_TIMEOUT = 10**9  # Seconds. torch counts nanoseconds in 64 bits.
 
 DEEPEST_CONFIG = 100  # A checkpoint holds the config, and nothing deeper.

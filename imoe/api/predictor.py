@@ -120,6 +120,9 @@ class Predictor:
         Raises:
             imoe.data.vision.Unreadable: The file is missing or damaged.
         """
+        if not isinstance(file, str | bytes | os.PathLike | Tensor):
+            problem = 'expected a path, or the tensor that dataset.prepare(path) gives'
+            raise ConfigError('file', f'found a {type(file).__name__}, {problem}. Save it as a PNG file.')
         check_value(top_k, PositiveInt | None, 'top_k')
         question = Question(task, _names(classes, 'classes'), _names(texts, 'texts'), top_k)
         if self._last is None or self._last[0] != question:

@@ -15,6 +15,7 @@ from imoe.data.order import SampleOrder
 from imoe.errors import UserError
 from imoe.memory import explaining_memory, is_failed_allocation, require_memory
 
+_LARGE_BATCH = 4096
 _SMALLER = 'Lower it or the gradient accumulation, or make the samples smaller.'
 
 
@@ -53,6 +54,8 @@ class Reader:
     def _batch(self, job: Job) -> Any:
         if job.places:
             return self._collate((self._dataset.read(place) for place in job.places), job)
+        if self._on_trial < math.inf and len(job.positions) > _LARGE_BATCH:
+            self._finish_trial(job)
         if self._on_trial <= 0:
             seeding.mark_python_and_numpy()
             batch = self._collate(self._read(job.positions), job)
@@ -60,6 +63,13 @@ class Reader:
                 return batch
             self._on_trial = math.inf
         return self._collate((self._read_seeded(position) for position in job.positions), job)
+
+    def _finish_trial(self, job: Job) -> None:
+        """Watch the first samples alone. Seeding a huge batch throughout would take minutes."""
+        for position in job.positions:
+            if not 0 < self._on_trial < math.inf:
+                return
+            self._check_size(self._read_seeded(position), job)
 
     def _read_seeded(self, position: int) -> Any:
         seeding.seed_all(self._seed, 'sample', position)
@@ -77,9 +87,12 @@ class Reader:
             samples.append(self._dataset[index])
         return samples
 
-    def _check_size(self, sample: Any, rows: int) -> None:
+    def _check_size(self, sample: Any, job: Job) -> None:
         """Tell from one sample that a batch cannot fit. Reading it all would take long, and end in a kill."""
-        collate = getattr(self._dataset, 'collate', None)
+        if self._is_measured:
+            return
+        self._is_measured = True
+        rows, collate = len(job.positions), getattr(self._dataset, 'collate', None)
         if collate and not getattr(collate, '__module__', '').startswith('imoe.'):
             return  # It may keep less than the samples hold.
         if not collate and rows > 1:  # The samples are all of one shape, so other micro-batches are alike.
@@ -90,9 +103,7 @@ class Reader:
     def _collate(self, reading: Iterable[Any], job: Job) -> Any:
         samples = []
         for sample in reading:
-            if not self._is_measured:
-                self._check_size(sample, len(job.positions))
-                self._is_measured = True
+            self._check_size(sample, job)
             samples.append(sample)
         if hasattr(self._dataset, 'collate'):
             return self._dataset.collate(samples)

@@ -112,7 +112,9 @@ class UniPerceiver(nn.Module):
         drop_path: Fraction = 0.0,
         drop_path_rises: bool = False,
         dropout: Fraction = 0.0,
-        temperature: Annotated[float, satisfies(lambda t: t >= 0.01, 'a number of 0.01 or more')] = 0.07,
+        temperature: Annotated[
+            PositiveFactor, satisfies(lambda t: t >= 0.01, 'a number of 0.01 or more')
+        ] = 0.07,
         learn_temperature: bool = True,
         target_layers: Sequence[NonNegativeInt] = (),
         prompts: Annotated[dict[str, Any], arguments_of(PromptSettings)] | None = None,
