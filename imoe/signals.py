@@ -28,7 +28,8 @@ def catching_signals(notify: Callable[[int], None]) -> Iterator[None]:
     def handle(number: int, frame: FrameType | None) -> None:
         if arrivals and number == signal.SIGINT and time.monotonic() > arrivals[0] + _ECHO_SECONDS:
             raise KeyboardInterrupt
-        arrivals.append(time.monotonic())
+        if number in ALWAYS_CAUGHT:
+            arrivals.append(time.monotonic())
         if number == signal.SIGXCPU:  # It would come again each second, also once this handler is gone.
             _, hard_limit = resource.getrlimit(resource.RLIMIT_CPU)
             resource.setrlimit(resource.RLIMIT_CPU, (hard_limit, hard_limit))

@@ -30,7 +30,7 @@ def follow_move(config: Config) -> Config:
     values = config.to_dict() | {'work_dir': str(here)}
     saving = values.get('checkpoint_config') or {}
     mirror = saving.get('mirror')
-    if mirror and mirror == _recorded(here, 'checkpoint_config.mirror') and _share_mirror(here, original):
+    if mirror and _share_mirror(here, original, mirror):
         logger.warning(
             f'The mirror {mirror} belongs to {original}, so this copy goes on without one. Set '
             'checkpoint_config.mirror to give it its own.'
@@ -39,6 +39,16 @@ def follow_move(config: Config) -> Config:
             key: saving[key] for key in saving if key not in ('mirror', 'mirror_wait')
         }
     return Config(values, cfg_text=' ', filename=file)
+
+
+def warn_of_shared_mirror(work_dir: Path, mirror: str) -> None:
+    """A copy that the user names as ``work_dir`` may be meant to replace the original, mirror and all."""
+    original = _recorded(work_dir, 'work_dir')
+    if isinstance(original, str) and _share_mirror(work_dir, Path(original), mirror):
+        logger.warning(
+            f'{work_dir} is a copy of {original}, and takes over its mirror {mirror}. If both are to go on, '
+            'give one of them another checkpoint_config.mirror.'
+        )
 
 
 def _holds_run(folder: Path) -> bool:
@@ -57,7 +67,9 @@ def _is_same(first: Path, second: Path) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def _share_mirror(first: Path, second: Path) -> bool:
+def _share_mirror(copy: Path, original: Path, mirror: str) -> bool:
+    if _is_same(copy, original) or mirror != _recorded(copy, 'checkpoint_config.mirror'):
+        return False
     with suppress(OSError):
-        return (first / 'mirror.json').read_bytes() == (second / 'mirror.json').read_bytes()
+        return (copy / 'mirror.json').read_bytes() == (original / 'mirror.json').read_bytes()
     return False

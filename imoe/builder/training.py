@@ -11,7 +11,7 @@ from typing import Any
 from imoe.builder.assembly import assemble
 from imoe.builder.checking import as_config, check_config
 from imoe.builder.model import base_path
-from imoe.builder.moved import follow_move
+from imoe.builder.moved import follow_move, warn_of_shared_mirror
 from imoe.builder.ready import recorded
 from imoe.builder.remote import Mirror, check_urls, with_local_weights
 from imoe.builder.restarts import is_restart, note_launch
@@ -58,6 +58,8 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
         if world.rank == 0:
             resources.enter_context(logging_to_file(work_dir / 'train.log'))
         mirror = resources.enter_context(Mirror(saving['mirror'], work_dir)) if saving.get('mirror') else None
+        if mirror and resume:
+            warn_of_shared_mirror(work_dir, saving['mirror'])
         if saving.get('tuned_only'):  # Even a resumed run reads load_from then.
             settings = with_local_weights(settings)
         checkpoint = _find_checkpoint(store, resume, settings, mirror)

@@ -170,7 +170,7 @@ def test_an_optimizer_object_that_lacks_its_state_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize('transfer', [shutil.move, shutil.copytree])
-def test_a_moved_or_copied_run_goes_on_beside_its_config(tmp_path, transfer):
+def test_a_moved_or_copied_run_goes_on_beside_its_config(tmp_path, caplog, transfer):
     old, new, mirror = tmp_path / 'old', tmp_path / 'new', tmp_path / 'mirror'
     saving = dict(max_num_checkpoints=1, mirror=f'file://{mirror}', mirror_wait=60)
     train(old, total_iters=2, checkpoint_config=saving)
@@ -183,7 +183,9 @@ def test_a_moved_or_copied_run_goes_on_beside_its_config(tmp_path, transfer):
         assert not old.exists() and 'iter_3' in checkpoints(mirror)
     else:
         assert imoe.train(new / 'config.py', resume=True, total_iters=4).work_dir == new
-        assert snapshot(mirror) == mirrored
+        assert snapshot(mirror) == mirrored and 'takes over' not in caplog.text
+        train(shutil.copytree(old, tmp_path / 'named'), True, total_iters=2, checkpoint_config=saving)
+        assert f'is a copy of {old}, and takes over its mirror' in caplog.text
 
 
 def test_a_work_dir_that_the_user_chose_wins_over_the_folder_of_the_config(tmp_path):

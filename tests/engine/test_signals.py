@@ -125,6 +125,12 @@ def test_an_update_whose_evaluation_fails_is_saved_and_evaluated_on_resuming(tmp
     compare_with_an_unbroken_run(tmp_path, lambda work_dir: toy_config(work_dir, **changes), 0, True)
 
 
+def test_an_outage_at_the_start_of_an_epoch_saves(tmp_path):
+    changes = dict(total_epochs=2, train_data__dataset__size=16, checkpoint_config__epoch_period=5)
+    compare_with_an_unbroken_run(tmp_path, lambda work_dir: toy_config(work_dir, **changes), 0, False)
+    assert checkpoints(tmp_path / 'broken') == {'best', 'iter_4', 'iter_8'}
+
+
 def outages_on_the_second_rank(folder):
     def make_config(work_dir):
         return tasks_config(work_dir, total_iters=6, eval_iter_period=2, log_level='ERROR')

@@ -177,14 +177,19 @@ def _ranks_are_in_step(runner: Runner) -> bool:
 
 def _is_between_updates(runner: Runner) -> bool:
     """After most exceptions the hooks may be halfway through an update or the opening of an epoch."""
-    return isinstance(runner.error, Exception) and runner.fetching and not runner.at_epoch_boundary
+    return isinstance(runner.error, Exception) and runner.fetching and not _has_opened_epoch(runner)
 
 
 def _can_undo_update(runner: Runner) -> bool:
     """What a user's hook has done in ``before_train_iter`` cannot be undone, and would be done again."""
     modules = [method.__module__ for method in runner._calls['before_train_iter']]
     only_built_in = all(module.startswith('imoe.') for module in modules)
-    return runner._update_abandoned and only_built_in and not runner.at_epoch_boundary
+    return runner._update_abandoned and only_built_in and not _has_opened_epoch(runner)
+
+
+def _has_opened_epoch(runner: Runner) -> bool:
+    """Whether hooks have begun an epoch, which a resume from here would begin again."""
+    return runner.at_epoch_boundary and bool(runner._calls['before_train_epoch'])
 
 
 def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) -> None:
