@@ -6,6 +6,7 @@ calling it, so a dry run finds typos with no data at hand. ``Annotated[T, check]
 """
 
 import inspect
+import math
 import numbers
 import os
 import types
@@ -43,6 +44,7 @@ def arguments_of(target: Callable[..., Any], supplied: Collection[str] = ()) -> 
 
 PositiveInt = Annotated[int, satisfies(lambda n: n >= 1, 'an integer of 1 or more')]
 NonNegativeInt = Annotated[int, satisfies(lambda n: n >= 0, 'an integer of 0 or more')]
+Number = Annotated[float, satisfies(lambda x: not math.isnan(x), 'a number')]
 PositiveFloat = Annotated[float, satisfies(lambda x: x > 0, 'a number above 0')]
 NonNegativeFloat = Annotated[float, satisfies(lambda x: x >= 0, 'a number of 0 or more')]
 Fraction = Annotated[float, satisfies(lambda x: 0 <= x <= 1, 'a number from 0 to 1')]

@@ -74,7 +74,8 @@ class Evaluator:
                     results = [metric.collect(predictions, data) for metric in self.metrics]
                     collected.append(((end, batch.slot), tree_map_only(Tensor, Tensor.cpu, results)))
         totals = world.sum(counts)
-        values: dict[str, Any] = Unread({None: tally}, {None: totals}, {}).read(world)[0].metrics
+        summary, _ = Unread({None: tally}, {None: totals}, {}).read(world)
+        values = _as_numbers(summary.metrics, 'model', 'forward')
         if len(totals) > 1 and not any(count for name, count in totals.items() if name != ROWS):
             values['loss'] = math.nan  # Nothing was scored, and a loss of 0 would become the best.
         ordered = sorted(
@@ -83,8 +84,9 @@ class Evaluator:
         for index, metric in enumerate(self.metrics):
             compute = functools.partial(_try_compute, metric) if rehearsal else metric.compute
             computed = compute([results[index] for _, results in ordered])
-            values |= _as_numbers(computed, metric, join_keys(self.loader._key, f'metrics[{index}]'))
-        return {name: float(value) for name, value in values.items()}
+            key = join_keys(self.loader._key, f'metrics[{index}]')
+            values |= _as_numbers(computed, key, f'{type(metric).__name__}.compute')
+        return values
 
 
 class TaskEvaluator:
@@ -110,9 +112,9 @@ class TaskEvaluator:
         ]
 
 
-def _as_numbers(computed: Any, metric: Metric, key: str) -> dict[str, float]:
-    """What ``metric.compute`` returned, if logs and checkpoints can hold it."""
-    returned = f'{type(metric).__name__}.compute returned'
+def _as_numbers(computed: Any, key: str, method: str) -> dict[str, float]:
+    """What ``method`` returned, if logs and checkpoints can hold it."""
+    returned = f'{method} returned'
     if not hasattr(computed, 'items'):
         raise ConfigError(key, f'{returned} {describe_value(computed)}, expected a dict of numbers by name.')
     numbers = {}

@@ -44,6 +44,10 @@ class Summary(NamedTuple):
 def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
     """A model's result as a ``ModelOutput``, and the factor that turns its losses into sums."""
     if isinstance(result, ModelOutput):
+        for name, term in result.losses.items():
+            if getattr(term, 'ndim', 0):
+                found = f'{describe_value(term)} as the loss term {name!r}'
+                raise UserError(f'model: forward returned {found}, expected its sum, of shape [].')
         return result, 1
     entries = result if isinstance(result, Mapping) else {'loss': result}
     loss = entries.get('loss')

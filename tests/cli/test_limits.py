@@ -44,7 +44,7 @@ def test_a_size_past_its_limit(imoe, tmp_path, tiny, family, key, value, flags):
 
 
 @pytest.mark.parametrize('value', ['inf', 'nan', '1e60'])
-@pytest.mark.parametrize('key', ['model.init_std', 'model.moe.aux_loss_coef'])
+@pytest.mark.parametrize('key', ['model.init_std', 'model.moe.aux_loss_coef', 'optimizer.lr'])
 def test_a_factor_is_finite(imoe, key, value):
     message = imoe('train', 'moe_lm/quickstart', '--dry-run', '--cfg-options', f'{key}={value}', status=2)
     assert message.startswith('error: ' + key.partition('.')[0]) and str(float(value)) in message

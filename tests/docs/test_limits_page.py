@@ -9,6 +9,7 @@ UNITS = {'KiB': 2**10, 'MiB': 2**20, 'GiB': 2**30}
 DEFINITION = re.compile(r'^(_?(?:MOST|MAX|DEEPEST|LONGEST|LARGEST)(?:_\w+)?) = ', re.MULTILINE)
 REFUSING_NOTHING = {
     'builder.memory._MOST_COPIES',
+    'compat.translation._MOST_LISTED',
     'data.text.cache._MAX_THREADS',
     'engine.prefetch._MOST_BYTES',
     'models.uni_perceiver.head.MAX_LOG_SCALE',

@@ -13,10 +13,16 @@ import imoe
 from imoe import memory
 from imoe.builder import build_runner
 from imoe.builder import memory as planning
+from imoe.builder.checking import check_config
+from imoe.builder.model import construct_model
+from imoe.builder.world import read_layout
 from imoe.data import Loader, reader
 from imoe.engine import Hook
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, UserError
 from imoe.evaluation import Metric
+from imoe.models import ModelOutput
+from imoe.parallel import World
+from imoe.solver import plan_groups
 from tests.toys import ToyData, ToyModel, checkpoints, records, toy_config, train
 
 BATCH_NORM = dict(model__batch_norm=True, lr_config=dict(policy='CosineAnnealingLR', T_max=12))
@@ -162,6 +168,26 @@ def test_only_a_model_that_cannot_fit_is_refused(tmp_path, monkeypatch, language
     torch.testing.assert_close(guarded.model.state_dict(), unguarded.model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ('parallel', 'ranks'),
+    [({}, 4), (dict(fsdp=True), 4), (dict(expert=2, tensor=2), 8), (dict(pipeline=2, context=2), 4)],
+)
+def test_a_layout_is_refused_only_below_what_its_fullest_rank_holds(
+    tmp_path, monkeypatch, language_model, parallel, ranks
+):
+    language_model['model'] |= dict(num_layers=2, num_heads=4, moe=dict(num_experts=4, top_k=2))
+    settings = check_config(toy_config(tmp_path, parallel=parallel, **language_model))
+    model, layout = construct_model(settings, 0), read_layout(settings)
+    groups, world = plan_groups(model, settings.optimizer), World(0, ranks, torch.device('cpu'), layout)
+    fullest = max(rank.total for rank in planning.plan_memory(model, settings, groups, layout, ranks))
+    allow(monkeypatch, fullest)
+    planning.check_memory(model, settings, groups, world)
+    allow(monkeypatch, fullest // 4)
+    with pytest.raises(ConfigError, match='need at least'):
+        planning.check_memory(model, settings, groups, world)
+
+
 def test_an_ordinary_start_takes_no_trial_step(tmp_path, monkeypatch, language_model):
     monkeypatch.delattr(planning, '_state_shapes')
     assert train(tmp_path / 'run', **language_model).iter == 2
@@ -293,3 +319,16 @@ def test_a_large_first_batch_has_the_samples_of_small_ones(monkeypatch, draws_fr
     large, small = (Loader(Drawing(), size, shuffle=False).updates(0, 100 // size) for size in (100, 1))
     expected = torch.cat([update.micro_batches[0].data for update in small])
     assert torch.equal(next(large).micro_batches[0].data, expected)
+
+
+@pytest.mark.parametrize(
+    ('output', 'found'),
+    [
+        (lambda loss: ModelOutput({'loss': loss}, {'confusion': torch.eye(3)}), r"\[3, 3\] as 'confusion'"),
+        (lambda loss: ModelOutput({'loss': loss.expand(4)}), r"\[4\] as the loss term 'loss'"),
+    ],
+)
+def test_a_model_that_gives_an_array_for_a_number(tmp_path, monkeypatch, output, found):
+    monkeypatch.setattr(ToyModel, 'forward', lambda self, inputs, labels: output(self.encoder(inputs).sum()))
+    with pytest.raises(UserError, match=f'^model: forward returned an array of shape {found}'):
+        train(tmp_path)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from imoe.arguments import NonNegativeFloat
+from imoe.arguments import NonNegativeFloat, Number
 from imoe.errors import ConfigError
 from imoe.registry import OPTIMIZERS
 from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, whole_norms
@@ -74,7 +74,7 @@ class BertAdam(AdamVariant):
         betas: Betas | None = None,
         eps: NonNegativeFloat | None = None,
         weight_decay: NonNegativeFloat = 0.01,
-        max_grad_norm: float = 1.0,
+        max_grad_norm: Number = 1.0,
         warmup: BertWarmup = -1,
         t_total: BertLength = -1,
         schedule: BertCurve | None = None,

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim.optimizer import ParamsT
 
-from imoe.arguments import NonNegativeFloat, PositiveFloat, Repeats, satisfies
+from imoe.arguments import NonNegativeFloat, Number, PositiveFloat, Repeats, satisfies
 from imoe.errors import UserError
 from imoe.registry import OPTIMIZERS
 from imoe.solver.optimizers.base import Batch, Beta, ShardedOptimizer
 
-Coefficients = Annotated[Sequence[float], satisfies(lambda values: len(values) == 3, 'three numbers')]
+Coefficients = Annotated[Sequence[Number], satisfies(lambda values: len(values) == 3, 'three numbers')]
 
 
 @OPTIMIZERS.register_module()
