@@ -59,7 +59,7 @@ def open_file(path: Location, only_start: bool = False) -> Iterator[io.BufferedR
 
 
 @contextmanager
-def decompressed(file: io.BufferedReader, name: Location) -> Iterator[io.BufferedReader]:
+def decompressed(file: io.BufferedReader, name: Location) -> Iterator['io.BufferedReader[Any]']:
     """The content of an open file. Its first bytes tell gzip, zstd, xz or bzip2, whatever it is called."""
     if start_reader := _by_start(file, _DECOMPRESSORS):
         with io.BufferedReader(_Decompressed(file, name, start_reader)) as content:

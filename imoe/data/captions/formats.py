@@ -175,6 +175,8 @@ def _choose_splits(found: set[str], splits: Sequence[str] | None) -> set[str]:
 
 
 def _field(entry: Any, key: str | int, hint: str = '') -> Any:
+    if type(entry) is dict and type(value := entry.get(key)) in (str, int):  # The usual case, made quick.
+        return value
     if not isinstance(entry, dict):
         raise UserError(f'found {entry!r:.80}, expected an object with the field {key!r}.')
     return field_of(entry, key, hint)

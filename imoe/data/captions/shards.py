@@ -121,6 +121,6 @@ def _captions(path: Path, member: tarfile.TarInfo, reading: Reading) -> list[str
     if name.lower().endswith('.txt'):
         return [text]
     try:
-        return reading.captions_of(parse_object(text, reading.caption_keys))
+        return reading.captions_of(parse_object(text.strip(), reading.caption_keys))
     except (UserError, RecursionError) as error:
         raise UserError(f'{name}: {error}') from None

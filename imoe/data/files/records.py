@@ -58,7 +58,7 @@ def read_records(
     """
     with nullcontext(file) if file else open_file(path) as opened:
         lines = map(str.strip, split_lines(text_blocks(opened, path), path))
-        entries = _parquet_rows(opened, path, fields) if is_parquet(opened) else lines
+        entries: Iterator[Any] = _parquet_rows(opened, path, fields) if is_parquet(opened) else lines
         for number, entry in enumerate(entries, 1):
             try:
                 if entry:
@@ -90,12 +90,12 @@ def read_json(path: Location, keep_repeats: bool = False) -> Any:
 
 
 def parse_object(line: str, fields: Collection) -> dict[str, Any]:
-    """One JSON line. The first of ``fields`` serves as the example in messages."""
+    """One stripped JSON line. The first of ``fields`` serves as the example in messages."""
     try:
-        record = _DECODER.decode(line)
-        if isinstance(record, dict):
+        record, end = _DECODER.raw_decode(line)  # Quicker than decode, which looks for white space.
+        if isinstance(record, dict) and end == len(line):
             return record
-        problem = f'found {line:.40}'
+        problem = f'found {line:.80}'
     except (ValueError, RecursionError) as error:
         problem = f'not valid JSON ({_reason(error)})'
     if line.startswith('['):

@@ -56,12 +56,13 @@ def test_pieces_are_the_lines_that_are_not_blank(write, text, length):
         (b'{"text": "a"', 'not valid JSON'),
         (b'{"a":' * 100_000, 'not valid JSON'),
         (b'[', 'found a JSON array'),
+        (b'{"text": "a"}{"text": "b"}', 'Expected one object to a line'),
         (b'"a"', 'Expected one object to a line'),
         (b'{"Text": "a"}', "no field 'text'.*Did you mean 'Text'"),
         (b'{"text": null}', 'holds null, expected a string'),
         (b'{"text": "\\ud83d"}', 'half of a character'),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_json_line_is_named(write, line, problem):
     with pytest.raises(UserError, match=rf'a\.jsonl, line 3: .*{problem}'):
