@@ -14,7 +14,7 @@ from imoe.parallel.layout import Layout
 from imoe.parallel.meshes import set_timeout
 from imoe.parallel.world import World
 
-START_SECONDS = 1800  # Machines can be slow to start, however quickly a frozen rank is to be noticed.
+_START_SECONDS = 1800  # Machines can be slow to start, however quickly a frozen rank is to be noticed.
 
 
 def launched_ranks() -> int:
@@ -32,7 +32,7 @@ def joining(layout: Layout, device: torch.device, backend: str, timeout: float) 
     try:
         if owned:
             _initialize(device, backend)
-        group = dist.new_group(backend='gloo', timeout=timedelta(seconds=START_SECONDS))
+        group = dist.new_group(backend='gloo', timeout=timedelta(seconds=_START_SECONDS))
         dist.barrier(group)
         for each in (group, dist.group.WORLD) if owned else (group,):
             set_timeout(each, timeout)
@@ -65,7 +65,7 @@ def pretending(layout: Layout, rank: int, size: int) -> Iterator[World]:
 
 
 def _initialize(device: torch.device, backend: str) -> None:
-    patience = timedelta(seconds=START_SECONDS)
+    patience = timedelta(seconds=_START_SECONDS)
     store, rank, size = next(dist.rendezvous('env://', timeout=patience))
     if os.environ.get('TORCHELASTIC_USE_AGENT_STORE') == 'True':
         # That store outlives a restart, and gloo would dial the addresses of the dead ranks.
