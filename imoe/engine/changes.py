@@ -15,7 +15,8 @@ from imoe.report.records import read_records
 # Where the data lies does not matter once its fingerprint shows that it is the same.
 _PLACE = re.compile(r'(^|\.)(files|root|path|class_names|tokenizer|dictionary)$')
 _SHAPES_LEARNING_RATE = re.compile(
-    r'total_iters|max_iter|total_epochs|by_iter|is_lr_accumulation|auto_scale_lr|lr_config|optimizer.*\blr'
+    r'total_iters|max_iter|total_epochs|by_iter|lr_config|optimizer.*\blr|auto_scale_lr'
+    r'|is_lr_accumulation|gradient_accumulation_steps|train_data.*batch'
 )
 
 

@@ -38,7 +38,7 @@ def changed_keys(old: Any, new: Any, key: str = '') -> dict[str, Change]:
     """A key that is left out differs from one that is None, since its default may be anything."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return {} if old == new else {key: Change(old, new)}
-    changes = {}
+    changes: dict[str, Change] = {}
     for name in old | new:
         changes |= changed_keys(old.get(name, NOT_SET), new.get(name, NOT_SET), join_keys(key, str(name)))
     return changes

@@ -98,7 +98,8 @@ def saved_position(checkpoint: Checkpoint, loader: Loader | Mixture) -> tuple[in
 
 def _load_optimizer(runner: Runner, checkpoint: Checkpoint, changed: dict[str, Change]) -> None:
     """Refuse settings, such as ``amsgrad``, that need state which the checkpoint does not have."""
-    keys = [key for key in changed if key.startswith('optimizer.')]
+    # OneCycleLR and CyclicLR can switch an optimizer's momentum on.
+    keys = [key for key in changed if key.startswith(('optimizer.', 'lr_config'))]
     is_object = str(_config(runner)['optimizer'].get('type')).startswith('ready ')  # Its settings are unseen.
     trial = Trial(runner.optimizer) if keys or is_object else None
     checkpoint.load_optimizer(runner.model, runner.optimizer)

@@ -74,6 +74,14 @@ class Schedule:
             self._scheduler.step()
             self._step += 1
 
+    def _check_reaches(self, step: int) -> None:
+        """Raise ``ConfigError`` if a resumed run would take the schedule further than it can go."""
+        for schedule in (self, *self.others):
+            scheduler = schedule._scheduler
+            if isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.total_steps < step:
+                problem = f'is {scheduler.total_steps}, but the resumed run takes OneCycleLR to step {step}.'
+                raise ConfigError('lr_config.total_steps', problem)
+
     def check_metrics(self, names: Collection[str]) -> None:
         """Raise ``ConfigError`` unless validation, which gives ``names``, has what the policy follows."""
 

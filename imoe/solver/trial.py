@@ -40,9 +40,11 @@ class Trial:
         missing = set()
         for real, tiny in self._tiny.items():
             state, saved = self._miniature.state[tiny], loaded.get(real, {})
-            for name in state.keys() - saved.keys():
-                missing.add(str(name))
-                del state[name]
+            for name in list(state):
+                # Some optimizers count their steps in a tensor, and others in a number.
+                if name not in saved or torch.is_tensor(saved[name]) != torch.is_tensor(state[name]):
+                    missing.add(str(name))
+                    del state[name]
             for name in saved.keys() - state.keys():  # torch starts anew only where there is no state.
                 state[name] = tree_map_only(Tensor, _shrunk, saved[name])
         try:

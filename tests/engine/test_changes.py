@@ -133,8 +133,9 @@ def grouped(**head):
         (dict(type='RMSprop'), dict(centered=True), 'grad_avg'),
         (dict(type='RMSprop'), dict(momentum=0.9), 'momentum_buffer'),
         (grouped(type='SGD', momentum=0.5), grouped(type='Adam'), 'exp_avg, exp_avg_sq, step'),
+        (grouped(type='LAMB'), grouped(type='Adam'), 'step'),
     ],
-    ids=['amsgrad', 'centered', 'momentum', 'type_of_a_group'],
+    ids=['amsgrad', 'centered', 'momentum', 'type_of_a_group', 'kind_of_state'],
 )
 def test_an_optimizer_that_lacks_its_state_is_refused_with_nothing_changed(tmp_path, old, change, missing):
     train(tmp_path, total_iters=2, optimizer=old, checkpoint_config__iter_period=1)
@@ -156,6 +157,16 @@ def test_an_optimizer_that_lacks_its_state_is_refused_with_nothing_changed(tmp_p
 def test_an_optimizer_that_can_go_on_does(tmp_path, old, change):
     train(tmp_path, total_iters=1, optimizer=old)
     assert train(tmp_path, True, total_iters=2, optimizer=old | change).iter == 2
+
+
+def test_a_schedule_that_cannot_go_on_is_refused(tmp_path):
+    cycle = dict(policy='OneCycleLR', max_lr=0.1)
+    same = dict(optimizer=dict(type='RMSprop', lr=0.1), is_lr_accumulation=False)
+    train(tmp_path, total_iters=2, gradient_accumulation_steps=4, **same)
+    with pytest.raises(ConfigError, match=r'momentum_buffer.*Changed: lr_config'):
+        train(tmp_path, True, lr_config=cycle, **same)
+    with pytest.raises(ConfigError, match=r'total_steps: is 12, .* to step 17'):
+        train(tmp_path, True, lr_config=cycle | dict(cycle_momentum=False), **same)
 
 
 def test_an_optimizer_object_that_lacks_its_state_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """Set the learning rates."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,7 @@ class LrUpdaterHook(Hook):
         self._step = 0
 
     def prepare(self, runner: Runner) -> None:
+        self._runner = weakref.proxy(runner)
         loader, length = runner.loader, runner.total_iters * self._stride
         epoch = loader.size / loader.global_batch_size
         if isinstance(loader, Loader) and loader.by_epoch:
@@ -62,6 +64,9 @@ class LrUpdaterHook(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = state['step']
+        if remaining := max(self._runner.total_iters - self._runner.iter, 0):
+            # The steps so far may have been made with another stride.
+            self._schedule._check_reaches(self._step + (remaining - 1) * self._stride)
         self._schedule.load_state_dict(state['schedule'])
         for group in self._groups:
             for name in state['groups'].keys() & group.get('param_names', ()):
