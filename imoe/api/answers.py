@@ -1,5 +1,6 @@
 """Which part of a model answers a question about an image or video, and how."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,10 +8,13 @@ from torch import Tensor, nn
 
 from imoe.arguments import under_key
 from imoe.data import read_class_names
-from imoe.data.vision.name_tables import read_texts
+from imoe.data.files.records import holds_records, suffix_of
+from imoe.data.files.tables import lines_of, read_table
+from imoe.data.vision.lists import unquote
 from imoe.errors import UserError
 from imoe.models import UniPerceiver, ViTClassifier
 from imoe.models.uni_perceiver import Captioning, Classification, Retrieval, Task
+from imoe.storage.reading import read_text
 
 Names = tuple[str, ...] | str  # Or the file that holds them.
 Compute = Callable[[Tensor], dict[str, Any]]
@@ -59,6 +63,18 @@ def answer_to(question: Question, model: nn.Module, path: str) -> Answer:
     if classes is not None and (model.prompts.settings.fc or model.prompts.settings.labels):
         raise UserError(f'{path} has prompts for each of its trained classes, and can score no others.')
     return Answer(_classifying(model, task, classes, top_k), task.name)
+
+
+def read_texts(path: str) -> list[str]:
+    """One in each line, or the column ``text`` of a table."""
+    if holds_records(path):
+        return [row.cells[0] for row in read_table(path, ['text'], header=True)]
+    lines = [line.strip() for line in lines_of(read_text(path)) if line.strip()]
+    if lines and suffix_of(path) in ('.csv', '.tsv'):
+        if 'text' in re.split(r'\s*["\t;,|]\s*', lines[0].casefold()):
+            return [row.cells[0] for row in read_table(path, ['text'], header=True) if row.cells[0]]
+        return [unquote(line) for line in lines]
+    return lines
 
 
 def _classifying(

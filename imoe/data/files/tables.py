@@ -23,7 +23,8 @@ DELIMITERS = '\t;,|'
 BLANK = DELIMITERS + ' "\n\xa0\x1a\ufeff'
 
 _TOP = 30  # The rows that decide the delimiter, and among which the header stands.
-# A cell as a spreadsheet writes it, or else the rest. Tabs and line ends together mean stray quotes.
+# A TSV cell is quoted and free of tabs, or quoted and on one line, or has no quote. Group 1 takes whatever
+# else is found, such as a cell with both tabs and line ends, which is rather rows between two stray quotes.
 _TSV_CELL = re.compile(r'(?:"(?:[^"\t]|"")*"|"(?:[^"\n]|"")*"|[^"\t\n]*)(?:[\t\n]|\Z)|(?s:(.+))')
 _TOTAL = re.compile(r'(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?(\t[-+\d.,% ]*)+')
 
@@ -70,7 +71,8 @@ def lines_of(text: str) -> Iterator[str]:
 
 def split_rows(path: Location, text: str, delimiter: str, start: int = 1) -> Iterator[Record]:
     """The rows that are not blank, from the line ``start`` on."""
-    if '" ' in text and delimiter != '\t':  # The csv module takes no space after a closing quote.
+    if '" ' in text and delimiter != '\t':
+        # The csv module refuses spaces after a closing quote, which is the last of an odd number of quotes.
         text = re.sub(f'(?m)([^"](?:"")*") +(?=[{delimiter}]|$)', r'\1', text)
     # Quotes in a TSV are text, as in GLUE, unless all of them follow the rules of CSV.
     has_stray_quotes = delimiter == '\t' and '"' in text and any(cell[1] for cell in _TSV_CELL.finditer(text))

@@ -30,7 +30,7 @@ def read_annotation(
     """
     labels = _read_labels(path, subset)
     if storage.is_file(exclusions := storage.join(storage.parent(path), 'exclude_list.txt')):
-        excluded = {unquote(line.strip(' \t,;')) for _, line in filled_lines(read_text(exclusions))}
+        excluded = {unquote(line.strip(' \t,;')) for line in filled_lines(read_text(exclusions)).values()}
         labels = {name: label for name, label in labels.items() if not excluded & {name, name + extension}}
     folders = {
         label: label

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from imoe.api.answers import read_texts
 from imoe.data import LabelledImages, LabelledVideos, read_class_names
-from imoe.data.vision.name_tables import read_texts
 from imoe.errors import UserError
 
 PETS = [('a/tom.jpg', 'cat'), ('a/rex.jpg', 'dog'), ('a/fido.jpg', 'dog')]
@@ -40,34 +40,24 @@ def rows_of(data):
     [
         'name\ncat\nsea lion\ndog\n',
         'Class Name\r\ncat\r\nsea lion\r\ndog',
-        'Our pets\n\nlabel\ncat\nsea lion\ndog\n',
         '# pets\ncat  # also kittens\nsea lion\ndog\n',
-        'Pets:\n- cat\n- sea lion\n- dog\n',
-        '```\ncat\nsea lion\ndog\n```\n',
         'cat,\n"sea lion",\ndog\n',
         'cat;\nsea lion;\ndog;\n;\n',
-        '"x"\n"cat"\n"sea lion"\n"dog"\n',
-        '0\ncat\nsea lion\ndog\n',
         'cat,sea lion,dog\n',
         'cat, "sea lion", dog',
         'cat\tsea lion\tdog',
         'dog,2\ncat,0\nsea lion,1\n',
         'dog, 2\ncat, 0\nsea lion, 1\n',
         'sep=;\n2;dog\n0;cat\n1;sea lion\n',
-        'animal,code\ndog,2.0\ncat,0.0\nsea lion,1.0\n',
+        'class,idx\ndog,2.0\ncat,0.0\nsea lion,1.0\n',
         'name,id\ncat,0\nsea lion,1\ndog,2\nTotal,3\n',
-        'name,count\ncat,3\nsea lion,1\ndog,2\n',
         'colour,name\nblack,cat\ngrey,sea lion\nred,dog\n',
-        ',0\n0,cat\n1,sea lion\n2,dog\n',
         ',id,name\n0,2,dog\n1,0,cat\n2,1,sea lion\n',
-        '"","x"\n"1","cat"\n"2","sea lion"\n"3","dog"\n',
         '2 dog\n0 cat\n1 sea lion\n',
-        'id name\n1 cat\n2 sea lion\n3 dog\n',
         '1. cat\n2. sea lion\n3. dog\n',
         '0: cat\n1: sea lion\n2: dog\n',
         'dog 2\ncat 0\nsea lion 1\n',
         '[\n "cat",\n "sea lion",\n "dog"\n]',
-        '{"classes": ["cat", "sea lion", "dog"]}',
         '{"2": "dog", "0": "cat", "1": "sea lion"}',
         '{"dog": 2, "cat": 0, "sea lion": 1}',
         '{"model_type": "vit", "id2label": {"0": "cat", "1": "sea lion", "2": "dog"}}',
@@ -93,6 +83,7 @@ def test_forms_of_class_names(write, text):
         ['C#', 'room # 5'],
         ['1:1', '2:3'],
         ['no', 'yes'],
+        ['2,4-D', 'atrazine', 'dicamba'],
         ['index', 'thumb'],
     ],
 )
@@ -110,11 +101,22 @@ def test_names_that_only_look_like_tables(write, caplog, names):
         ('cat,0\ndog\nfox,2\n', 'line 2.*1 column'),
         ('cat,\ndog,1\nfox,2\n', 'line 1.*a name and a number'),
         ('0,cat\n1,tench, Tinca tinca\n', 'line 2.*Quote'),
-        ('cat,Katze\ndog,Hund\n', "line 1.*',' in every line"),
-        ('0,cat,Katze\n1,dog,Hund\n', "line 1.*calls one column 'name'"),
+        ('cat,Katze\ndog,Hund\n', 'line 1.*a name in each line'),
+        ('0,cat,Katze\n1,dog,Hund\n', 'line 1.*a name in each line'),
         ("['cat', 'dog']", 'not JSON'),
         ('[{"id": 0, "name": "cat"}]', 'expected a list of names'),
         ('[]', 'no class names'),
+        ('1 cat\n3 dog', 'line 2.*from 1 to 2'),
+        ('Our pets\n\nlabel\ncat\nsea lion\ndog\n', 'line 3.*a name in each line'),
+        ('Pets:\n- cat\n- sea lion\n- dog\n', 'line 1.*a name in each line'),
+        ('```\ncat\nsea lion\ndog\n```\n', 'line 1.*a name in each line'),
+        ('"x"\n"cat"\n"sea lion"\n"dog"\n', 'line 1.*a name in each line'),
+        ('0\ncat\nsea lion\ndog\n', 'line 1.*a name in each line'),
+        ('name,count\ncat,3\nsea lion,1\ndog,2\n', "line 2.*the columns 'name' and 'id'"),
+        (',0\n0,cat\n1,sea lion\n2,dog\n', 'line 1.*a name and a number'),
+        ('"","x"\n"1","cat"\n"2","sea lion"\n"3","dog"\n', 'line 1.*a name and a number'),
+        ('id name\n1 cat\n2 sea lion\n3 dog\n', 'line 1.*a name in each line'),
+        ('{"classes": ["cat", "sea lion", "dog"]}', 'expected a list of names'),
     ],
 )
 def test_ambiguous_class_names_are_refused(write, text, message):
@@ -189,7 +191,6 @@ def test_ambiguous_lists_are_refused(write, text, names, message):
         ('a/tom.jpg cat\na/rex.jpg NA\n', None, 'line 2.*a missing label'),
         ('a/tom.jpg 0\na/rex.jpg 1\n', 'animal\ncat\ndog', "'animal', is a header"),
         ('a/tom.jpg 0\na/rex.jpg 1\n', 'crane\ncrane', "'crane' to several classes"),
-        ('a/tom.jpg 0\na/rex.jpg 1\n', '1 cat\n3 dog', 'part of the names'),
         ('a/tom.jpg 1\ncat/b.jpg 2\n', 'a\ncat\ndog\nfox', "A file in 'a' gets the class 'cat'"),
     ],
 )
@@ -313,10 +314,9 @@ def test_imagenet(write, tmp_path, caplog, names):
     [
         ('a.txt', '1 dog, running\r\n\r\n2 cats\r\n'),
         ('a.csv', '"1 dog, running"\n2 cats\n'),
-        ('a.csv', ',Caption\n0,"1 dog, running"\n1,2 cats\n'),
-        ('a.json', '["1 dog, running", "2 cats"]'),
+        ('a.csv', ',Text\n0,"1 dog, running"\n1,2 cats\n'),
         ('a.jsonl', '{"text": "1 dog, running"}\n{"text": "2 cats"}\n'),
     ],
 )
 def test_forms_of_texts_to_rank(write, name, text):
-    assert read_texts(write(name, text)) == ['1 dog, running', '2 cats']
+    assert read_texts(str(write(name, text))) == ['1 dog, running', '2 cats']
