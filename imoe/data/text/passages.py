@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from imoe.arguments import PositiveInt, under_key
+from imoe.arguments import SequenceLength, under_key
 from imoe.data.digests import fingerprint_of
 from imoe.data.files.sources import Files, find_files
 from imoe.data.text.cache import TokenCache
@@ -45,7 +45,7 @@ class Passages:
     """
 
     def __init__(
-        self, files: Files, words: PositiveInt = 128, append_eos: bool = False, text_key: str = 'text'
+        self, files: Files, words: SequenceLength = 128, append_eos: bool = False, text_key: str = 'text'
     ) -> None:
         self.words, self._line_end = words, f' {_END_OF_TEXT}' if append_eos else ''
         with under_key('files'):
