@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from imoe.arguments import NonNegativeFloat, PositiveInt
+from imoe.arguments import NonNegativeFloat, Number, PositiveInt
 from imoe.engine.goal import Goal, Mode
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
@@ -29,7 +29,7 @@ class EarlyStoppingHook(Hook):
         mode: Mode | None = None,
         patience: PositiveInt | None = None,
         min_delta: NonNegativeFloat = 0.0,
-        target: float | None = None,
+        target: Number | None = None,
     ) -> None:
         if patience is None and (target is None or min_delta):
             raise ConfigError('patience', 'is required, unless a target alone is given.')
