@@ -49,7 +49,8 @@ class TeacherHook(Hook):
 
     def before_train_iter(self, runner: Runner) -> None:
         update = runner.iter + 1
-        logged = update == runner.total_iters or any(update % hook.period == 0 for hook in self._loggers)
+        periods = [hook.period for hook in self._loggers if hook.period]
+        logged = update == runner.total_iters or any(update % period == 0 for period in periods)
         self._model._compares_texts = logged
 
     @torch.no_grad()
