@@ -113,7 +113,7 @@ def _compile(document: dict[str, Any]) -> Any:
     document = document | dict(truncation=None, padding=None)
     if document['model'].get('dropout'):
         document['model'] = document['model'] | dict(dropout=None)
-    backend = tokenizers.Tokenizer.from_str(json.dumps(document))
+    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(document))
     return backend if _OLD_LIBRARY else backend.compile()
 
 

@@ -22,6 +22,7 @@ from imoe.data.video.player import Chooser, Player
 from imoe.data.vision import Unreadable
 from imoe.data.vision.sizes import MAX_CLIP_PIXELS, MAX_FRAME_PIXELS
 from imoe.errors import RunError
+from imoe.signals import STOP_SIGNALS
 
 Backend = Literal['pyav', 'decord']
 
@@ -78,7 +79,7 @@ class _Decoder:
         self.socket, theirs = socket.socketpair()
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
         # It keeps this mask: terminals and schedulers signal every process, but the run must finish and save.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self.process = subprocess.Popen(
                 [sys.executable, '-c', _LAUNCH, backend, _PROGRAM, *map(str, sys.path)],

@@ -113,8 +113,8 @@ def test_an_interrupted_exchange_does_not_spoil_the_next(good):
 def test_the_decoder_survives_the_signals_that_stop_a_run(good):
     fifth(good)
     process = decoder()
-    process.send_signal(signal.SIGINT)
-    process.send_signal(signal.SIGTERM)
+    for name in ('INT', 'TERM', 'HUP', 'USR1', 'USR2', 'XCPU'):
+        process.send_signal(signal.Signals[f'SIG{name}'])
     assert fifth(good) == 5 and decoder() is process
 
 
