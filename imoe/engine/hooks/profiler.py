@@ -7,6 +7,7 @@ from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
 from imoe.registry import HOOKS
+from imoe.storage import atomic_write
 
 
 @HOOKS.register_module()
@@ -56,8 +57,9 @@ class ProfilerHook(Hook):
             return
         profile.stop()
         stem = runner.work_dir / 'profile' / f'iter_{self._start}_rank_{runner.rank}'
-        stem.parent.mkdir(exist_ok=True)
-        profile.export_chrome_trace(f'{stem}.json')
+        with atomic_write(stem.with_suffix('.json')) as partial:
+            profile.export_chrome_trace(str(partial))
         cost = 'self_cpu_time_total' if runner.world.device.type == 'cpu' else 'self_device_time_total'
-        stem.with_suffix('.txt').write_text(profile.key_averages().table(sort_by=cost, row_limit=40))
+        with atomic_write(stem.with_suffix('.txt')) as partial:
+            partial.write_text(profile.key_averages().table(sort_by=cost, row_limit=40))
         runner.logger.info(f'Profile written to {stem}.json and .txt.')

@@ -1,5 +1,6 @@
 """Cached tokens that are damaged in place, against the rows of an undamaged cache."""
 
+import multiprocessing
 import pickle
 import random
 import shutil
@@ -121,6 +122,7 @@ def test_ranks_with_loader_workers_end_as_on_a_whole_cache(write, cache, tmp_pat
 
 
 def _before_and_after_damage(path, whole, damaged):
+    multiprocessing.set_start_method('fork', force=True)  # Or each worker would import torch anew.
     train_all([whole])
     torch.distributed.barrier()
     zero(path, 4096)
