@@ -49,7 +49,7 @@ NEEDS = {
     "every step": "torch numpy filelock",
     "the tests": "pytest hypothesis",
     "training": "mmengine addict yapf platformdirs termcolor packaging rich yaml PIL safetensors tokenizers",
-    "the benchmarks": "transformers",
+    "the benchmarks": "transformers tensorboard",
 }
 PIP_NAMES = {"yaml": "pyyaml", "PIL": "pillow"}
 
