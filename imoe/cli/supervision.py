@@ -4,14 +4,14 @@ Left to itself, torchrun catches SIGHUP even under nohup, dies of SIGUSR1, kills
 signal, and restarts ranks that have stopped on purpose.
 """
 
+import functools
 import math
 import os
 import signal
 import time
-from collections.abc import Collection
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 from torch.distributed.elastic import multiprocessing
 from torch.distributed.elastic.multiprocessing.api import RunProcsResult, SignalException, SubprocessContext
@@ -22,11 +22,18 @@ from imoe.signals import ALWAYS_CAUGHT, STOP_SIGNALS, catching_signals
 LEFT_TO_TORCHRUN = 'SIGQUIT'
 
 
-def supervising(grace_seconds: float) -> AbstractContextManager:
-    """Inside, torchrun starts its ranks as ``_Ranks``. It has no argument for that."""
-    return mock.patch.object(
-        multiprocessing, 'SubprocessContext', lambda **arguments: _Ranks(grace_seconds, **arguments)
-    )
+@contextmanager
+def supervising(grace_seconds: float) -> Iterator[None]:
+    """Inside, torchrun starts its ranks as ``_Ranks``.
+
+    Neither it nor its agent takes that class as an argument, so the name that they look up is swapped.
+    """
+    names = vars(multiprocessing)
+    names['SubprocessContext'] = functools.partial(_Ranks, grace_seconds)
+    try:
+        yield
+    finally:
+        names['SubprocessContext'] = SubprocessContext
 
 
 class _Ranks(SubprocessContext):
