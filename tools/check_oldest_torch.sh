@@ -43,6 +43,11 @@ fi
 
 export PYTHONPATH=$PWD PATH=$venv/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE  # pip compiled nothing, and each process would compile torch again.
-python -c 'import sys, torch; print("torch", torch.__version__); sys.exit(torch.__version__ != sys.argv[1])' "$oldest"
+found=$(python -c 'import importlib.metadata as metadata; print(metadata.version("torch"))')
+if [[ ${found%+*} != "$oldest" ]]; then
+    echo "check_oldest_torch: $venv has torch $found, not $oldest. Delete it and run again." >&2
+    exit 1
+fi
+echo "torch $found"
 (($#)) || set -- "${short_set[@]}"
 exec python -m pytest -p no:cacheprovider "$@"
