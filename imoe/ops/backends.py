@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imoe import storage
 from imoe.errors import UserError
 from imoe.ops import build, twin
 from imoe.ops.selfcheck import checked_kernels
@@ -69,6 +70,8 @@ def _load(device: torch.device) -> Any:
         raise RuntimeError(f'there are no native kernels for {device.type}')
     if device.type == 'cuda' and not (torch.version.cuda and torch.cuda.is_available()):
         raise RuntimeError('torch finds no NVIDIA device')
+    # Otherwise `imoe cache clear` could delete the library, even while it is being built.
+    storage.hold(build.cache_dir() / build.library_name(device.type))
     library = build.find_or_build(device.type)
     try:
         torch.ops.load_library(str(library))
