@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # tools/check_oldest_torch.sh [PYTEST_ARGUMENT...]
-# Runs a short set of tests, or those given, on the oldest torch that setup.py accepts. It needs no GPU.
+# Runs a short set of tests on the oldest torch that setup.py accepts. It needs no GPU.
 # Its environment takes about 6 GB. It is kept in imoe's cache folder, and reused while the requirements stay.
 # From the environment: PYTHON, the interpreter of a new environment.
 set -euo pipefail
@@ -49,5 +49,4 @@ if [[ ${found%+*} != "$oldest" ]]; then
     exit 1
 fi
 echo "torch $found"
-(($#)) || set -- "${short_set[@]}"
-exec python -m pytest -p no:cacheprovider "$@"
+exec python -m pytest -p no:cacheprovider "${short_set[@]}" "$@"
