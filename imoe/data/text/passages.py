@@ -18,12 +18,14 @@ from imoe.data.text.token_file import TokenFile
 from imoe.data.text.tokenizer import load_tokenizer
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS
+from imoe.storage.checksums import BLOCK_BYTES
 
 logger = logging.getLogger('imoe')
 
 _END_OF_TEXT = '<|endoftext|>'
 # As CLIP's tokenizer splits: a contraction, a run of letters, one digit, or a run of other signs.
 _WORD = re.compile(r"'(?:[stmd]|re|ve|ll)|[^\W\d_]+|\d|(?:[^\s\w]|_)+", re.IGNORECASE)
+_LINES_IN_A_READ = 32
 _LINES_AT_ONCE = 1 << 22
 
 
@@ -71,10 +73,12 @@ class Passages:
         index, lines, words = range(len(self))[index], [], 0
         while words < self.words:
             file = bisect.bisect_right(self._starts, index) - 1
-            line = self._files[file][index - self._starts[file]]
-            lines.append(line + self._line_end)
-            words += len(_WORD.findall(line))
-            index = (index + 1) % len(self)
+            for line in self._files[file].read_some(index - self._starts[file]):
+                lines.append(line + self._line_end)
+                words += len(_WORD.findall(line))
+                index = (index + 1) % len(self)
+                if words >= self.words:
+                    break
         return dict(texts=' '.join(lines), seeds=int(torch.randint(2**32, (), device='cpu')))
 
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
@@ -98,8 +102,14 @@ class _Lines:
     def __len__(self) -> int:
         return self.file.num_documents - len(self._lines_before_empty)
 
-    def __getitem__(self, index: int) -> str:
-        index += int(self._lines_before_empty.searchsorted(index, 'right'))
-        ends = self.file.document_ends
-        start, stop = ends[index - 1 : index + 1] if index else (0, ends[0])
-        return self.file.tokens[start:stop].tobytes().decode()
+    def read_some(self, first: int) -> list[str]:
+        """That line and a few that follow it. Each read verifies whole blocks, so short lines share one."""
+        first += int(self._lines_before_empty.searchsorted(first, 'right'))
+        bounds = self.file.document_ends[max(first - 1, 0) : first + _LINES_IN_A_READ].tolist()
+        if first == 0:
+            bounds.insert(0, 0)
+        start = bounds[0]
+        bounds = bounds[: max(2, bisect.bisect(bounds, start + BLOCK_BYTES))]
+        text = self.file.tokens[start : bounds[-1]].tobytes()
+        lines = (text[begin - start : end - start] for begin, end in itertools.pairwise(bounds))
+        return [line.decode() for line in lines if line]
