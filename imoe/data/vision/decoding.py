@@ -60,6 +60,8 @@ class Decoder:
         header = file.header
         if not header.own_range:
             return None if header.transparent else file.decode('color')
+        if header.garbled:
+            return None
         needs_alpha = header.transparent and (self.background is not None or not header.top_bytes_only)
         if not header.is_uint16 or needs_alpha or header.inverted or self.pixel_range is not None:
             return None

@@ -27,6 +27,7 @@ class Header:
         own_range: Whether its values run over another range than 0 to 255.
         top_bytes_only: Whether OpenCV garbles its full values: it is a TIFF of more than 8 bits, with
             separate planes or of grey and alpha.
+        garbled: Whether OpenCV garbles even its top bytes: it has both separate planes and grey and alpha.
         white: The value of white, if the file states it.
         inverted: Whether the lowest value is white.
         transparent: Whether it has an alpha channel or a transparent colour.
@@ -41,6 +42,7 @@ class Header:
     is_uint16: bool = False
     is_cmyk: bool = False
     top_bytes_only: bool = False
+    garbled: bool = False
     white: int | None = None
     inverted: bool = False
     transparent: bool = False
@@ -145,6 +147,7 @@ def _read_tiff_tags(data: bytes, header: Header) -> None:
     channels = tags.get(_Tag.SamplesPerPixel, 1)
     is_planar = channels > 1 and tags.get(_Tag.PlanarConfiguration) == 2
     header.top_bytes_only = bits > 8 and (is_planar or channels == 2)
+    header.garbled = bits > 8 and is_planar and channels == 2
     # Alpha is a second or fourth channel, unless the file calls that unspecified.
     header.transparent = channels in (2, 4) and not header.is_cmyk and tags.get(_Tag.ExtraSamples) != (0,)
     header.profile = tags.get(_Tag.InterColorProfile)

@@ -192,6 +192,30 @@ def test_float_channels_in_separate_planes_are_refused_not_scrambled(tmp_path):
         read(tmp_path / 'a.tif')
 
 
+def test_16_bit_grey_and_alpha_in_separate_planes_are_refused(tmp_path):
+    planes = np.full((2, 4, 4), 65535, '<u2')
+    planes[0] = np.arange(16).reshape(4, 4) * 4096
+    # Width, height, bits, black is zero, strip offsets, channels, strip sizes, planar, alpha.
+    tags = {
+        256: [4],
+        257: [4],
+        258: [16, 16],
+        262: [1],
+        273: [8, 40],
+        277: [2],
+        279: [32, 32],
+        284: [2],
+        338: [2],
+    }
+    entries = [
+        struct.pack('<HHIHH', tag, 3, len(values), values[0], values[-1]) for tag, values in tags.items()
+    ]
+    directory = struct.pack('<H', len(tags)) + b''.join(entries) + bytes(4)
+    (tmp_path / 'a.tif').write_bytes(b'II*\0' + struct.pack('<I', 72) + planes.tobytes() + directory)
+    with pytest.raises(Unreadable, match='separate planes'):
+        read(tmp_path / 'a.tif')
+
+
 @pytest.mark.parametrize('name', ['a.png', 'a.jpg', 'a.tif', 'a.webp'])
 def test_a_colour_profile_is_applied_on_request(tmp_path, caplog, name):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile('sRGB')).tobytes()
