@@ -114,13 +114,15 @@ NOT_TEXT = {
     'uint32': (np.array([97, 98, 99], '<u4').tobytes(), 'binary'),
     'png': (picture('PNG'), 'not UTF-8'),
     'bmp': (picture('BMP'), 'not UTF-8'),
-    'latin-1': (b'one\ncaf\xe9\n', r"not UTF-8: found b'\\xe9' in b'one\\ncaf"),
+    'latin-1': (b'one\ncaf\xe9\n', 'line 2: not UTF-8'),
+    'Mac Roman': (b'one\rtwo\rcaf\x8e\r', 'line 3: not UTF-8'),
+    'UTF-16 cut short': ('one'.encode('utf-16')[:-1], 'damaged UTF-16'),
 }
 
 
 @pytest.mark.parametrize(('content', 'advice'), NOT_TEXT.values(), ids=NOT_TEXT)
 def test_what_is_not_text_gets_its_own_advice(read, content, advice):
-    with pytest.raises(UserError, match=rf'a\.jsonl .*{advice}'):
+    with pytest.raises(UserError, match=rf'a\.jsonl.*{advice}'):
         read(content, 'a.jsonl')
 
 

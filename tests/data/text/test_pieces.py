@@ -71,7 +71,7 @@ def test_a_bad_json_line_is_named(write, line, problem):
 
 @pytest.mark.parametrize(('bad', 'problem'), [(b'caf\xe9', 'not UTF-8'), (b'a\0b', 'holds a NUL')])
 def test_a_bad_plain_line_is_named(write, bad, problem):
-    with pytest.raises(UserError, match=rf'a\.txt.* {problem}'):
+    with pytest.raises(UserError, match=rf'a\.txt, line 40001: {problem}'):
         pieces(write('a.txt', b'good\r\n\r\n' * 20_000 + bad + b'\n'))
 
 
