@@ -4,6 +4,7 @@ import difflib
 import itertools
 import json
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,8 @@ _KEYS = 'file_key and caption_key'
 _CAPTION_OPTIONS = frozenset({'caption_key', 'join_words'})
 _SECTIONS = ('images', 'annotations', 'phrase', 'subset')
 _BLOCKS_OF_A_FIRST_LINE = 256
+_CAPTION_NUMBER = re.compile(r'(?<=\.jpg)#[0-9]$')  # Flickr's token files have a.jpg#0 to a.jpg#4.
+_LIST_AS_TEXT = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 
 
 class Record(NamedTuple):
@@ -71,17 +74,28 @@ class Reading:
 def read_annotations(path: Path, reading: Reading) -> Iterator[Record]:
     """The records of a table, JSON lines, Parquet or a JSON document, whose content tells its kind."""
     if not holds_records(path):
-        reading.used |= {'file_key', 'caption_key', 'header'}
-        for row in read_table(path, [reading.file_key, *reading.caption_keys], reading.header, _KEYS):
-            if not row.cells[0]:
-                raise UserError(f'{path}, line {row.line}: found no file in column {reading.file_key!r}.')
-            yield Record(row.cells[0], row.cells[1:])
-        return
-    if _is_document(path):
+        yield from _read_rows(path, reading)
+    elif _is_document(path):
         yield from _read_document(path, reading)
     else:
         fields = [reading.file_key, *reading.caption_keys]
-        yield from read_records(path, fields, lambda entry, _: _record(entry, reading))
+        with open_file(path) as file:
+            yield from read_records(file, path, fields, lambda entry, _: _record(entry, reading))
+
+
+def _read_rows(path: Path, reading: Reading) -> Iterator[Record]:
+    reading.used |= {'file_key', 'caption_key', 'header'}
+    rows = read_table(path, [reading.file_key, *reading.caption_keys], reading.header, _KEYS)
+    for index, row in enumerate(rows):
+        file, *captions = row.cells
+        if not file:
+            raise UserError(f'{path}, line {row.line}: found no file in column {reading.file_key!r}.')
+        if index == 0 and any(map(_LIST_AS_TEXT.fullmatch, captions)):
+            raise UserError(
+                f'{path}, line {row.line}: found a list in one cell, {captions[0]:.80}. Give each caption a '
+                "row, as pandas' explode does, or save the table as JSON lines."
+            )
+        yield Record(_CAPTION_NUMBER.sub('', file) if '#' in file else file, captions)
 
 
 def _is_document(path: Path) -> bool:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import nullcontext
 from io import SEEK_END, BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,14 +10,13 @@ from typing import Any, TypeVar
 from imoe.data.files.lines import split_lines
 from imoe.errors import UserError, suggest
 from imoe.storage import Location
-from imoe.storage.reading import BLOCK_LENGTH, check_expansion, open_file, read_text, text_blocks
+from imoe.storage.reading import check_expansion, open_file, read_text, text_blocks
 
 T = TypeVar('T')
 
 RECORD_SUFFIXES = ('.jsonl', '.ndjson', '.json', '.jsonline', '.jsonlines', '.ldjson', '.parquet')
 
-_OBJECT_LINE = re.compile(r'^ *\{\s*".*\}[ \t,]*$', re.MULTILINE)
-_DOCUMENT_START = re.compile(r'\s*(\[\s*\{|\{ *\n)\s*"[^"\n]*"\s*:')
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _SURROGATE = re.compile('[\ud800-\udfff]')
 
 
@@ -35,14 +33,10 @@ def holds_records(path: Location) -> bool:
     """Whether a file is JSON or Parquet, by its name or else by how it starts."""
     if suffix_of(path) in RECORD_SUFFIXES:
         return True
+    if Path(path).is_fifo():  # A look at its start would use it up.
+        return False
     with open_file(path, only_start=True) as file:
-        if is_parquet(file):
-            return True
-        start = next(text_blocks(file, path), '')
-    if len(start) == BLOCK_LENGTH:
-        start += '}'  # The last line is cut short.
-    objects = len(_OBJECT_LINE.findall(start)) if '{' in start else 0
-    return bool(_DOCUMENT_START.match(start) or (objects and 2 * objects > len(re.findall(r'\S.*', start))))
+        return is_parquet(file) or bool(_JSON_START.match(next(text_blocks(file, path), '')))
 
 
 def is_parquet(file: BufferedReader) -> bool:
@@ -50,23 +44,17 @@ def is_parquet(file: BufferedReader) -> bool:
 
 
 def read_records(
-    path: Location, fields: Collection, convert: Callable[[dict, int], T], file: BufferedReader | None = None
+    file: BufferedReader, path: Location, fields: Collection, convert: Callable[[dict, int], T]
 ) -> Iterator[T]:
-    """``convert(record, number of its line or row)`` for each record. Errors gain their place.
-
-    Of a Parquet file, only the columns in ``fields`` are read. A caller that has opened ``file`` passes it.
-    """
-    with nullcontext(file) if file else open_file(path) as opened:
-        lines = map(str.strip, split_lines(text_blocks(opened, path), path))
-        entries: Iterator[Any] = _parquet_rows(opened, path, fields) if is_parquet(opened) else lines
-        for number, entry in enumerate(entries, 1):
-            try:
-                if entry:
-                    yield convert(entry if isinstance(entry, dict) else parse_object(entry, fields), number)
-            except (UserError, RecursionError) as error:
-                raise UserError(
-                    f'{path}, {"line" if entries is lines else "row"} {number}: {error}'
-                ) from None
+    """``convert(record, number of its line or row)`` for each record. Parquet gives only ``fields``."""
+    lines = map(str.strip, split_lines(text_blocks(file, path), path))
+    entries: Iterator[Any] = _parquet_rows(file, path, fields) if is_parquet(file) else lines
+    for number, entry in enumerate(entries, 1):
+        try:
+            if entry:
+                yield convert(entry if isinstance(entry, dict) else parse_object(entry, fields), number)
+        except (UserError, RecursionError) as error:
+            raise UserError(f'{path}, {"line" if entries is lines else "row"} {number}: {error}') from None
 
 
 def field_of(record: dict, key: str | int, hint: str = '') -> Any:
@@ -78,11 +66,11 @@ def field_of(record: dict, key: str | int, hint: str = '') -> Any:
     return value
 
 
-def read_json(path: Location, keep_repeats: bool = False) -> Any:
+def read_json(path: Location, keep_repeats: bool = False, text: str = '') -> Any:
     """A whole document. A key with two values is an error, or with ``keep_repeats`` gives a ``Repeated``."""
-    text, decoder = read_text(path), _DECODER if keep_repeats else _STRICT_DECODER
+    text = text or read_text(path)
     try:
-        return decoder.decode(text)
+        return (_DECODER if keep_repeats else _STRICT_DECODER).decode(text)
     except json.JSONDecodeError as error:
         raise UserError(f'{path}, line {error.lineno}: this is not JSON. {error.msg}.') from None
     except (ValueError, RecursionError, MemoryError) as error:

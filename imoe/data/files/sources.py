@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sysconfig
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -22,7 +23,8 @@ Source = Path | storage.Remote
 _BRACES = re.compile(r'\{(?:([0-9]{1,18})\.\.([0-9]{1,18})|([^{}]*,[^{}]*))\}')
 _MOST_NAMES = 1_000_000
 _FOLDER_SUFFIXES = ('.txt', *RECORD_SUFFIXES)
-_KEPT_COPIES = ('.zst', '.xz', '.bz2')
+_ENDING = re.compile(r'\.\w+(\.(gz|zstd?|xz|bz2))?$', re.IGNORECASE)
+_ALWAYS_READ = re.compile(r'\.(txt|jsonl?|ndjson)(\.gz)?$', re.IGNORECASE)  # As in the first release.
 # Other people's packages, tests, and tables that a program wrote.
 _NOT_STDLIB = ('site-packages', 'dist-packages', 'test', 'tests', 'idle_test', 'encodings', 'pydoc_data')
 _HELD_OUT_BYTES = 300_000
@@ -38,7 +40,12 @@ def list_files(files: Files) -> list[Source]:
     entries = [files] if isinstance(files, str | os.PathLike) else files
     if not entries or not all(entries):
         raise UserError(f'found {files!r}, expected a file, a folder, a pattern or a list of them.')
-    return [path for entry in entries for path in _expand(os.path.expanduser(entry))]
+    sources = [source for entry in entries for source in _expand(os.path.expanduser(entry))]
+    names = {name for name in map(name_of, sources) if suffix_of(name) in _FOLDER_SUFFIXES}
+    for stem, count in Counter(_ENDING.sub('', str(name)) for name in names).most_common(1):
+        if count > 1:
+            logger.warning(f'{stem} is read in {count} formats. If they are copies, leave all but one out.')
+    return sources
 
 
 def name_of(source: Source) -> Path:
@@ -78,7 +85,8 @@ def _choices(braces: re.Match[str]) -> Sequence[str | int]:
 
 def _expand(entry: str) -> Sequence[Source]:
     if (braces := _BRACES.search(entry)) and not os.path.exists(entry):
-        if braces[1] and not re.search(r'[/*?[{]', entry[braces.end() :]):
+        is_in_name = braces[1] and not re.search(r'[/*?[{]', entry[braces.end() :])
+        if is_in_name and not storage.is_folder(next(expand_braces(entry))):
             return _numbered(entry, braces)
         return [source for name in expand_braces(entry) for source in _expand(name)]
     if storage.is_url(entry):
@@ -103,12 +111,12 @@ def _expand(entry: str) -> Sequence[Source]:
 
 def _numbered(entry: str, braces: re.Match[str]) -> list[Source]:
     """The files that exist of those that ``part-{008..015}.json`` stands for. One listing finds them."""
-    wanted, width, after = _choices(braces), len(braces[1]), entry[braces.end() :]
-    next(expand_braces(entry))  # Checks the range.
+    width, after = len(braces[1]), entry[braces.end() :]
     if len(braces[2]) != width:
         raise UserError(f'found {braces[0]}, expected rising numbers of one width, as in {{008..015}}.')
     listed = _expand(entry.replace(braces[0], '[0-9]' * width))
-    found = [file for file in listed if int(name_of(file).name.removesuffix(after)[-width:]) in wanted]
+    wanted = {str(number).zfill(width) for number in _choices(braces)}
+    found = [file for file in listed if name_of(file).name.removesuffix(after)[-width:] in wanted]
     if not found:
         raise UserError(f'no file matches {entry!r}.')
     if len(found) < len(wanted):
@@ -124,10 +132,14 @@ def _remote(entry: str) -> Sequence[Source]:
 
 
 def _named_as_text(folder: str, files: Sequence[Source]) -> list[Source]:
-    """The files of a folder that are named as text, without the copies that ``xz --keep`` leaves."""
+    """The files of a folder that are named as text, without their copies in other formats."""
     names = set(map(name_of, files))
-    copies = {name for name in names if name.suffix in _KEPT_COPIES and name.with_suffix('') in names}
-    others = copies | {name for name in names if suffix_of(name) not in _FOLDER_SUFFIXES}
+    others = {name for name in names if suffix_of(name) not in _FOLDER_SUFFIXES}
+    forms: dict[str, str] = {}
+    for name in sorted(names - others, key=lambda name: (not _ALWAYS_READ.search(name.name), name.name)):
+        first = forms.setdefault(_ENDING.sub('', name.name), name.name)
+        if first != name.name and not _ALWAYS_READ.search(name.name):
+            others.add(name)
     advice = "A pattern such as 'folder/**/*.md' selects any name."
     if others == names:
         raise UserError(f'{folder!r} holds no {", ".join(_FOLDER_SUFFIXES)} files. {advice}')

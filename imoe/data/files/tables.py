@@ -1,6 +1,7 @@
 """The one reader of tables: lists of media, class names, labelled text and captions. See docs/tables.md."""
 
 import csv
+import functools
 import io
 import itertools
 import json
@@ -15,7 +16,7 @@ from imoe.data.classes import plain_name
 from imoe.data.files.records import check_characters, field_of, holds_records, read_records, suffix_of
 from imoe.errors import UserError, suggest
 from imoe.storage import Location
-from imoe.storage.reading import read_text
+from imoe.storage.reading import open_file, read_text
 
 logger = logging.getLogger('imoe')
 
@@ -45,7 +46,8 @@ def read_table(
 ) -> Iterator[Row]:
     """Columns by name, or by number from 0. ``header`` skips the first row, and ``keys`` are for messages."""
     if holds_records(path):
-        yield from read_records(path, columns, lambda record, line: _row(path, columns, keys, record, line))
+        with open_file(path) as file:
+            yield from read_records(file, path, columns, functools.partial(_row, path, columns, keys))
         return
     text = read_text(path)
     names = {plain_name(column) for column in columns if isinstance(column, str)}

@@ -22,8 +22,7 @@ import numpy as np
 
 from imoe import storage
 from imoe.data.digests import cache_name, stamp
-from imoe.data.files.records import holds_records
-from imoe.data.text.pieces import PIECE_LENGTH, Piece, read_pieces
+from imoe.data.text.pieces import PIECE_LENGTH, Piece, holds_documents, read_pieces, warn_of_raw_json
 from imoe.data.text.progress import byte_progress
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
 from imoe.data.text.tokenizer import Tokenizer
@@ -66,6 +65,7 @@ class TokenCache:
 
     def get(self, sources: Sequence[Path]) -> list[TokenFile]:
         """The tokens of each source, made now if they are missing. Many processes may ask at once."""
+        warn_of_raw_json(sources, self.text_key)
         targets = self._targets(sources)
         found = _whole_files(targets.values())
         if not all(target in found for target in targets.values()):
@@ -92,7 +92,7 @@ class TokenCache:
         return {source: folder / self._name(source) for source in sources}
 
     def _name(self, source: Path) -> str:
-        text_key = self.text_key if holds_records(source) else None
+        text_key = self.text_key if holds_documents(source, self.text_key) else None
         recipe = [FORMAT_VERSION, stamp(source), self.tokenizer._digest, text_key, self.separator]
         return f'{cache_name(recipe)}.{"lines" if self.by_line else "tokens"}'
 

@@ -6,6 +6,7 @@ A file of plain text is one document; JSON lines and Parquet hold one to a recor
 
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,12 +20,16 @@ from imoe.data.files.records import (
     check_characters,
     field_of,
     holds_records,
+    is_parquet,
+    parse_object,
     read_records,
     suffix_of,
 )
 from imoe.data.files.sources import Source, name_of
 from imoe.errors import ConfigError, UserError
 from imoe.storage.reading import open_file, text_blocks
+
+logger = logging.getLogger('imoe')
 
 # A tokenizer needs some hundred bytes per character while it works, so it never gets more than this.
 PIECE_LENGTH = 1 << 16
@@ -48,9 +53,34 @@ def check_text_key(text_key: str, sources: Sequence[Source]) -> None:
         return
     at_hand = [source for source in sources if isinstance(source, Path)] or sources[:1]
     with under_key('files'):
-        is_used = any(holds_records(storage.fetch(source)) for source in at_hand)
+        is_used = any(holds_documents(storage.fetch(source), text_key) for source in at_hand)
     if not is_used:
-        raise ConfigError('text_key', f'found {text_key!r}, but no file holds JSON lines or Parquet.')
+        raise ConfigError('text_key', f'found {text_key!r}, but no file has records with that field.')
+
+
+def holds_documents(path: Path, text_key: str) -> bool:
+    """Whether each record is a document. Under another name, JSON without that field is code or a log."""
+    if suffix_of(path) in RECORD_SUFFIXES:
+        return True
+    if not holds_records(path):
+        return False
+    with open_file(path) as file:
+        if is_parquet(file):
+            return True
+        lines = filter(None, map(str.strip, split_lines(text_blocks(file, path), path)))
+        try:
+            records = [parse_object(line, [text_key]) for line in itertools.islice(lines, 2)]
+        except UserError:
+            return False
+    return text_key in records[0]
+
+
+def warn_of_raw_json(paths: Iterable[Path], text_key: str) -> None:
+    if raw := [path for path in paths if holds_records(path) and not holds_documents(path, text_key)]:
+        logger.warning(
+            f'{len(raw):,} file(s), such as {raw[0]}, start as JSON but are read as plain text, braces and '
+            f'all, since they are not JSON lines with the field {text_key!r}. text_key selects another.'
+        )
 
 
 def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Piece]:
@@ -61,8 +91,8 @@ def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Pi
     """
     with open_file(path) as file:
         documents: Iterable[Iterable[str]]
-        if holds_records(path):
-            texts = read_records(path, [text_key], lambda record, _: _text_of(record, text_key), file)
+        if holds_documents(path, text_key):
+            texts = read_records(file, path, [text_key], lambda record, _: _text_of(record, text_key))
             documents = (text.split('\n') if by_line else [text] for text in texts)
         else:
             blocks = text_blocks(file, path)

@@ -143,3 +143,16 @@ def test_captions_in_parquet_compressed_or_under_another_name(folder, write, pai
         write('b', records),
     ):
         assert pairs(CaptionedImages(path)) == [(1, ['one', 'uno']), (2, ['two'])]
+
+
+def test_flickr_numbers_the_captions_of_a_picture(folder):
+    (folder / 'a.jpg').write_bytes((folder / 'pics/1.png').read_bytes())
+    (folder / 'Flickr8k.token.txt').write_text('a.jpg#0\tA child .\na.jpg#1\tA girl , climbing .\n')
+    [sample] = CaptionedImages(folder / 'Flickr8k.token.txt', file_key=0, caption_key=1)
+    assert sample['readable'] and sample['captions'] == ['A child .', 'A girl , climbing .']
+
+
+def test_a_list_in_one_cell_is_not_taken_for_one_caption(folder):
+    (folder / 'a.csv').write_text("file,caption\npics/1.png,\"['one', 'two']\"\n")
+    with pytest.raises(ConfigError, match=r'a\.csv, line 2: found a list in one cell'):
+        CaptionedImages(folder / 'a.csv')

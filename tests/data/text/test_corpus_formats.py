@@ -86,32 +86,67 @@ def test_a_folder_gives_all_forms_but_no_compressed_copy(write, upload, text_of,
 
 
 @pytest.mark.parametrize(
-    ('content', 'message'),
+    'text',
     [
-        (LINES, "line 1: no field 'text'.*text_key"),
-        (json.dumps(RECORDS), 'found a JSON array'),
-        (json.dumps(RECORDS, indent=2), 'found a JSON array'),
-        (json.dumps(RECORDS[0], indent=2), 'one object to a line'),
-        (b'# a comment\n' + LINES, 'line 1: not valid JSON'),
-        (json.dumps(dict(body='long ' * 30_000)), "no field 'text'"),
+        LINES.decode(),
+        json.dumps(RECORDS) + '\n',
+        json.dumps(RECORDS, indent=2) + '\n',
+        json.dumps(RECORDS[0], indent=2) + '\nA page below its front matter.\n',
+        '{"text": "a"}\nis JSON, and this is not.\n',
+        json.dumps(dict(body='long ' * 30_000)) + '\n',
     ],
     ids=range(6),
 )
-def test_json_under_another_name_is_never_plain_text(write, content, message):
-    with pytest.raises(UserError, match=rf'a\.txt.*{message}'):
-        PackedText(write('a.txt', content), 8)
+def test_code_and_logs_that_start_as_json_are_plain_text_with_a_warning(write, text_of, caplog, text):
+    for _ in 'tokenised', 'cached':
+        caplog.clear()
+        assert text_of(PackedText(write('a.txt', text), 4096)) == text
+        assert 'a.txt, start as JSON but are read as plain text' in caplog.text
 
 
-@pytest.mark.parametrize('text', ['{"a": 1}\nis JSON,\nand this is not.\n', '{{Infobox}}\n', '[1] A note\n'])
-def test_prose_that_starts_with_a_bracket_is_plain_text(write, text_of, text):
+def test_a_misspelt_field_of_json_under_another_name_is_refused(write):
+    with pytest.raises(UserError, match="text_key: found 'bodi', but no file has records with that field"):
+        PackedText(write('a.txt', LINES), 8, text_key='bodi')
+
+
+@pytest.mark.parametrize('text', ['# API\n{"a": 1}\n{"a": 2}\n', '{{Infobox}}\n', '[1] A note\n'])
+def test_prose_with_brackets_is_plain_text(write, text_of, caplog, text):
     assert text_of(PackedText(write('a.txt', text), 8)) == text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    'names',
+    [
+        ('a.jsonline', 'a.parquet'),
+        ('a.json.xz', 'a.jsonl.zst'),
+        ('a.txt', 'a.ndjson.bz2'),
+        ('z/a.txt', 'parquet/a.parquet'),
+    ],
+    ids=' '.join,
+)
+def test_a_folder_gives_one_format_of_a_file(write, text_of, tmp_path, caplog, names):
+    paths = [write(name, FORMS[name.rpartition('/')[2]]) for name in names]
+    assert text_of(PackedText(tmp_path, 8, text_key='body')) == ''.join(TEXTS)
+    assert f'left out 1 of 2 files, such as {paths[1].name}' in caplog.text
+
+
+def test_copies_that_are_both_read_give_a_warning(write, tmp_path, caplog):
+    paths = [write('a.jsonl', LINES), write('a.jsonl.gz', gzip.compress(LINES)), write('a.parquet', PARQUET)]
+    assert find_files(tmp_path) == paths[:2] and 'a is read in 2 formats' in caplog.text
+    assert find_files(f'{tmp_path}/*') == paths and 'a is read in 3 formats' in caplog.text
+
+
+def test_a_range_may_number_folders(write, tmp_path):
+    paths = [write(f'shard-0{number}/part.txt', 'x') for number in range(4)]
+    assert find_files(f'{tmp_path}/shard-{{01..03}}') == paths[1:]
 
 
 def test_tokens_of_json_that_was_read_as_plain_text_are_not_reused(write, text_of, monkeypatch):
     path = write('a.jsonline', ['one'])
     with monkeypatch.context() as earlier:
-        earlier.setattr(token_cache, 'holds_records', lambda path: False)
-        earlier.setattr(pieces, 'holds_records', lambda path: False)
+        earlier.setattr(token_cache, 'holds_documents', lambda path, text_key: False)
+        earlier.setattr(pieces, 'holds_documents', lambda path, text_key: False)
         assert text_of(PackedText(path, 8)) == '{"text": "one"}\n'
     assert text_of(PackedText(path, 8)) == 'one'
 
