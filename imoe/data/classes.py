@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -31,12 +31,14 @@ class ClassFile(list[str]):
     Attributes:
         first: The number that the file gives its first class, 0 or 1, or None if it has no numbers.
         aliases: The class of whatever else a label may be, such as one of ImageNet's synset ids.
+        header: A first line such as ``name`` that was left out, though it may be a class.
     """
 
     def __init__(self, names: Iterable[str], path: str | os.PathLike, first: int | None = None) -> None:
         super().__init__(names)
         self.path, self.first = path, first
         self.aliases: dict[str, int] = {}
+        self.header = ''
 
 
 def plain_name(name: str) -> str:
@@ -47,10 +49,13 @@ def plain_name(name: str) -> str:
 def number_classes(lines: Mapping[str, Place], given: Sequence[str] | None) -> tuple[list[str], list[int]]:
     """The class names, and the class of each distinct label. ``lines`` says where each first stands."""
     numeric = {label for label in lines if _NUMERIC.fullmatch(label)}
+    if isinstance(given, ClassFile) and _header_is_class(given, lines):
+        given = [given.header, *given]
     if given is not None:
-        classes = _match_names(lines, given, numeric) or _match_numbers(lines, given)
-        if isinstance(given, ClassFile) and given.first is None:
-            _suspect_header(given, classes)
+        by_name = _match_names(lines, given, numeric)
+        classes = by_name or _match_numbers(lines, given)
+        if isinstance(given, ClassFile) and given.first is None and not given.aliases:
+            _suspect_header(given, classes, bool(by_name))
         return list(given), classes
     # The name of a folder is a name, even if it is all digits.
     listed = any(line for _, line in lines.values())
@@ -61,7 +66,7 @@ def number_classes(lines: Mapping[str, Place], given: Sequence[str] | None) -> t
         expected = 'all labels to be numbers or all to be names. For a mixture, set class_names.'
         raise UserError(f'{_found(lines, odd)}, expected {expected}')
     classes = _match_numbers(lines, None)
-    if min(classes) == 1 < max(classes):
+    if min(classes) > 0 and max(classes) > 1:
         source = next(iter(lines.values()))[0]
         logger.warning(
             f'{source}: no sample has the label 0, so class 0 is empty. If the labels count from 1, set '
@@ -143,12 +148,21 @@ def _match_numbers(lines: Mapping[str, Place], given: Sequence[str] | None) -> l
     return classes
 
 
-def _suspect_header(given: ClassFile, classes: Sequence[int]) -> None:
+def _header_is_class(given: ClassFile, labels: Collection[str]) -> bool:
+    """Whether a label names the header, or the numbers run from 0 to one past the names below it."""
+    if not given.header:
+        return False
+    return plain_name(given.header) in map(plain_name, labels) or {'0', str(len(given))} <= set(labels)
+
+
+def _suspect_header(given: ClassFile, classes: Sequence[int], by_name: bool) -> None:
     """A header leaves the first class empty if the labels are names, and the last if they are numbers."""
     unused = set(range(len(given))) - set(classes)
-    if len(given) > 2 and unused in ({0}, {len(given) - 1}):
+    suspects = unused & ({0} if by_name else {0, len(given) - 1})
+    # Names find their classes in spite of a header, so a split that lacks several is left in peace.
+    if len(given) > 2 and suspects and not (by_name and len(unused) > 1):
         logger.warning(
-            f'{given.path}: no sample has the class {given[unused.pop()]!r}. If the first line, '
+            f'{given.path}: no sample has the class {given[max(suspects)]!r}. If the first line, '
             f'{given[0]!r}, is a header, or if the labels count from 1, every class is shifted. Then remove '
             'the header, or number the names.'
         )

@@ -45,7 +45,8 @@ def read_annotation(
         mapped = [name.replace('_', ' ') for name in read_class_names(mapping)]
         order = mapped if class_names is None or _rewords(class_names, mapped) else class_names
     found = LabelledFiles(entries, root, order, path, labelled)
-    found.class_names = list(class_names or found.class_names)
+    if class_names and order is not class_names:
+        found.class_names = list(class_names)
 
     if not len(found):
         raise UserError(f'{exclusions} leaves none of the {subset} videos.')

@@ -155,15 +155,25 @@ def _compare_with_folders(
     source: storage.Location, names: Sequence[str], classes: Sequence[int], folders: Sequence[str]
 ) -> None:
     """Notice shifted labels. For each distinct label, these are its class and its first file's folder."""
-    plain = [plain_name(name) for name in names]
-    known = {name for name in plain if not name.isdigit()}
-    pairs = [pair for pair in zip(classes, folders, strict=True) if plain_name(pair[1]) in known]
-    if pairs and all(plain[index] != plain_name(folder) for index, folder in pairs):
-        index, folder = pairs[0]
-        logger.warning(
-            f'{source}: the labels disagree with the folders. A file in {folder!r} gets the class '
-            f'{names[index]!r}. Check the order of class_names, and whether labels count from 0 or 1.'
-        )
+    # The folder of the class 'cat' may be called 'cats'.
+    places = {plain_name(name).removesuffix('s'): index for index, name in enumerate(names)}
+    shifts = []
+    for index, folder in zip(classes, folders, strict=True):
+        place = places.get(plain_name(folder).removesuffix('s'))
+        if place is None or folder.isdigit():
+            continue
+        if plain_name(names[place]) == plain_name(names[index]):
+            return
+        shifts.append(place - index)
+        example = f'A file in {folder!r} gets the class {names[index]!r}.'
+    if not shifts:
+        return
+    problem = f'{source}: the labels disagree with the folders. {example}'
+    if len(shifts) > 1 and set(shifts) == {1}:
+        raise UserError(f'{problem} The first of class_names, {names[0]!r}, shifts every class. Remove it.')
+    if len(shifts) > 1 and set(shifts) == {-1}:
+        raise UserError(f'{problem} The labels count from 1, so give class_names as a file numbered from 1.')
+    logger.warning(f'{problem} Check the order of class_names, and whether labels count from 0 or 1.')
 
 
 def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:

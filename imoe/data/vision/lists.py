@@ -17,6 +17,8 @@ Entry = tuple[str, str, int]
 """A path, its label as written, and the number of its line (0 if it has none)."""
 
 _LABEL_TITLES = ('label', 'labels', 'class', 'category', 'target')
+_SPLIT_TITLES = ('split', 'subset', 'fold')
+_ADD_LABELS = "Add a column 'label', or set labelled=False"
 _INDEX_TITLE = re.compile(r'|index|unnamed: \d+')  # What pandas and R write above the row numbers.
 
 
@@ -118,15 +120,21 @@ def _columns(
     if not labelled:
         return path, path
     if named := [title for title in _LABEL_TITLES if title in titles]:
+        label = tables.find_column(source, header, named[0], '')
         if filled[-1] >= len(titles):
-            raise _refuse(source, first, f'expected the {len(titles)} columns that line {header[0]} names')
-        return path, tables.find_column(source, header, named[0], '')
+            # R gives its row numbers no title, which puts every title above the wrong column.
+            has_row_number = label > 0 and cells[0].isdigit() and titles[0] not in ('', 'id', 'index')
+            expected = f'the {len(titles)} columns that line {header[0]} names'
+            if has_row_number or path == label or path >= len(titles):
+                raise _refuse(source, first, f'expected {expected}')
+            logger.warning(f'{source}, line {first[0]}: found {cells!r:.200}. Only {expected} are read.')
+        return path, label
+    if len(others) == 1 and others[0] < len(titles) and titles[others[0]] in _SPLIT_TITLES:
+        raise _refuse(source, first, f'a split and no label. {_ADD_LABELS}')
     if 0 < path < len(titles) and cells[0].isdigit() and _INDEX_TITLE.fullmatch(titles[0]):
         others.remove(0)
         if not others:
-            raise _refuse(
-                source, first, "a row index and no label. Add a column 'label', or set labelled=False"
-            )
+            raise _refuse(source, first, f'a row index and no label. {_ADD_LABELS}')
     if len(others) > 1:  # As in Moments in Time, whose further columns count votes.
         others = [i for i in others if cells[i] == folder_of(cells[path]) and not cells[i].isdigit()]
         if len(others) != 1:

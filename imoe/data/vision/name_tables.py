@@ -30,7 +30,7 @@ _NUMBER_TITLES = ('id', 'class id', 'index', 'idx', 'number', 'label', '')  # pa
 _FORMS = "a name in each line, a name and its number in each line, a table with a column 'name', or JSON"
 
 _SYNSET_FIRST = re.compile(r'(?P<alias>n\d{8})\s+(?:(?P<number>\d+) )?(?P<name>.+)')  # n01440764 tench
-_NUMBER_FIRST = re.compile(r'(?P<alias>(?P<number>\d{1,9})[.:]? +(?P<name>.+))')  # 1 Archery
+_NUMBER_FIRST = re.compile(r'(?P<alias>(?P<number>\d{1,9})(?:[.:)]| -)? +(?P<name>.+))')  # 1 Archery
 _NUMBER_LAST = re.compile(r'(?P<alias>(?P<name>.*[^\s:]):? +(?P<number>\d{1,9}))')  # Archery 1
 # A code fence, a bullet, a heading, the header of R's unnamed column, or a second column.
 _NOT_A_NAME = re.compile(r'^```|^[-*] |\w:$|^"x"$|\t')
@@ -46,14 +46,26 @@ class _Entry(NamedTuple):
 
 
 def read_names(path: Location) -> ClassFile:
-    lines = filled_lines(read_text(path))
+    text = read_text(path)
+    lines = filled_lines(text)
     if not lines:
         return ClassFile([], path)
     starts_as_json = re.match(r'[\[{]\s*["\'{]|\{\d|\[\]$', ''.join(lines.values()))
     if starts_as_json or suffix_of(path) == '.json':
-        return _in_order(path, _json_entries(path))
+        return _in_order(path, _json_entries(path, read_json(path, text=text)))
     entries = _matching(_SYNSET_FIRST, lines) or _table_entries(path, lines) or _numbered_entries(path, lines)
-    return _in_order(path, entries or _plain_entries(path, lines))
+    if entries:
+        return _in_order(path, entries)
+    top, header = min(lines), ''
+    if len(lines) > 1 and plain_name(unquote(_trimmed(lines[top]))) in _NAME_TITLES:
+        header = unquote(_trimmed(lines.pop(top)))
+        logger.warning(
+            f'{path}, line {top}: {header!r} is taken for a header, unless the labels show that it is a '
+            'class. To be sure, remove a header, or number the names.'
+        )
+    names = _in_order(path, _plain_entries(path, lines))
+    names.header = header
+    return names
 
 
 def filled_lines(text: str) -> Lines:
@@ -66,8 +78,7 @@ def filled_lines(text: str) -> Lines:
     return lines
 
 
-def _json_entries(path: Location) -> list[_Entry]:
-    content = read_json(path)
+def _json_entries(path: Location, content: object) -> list[_Entry]:
     if isinstance(content, dict):
         content = content.get('id2label', content)  # The config of a Hugging Face model.
     if isinstance(content, dict):
@@ -149,10 +160,7 @@ def _numbered_entries(path: Location, lines: Lines) -> list[_Entry]:
 
 
 def _plain_entries(path: Location, lines: Lines) -> list[_Entry]:
-    names = {number: line.strip().rstrip(';,|') or line for number, line in lines.items()}
-    top = min(names)
-    if len(names) > 1 and plain_name(unquote(names[top])) in _NAME_TITLES:
-        logger.warning(f'{path}, line {top}: {names.pop(top)!r} is taken for a header, not for a class.')
+    names = {number: _trimmed(line) for number, line in lines.items()}
     (top, first), *others = names.items()
     if not others:
         rows = (tables.split_line(first, delimiter) for delimiter in tables.DELIMITERS)
@@ -168,6 +176,11 @@ def _plain_entries(path: Location, lines: Lines) -> list[_Entry]:
     if top + 1 not in names and len(others) > 1:
         logger.warning(f'{path}: {first!r:.80} is taken for class 0. Remove it if it is a title.')
     return [_Entry(number, unquote(name) or name) for number, name in names.items()]
+
+
+def _trimmed(line: str) -> str:
+    """Without a spreadsheet's empty cells."""
+    return line.strip().rstrip(';,|') or line
 
 
 def _in_order(path: Location, entries: list[_Entry]) -> ClassFile:

@@ -1,9 +1,12 @@
 """Lists and class names as pandas, R, spreadsheets, editors and well-known datasets write them."""
 
 import csv
+import gzip
 import io
 import json
+import os
 import re
+import threading
 
 import pytest
 from hypothesis import given
@@ -55,6 +58,8 @@ def rows_of(data):
         ',id,name\n0,2,dog\n1,0,cat\n2,1,sea lion\n',
         '2 dog\n0 cat\n1 sea lion\n',
         '1. cat\n2. sea lion\n3. dog\n',
+        '0 - cat\n1 - sea lion\n2 - dog\n',
+        '0) cat\n1) sea lion\n2) dog\n',
         '0: cat\n1: sea lion\n2: dog\n',
         'dog 2\ncat 0\nsea lion 1\n',
         '[\n "cat",\n "sea lion",\n "dog"\n]',
@@ -152,6 +157,8 @@ def test_numbered_names_that_the_csv_module_writes(tmp_path_factory, names, deli
         'path label\na/tom.jpg cat\npath label\na/rex.jpg dog\na/fido.jpg dog\n',
         'path;label\na/tom.jpg;cat\na/rex.jpg;dog\na/fido.jpg;dog\nTotal;3\n',
         'a/tom.jpg cat\na/rex.jpg dog\na/fido.jpg dog\nTotal: 3\n',
+        'path,label\na/tom.jpg,cat,old\na/rex.jpg,dog,new\na/fido.jpg,dog\n',
+        'id,path,label\n1,a/tom.jpg,cat,old\n2,a/rex.jpg,dog,new\n3,a/fido.jpg,dog,new\n',
         'path,note,label\na/tom.jpg,"two\nlines",cat\na/rex.jpg,take # two,dog\na/fido.jpg,,dog\n',
     ],
 )
@@ -166,6 +173,10 @@ def test_forms_of_a_list(write, text):
         (',path\n0,a/tom.jpg\n1,a/rex.jpg\n', None, 'line 2.*a row index and no label'),
         ('Unnamed: 0,path\n0,a/tom.jpg\n', None, 'line 2.*a row index and no label'),
         ('"label"\t"path"\n"1"\t"cat"\t"a/tom.jpg"\n', None, 'line 2.*the 2 columns that line 1 names'),
+        ('path,split,label\n1,a/tom.jpg,train,cat\n', None, 'line 2.*the 3 columns that line 1 names'),
+        ('path,split\na/tom.jpg,train\na/rex.jpg,val\n', None, 'line 2.*a split and no label'),
+        ('cats/a.jpg 0\ndogs/b.jpg 1\n', 'animal\ncat\ndog\nfox', "'animal', shifts every class"),
+        ('a/tom.jpg 1\ncat/b.jpg 2\n', 'a\ncat\ndog\nfox', 'The labels count from 1'),
         ('path,label,label\na/tom.jpg,cat,dog\n', None, "line 1.*all called 'label'"),
         ('a/tom.jpg cat\nchecked by Kim\n', None, 'line 2.*names no file'),
         ('a/tom.jpg\na/rex.jpg 1\n', None, 'line 1.*no label, though line 2'),
@@ -191,7 +202,9 @@ def test_ambiguous_lists_are_refused(write, text, names, message):
         ('a/tom.jpg cat\na/rex.jpg NA\n', None, 'line 2.*a missing label'),
         ('a/tom.jpg 0\na/rex.jpg 1\n', 'animal\ncat\ndog', "'animal', is a header"),
         ('a/tom.jpg 0\na/rex.jpg 1\n', 'crane\ncrane', "'crane' to several classes"),
-        ('a/tom.jpg 1\ncat/b.jpg 2\n', 'a\ncat\ndog\nfox', "A file in 'a' gets the class 'cat'"),
+        ('a/tom.jpg 1\ncat/b.jpg 0\n', 'a\ncat', "A file in 'cat' gets the class 'a'"),
+        ('a/tom.jpg 0\na/rex.jpg 1\n', 'animal\ncat\ndog\nfox\nowl', "'animal', is a header"),
+        ('path,width\na/tom.jpg,640\na/rex.jpg,640\n', None, 'no sample has the label 0'),
     ],
 )
 def test_what_may_be_meant_gives_a_warning(write, caplog, text, names, message):
@@ -204,6 +217,27 @@ def test_a_header_does_not_shift_the_classes(write):
     assert (
         rows_of(LabelledImages(write('list.txt', 'a/tom.jpg 0\na/rex.jpg 1'), class_names=names)) == PETS[:2]
     )
+
+
+@pytest.mark.parametrize('first', ['name', 'label', 'class'])
+@pytest.mark.parametrize('by_name', [False, True])
+def test_labels_show_that_a_first_line_is_a_class(write, first, by_name):
+    names = [first, 'cat', 'dog']
+    rows = zip(dict(PETS), names if by_name else '012', strict=True)
+    files = write('list.txt', '\n'.join(map(' '.join, rows)))
+    data = LabelledImages(files, class_names=write('names.txt', '\n'.join(names)))
+    assert (data.class_names, data.files.labels.tolist()) == (names, [0, 1, 2])
+
+
+def test_named_pipes_are_read_once(write, tmp_path):
+    def pipe(name, content):
+        os.mkfifo(path := tmp_path / name)
+        threading.Thread(target=path.write_bytes, args=[content], daemon=True).start()
+        return path
+
+    files = pipe('list', gzip.compress('a/tom.jpg 0\na/rex.jpg 1\n'.encode('utf-16')))
+    assert rows_of(LabelledImages(files, class_names=pipe('names', b'["cat", "dog"]'))) == PETS[:2]
+    assert read_texts(str(pipe('texts', b'a cat\na dog\n'))) == ['a cat', 'a dog']
 
 
 def test_labels_as_numpy_writes_them(write):
