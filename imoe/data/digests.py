@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, Subset
 
 from imoe.errors import UserError
 
 _SMALL_FILE_BYTES = 1 << 20
-_ARRAY_BYTES = 16 << 20
+# How much of a dataset is looked at: bytes of all its arrays, items of each list, and levels of lists.
+_ARRAY_BYTES, _ITEMS, _LEVELS = 64 << 20, 1024, 3
 
 
 def fingerprint_of(*parts: Any) -> str:
@@ -28,7 +29,8 @@ def fingerprint_of(*parts: Any) -> str:
 
 def fingerprint_of_arrays(dataset: object) -> str | None:
     """For a dataset without a fingerprint: that of the arrays which it holds, if any. No sample is read."""
-    digests = [_digest_of_array(array) for array in _arrays_in(dataset)]
+    arrays = list(_arrays_in(dataset))
+    digests = [_digest_of_array(array, _ARRAY_BYTES // len(arrays)) for array in arrays]
     return fingerprint_of(*digests) if digests else None
 
 
@@ -40,7 +42,21 @@ def _arrays_in(dataset: object) -> Iterator[np.ndarray | torch.Tensor]:
         for part in dataset.datasets:
             yield from _arrays_in(part)
     else:
-        yield from filter(_is_plain_array, tree_leaves(getattr(dataset, '__dict__', dataset)))
+        yield from _arrays_under(getattr(dataset, '__dict__', dataset), _LEVELS)
+
+
+def _arrays_under(value: Any, levels: int) -> Iterator[np.ndarray | torch.Tensor]:
+    """The walk is bounded, since annotations may number millions, or refer to each other."""
+    if _is_plain_array(value):
+        yield value
+    elif levels and isinstance(value, dict | list | tuple):
+        items = list(value.values()) if isinstance(value, dict) else value
+        for item in _evenly_spaced(items, _ITEMS):
+            yield from _arrays_under(item, levels - 1)
+
+
+def _evenly_spaced(items: Any, most: int) -> Any:
+    return items[:: max(math.ceil(len(items) / most), 1)]
 
 
 def _is_plain_array(value: object) -> bool:
@@ -49,11 +65,11 @@ def _is_plain_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and not value.dtype.hasobject
 
 
-def _digest_of_array(array: np.ndarray | torch.Tensor) -> bytes:
+def _digest_of_array(array: np.ndarray | torch.Tensor, budget: int) -> bytes:
     """Of a large one, which may be mapped from a file, it sees evenly spaced rows."""
-    if array.nbytes > _ARRAY_BYTES:
-        most_rows = min(max(_ARRAY_BYTES * len(array) // array.nbytes, 1), 1024)
-        array = array[:: -(-len(array) // most_rows)]
+    if array.ndim and array.nbytes > budget:
+        most_rows = min(max(budget * len(array) // array.nbytes, 1), _ITEMS)
+        array = _evenly_spaced(array, most_rows)
     if isinstance(array, torch.Tensor):
         flat = array.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
         array = flat.view(torch.uint8).numpy()

@@ -288,6 +288,15 @@ def test_datasets_without_a_fingerprint_are_told_apart_by_their_arrays():
     assert fingerprint_of_arrays(['a.png']) is None
 
 
+def test_validation_data_may_hold_annotations_that_refer_to_each_other(tmp_path):
+    data = ToyData(10, seed=1)
+    data.tree = {'children': []}
+    data.tree['children'].append({'parent': data.tree})
+    assert fingerprint_of_arrays(data) == fingerprint_of_arrays(ToyData(10, seed=1))
+    runner = imoe.train(toy_config(tmp_path / 'tree', total_iters=1, val_data__dataset=data))
+    assert runner.val_metrics == train(tmp_path / 'plain', total_iters=1).val_metrics
+
+
 @pytest.mark.parametrize('released', [False, True])
 def test_extending_a_cosine_run_gives_both_learning_rates(tmp_path, caplog, request, released):
     if released:
