@@ -14,7 +14,7 @@ from mmengine.config.config import RESERVED_KEYS
 
 from imoe.config.imports import locate_imports, searching
 from imoe.config.merging import DELETE, TypeChange, apply_overrides, merge
-from imoe.config.nesting import TOO_DEEP, check_nesting
+from imoe.config.nesting import check_nesting
 from imoe.config.settings import KEYS
 from imoe.config.shipped import PREFIX, bare_name, shipped_configs, shipped_path
 from imoe.config.sources import Source, base_path, read_source
@@ -111,10 +111,11 @@ def _locate(text: str) -> tuple[Path, str | None]:
 
 
 def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
-    """Run the files through MMEngine, with three of its steps replaced.
+    """Run the files through MMEngine, with four of its steps replaced.
 
     Its merge fails where a dict replaces None and leaves ``_delete_`` in new sections, it cannot parse
     a file that starts with a byte-order mark, and it knows ``package::`` only for OpenMMLab's packages.
+    Its scopes serve only those, so the step that sets them, just after a file has run, checks the limits.
     """
     stage = Config._substitute_predefined_vars
 
@@ -127,6 +128,7 @@ def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
         _merge_a_into_b=staticmethod(lambda new, old: merge(new, old, changes)),
         _substitute_predefined_vars=staticmethod(stage_without_bom),
         _get_cfg_path=staticmethod(lambda name, heir: (str(base_path(name, Path(heir))), None)),
+        _parse_scope=staticmethod(_check_containers),
     ):
         try:
             return Config._file2dict(str(source.path), lazy_import=False)[0]
@@ -135,10 +137,13 @@ def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
         except Exception as error:
             paths = {os.path.abspath(file.path) for file in source.lineage()}
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in paths]
-            if isinstance(error, RecursionError) and not frames:
-                raise UserError(f'{source.path}: a value in it, or in a base, {TOO_DEEP}') from None
             place = f'{frames[-1].filename}, line {frames[-1].lineno}' if frames else source.path
             raise UserError(f'{place}: {_describe(error, source)}') from None
+
+
+def _check_containers(variables: dict[str, Any]) -> None:
+    """MMEngine goes on to copy every list and dict, helper variables too, once for each place that it has."""
+    check_nesting({name: v for name, v in variables.items() if isinstance(v, dict | list | tuple)})
 
 
 def _describe(error: Exception, source: Source) -> str:

@@ -47,13 +47,14 @@ def test_a_deep_option_is_refused(capsys, start, opening, middle, closing, depth
         ('extra = ' + '[' * 3000 + ']' * 3000, 'deep.py, line 1: too many nested'),
         ('extra = dict(a=' + '-' * 3000 + '1)', 'deep.py: .*nested too deep'),
         ('extra = dict(a=' + '1+' * 3000 + '1)', 'deep.py: .*nested too deep'),
-        ('extra = {}\nfor _ in range(3000): extra = dict(a=extra)', f'deep.py: .*{TOO_DEEP}'),
+        ('extra = {}\nfor _ in range(3000): extra = dict(a=extra)', f'extra.a.*{TOO_DEEP}'),
         ('extra = {}\nfor _ in range(100): extra = dict(a=extra)', f'extra.a.*{TOO_DEEP}'),
-        ('extra = {}\nextra["a"] = extra', f'deep.py: .*{TOO_DEEP}'),
+        ('extra = {}\nextra["a"] = extra', f'extra.a.*{TOO_DEEP}'),
+        ('_rows = []\nfor _ in range(60): _rows = [_rows, _rows]', '_rows.0.*more than 10,000,000 values'),
         ('extra = dict(steps=range(10**30))', 'extra.steps: holds more than 10,000,000 values'),
         ('total_iters = 10**5000', 'total_iters: has more than 100 digits'),
     ],
-    ids=['brackets', 'signs', 'sum', 'loop', 'just past', 'itself', 'range', 'digits'],
+    ids=['brackets', 'signs', 'sum', 'loop', 'just past', 'itself', 'shared', 'range', 'digits'],
 )
 def test_a_file_past_a_limit_is_refused(tmp_path, source, message):
     (tmp_path / 'deep.py').write_text(source)
