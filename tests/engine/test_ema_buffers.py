@@ -136,3 +136,22 @@ def test_every_layout_averages_its_buffers(tmp_path):
         assert len(expected) >= 2
         for name, values in expected.items():
             assert saved[name].tolist() == pytest.approx(values, abs=1e-6)
+
+
+def test_evaluating_the_average_leaves_expanded_and_replaced_buffers_as_they_were(tmp_path):
+    @MODELS.register_module(force=True)
+    class CountsEveryPass(ToyModel):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer('positions', torch.arange(4.0).expand(3, -1))
+            self.register_buffer('passes', torch.zeros(()))
+
+        def forward(self, inputs, labels):
+            self.passes = self.passes + 1
+            return super().forward(inputs, labels)
+
+    runner = train(tmp_path, model=dict(type='CountsEveryPass'), total_iters=3, custom_hooks=[EMA])
+    passes = runner.model.passes.item()
+    runner.evaluate()
+    assert runner.model.passes.item() == passes
+    assert runner.model.positions.tolist() == [[0, 1, 2, 3]] * 3

@@ -79,16 +79,22 @@ class EMAHook(Hook):
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Inside, the model has the averaged weights and buffers."""
-        self._follow_shapes(self._buffers())
-        tensors = {name: local(tensor).detach() for name, tensor in self._tensors().items()}
-        originals = {name: tensor.to('cpu', copy=True) for name, tensor in tensors.items()}
+        buffers = self._buffers()
+        self._follow_shapes(buffers)
+        weights = {name: local(weight).detach() for name, weight in self._weights.items()}
+        originals = {name: weight.to('cpu', copy=True) for name, weight in weights.items()}
         try:
-            for name, tensor in tensors.items():
-                tensor.copy_(local(self.averages[name]))
+            for name, weight in weights.items():
+                weight.copy_(local(self.averages[name]))
+            # Not in place: a buffer may be an expanded view, or a forward pass may replace it.
+            for name, buffer in buffers.items():
+                setattr(*self._places[name], self.averages[name].to(buffer.dtype, copy=True))
             yield
         finally:
-            for name, tensor in tensors.items():
-                tensor.copy_(originals[name])
+            for name, weight in weights.items():
+                weight.copy_(originals[name])
+            for name, buffer in buffers.items():
+                setattr(*self._places[name], buffer)
 
     def state_dict(self) -> dict[str, Any]:
         averages = {name: self.averages[name] for name in self._tensors() if name in self.averages}
