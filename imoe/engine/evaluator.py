@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -120,7 +121,7 @@ def _as_numbers(computed: Any, key: str, method: str) -> dict[str, float]:
     numbers = {}
     for name, value in computed.items():
         try:
-            numbers[name] = float(value)
+            numbers[name] = float(value.item() if isinstance(value, np.ndarray) else value)
         except (TypeError, ValueError, RuntimeError):
             raise ConfigError(
                 key,

@@ -44,11 +44,8 @@ class Summary(NamedTuple):
 def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
     """A model's result as a ``ModelOutput``, and the factor that turns its losses into sums."""
     if isinstance(result, ModelOutput):
-        for name, term in result.losses.items():
-            if getattr(term, 'ndim', 0):
-                found = f'{describe_value(term)} as the loss term {name!r}'
-                raise UserError(f'model: forward returned {found}, expected its sum, of shape [].')
-        return result, 1
+        losses = {name: _as_scalar(name, term) for name, term in result.losses.items()}
+        return result._replace(losses=losses), 1
     entries = result if isinstance(result, Mapping) else {'loss': result}
     loss = entries.get('loss')
     if not (isinstance(loss, Tensor) and loss.numel() == 1):
@@ -59,7 +56,16 @@ def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
             'ModelOutput.'
         )
     logs = {name: value for name, value in entries.items() if name != 'loss' and _is_scalar(value)}
-    return ModelOutput({'loss': loss.reshape(()) if loss.ndim else loss}, logs, predictions=result), rows
+    return ModelOutput({'loss': _as_scalar('loss', loss)}, logs, predictions=result), rows
+
+
+def _as_scalar(name: str, term: Tensor) -> Tensor:
+    if not getattr(term, 'ndim', 0):
+        return term
+    if term.numel() != 1:
+        found = f'{describe_value(term)} as the loss term {name!r}'
+        raise UserError(f'model: forward returned {found}, expected its sum, of shape [].')
+    return term.reshape(())
 
 
 def describe_value(value: Any) -> str:

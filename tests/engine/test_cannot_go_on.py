@@ -300,6 +300,18 @@ def test_a_metric_that_gives_no_numbers_is_refused_before_training(tmp_path, res
     assert runner.iter == 0
 
 
+def test_an_array_of_one_element_counts_as_a_number(tmp_path, monkeypatch):
+    forward, expected = ToyModel.forward, train(tmp_path / 'plain', total_iters=2).val_metrics['loss']
+
+    def summing(self, inputs, labels):
+        return ModelOutput({'loss': forward(self, inputs, labels)['loss'].reshape(1) * len(labels)})
+
+    monkeypatch.setattr(ToyModel, 'forward', summing)
+    metric = Returning({'score': np.array([0.25])})
+    runner = imoe.train(toy_config(tmp_path / 'arrays', total_iters=2, val_data__metrics=[metric]))
+    assert runner.val_metrics == {'loss': pytest.approx(expected), 'score': 0.25}
+
+
 def test_a_metric_that_fails_only_at_the_end_loses_no_update(tmp_path):
     with pytest.raises(ConfigError, match=r'^val_data\.metrics\[0\]'):
         imoe.train(toy_config(tmp_path, val_data__metrics=[Returning({'confusion': np.eye(3)}, batches=2)]))
