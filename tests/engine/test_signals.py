@@ -95,34 +95,34 @@ def test_closing_the_terminal_saves(tmp_path):
     assert 'ERROR' not in log
 
 
-def train_through_an_outage(config, rank, validation):
+def train_through_an_outage(config, rank, validation, kind):
     """From iteration 4 on, ``rank`` can read no training data, or no validation data. Returns the error."""
     runner, read = build_runner(config), ToyData.__getitem__
 
     def read_or_fail(dataset, index):
         if runner.rank == rank and runner.iter == 4 and runner.model.training != validation:
-            raise RunError('The store is down.')
+            raise kind('The store is down.')
         return read(dataset, index)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError) as raised:
+    with pytest.MonkeyPatch.context() as patch, pytest.raises((kind, RunError)) as raised:
         patch.setattr(ToyData, '__getitem__', read_or_fail)
         runner.train()
     return str(raised.value)
 
 
-def compare_with_an_unbroken_run(folder, make_config, rank, validation):
+def compare_with_an_unbroken_run(folder, make_config, rank, validation, kind=RunError):
     config = make_config(folder / 'broken')
-    assert train_through_an_outage(config, rank, validation) == 'The store is down.'
+    assert train_through_an_outage(config, rank, validation, kind).endswith('The store is down.')
     assert Checkpoint(folder / 'broken').iteration == 4
     build_runner(config, True).train()
     build_runner(make_config(folder / 'whole')).train()
     assert_same_run(folder / 'broken', folder / 'whole')
 
 
-@pytest.mark.parametrize('length', [4, 7])
-def test_an_update_whose_evaluation_fails_is_saved_and_evaluated_on_resuming(tmp_path, length):
+@pytest.mark.parametrize(('length', 'kind'), [(4, RunError), (7, OSError)])
+def test_an_update_whose_evaluation_fails_is_saved_and_evaluated_on_resuming(tmp_path, length, kind):
     changes = everything(total_iters=length)
-    compare_with_an_unbroken_run(tmp_path, lambda work_dir: toy_config(work_dir, **changes), 0, True)
+    compare_with_an_unbroken_run(tmp_path, lambda work_dir: toy_config(work_dir, **changes), 0, True, kind)
 
 
 def test_an_outage_at_the_start_of_an_epoch_saves(tmp_path):
@@ -137,6 +137,7 @@ def outages_on_the_second_rank(folder):
 
     compare_with_an_unbroken_run(folder / 'training', make_config, 1, False)
     compare_with_an_unbroken_run(folder / 'validation', make_config, 1, True)
+    compare_with_an_unbroken_run(folder / 'own error', make_config, 1, True, OSError)
 
 
 @pytest.mark.slow

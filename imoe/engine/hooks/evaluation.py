@@ -5,7 +5,7 @@ from imoe.engine.evaluator import TaskEvaluator
 from imoe.engine.hook import Hook
 from imoe.engine.prefetch import is_on_all_ranks
 from imoe.engine.runner import Runner
-from imoe.errors import ConfigError, RunError, UserError
+from imoe.errors import ConfigError
 from imoe.registry import HOOKS
 
 
@@ -21,7 +21,7 @@ class EvalHook(Hook):
         earlier = runner.val_metrics
         try:
             runner.evaluate()
-        except (UserError, RunError) as error:
+        except Exception as error:  # Of any kind, since ranks may see one failure as different errors.
             in_after_val = runner.val_metrics is not earlier  # The hooks would be left halfway through it.
             if in_after_val or not is_on_all_ranks(error, runner.world):
                 raise
