@@ -4,7 +4,7 @@ Each lies well above what real runs use. It turns a slip of a few digits, which 
 error that names the key. What costs no memory, such as a seed or a number of iterations, has no such limit.
 """
 
-MOST_LAYERS = 2**12
+MOST_LAYERS = 2**10  # Setting the initial weights takes time in proportion to its square.
 MOST_WIDTH = 2**20
 MOST_EXPERTS = 2**20
 MOST_VOCABULARY = 2**26
