@@ -60,7 +60,8 @@ def test_an_outage_is_reported_once_and_the_mirror_skips_ahead(site, flaky, capl
 
     def end():
         until(lambda: 'Cannot upload' in caplog.text)
-        flaky.trouble = None
+        # An attempt that began before this save may still be under way.
+        flaky.trouble = outage(lambda _, path: any(f'iter_{n}' in path for n in (4, 6, 8)))
         site.wait_for('iter_10')
 
     site.train('a', events={2: begin, 10: end})

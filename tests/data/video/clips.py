@@ -32,8 +32,11 @@ def number_on(pixels):
 def write(path, count=60, codec='libx264', options=None, *, rate=30, times=None, size=(48, 64), **settings):
     """``settings`` are attributes of the encoder, or ``rotation``, ``mirror`` and ``muxer``."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    options = dict(options or {})
+    if codec == 'libx264':  # With AVX-512, x264 encodes the same small frames differently from run to run.
+        options['x264-params'] = ':'.join(filter(None, [options.get('x264-params'), 'cpu-independent=1']))
     with av.open(str(path), 'w', options=settings.pop('muxer', {})) as container:
-        stream = container.add_stream(codec, rate, options=options or {})
+        stream = container.add_stream(codec, rate, options=options)
         stream.height, stream.width = size
         if 'rotation' in settings:
             pytest.importorskip('av', '18', reason='older releases cannot write the tag')
