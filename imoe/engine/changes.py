@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from imoe.data.digests import fingerprint_of_arrays
+from imoe.data.loader import Loader
 from imoe.data.mixture import Mixture
 from imoe.engine.evaluator import TaskEvaluator
 from imoe.engine.history import changed_keys
@@ -27,9 +28,17 @@ def describe_training_data(runner: Runner) -> dict[str, Any]:
     return {
         'size': loader.size,
         'fingerprint': getattr(loader.dataset, 'fingerprint', None),
+        'arrays': runner._training_arrays,
         'global_batch_size': loader.global_batch_size,
         **({} if loader.stream is None else {'stream': loader.stream.progress()}),
     }
+
+
+def training_arrays(loader: Loader | Mixture) -> str | None:
+    """What stands in for a dataset's missing fingerprint. Call it before any sample is read."""
+    if isinstance(loader, Mixture) or getattr(loader.dataset, 'fingerprint', None) is not None:
+        return None
+    return fingerprint_of_arrays(loader.dataset)
 
 
 def _mixture(mixture: Mixture) -> dict[str, Any]:
@@ -59,7 +68,8 @@ def compare_training_data(runner: Runner, old: dict[str, Any]) -> None:
                 'where it stopped, but the run will differ from an unbroken one.'
             )
         return
-    if (old['size'], old['fingerprint']) != (new['size'], new['fingerprint']):
+    other_arrays = None not in (old.get('arrays'), new['arrays']) and old['arrays'] != new['arrays']
+    if other_arrays or (old['size'], old['fingerprint']) != (new['size'], new['fingerprint']):
         runner.logger.warning(
             f'The training data has changed since the checkpoint ({old["size"]} samples then, {new["size"]} '
             'now), so the run will differ from an unbroken one.'

@@ -84,6 +84,7 @@ class Runner:
         self._stop: tuple[str, bool] | None = None
         self._how_to_resume = '--resume'
         self._history = History()
+        self._training_arrays: str | None = None  # Their fingerprint, as they were at the start.
         self._after_first_update: list[Callable[[], object]] = []
         self._learning_rate: float | None = None  # Of the latest update.
         self._evaluation_failed = False  # Whether this iteration was saved without its evaluation.

@@ -19,7 +19,8 @@ _NEW_RUN = 'To change the optimizer, start a new run from these weights with --l
 
 
 def begin_history(runner: Runner) -> None:
-    """Note what the run validates on. It precedes ``restore``."""
+    """Note what the run trains and validates on. It precedes ``restore``."""
+    runner._training_arrays = changes.training_arrays(runner.loader)
     runner._history = History(validation=changes.describe_validation(runner, _config(runner)))
 
 

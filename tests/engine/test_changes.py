@@ -288,6 +288,15 @@ def test_datasets_without_a_fingerprint_are_told_apart_by_their_arrays():
     assert fingerprint_of_arrays(['a.png']) is None
 
 
+@pytest.mark.parametrize('edited', [False, True])
+def test_training_arrays_that_were_edited_are_warned_of(tmp_path, caplog, edited):
+    imoe.train(toy_config(tmp_path, total_iters=1, train_data__dataset=ToyData()))
+    data = ToyData()
+    data.inputs[7, 2] += edited
+    imoe.train(toy_config(tmp_path, total_iters=2, train_data__dataset=data), resume=True)
+    assert ('The training data has changed' in caplog.text) == edited
+
+
 def test_validation_data_may_hold_annotations_that_refer_to_each_other(tmp_path):
     data = ToyData(10, seed=1)
     data.tree = {'children': []}
