@@ -20,8 +20,10 @@ _NEW_RUN = 'To change the optimizer, start a new run from these weights with --l
 
 def begin_history(runner: Runner) -> None:
     """Note what the run trains and validates on. It precedes ``restore``."""
-    runner._training_arrays = changes.training_arrays(runner.loader)
-    runner._history = History(validation=changes.describe_validation(runner, _config(runner)))
+    ranks = Ranks()  # One speaks for all: if they disagreed on `best`, some would wait in a save for ever.
+    runner._training_arrays = ranks.first(lambda: changes.training_arrays(runner.loader))
+    validation = ranks.first(lambda: changes.describe_validation(runner, _config(runner)))
+    runner._history = History(validation=validation)
 
 
 def capture(runner: Runner) -> Contents:

@@ -23,6 +23,7 @@ from imoe.report.page import render
 from imoe.report.run import Run
 from tests.engine.probes import script_loss, snapshot
 from tests.engine.task_toys import part, tasks_config
+from tests.parallel.runs import on_ranks
 from tests.toys import ToyData, ToyModel, checkpoints, records, toy_config, train
 
 COSINE = dict(policy='CosineAnnealingLR', eta_min=0.001)
@@ -338,3 +339,18 @@ def test_a_job_that_slurm_requeues_resumes_and_no_other_does(tmp_path, monkeypat
         with pytest.raises(ConfigError, match='Add --resume'):
             job(number, restarts)
     assert job(7, restarts=1).iter == 2
+
+
+def resume_with_scratch_space_of_each_rank(work_dir):
+    data = ToyData(10, seed=1)
+    data.scratch = torch.full((2,), torch.distributed.get_rank())
+    for iterations, loss in (1, 1.0), (2, 5.0):
+        changes = dict(total_iters=iterations, val_data__dataset=data, custom_hooks=[script_loss(loss)])
+        runner = imoe.train(toy_config(work_dir, dist_params=dict(timeout=60), **changes), resume=True)
+    return runner._history.validation_changed_after
+
+
+@pytest.mark.slow
+def test_ranks_agree_on_whether_the_validation_data_has_changed(tmp_path):
+    assert on_ranks(2, resume_with_scratch_space_of_each_rank, tmp_path) == [0, 0]
+    assert best_iteration(tmp_path) == 1
