@@ -30,6 +30,7 @@ _NUMBER_TITLES = ('id', 'class id', 'index', 'idx', 'number', 'label', '')  # pa
 _FORMS = "a name in each line, a name and its number in each line, a table with a column 'name', or JSON"
 
 _SYNSET_FIRST = re.compile(r'(?P<alias>n\d{8})\s+(?:(?P<number>\d+) )?(?P<name>.+)')  # n01440764 tench
+_TAB_BEFORE_NUMBER = re.compile(r'(?P<alias>)(?P<name>[^\t]*\S) *\t\s*(?P<number>\d{1,9})')  # Archery<TAB>0
 _NUMBER_FIRST = re.compile(r'(?P<alias>(?P<number>\d{1,9})(?:[.:)]| -)? +(?P<name>.+))')  # 1 Archery
 _NUMBER_LAST = re.compile(r'(?P<alias>(?P<name>.*[^\s:]):? +(?P<number>\d{1,9}))')  # Archery 1
 # A code fence, a bullet, a heading, the header of R's unnamed column, or a second column.
@@ -53,7 +54,12 @@ def read_names(path: Location) -> ClassFile:
     starts_as_json = re.match(r'[\[{]\s*["\'{]|\{\d|\[\]$', ''.join(lines.values()))
     if starts_as_json or suffix_of(path) == '.json':
         return _in_order(path, _json_entries(path, read_json(path, text=text)))
-    entries = _matching(_SYNSET_FIRST, lines) or _table_entries(path, lines) or _numbered_entries(path, lines)
+    entries = (
+        _matching(_TAB_BEFORE_NUMBER, lines)
+        or _matching(_SYNSET_FIRST, lines)
+        or _table_entries(path, lines)
+        or _numbered_entries(path, lines)
+    )
     if entries:
         return _in_order(path, entries)
     top, header = min(lines), ''
@@ -106,12 +112,8 @@ def _table_entries(path: Location, lines: Lines) -> list[_Entry]:
         rows = [(number, tables.split_line(line, delimiter)) for number, line in lines.items()]
         first, titles = rows[0], [plain_name(cell) for cell in rows[0][1]]
         width = tables.width_of(titles)
-        if (
-            len(rows) > 1
-            and width > 1
-            and set(titles) & set(_NAME_TITLES)
-            and not any(map(_is_number, titles))
-        ):
+        has_header = bool(set(titles) & set(_NAME_TITLES)) and not any(map(_is_number, titles))
+        if has_header and width > 1 and len(rows) > 1:
             return _columns(path, titles, list(tables.data_rows(path, rows, first, True, width)))
         pairs = [cells[:2] for _, cells in rows if tables.width_of(cells) == 2]
         numbers = [cell for pair in pairs for cell in pair if _is_number(cell)]

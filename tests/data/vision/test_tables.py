@@ -240,6 +240,12 @@ def test_named_pipes_are_read_once(write, tmp_path):
     assert read_texts(str(pipe('texts', b'a cat\na dog\n'))) == ['a cat', 'a dog']
 
 
+def test_any_name_may_stand_before_a_tab_and_its_number(write):
+    names = ['name', '"To be" quote', 'n00000001 tench', 'Total']
+    text = ''.join(f'{name}\t{number}\n' for number, name in enumerate(names))
+    assert read_class_names(write('names.txt', text)) == names
+
+
 def test_labels_as_numpy_writes_them(write):
     data = LabelledImages(write('list.txt', f'a/tom.jpg {12:.18e}\na/rex.jpg {0:.18e}\n'))
     assert data.files.labels.tolist() == [12, 0]
