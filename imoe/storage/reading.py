@@ -37,7 +37,7 @@ _NOT_TEXT = {
     rb'PAR1\x15': 'a Parquet file, which is read only as it is and only for corpora, tables and captions',
     rb'ARROW1\0|\xff{4}': "an Arrow file. Convert it to Parquet, or load it as 'datasets:NAME:SPLIT'",
 }
-_HOLDS_NUL = 'holds a NUL byte, so it is binary or not UTF-8. Give text, saved as UTF-8.'
+_SAVE_AS = 'Save it as UTF-8 text.'
 _LFS_POINTER = re.compile(rb'version https://git-lfs\S+\s+oid ')
 _WEB_PAGE = re.compile(rb'\s*(<!doctype html|<html|<\?xml[^>]*>\s*<error>)', re.IGNORECASE)
 _DATA_SUFFIX = re.compile(r'\.(json\w*|ndjson|[ct]sv|parquet|ya?ml|tar|gz|zstd?|xz|bz2)')
@@ -79,23 +79,17 @@ def text_blocks(
     with decompressed(file, name) as binary:
         if advice := _by_start(binary, _NOT_TEXT):
             raise UserError(f'{name} is {advice}.')
-        text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)), 'surrogateescape', newline)
-        if text.encoding.endswith(('-le', '-be')):  # No byte-order mark: an array of token ids looks so too.
-            raise UserError(f'{name}, line 1: {_HOLDS_NUL}')
-        line = 1
+        text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)), newline=newline)
+        # An array of token ids would pass for UTF-16 or UTF-32 without a byte-order mark.
+        is_binary = text.encoding.endswith(('-le', '-be'))
         try:
             while block := text.read(BLOCK_LENGTH):
-                block.encode()  # Fails at a bad byte. Strict decoding would not tell its place in the text.
-                if '\0' in block and not allow_nul:
-                    line += _count_lines(block.partition('\0')[0])
-                    raise UserError(f'{name}, line {line}: {_HOLDS_NUL}')
-                line += _count_lines(block)
+                if is_binary or ('\0' in block and not allow_nul):
+                    raise UserError(f'{name} holds a NUL byte, so it is binary or not UTF-8. {_SAVE_AS}')
                 yield block
-        except UnicodeEncodeError as error:
-            line += _count_lines(error.object[: error.start])
-            raise UserError(f'{name}, line {line}: not UTF-8. Save the file as UTF-8.') from None
         except UnicodeDecodeError as error:
-            raise UserError(f'{name} is damaged {text.encoding.upper()}: {error.reason}.') from None
+            around = error.object[max(error.start - 30, 0) : error.end + 30]
+            raise UserError(f'{name} is not UTF-8: {error.reason} in {around!r}. {_SAVE_AS}') from None
         text.detach()  # Or it would close the caller's file.
 
 
@@ -195,10 +189,6 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 def _by_start(file: io.BufferedReader, table: dict[bytes, Any]) -> Any:
     start = file.peek(512)[:512]
     return next((value for pattern, value in table.items() if re.match(pattern, start, re.DOTALL)), None)
-
-
-def _count_lines(text: str) -> int:
-    return text.count('\n') or text.count('\r')
 
 
 def _in_memory(content: bytes) -> io.BufferedReader:

@@ -114,9 +114,9 @@ NOT_TEXT = {
     'uint32': (np.array([97, 98, 99], '<u4').tobytes(), 'binary'),
     'png': (picture('PNG'), 'not UTF-8'),
     'bmp': (picture('BMP'), 'not UTF-8'),
-    'latin-1': (b'one\ncaf\xe9\n', 'line 2: not UTF-8'),
-    'Mac Roman': (b'one\rtwo\rcaf\x8e\r', 'line 3: not UTF-8'),
-    'UTF-16 cut short': ('one'.encode('utf-16')[:-1], 'damaged UTF-16'),
+    'latin-1': (b'one\ncaf\xe9\n', r"not UTF-8: invalid continuation byte in b'one\\ncaf\\xe9"),
+    'Mac Roman': (b'one\rtwo\rcaf\x8e\r', r'not UTF-8: .*caf\\x8e'),
+    'UTF-16 cut short': ('one'.encode('utf-16')[:-1], 'truncated data'),
 }
 
 

@@ -223,7 +223,7 @@ def test_mistakes_in_arguments(corpus, write):
         ('files: .*only .bin files or only text', [corpus / 'train', corpus / 'train.txt'], {}),
         ('files: found no text', write('empty.txt', '\n'), {}),
         (r'files: found \[\]', [], {}),
-        (r'bad\.txt, line 2: not UTF-8', write('bad.txt', b'a\n\xe9\n'), {}),
+        (r'bad\.txt is not UTF-8: .*a\\n\\xe9', write('bad.txt', b'a\n\xe9\n'), {}),
         ('tokenizer: .*hold ids', corpus / 'train', dict(tokenizer='bytes')),
         ('text_key', corpus / 'train.txt', dict(text_key='body')),
         ('seq_len: .*all lines are longer', corpus / 'train.txt', dict(mode='eos')),

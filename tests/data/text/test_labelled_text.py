@@ -147,7 +147,7 @@ def test_validation_takes_the_classes_of_training(write):
         ('a.tsv', 'text\tlabel\na\t1,234\n', dict(regression=True), "line 2: found the label '1,234'"),
         ('a.tsv', 'text\tlabel\na\tnan\n', dict(regression=True), "line 2: found the label 'nan'"),
         ('a.tsv', 'a\t1\n', dict(text_key=2, label_key=1), 'line 1: .*none has the number 2'),
-        ('a.tsv', b'text\tlabel\n\xe9\t1\n', {}, 'line 2: not UTF-8'),
+        ('a.tsv', b'text\tlabel\n\xe9\t1\n', {}, r'not UTF-8: .*label\\n\\xe9'),
         ('a.tsv', 'text\tlabel\n', {}, 'holds no samples'),
         ('a.tsv.gz', gzip.compress(b'text\tlabel\n')[:-5], {}, 'truncated'),
         ('a.jsonl', '{"text": "a", "label": 1}\n{"text": "b"', {}, 'line 2: not valid JSON'),

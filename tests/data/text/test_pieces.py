@@ -69,9 +69,11 @@ def test_a_bad_json_line_is_named(write, line, problem):
         pieces(write('a.jsonl', b'{"text": "a"}\r\n\r\n' + line))
 
 
-@pytest.mark.parametrize(('bad', 'problem'), [(b'caf\xe9', 'not UTF-8'), (b'a\0b', 'holds a NUL')])
-def test_a_bad_plain_line_is_named(write, bad, problem):
-    with pytest.raises(UserError, match=rf'a\.txt, line 40001: {problem}'):
+@pytest.mark.parametrize(
+    ('bad', 'problem'), [(b'caf\xe9', r'is not UTF-8: .*caf\\xe9'), (b'a\0b', 'holds a NUL')]
+)
+def test_bad_bytes_far_into_a_file_are_named(write, bad, problem):
+    with pytest.raises(UserError, match=rf'a\.txt {problem}'):
         pieces(write('a.txt', b'good\r\n\r\n' * 20_000 + bad + b'\n'))
 
 

@@ -82,7 +82,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, del
         ('3.jpg 0\n3.jpg 99999999999\n', 'line 2.*whole number'),
         ('3.jpg 0\n3.jpg N/A\n3.jpg 1\n', "line 2.*'N/A'"),
         ('3.jpg cat\n3.jpg Cat\n', "line 2.*spelling 'cat'"),
-        (b'3.jpg 0\ncaf\xe9.jpg 1\n', 'line 2.*UTF-8'),
+        (b'3.jpg 0\ncaf\xe9.jpg 1\n', r'not UTF-8: .*caf\\xe9\.jpg'),
         ('', 'no line names a file'),
         ('elsewhere.jpg 0\n', 'Set root'),
     ],
