@@ -44,7 +44,7 @@ class RoutingLoss:
         if self._pooled:
             coef, top_k = self._pooled
             total = RoutingSums.total(parts)
-            losses['aux_loss'] = coef * balancing_loss(total.counts, total.probabilities, top_k)
+            losses['aux_loss'] = balancing_loss(total.counts, total.probabilities, top_k, coef)
         return losses
 
     def counts(self, tokens: int | Tensor) -> dict[str, int | Tensor]:

@@ -20,8 +20,9 @@ from imoe.errors import ConfigError
 from imoe.layers.capacity import Capacity
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.experts import Activation, Experts, FeedForward
-from imoe.layers.router import Choice, Router, RoutingSums
+from imoe.layers.router import Choice, Router, RoutingSums, SequenceSums, route_and_count
 from imoe.limits import MOST_EXPERTS
+from imoe.ops.twin import routing_statistics
 
 
 class MoE(nn.Module):
@@ -144,19 +145,19 @@ class MoE(nn.Module):
         if mask is not None and mask.shape != x.shape[:-1]:
             raise ValueError(f'mask has shape {list(mask.shape)}, expected {list(x.shape[:-1])}.')
         rows = (x.shape[:-2].numel(), x.shape[-2])
-        real = x.new_ones(rows, dtype=torch.bool) if mask is None else mask.reshape(rows).bool()
+        real = None if mask is None else mask.reshape(rows).bool()
         tokens = x.reshape(-1, self.hidden_size)
 
-        choice = self.router(tokens.view(*rows, self.hidden_size))
+        choice, sums = route_and_count(self.router, tokens.view(*rows, self.hidden_size), real)
         keep = None
         if factor := self.capacity.factor(self.training):
-            keep = self.capacity.keep(choice.ids, choice.scores.detach(), real, self.num_experts, factor)
+            queued = x.new_ones(rows, dtype=torch.bool) if real is None else real
+            keep = self.capacity.keep(choice.ids, choice.scores.detach(), queued, self.num_experts, factor)
             keep = keep.flatten(0, 1)
-        output = self.experts(tokens, choice.ids.flatten(0, 1), choice.weights.flatten(0, 1), keep)
-        output = output.view(x.shape)
-        if self.shared is not None:
-            output = output + self.shared(x)
-        return output, self._sums(choice, real, keep)
+        output = self._run_experts(tokens, choice.ids.flatten(0, 1), choice.weights.flatten(0, 1), keep)
+        if sums is None:
+            sums = SequenceSums(*routing_statistics(choice.ids, choice.probabilities, real))
+        return output.view(x.shape), self._totals(choice, sums, real, keep)
 
     def conversions(self, offered: Shapes) -> dict[str, Conversion]:
         """Each expert starts as a copy of a ``FeedForward`` (Komatsuzaki et al., 2023).
@@ -191,28 +192,36 @@ class MoE(nn.Module):
         """
         return counts
 
-    def _sums(self, choice: Choice, real: Tensor, keep: Tensor | None) -> RoutingSums:
-        chosen = real[..., None].expand_as(choice.ids).flatten(1).long()
-        counts = chosen.new_zeros(len(real), self.num_experts).scatter_add(1, choice.ids.flatten(1), chosen)
-        tokens = real.sum()
-        dropped = torch.zeros_like(tokens) if keep is None else tokens * self.top_k - keep.sum()
+    def _run_experts(self, tokens: Tensor, ids: Tensor, weights: Tensor, keep: Tensor | None) -> Tensor:
+        """Expert parallelism replaces this, to run the shared expert during its all-to-all."""
+        output = self.experts(tokens, ids, weights, keep)
+        return output if self.shared is None else output + self.shared(tokens)
 
-        per_token = torch.where(real[..., None], choice.probabilities, 0)
-        probabilities = per_token.sum(1)  # [batch, experts]
-        with torch.no_grad():
-            entropy = -(per_token * per_token.clamp(min=1e-30).log()).sum()
+    def _totals(
+        self, choice: Choice, sums: SequenceSums, real: Tensor | None, keep: Tensor | None
+    ) -> RoutingSums:
+        counts, probabilities = sums.counts.sum(0), sums.probabilities.sum(0)
+        batch, length, _ = choice.ids.shape
+        tokens = counts.new_full((), batch * length) if real is None else real.sum()
+        dropped = torch.zeros_like(tokens) if keep is None else tokens * self.top_k - keep.sum()
 
         aux_loss = z_loss = probabilities.new_zeros(())
         if self.aux_loss_coef:
-            load = self.whole_sequence_counts(counts)
-            load = load.sum(0) if self.aux_loss == 'pooled' else load
-            aux_loss = self.aux_loss_coef * balancing_loss(load, probabilities, self.top_k)
+            load = self.whole_sequence_counts(sums.counts)
+            if self.aux_loss == 'pooled':
+                aux_loss = balancing_loss(load.sum(0), probabilities, self.top_k, self.aux_loss_coef)
+            else:
+                aux_loss = balancing_loss(load, sums.probabilities, self.top_k, self.aux_loss_coef)
         if self.z_loss_coef:
-            z_loss = self.z_loss_coef * torch.where(real, choice.logits.logsumexp(-1), 0).square().sum()
-        return RoutingSums(counts.sum(0), dropped, tokens, entropy, probabilities.sum(0), aux_loss, z_loss)
+            log_sums = choice.logits.logsumexp(-1)
+            log_sums = log_sums if real is None else torch.where(real, log_sums, 0)
+            z_loss = self.z_loss_coef * log_sums.square().sum()
+        return RoutingSums(counts, dropped, tokens, sums.entropy.sum(), probabilities, aux_loss, z_loss)
 
 
-def balancing_loss(counts: Tensor, probabilities: Tensor, top_k: int) -> Tensor:
-    """The loss of Fedus et al. (2021) times the number of tokens, from sums with the experts last."""
-    shares = counts.to(probabilities.dtype) / counts.sum(-1, keepdim=True).clamp(min=1)
-    return counts.shape[-1] * top_k * (shares * probabilities).sum()
+def balancing_loss(counts: Tensor, probabilities: Tensor, top_k: int, coef: float) -> Tensor:
+    """``coef`` times the loss of Fedus et al. (2021) times the tokens, from sums with the experts last."""
+    assignments = counts.sum(-1, keepdim=True, dtype=probabilities.dtype)
+    # One kernel takes in all constant factors, and keeps a sequence of padding from dividing by zero.
+    divisor = torch.add(1e-30, assignments, alpha=1 / (coef * counts.shape[-1] * top_k))
+    return torch.dot((counts / divisor).flatten(), probabilities.flatten())

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from imoe.errors import ConfigError
+from imoe.ops.routing import route, router_logits
+from imoe.ops.twin import score_experts, sum_to_one
 
 
 class RoutingSums(NamedTuple):
@@ -19,7 +20,7 @@ class RoutingSums(NamedTuple):
         tokens: The tokens that were routed.
         entropy: The entropy of each token's distribution over the experts, in nats.
         probabilities: ``[experts]``, those distributions. Differentiable, like the next two.
-        aux_loss: The balancing loss times its coefficient. Divide it by ``tokens`` for the mean.
+        aux_loss: The load-balancing loss times its coefficient. Divide it by ``tokens`` for the mean.
         z_loss: The z-loss times its coefficient. Divide it by ``tokens`` for the mean.
     """
 
@@ -53,6 +54,14 @@ class Choice(NamedTuple):
     weights: Tensor
     logits: Tensor
     probabilities: Tensor
+
+
+class SequenceSums(NamedTuple):
+    """The like-named fields of ``RoutingSums`` for each sequence, with the batch as first dimension."""
+
+    counts: Tensor
+    probabilities: Tensor
+    entropy: Tensor
 
 
 class Router(nn.Module):
@@ -102,21 +111,17 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor) -> Choice:
         """Route ``x``, which is ``[..., hidden_size]``."""
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        with torch.autocast(x.device.type, enabled=False):  # In half precision, near ties fall at random.
-            logits = F.linear(x.to(dtype), self.weight.to(dtype))
-        noisy = logits
-        if self.training and self.noise_std:
-            noisy = logits + self.noise_std * torch.randn_like(logits)
-        if self.score == 'softmax':
-            all_scores = probabilities = noisy.softmax(-1)
-        else:
-            all_scores = noisy.sigmoid()
-            probabilities = _sum_to_one(all_scores)
+        logits = router_logits(x, self.weight)
+        all_scores, probabilities = score_experts(self._with_noise(logits), self.score == 'sigmoid')
         ids = self._choose(all_scores.detach())
         scores = all_scores.gather(-1, ids)
-        weights = _sum_to_one(scores) if self.normalize else scores
+        weights = sum_to_one(scores) if self.normalize else scores
         return Choice(ids, scores, weights * self.scale, logits, probabilities)
+
+    def _with_noise(self, logits: Tensor) -> Tensor:
+        if self.training and self.noise_std:
+            return logits + self.noise_std * torch.randn_like(logits)
+        return logits
 
     def _choose(self, scores: Tensor) -> Tensor:
         if self.selection_bias is not None:
@@ -141,8 +146,28 @@ class Router(nn.Module):
         return f'top {self.top_k} of {self.num_experts}, {self.score}'
 
 
-def _sum_to_one(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + 1e-20)  # Sigmoids can all round to zero.
+def route_and_count(router: Router, x: Tensor, real: Tensor | None) -> tuple[Choice, SequenceSums | None]:
+    """``router(x)`` for ``[batch, length, hidden_size]``, and the sums if the same kernel can give them."""
+    if _is_customized(router) or router.top_groups < router.num_groups:
+        return router(x), None
+    logits = router_logits(x, router.weight)
+    settings = router.top_k, router.score == 'sigmoid', router.normalize, router.scale
+    noisy = router._with_noise(logits)
+    ids, scores, weights, probabilities, *sums = route(noisy, real, router.selection_bias, *settings)
+    return Choice(ids, scores, weights, logits, probabilities), SequenceSums(*sums)
+
+
+def _is_customized(router: nn.Module) -> bool:
+    """Whether calling ``router`` runs code of the user's, which may watch or change the choice."""
+    return bool(
+        type(router) is not Router
+        or 'forward' in router.__dict__
+        or router._forward_pre_hooks
+        or router._forward_hooks
+        or router._backward_pre_hooks
+        or router._backward_hooks
+        or nn.modules.module._has_any_global_hook()
+    )
 
 
 def _check_sizes(num_experts: int, top_k: int, num_groups: int, top_groups: int | None) -> None:

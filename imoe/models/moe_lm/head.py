@@ -1,32 +1,49 @@
-"""The output projection, with a cross-entropy that holds the logits of only a few tokens at a time."""
+"""The output projection, with a cross-entropy that holds the logits of only some tokens at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-IGNORE_INDEX = -100
+from imoe.ops.routing import kernel, matmul_dtype
+
+_CPU_CHUNK = 1024
+_GPU_CHUNK = 8192
+_GPU_CHUNK_BYTES = 2**30
 
 
 class LMHead(nn.Linear):
-    """Maps hidden states to logits or, given targets, straight to the loss.
+    """Maps hidden states to logits or, given targets, straight to the loss."""
 
-    Attributes:
-        chunk_size: The most tokens whose logits exist at once while the loss is computed.
-    """
-
-    def __init__(self, hidden_size: int, vocab_size: int, chunk_size: int = 1024) -> None:
+    def __init__(self, hidden_size: int, vocab_size: int, chunk_size: int | None = None) -> None:
         super().__init__(hidden_size, vocab_size, bias=False)
-        self.chunk_size = chunk_size
+        self._chunk_size = chunk_size
+
+    @property
+    def chunk_size(self) -> int:
+        """The most tokens whose logits exist at once while the loss is computed. It can be set.
+
+        Each chunk reads and writes the whole weight gradient, so a GPU gets larger ones by default.
+        """
+        if self._chunk_size is not None:
+            return self._chunk_size
+        if self.weight.is_cpu:
+            return _CPU_CHUNK
+        fitting = _GPU_CHUNK_BYTES // (self.out_features * matmul_dtype(self.weight).itemsize)
+        return max(_CPU_CHUNK, min(_GPU_CHUNK, fitting - fitting % _CPU_CHUNK))
+
+    @chunk_size.setter
+    def chunk_size(self, tokens: int) -> None:
+        self._chunk_size = tokens
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         """The logits, or the cross-entropy summed over the ``targets`` that are not ``IGNORE_INDEX``."""
         if targets is None:
             return super().forward(hidden)
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
-        return _CrossEntropy.apply(hidden.flatten(0, -2), weight, targets.flatten(), dtype, self.chunk_size)
+        hidden, targets = hidden.flatten(0, -2), targets.flatten().long()
+        return _CrossEntropy.apply(hidden, weight, targets, matmul_dtype(hidden), self.chunk_size)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -49,56 +66,80 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[:2]
         if ctx.late:
             hidden, weight, targets = ctx.saved_tensors
-            wanted = ctx.needs_input_grad[:2]
             _, *grads = _by_chunks(hidden, weight, targets, ctx.dtype, ctx.chunk_size, wanted, scale)
         else:
-            grads = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
-        return *grads, None, None, None
+            grads = [grad * scale for grad in ctx.saved_tensors]
+        return grads[0] if wanted[0] else None, grads[1] if wanted[1] else None, None, None, None
 
 
+# A custom op, so that torch.compile neither unrolls the loop nor copies what it overwrites.
+@torch.library.custom_op('imoe::linear_cross_entropy', mutates_args=())
 def _by_chunks(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
     dtype: torch.dtype,
     chunk_size: int,
-    wanted: tuple[bool, bool],
-    scale: Tensor | float = 1.0,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The summed loss, and ``scale`` times its ``wanted`` gradients by ``hidden`` and by ``weight``.
+    wanted: Sequence[bool],
+    scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss, and ``scale`` times its gradients by ``hidden`` and ``weight``.
 
-    Products run in ``dtype``; the softmax and all sums over chunks run in fp32 or wider.
+    One that is not ``wanted`` is empty. Matmuls run in ``dtype``; the softmax and all sums in fp32 or wider.
     """
-    wide = torch.promote_types(dtype, torch.float32)
-    loss = hidden.new_zeros((), dtype=wide)
-    hidden_grad = torch.empty_like(hidden) if wanted[0] else None
-    weight_grad = torch.zeros_like(weight, dtype=wide) if wanted[1] else None
-    weight = weight.to(dtype)
-    counted = (targets != IGNORE_INDEX)[:, None]
-    targets = targets[:, None].long() * counted
+    loss, hidden_grad, weight_grad = _allocate(hidden, weight, targets, dtype, chunk_size, wanted)
+    if scale is None and any(wanted):
+        scale = torch.ones_like(loss)
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
     # One buffer serves all chunks: on the CPU, each fresh one of this size would be faulted in page by page.
     buffer = weight.new_empty(min(chunk_size, len(hidden)), len(weight))
-    with torch.autocast(hidden.device.type, enabled=False):
-        for start in range(0, len(hidden), chunk_size):
-            rows = slice(start, start + chunk_size)
-            x = hidden[rows].to(dtype)
-            logits = torch.mm(x, weight.T, out=buffer[: len(x)])
-            in_place = logits.is_cpu and dtype == wide and not torch.compiler.is_compiling()
-            log_p = (
-                torch.log_softmax(logits, 1, out=logits) if in_place else logits.log_softmax(1, dtype=wide)
-            )
-            loss -= torch.where(counted[rows], log_p.gather(1, targets[rows]), 0).sum()
-            if not any(wanted):
-                continue
-            p = log_p.exp_()
-            p.scatter_(1, targets[rows], p.gather(1, targets[rows]) - 1)
-            logits_grad = p.mul_(counted[rows] * scale).to(dtype)
-            if hidden_grad is not None:
-                hidden_grad[rows] = logits_grad @ weight
-            if weight_grad is not None and dtype == wide:
-                weight_grad.addmm_(logits_grad.T, x)
-            elif weight_grad is not None:
-                weight_grad += logits_grad.T @ x
-    return loss, hidden_grad, weight_grad
+    losses = []
+    for start in range(0, max(len(hidden), 1), chunk_size):  # Even no tokens must write the gradient.
+        rows = slice(start, start + chunk_size)
+        x = hidden[rows]
+        logits = torch.mm(x, weight.T, out=buffer[: len(x)])
+        losses.append(kernel('cross_entropy', logits)(logits, targets[rows], scale))
+        # With a scale, the buffer holds the gradient of the logits from here on.
+        if wanted[0]:
+            _matmul_into(hidden_grad[rows], logits, weight, accumulate=False)
+        if wanted[1]:
+            _matmul_into(weight_grad, logits.T, x, accumulate=start > 0)
+    return torch.sum(torch.cat(losses), 0, out=loss), hidden_grad, weight_grad
+
+
+@_by_chunks.register_fake
+def _allocate(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    dtype: torch.dtype,
+    chunk_size: int,
+    wanted: Sequence[bool],
+    scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    wide = torch.promote_types(dtype, torch.float32)
+    return (
+        hidden.new_empty((), dtype=wide),
+        hidden.new_empty(hidden.shape if wanted[0] else (0,)),
+        weight.new_empty(weight.shape if wanted[1] else (0,), dtype=wide),
+    )
+
+
+def _matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> None:
+    """Write or add ``left @ right`` to ``out``, whose dtype may be wider."""
+    beta = int(accumulate)  # With 0, what ``out`` held is not read.
+    if out.dtype == left.dtype:
+        torch.addmm(out, left, right, beta=beta, out=out)
+    elif (
+        out.is_cuda and out.dtype == torch.float32 and torch.cuda.get_device_capability(out.device) >= (8, 0)
+    ):
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=beta, out=out)
+    else:
+        product = torch.mm(left, right, out=left.new_empty(out.shape))
+        if accumulate:
+            out.add_(product)
+        else:
+            out.copy_(product)

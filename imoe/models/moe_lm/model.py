@@ -40,10 +40,11 @@ from imoe.limits import MOST_POSITIONS
 from imoe.memory import require_memory
 from imoe.models.huggingface import CONFIG, model_type
 from imoe.models.moe_lm import huggingface
-from imoe.models.moe_lm.head import IGNORE_INDEX, LMHead
+from imoe.models.moe_lm.head import LMHead
 from imoe.models.moe_lm.sampling import Sampler
 from imoe.models.output import ModelOutput
 from imoe.models.tokens import check_length, check_shape, real_tokens
+from imoe.ops.twin import IGNORE_INDEX
 from imoe.registry import MODELS
 
 
