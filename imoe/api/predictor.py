@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from imoe.api.answers import Answer, Names, Question, answer_to
 from imoe.arguments import PositiveInt, check_value, under_key
+from imoe.builder.precision import allowing_tf32, warn_without_tf32
 from imoe.builder.ready import recorded_class
 from imoe.builder.trained import load_model, saved_config, saved_tokenizer
 from imoe.builder.world import choose_device
@@ -26,7 +27,7 @@ from imoe.seeding import preserving_random_state, seed_all
 
 
 class Predictor:
-    """A trained model, with the tokenizer and the transforms of its run.
+    """A trained model, with the tokenizer, the transforms and the ``tf32`` of its run.
 
     Args:
         path: A checkpoint, a work directory, a folded export or a Hugging Face Mixtral folder.
@@ -51,6 +52,9 @@ class Predictor:
             if self._is_folder
             else load_model(self._path, ema=ema, device=device, model=model)
         )
+        self._tf32 = not self._is_folder and saved_config(self._path).get('tf32', False)
+        if self._tf32:
+            warn_without_tf32(self._device)
         self._tokenizers: dict[PathLike | None, Tokenizer] = {}
         self._datasets: dict[str | None, Media] = {}
         self._last: tuple[Question, Answer] | None = None  # It keeps the features of its class names.
@@ -85,15 +89,16 @@ class Predictor:
         coder = self._tokenizer(tokenizer)
         if not (start := coder.encode(prompt)):
             raise UserError('`prompt` must hold at least one token.')
-        ids = self.model.generate(
-            torch.tensor([start], device=self._device),
-            max_new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            generator=torch.Generator(self._device).manual_seed(seed),
-            eos_token_id=coder.eos_id,
-        )
+        with allowing_tf32(self._tf32):
+            ids = self.model.generate(
+                torch.tensor([start], device=self._device),
+                max_new_tokens,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                generator=torch.Generator(self._device).manual_seed(seed),
+                eos_token_id=coder.eos_id,
+            )
         return coder.decode(ids[0].tolist())
 
     def predict(
@@ -128,7 +133,7 @@ class Predictor:
         if self._last is None or self._last[0] != question:
             self._last = question, answer_to(question, self.model, self._path)
         answer = self._last[1]
-        with torch.no_grad(), preserving_random_state(self._device):
+        with torch.no_grad(), preserving_random_state(self._device), allowing_tf32(self._tf32):
             seed_all('predict')
             pixels = file if isinstance(file, Tensor) else self._dataset(answer.task).prepare(file)
             return answer.compute(pixels[None].to(self._device))

@@ -11,6 +11,7 @@ from imoe import ops
 from imoe.builder import data, model, ready
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.memory import check_memory
+from imoe.builder.precision import warn_without_tf32
 from imoe.builder.rates import scaled_optimizer
 from imoe.builder.tasks import check_tasks
 from imoe.checkpoint import Checkpoint
@@ -61,6 +62,8 @@ def assemble(
     for_model = hooks_for_model(network)
     executor = model.place_model(network, settings, config.seed, world)
     model.warn_if_slow(executor.dtype, world.device)
+    if settings.tf32:
+        warn_without_tf32(world.device)
     base = _start_weights(executor.model, settings, checkpoint)
 
     iters = _count_updates(settings, loader, checkpoint)

@@ -9,6 +9,7 @@ from imoe import ops
 from imoe.builder import data
 from imoe.builder.checking import check_config
 from imoe.builder.model import base_path, construct_model, place_model
+from imoe.builder.precision import warn_without_tf32
 from imoe.builder.remote import with_local_weights
 from imoe.builder.tasks import check_task_names
 from imoe.builder.trained import load_average
@@ -46,6 +47,8 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         raise ConfigError('val_data', 'is required for evaluation, unless there is test_data.')
     with joining_world(settings, training=False) as world:
         log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
+        if settings.tf32:
+            warn_without_tf32(world.device)
         model = construct_model(settings, 0)
         world.layout.check_model(model)
         check_task_names(model, settings, key, world.layout)

@@ -1,11 +1,13 @@
 """The device and the processes that a config asks for."""
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from imoe.arguments import construct
+from imoe.builder.precision import allowing_tf32
 from imoe.config.settings import DistSettings, Settings
 from imoe.errors import ConfigError
 from imoe.parallel import World
@@ -17,7 +19,8 @@ def read_layout(settings: Settings) -> Layout:
     return construct(Layout, settings.parallel or {}, 'parallel')
 
 
-def joining_world(settings: Settings, training: bool = True) -> AbstractContextManager[World]:
+@contextmanager
+def joining_world(settings: Settings, training: bool = True) -> Iterator[World]:
     """Join the launched ranks. One process may evaluate a model that trains in any layout."""
     size, options = launched_ranks(), DistSettings(**settings.dist_params or {})
     layout = read_layout(settings) if training or size > 1 else Layout()
@@ -33,7 +36,8 @@ def joining_world(settings: Settings, training: bool = True) -> AbstractContextM
             'dist_params.backend', "found 'nccl', which needs CUDA devices. Use 'gloo' or None."
         )
     torch.backends.cudnn.benchmark = settings.CUDNN_BENCHMARK and training
-    return joining(layout, device, backend, options.timeout)
+    with joining(layout, device, backend, options.timeout) as world, allowing_tf32(settings.tf32):
+        yield world
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:

@@ -49,6 +49,7 @@ class Settings:
     gradient_accumulation_steps: PositiveInt | None = None
     fp16: Section | None = None
     bf16: bool = False
+    tf32: bool = False
 
     by_iter: bool = False
     total_iters: PositiveInt | None = None
