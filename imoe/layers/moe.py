@@ -22,7 +22,7 @@ from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.experts import Activation, Experts, FeedForward
 from imoe.layers.router import Choice, Router, RoutingSums, SequenceSums, route_and_count
 from imoe.limits import MOST_EXPERTS
-from imoe.ops.twin import routing_statistics
+from imoe.ops.reference import routing_statistics
 
 
 class MoE(nn.Module):

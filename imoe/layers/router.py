@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from imoe.errors import ConfigError
+from imoe.ops.reference import score_experts, sum_to_one
 from imoe.ops.routing import route, router_logits
-from imoe.ops.twin import score_experts, sum_to_one
 
 
 class RoutingSums(NamedTuple):

@@ -1,6 +1,6 @@
-"""Expert scatter, gather and feed-forward, in C++ and CUDA, with a plain PyTorch twin.
+"""Expert scatter, gather and feed-forward, in C++, Triton and CUDA, with a reference in plain PyTorch.
 
-Importing this package compiles nothing. The native code is built when an op is first called.
+Importing this package compiles nothing. The kernels are built when an op is first called.
 """
 
 from imoe.ops.backends import backend, fallback_reason

@@ -1,8 +1,10 @@
-"""Chooses the kernels for a tensor: native where they can be had, and otherwise the twin."""
+"""Chooses the kernels for a device: the fastest backend that loads and agrees with the reference kernels."""
 
 import os
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,75 +12,125 @@ from torch import Tensor
 
 from imoe import storage
 from imoe.errors import UserError
-from imoe.ops import build, twin
-from imoe.ops.selfcheck import checked_kernels
+from imoe.ops import build, reference
+from imoe.ops.selfcheck import compare_with_reference, with_grouped_mm
 from imoe.ops.staged import Staged
 
-TWIN = Staged(twin)
+REFERENCE = Staged(reference)
+_CANDIDATES = {'cpu': ('cpu', 'torch'), 'cuda': ('triton', 'cuda', 'torch')}  # The fastest first.
+_NAMES = ('auto', 'triton', 'cuda', 'cpu', 'torch')
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
-_FORCED = 'IMOE_OPS=torch is set'
 
 _lock = threading.Lock()
-_loaded: dict[str, Any] = {}
-_failures: dict[str, str] = {}
+# By type of device and backend: the kernels, or why they cannot be used.
+_loaded: dict[tuple[str, str], Any] = {}
+_failures: dict[tuple[str, str], str] = {}
+_held: dict[str, str] = {}  # By type of device, the backend that the present run keeps to.
 
 
 def backend(device: torch.device | str) -> str:
-    """The back end that ops on ``device`` use: ``'cpu'``, ``'cuda'``, or ``'torch'`` for the twin.
+    """The backend that ops on ``device`` use: ``'triton'``, ``'cuda'``, ``'cpu'`` or ``'torch'``.
 
-    The first call for a type of device loads the native kernels, and builds them unless they are cached.
+    The first call for a type of device loads the kernels, and builds them unless they are cached.
     """
     device = torch.device(device)
-    return 'torch' if _kernels_on(device) is TWIN else device.type
+    if device.type in _held:
+        return _held[device.type]
+    fixed = fixed_backend()
+    if fixed in candidates(device):
+        if reason := failure(device, fixed):
+            raise UserError(f'IMOE_OPS={fixed} is set, but that backend cannot be used, because {reason}')
+        return fixed
+    for name in candidates(device)[:-1]:
+        is_new = (device.type, name) not in _failures
+        if not (reason := failure(device, name)):
+            return name
+        if is_new:
+            message = f'imoe uses slower kernels than those of its {name} backend, because {reason}'
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return 'torch'
 
 
 def fallback_reason() -> str | None:
-    """Why the twin stands in for native kernels on the devices used so far, or None if it does not."""
-    return _FORCED if _twin_is_forced() else '; '.join(_failures.values()) or None
+    """Why the fastest backend is not in use on the devices used so far, or None if it is."""
+    if fixed_backend() in ('cuda', 'torch'):
+        return f'IMOE_OPS={fixed_backend()} is set'
+    return '; '.join(_failures.values()) or None
 
 
 def kernels_for(tensor: Tensor) -> Any:
-    """An object with ``group``, ``gather``, ``combine``, ``dots``, ``ffn`` and ``ffn_backward``."""
-    return _kernels_on(tensor.device) if tensor.dtype in _NATIVE_DTYPES else TWIN
+    """An object with the kernels of ``reference``, and the ``ffn`` and ``ffn_backward`` of ``Staged``."""
+    if tensor.dtype not in _NATIVE_DTYPES:
+        return REFERENCE
+    device = tensor.device
+    return _loaded.get((device.type, backend(device)), REFERENCE)
 
 
-def _twin_is_forced() -> bool:
-    choice = os.environ.get('IMOE_OPS') or 'auto'
-    if choice not in ('auto', 'torch'):
-        raise UserError(f"the environment variable IMOE_OPS must be 'auto' or 'torch', not {choice!r}")
-    return choice == 'torch'
+def candidates(device: torch.device) -> tuple[str, ...]:
+    """The backends that exist for this type of device, the fastest first."""
+    return _CANDIDATES.get(device.type, ('torch',))
 
 
-def _kernels_on(device: torch.device) -> Any:
-    if _twin_is_forced():
-        return TWIN
-    kind = device.type
-    if kind not in _loaded:
+def fixed_backend() -> str | None:
+    """What the environment variable ``IMOE_OPS`` asks for."""
+    name = os.environ.get('IMOE_OPS') or 'auto'
+    if name not in _NAMES:
+        raise UserError(f'the environment variable IMOE_OPS must be one of {", ".join(_NAMES)}, not {name!r}')
+    return None if name == 'auto' else name
+
+
+def failure(device: torch.device, name: str) -> str | None:
+    """Loads a backend, once. Returns why it cannot be used, or None if it can."""
+    key = device.type, name
+    if key not in _loaded:
         with _lock:
-            if kind not in _loaded:
+            if key not in _loaded and key not in _failures:
                 try:
-                    _loaded[kind] = _load(device)
-                except (OSError, RuntimeError) as error:
-                    _loaded[kind], _failures[kind] = TWIN, str(error)
-                    message = f'imoe uses its slower PyTorch expert op on {kind}, because {error}'
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return _loaded[kind]
+                    _loaded[key] = _load(device, name)
+                except Exception as error:  # Compilers and drivers raise errors of many types.
+                    _failures[key] = str(error) or repr(error)
+    return _failures.get(key)
 
 
-def _load(device: torch.device) -> Any:
-    if device.type not in ('cpu', 'cuda'):
-        raise RuntimeError(f'there are no native kernels for {device.type}')
-    if device.type == 'cuda' and not (torch.version.cuda and torch.cuda.is_available()):
+@contextmanager
+def holding(device: torch.device, name: str) -> Iterator[None]:
+    """Keeps to a backend that has been loaded, whatever ``backend`` would choose."""
+    before = dict(_held)
+    _held[device.type] = name
+    try:
+        yield
+    finally:
+        _held.clear()
+        _held.update(before)
+
+
+def _load(device: torch.device, name: str) -> Any:
+    is_nvidia = device.type == 'cuda' and torch.version.cuda and torch.cuda.is_available()
+    if name == 'torch':
+        return with_grouped_mm(reference, device) if is_nvidia else REFERENCE
+    if name == 'cpu':
+        _load_library('cpu')
+        return torch.ops.imoe_cpu
+    if not is_nvidia:
         raise RuntimeError('torch finds no NVIDIA device')
+    if name == 'cuda':
+        _load_library('cuda')
+        return with_grouped_mm(torch.ops.imoe_cuda, device)
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise RuntimeError('Triton needs a GPU of compute capability 8.0 or more')
+    from imoe.ops import triton_kernels
+
+    compare_with_reference(triton_kernels, device)
+    return triton_kernels
+
+
+def _load_library(kind: str) -> None:
     # Otherwise `imoe cache clear` could delete the library, even while it is being built.
-    storage.hold(build.cache_dir() / build.library_name(device.type))
-    library = build.find_or_build(device.type)
+    storage.hold(build.cache_dir() / build.library_name(kind))
+    library = build.find_or_build(kind)
     try:
         torch.ops.load_library(str(library))
     except OSError as error:
         raise OSError(
             f'{library} does not load ({error.__cause__ or error}); delete it to rebuild'
         ) from error
-    if device.type == 'cpu':
-        return torch.ops.imoe_cpu
-    return checked_kernels(torch.ops.imoe_cuda, device)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imoe.ops import twin
+from imoe.ops import reference
 from imoe.ops.backends import kernels_for
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -34,7 +34,7 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
 
 
 def kernel(name: str, tensor: Tensor) -> Any:
-    return getattr(kernels_for(tensor), name, getattr(twin, name))
+    return getattr(kernels_for(tensor), name, getattr(reference, name))
 
 
 @torch.library.custom_op('imoe::router_logits', mutates_args=())
@@ -139,7 +139,7 @@ def _save_choice(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     _, scores, weights, probabilities, _, probability_sums, _ = grads
     # Grad mode is on here when a second derivative is wanted, which only plain PyTorch can give.
-    backward = twin.route_backward if torch.is_grad_enabled() else _route_backward
+    backward = reference.route_backward if torch.is_grad_enabled() else _route_backward
     grad = backward(*ctx.saved_tensors, scores, weights, probabilities, probability_sums, *ctx.settings)
     return grad, None, None, None, None, None, None
 

@@ -1,4 +1,4 @@
-"""The expert feed-forward as a chain of kernels and grouped matrix products, for CUDA and for the twin.
+"""The expert feed-forward as a chain of kernels and grouped GEMMs, for the CUDA and the reference kernels.
 
 ``csrc/cpu_ffn.h`` does the same arithmetic one expert at a time. The routing weight multiplies the
 activation rather than the expert's output: its gradient then follows from the up projection alone, so the
@@ -12,13 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imoe.ops import reference
 from imoe.tensors import widen
 
 _ALIGNMENT = 8  # grouped_mm wants rows that start on 16 bytes, which is 8 half-precision numbers.
 
 
-class LoopedProducts:
-    """A matrix product per expert, for any device and dtype. The offsets are read on the host."""
+class LoopedMatmuls:
+    """A matmul per expert, for any device and dtype. The offsets are read on the host."""
 
     def __init__(self, offsets: Tensor) -> None:
         self.spans = [slice(*span) for span in pairwise(offsets.tolist())]
@@ -39,8 +40,8 @@ class LoopedProducts:
         return out
 
 
-class GroupedProducts:
-    """The same products in one call each, with the offsets left on the device. Unused rows are undefined."""
+class GroupedMatmuls:
+    """The same matmuls in one call each, with the offsets left on the device. Unused rows are undefined."""
 
     def __init__(self, offsets: Tensor) -> None:
         self.ends = offsets[1:].int()
@@ -69,7 +70,7 @@ class Staged:
     """``ffn`` and ``ffn_backward`` on top of a set of kernels, which it passes on under their own names.
 
     Args:
-        kernels: The twin, or the CUDA kernels.
+        kernels: The reference kernels, or others for which they fill the gaps.
         grouped: Whether to use ``grouped_mm`` where it is faster than a loop.
     """
 
@@ -78,7 +79,7 @@ class Staged:
         self.grouped = grouped
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.kernels, name)
+        return getattr(self.kernels if hasattr(self.kernels, name) else reference, name)
 
     def ffn(
         self,
@@ -95,13 +96,11 @@ class Staged:
         save_up: bool,
     ) -> tuple[Tensor, Tensor]:
         """The output, and the up projection ``[T * k, G * F]``, of which no rows unless ``save_up``."""
-        products = self._products(x, down_weight, offsets)
-        up = products.project(self.gather(x, None, assignments, slots), _matrices(up_weight).mT)
+        matmuls = self._matmuls(x, down_weight, offsets)
+        up = matmuls.project(self.gather(x, None, assignments, slots), _matrices(up_weight).mT)
         if up_bias is not None:
             up += _per_row(up_bias.flatten(1), offsets, len(up))
-        rows = products.project(
-            self.activate(up, weights, assignments, activation), _matrices(down_weight).mT
-        )
+        rows = matmuls.project(self.activate(up, weights, assignments, activation), _matrices(down_weight).mT)
         if down_bias is not None:
             rows.addcmul_(_per_row(down_bias, offsets, len(up)), weights.flatten()[assignments, None])
         return self.combine(rows, None, slots), up if save_up else up.new_empty(0, up.shape[1])
@@ -122,10 +121,10 @@ class Staged:
         needs: list[bool],
     ) -> list[Tensor]:
         """The gradients of those of the first six arguments of ``ffn`` that ``needs`` marks."""
-        products = self._products(x, down_weight, offsets)
+        matmuls = self._matmuls(x, down_weight, offsets)
         grad_rows = self.gather(grad, None, assignments, slots)
         hidden, grad_up, grad_row_weights = self.activate_backward(
-            products.project(grad_rows, _matrices(down_weight)), up, weights, assignments, activation
+            matmuls.project(grad_rows, _matrices(down_weight)), up, weights, assignments, activation
         )
 
         def of_weights() -> Tensor:
@@ -135,26 +134,27 @@ class Staged:
             return total[slots].masked_fill_(slots < 0, 0)
 
         def expert_sums(rows: Tensor, factors: Tensor) -> Tensor:
-            # As a product, because index_add_ would use floating-point atomics.
+            # As a matmul, because index_add_ would use floating-point atomics.
             columns = factors.to(rows.dtype)[:, None].repeat(1, _ALIGNMENT)
-            return products.outer(rows, columns)[:, :, 0].contiguous()
+            return matmuls.outer(rows, columns)[:, :, 0].contiguous()
 
         gradients = (
-            lambda: self.combine(products.project(grad_up, _matrices(up_weight)), None, slots),
+            lambda: self.combine(matmuls.project(grad_up, _matrices(up_weight)), None, slots),
             of_weights,
-            lambda: products.outer(grad_up, self.gather(x, None, assignments, slots)).view(up_weight.shape),
-            lambda: products.outer(grad_rows, hidden),
+            lambda: matmuls.outer(grad_up, self.gather(x, None, assignments, slots)).view(up_weight.shape),
+            lambda: matmuls.outer(grad_rows, hidden),
             lambda: expert_sums(grad_up, up.new_ones(len(up))).view(up_weight.shape[:3]),
             lambda: expert_sums(grad_rows, weights.flatten()[assignments]),
         )
         return [gradient() for gradient, needed in zip(gradients, needs, strict=True) if needed]
 
-    def _products(self, x: Tensor, down_weight: Tensor, offsets: Tensor) -> GroupedProducts | LoopedProducts:
-        return (GroupedProducts if self.grouped and can_group(x, down_weight) else LoopedProducts)(offsets)
+    def _matmuls(self, x: Tensor, down_weight: Tensor, offsets: Tensor) -> GroupedMatmuls | LoopedMatmuls:
+        return (GroupedMatmuls if self.grouped and can_group(x, down_weight) else LoopedMatmuls)(offsets)
 
 
 def _has_grouped_kernel(x: Tensor) -> bool:
-    return x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+    is_bf16 = x.is_cuda and x.dtype == torch.bfloat16
+    return is_bf16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 
 
 def _matrices(weight: Tensor) -> Tensor:

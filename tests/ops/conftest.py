@@ -1,11 +1,23 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import settings
 
-from imoe import ops
 from imoe.ops import backends, build, staged
+
+BACKENDS = [
+    'torch',
+    'cpu',
+    pytest.param('cuda-on-host', marks=pytest.mark.slow),
+    *(pytest.param(f'gpu-{name}', marks=pytest.mark.gpu) for name in ('triton', 'cuda', 'torch')),
+]
+COMPILERS = {'cpu': 'c++', 'cuda-on-host': 'c++', 'gpu-cuda': 'nvcc'}
+
+# Triton compiles for each new width, and its interpreter is slow.
+settings.register_profile('few', settings.get_profile('imoe'), max_examples=4)
 
 
 @pytest.fixture(scope='session')
@@ -20,31 +32,31 @@ def cuda_kernels_on_host(tmp_path_factory):
     return torch.ops.imoe_host
 
 
-@pytest.fixture(
-    scope='module',
-    params=[
-        'torch',
-        'cpu',
-        pytest.param('cuda-on-host', marks=pytest.mark.slow),
-        pytest.param('cuda', marks=pytest.mark.gpu),
-    ],
-)
+@pytest.fixture(scope='module', params=['interpreted'] if os.environ.get('TRITON_INTERPRET') else BACKENDS)
 def device(request):
-    """The device to test on, with each back end in turn behind the public functions."""
+    """The device to test on, with each backend in turn behind the public functions."""
     name = request.param
-    if name == 'cuda' and not torch.cuda.is_available():
+    if name.startswith('gpu') and not torch.cuda.is_available():
         pytest.skip('needs a CUDA device')
-    if name != 'torch' and not shutil.which('c++'):
-        pytest.skip('needs a C++ compiler')
+    if name in COMPILERS and not shutil.which(COMPILERS[name]):
+        pytest.skip(f'needs {COMPILERS[name]}')
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv('IMOE_OPS', 'torch' if name == 'torch' else 'auto')
-        if name == 'cuda-on-host':
-            kernels = staged.Staged(request.getfixturevalue('cuda_kernels_on_host'), grouped=True)
-            patch.setitem(backends._loaded, 'cpu', kernels)
-            patch.setattr(staged, '_has_grouped_kernel', lambda x: True)
+        if name in ('cuda-on-host', 'interpreted'):
+            patch.setenv('IMOE_OPS', 'cpu')
+            patch.setitem(backends._loaded, ('cpu', 'cpu'), kernels_on_host(request, patch))
         else:
-            assert ops.backend('cuda' if name == 'cuda' else 'cpu') == name, ops.fallback_reason()
-        yield 'cuda' if name == 'cuda' else 'cpu'
+            patch.setenv('IMOE_OPS', name.removeprefix('gpu-'))
+        yield 'cuda' if name.startswith('gpu') else 'cpu'
+
+
+def kernels_on_host(request, patch):
+    if request.param == 'cuda-on-host':
+        patch.setattr(staged, '_has_grouped_kernel', lambda x: True)
+        return staged.Staged(request.getfixturevalue('cuda_kernels_on_host'), grouped=True)
+    from imoe.ops import triton_kernels
+
+    patch.setattr(triton_kernels.tiles, 'capability', lambda device: (9, 0))
+    return triton_kernels
 
 
 @pytest.fixture

@@ -45,17 +45,19 @@ def test_importing_builds_nothing(cache):
     assert not cache.parent.exists()
 
 
-def test_the_environment_forces_the_twin(cache, monkeypatch):
+def test_the_environment_forces_the_reference_kernels(cache, monkeypatch):
     monkeypatch.setenv('IMOE_OPS', 'torch')
     assert (ops.backend('cpu'), ops.fallback_reason()) == ('torch', 'IMOE_OPS=torch is set')
     assert not cache.exists()
     monkeypatch.setenv('IMOE_OPS', 'troch')
-    with pytest.raises(UserError, match=r"IMOE_OPS must be 'auto' or 'torch', not 'troch'"):
+    with pytest.raises(
+        UserError, match=r"IMOE_OPS must be one of auto, triton, cuda, cpu, torch, not 'troch'"
+    ):
         ops.backend('cpu')
 
 
 @pytest.mark.parametrize('fault', ['compiler', 'cache', 'library'])
-def test_a_fault_warns_once_and_leaves_the_twin(cache, sources, monkeypatch, fault):
+def test_a_fault_warns_once_and_leaves_the_reference_kernels(cache, sources, monkeypatch, fault):
     if fault == 'compiler':
         monkeypatch.setenv('CXX', 'no-such-compiler')
     elif fault == 'cache':
@@ -187,7 +189,7 @@ def test_a_wheel_built_ahead_of_time_without_avx2_needs_no_compiler(cache, tmp_p
 import torch
 from imoe.ops import backend, selfcheck
 assert backend('cpu') == 'cpu'
-selfcheck.compare_with_twin(torch.ops.imoe_cpu, torch.device('cpu'))
+selfcheck.compare_with_reference(torch.ops.imoe_cpu, torch.device('cpu'))
 """
     subprocess.run([sys.executable, '-c', script], cwd=tmp_path / 'site', check=True)
     assert not cache.exists()

@@ -7,35 +7,40 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from imoe.ops import backend, build, expert_ffn, group_by_expert, staged, twin
+from imoe.layers import MoE
+from imoe.ops import backend, build, reference, staged
 from imoe.ops.backends import kernels_for
-from imoe.ops.selfcheck import checked_kernels, compare_with_twin
+from imoe.ops.selfcheck import compare_with_reference, with_grouped_mm
 
 
-def test_the_first_use_check_accepts_every_back_end_and_draws_no_random_numbers(device):
+def test_the_first_use_check_accepts_every_backend_and_draws_no_random_numbers(device):
     state = torch.get_rng_state()
-    compare_with_twin(kernels_for(torch.ones(1, device=device)), torch.device(device))
+    compare_with_reference(kernels_for(torch.ones(1, device=device)), torch.device(device))
     assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize('factor', [1.05, torch.nan])
 @pytest.mark.parametrize('name', ['gather', 'combine', 'dots', 'activate'])
 def test_the_first_use_check_refuses_a_wrong_kernel(name, factor):
-    kernels = SimpleNamespace(**{**vars(twin), name: lambda *args: getattr(twin, name)(*args) * factor})
+    kernels = SimpleNamespace(
+        **{**vars(reference), name: lambda *args: getattr(reference, name)(*args) * factor}
+    )
     with pytest.raises(RuntimeError, match='differs from the PyTorch one'):
-        compare_with_twin(staged.Staged(kernels), torch.device('cpu'))
+        compare_with_reference(staged.Staged(kernels), torch.device('cpu'))
 
 
-def test_a_failing_grouped_product_costs_only_the_grouping(monkeypatch):
+def test_a_failing_grouped_gemm_costs_only_the_grouping(monkeypatch):
     cpu = torch.device('cpu')
     monkeypatch.setattr(staged, '_has_grouped_kernel', lambda x: True)
-    assert checked_kernels(twin, cpu).grouped
-    project = staged.GroupedProducts.project
-    monkeypatch.setattr(staged.GroupedProducts, 'project', lambda *args: 2 * project(*args))
+    assert with_grouped_mm(reference, cpu).grouped
+    project = staged.GroupedMatmuls.project
+    monkeypatch.setattr(staged.GroupedMatmuls, 'project', lambda *args: 2 * project(*args))
     with pytest.warns(RuntimeWarning, match='one expert at a time, because with grouped_mm'):
-        assert not checked_kernels(twin, cpu).grouped
+        assert not with_grouped_mm(reference, cpu).grouped
     with pytest.raises(RuntimeError, match='gather differs'):
-        checked_kernels(SimpleNamespace(**vars(twin) | {'gather': lambda *args: -twin.gather(*args)}), cpu)
+        with_grouped_mm(
+            SimpleNamespace(**vars(reference) | {'gather': lambda *args: -reference.gather(*args)}), cpu
+        )
 
 
 @pytest.mark.slow
@@ -59,23 +64,38 @@ def test_nvcc_compiles_the_source_with_wide_loads_and_no_spills(tmp_path):
 
 
 @pytest.mark.gpu
-def test_bf16_forward_and_backward_never_wait_for_the_device():
-    shapes = [(512, 64), (512, 2), (8, 2, 32, 64), (8, 64, 32), (8, 2, 32), (8, 64)]
-    x, weights, *parameters = (torch.randn(s).to('cuda', torch.bfloat16).requires_grad_() for s in shapes)
-    expert_ids = torch.randint(8, (512, 2), device='cuda')
-    if not staged.can_group(x, parameters[1]):
-        pytest.skip('torch has no grouped product for this card')
-    assert backend('cuda') == 'cuda'
+@pytest.mark.parametrize(
+    ('name', 'dtype'),
+    [
+        *(('triton', dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)),
+        ('cuda', torch.bfloat16),
+        ('torch', torch.bfloat16),
+    ],
+)
+def test_the_layer_makes_no_host_sync(name, dtype, monkeypatch):
+    layer = MoE(64, 32, 8, 2, bias=True, capacity_factor=1.0).to('cuda', dtype)
+    x = torch.randn(2, 256, 64).to('cuda', dtype).requires_grad_()
+    if name != 'triton' and not staged.can_group(x, layer.experts.down_weight):
+        pytest.skip('torch has no grouped GEMM for this card')
+    if name == 'cuda' and not shutil.which('nvcc'):
+        pytest.skip('needs nvcc')
+    monkeypatch.setenv('IMOE_OPS', name)
+    assert backend('cuda') == name
     torch.cuda.set_sync_debug_mode('error')
     try:
-        expert_ffn(x, weights, group_by_expert(expert_ids, 8), *parameters).sum().backward()
+        output, sums = layer(x)
+        (output.sum() + sums.aux_loss).backward()
     finally:
         torch.cuda.set_sync_debug_mode('default')
     assert x.grad.isfinite().all()
 
 
 @pytest.mark.gpu
-def test_an_expert_out_of_range_is_a_device_side_assertion():
+@pytest.mark.parametrize('name', ['triton', 'cuda', 'torch'])
+def test_an_expert_out_of_range_is_a_device_side_assertion(name, monkeypatch):
+    if name == 'cuda' and not shutil.which('nvcc'):
+        pytest.skip('needs nvcc')
+    monkeypatch.setenv('IMOE_OPS', name)
     script = 'import torch, imoe.ops as ops; print(ops.group_by_expert(torch.tensor([[4]]).cuda(), 4))'
     result = subprocess.run([sys.executable, '-c', script], capture_output=True, text=True)
     assert result.returncode != 0

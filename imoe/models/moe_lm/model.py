@@ -44,7 +44,7 @@ from imoe.models.moe_lm.head import LMHead
 from imoe.models.moe_lm.sampling import Sampler
 from imoe.models.output import ModelOutput
 from imoe.models.tokens import check_length, check_shape, real_tokens
-from imoe.ops.twin import IGNORE_INDEX
+from imoe.ops.reference import IGNORE_INDEX
 from imoe.registry import MODELS
 
 

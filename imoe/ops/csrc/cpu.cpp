@@ -1,4 +1,4 @@
-// The CPU kernels, as torch.ops.imoe_cpu. twin.py and staged.py say what each one computes.
+// The CPU kernels, as torch.ops.imoe_cpu. reference.py and staged.py say what each one computes.
 #include "cpu_ffn.h"
 
 namespace imoe {

@@ -1,4 +1,4 @@
-// The CUDA kernels, as torch.ops.imoe_cuda. twin.py says what each one computes.
+// The CUDA kernels, as torch.ops.imoe_cuda. reference.py says what each one computes.
 // A warp takes a row, and each of its lanes 16 bytes at a time. Nothing here waits for the device.
 #include <initializer_list>
 

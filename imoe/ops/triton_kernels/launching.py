@@ -1,4 +1,4 @@
-"""What all the Triton kernels share: their launch, and the precision of their matmuls."""
+"""How the Triton kernels are launched."""
 
 from typing import Any
 

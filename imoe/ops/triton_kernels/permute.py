@@ -51,7 +51,9 @@ def dots(rows: Tensor, x: Tensor, slots: Tensor) -> Tensor:
     return out
 
 
-def _launch_by_token(kernel: triton.JITFunction, slots: Tensor, source: Tensor, *others: Tensor | None) -> None:
+def _launch_by_token(
+    kernel: triton.JITFunction, slots: Tensor, source: Tensor, *others: Tensor | None
+) -> None:
     tokens, top_k = slots.shape
     programs = ceil_div(tokens, _TOKENS) * ceil_div(source.shape[1], _COLUMNS)
     sizes = dict(WIDTH=source.shape[1], TOP_K=top_k, TOKENS=_TOKENS, COLUMNS=_COLUMNS)
@@ -117,7 +119,9 @@ def _place(
     if chunk == 0:
         for first in range(0, EXPERTS + 1, BUCKETS):
             expert = first + tl.arange(0, BUCKETS)
-            start = tl.load(ends + expert * tl.num_programs(0) - 1, (expert > 0) & (expert <= EXPERTS), other=0)
+            start = tl.load(
+                ends + expert * tl.num_programs(0) - 1, (expert > 0) & (expert <= EXPERTS), other=0
+            )
             tl.store(offsets + expert, start, expert <= EXPERTS)
 
 

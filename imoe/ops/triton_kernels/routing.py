@@ -17,7 +17,9 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
     is_half = x.dtype == weight.dtype != torch.float32
     rows, columns = 64, min(max(power_of_two(len(weight)), 16), 128 if is_half else 64)
     programs = ceil_div(len(x), rows) * ceil_div(len(weight), columns)
-    sizes = dict(EXPERTS=len(weight), WIDTH=x.shape[1], ROWS=rows, COLUMNS=columns, DEPTH=64 if is_half else 32)
+    sizes = dict(
+        EXPERTS=len(weight), WIDTH=x.shape[1], ROWS=rows, COLUMNS=columns, DEPTH=64 if is_half else 32
+    )
     launching.launch(_logits, programs, dense(x), dense(weight), logits, len(x), **sizes, IS_HALF=is_half)
     return logits
 
@@ -66,7 +68,9 @@ def route_backward(
         return reference.route_backward(*inputs, sigmoid, normalize, scale)
     blocks, sizes = _blocks(logits, ids.shape[2], sigmoid, normalize)
     grad = logits.new_empty(logits.shape)
-    launching.launch(_route_backward, batch * blocks, *map(dense, inputs), grad, length, float(scale), **sizes)
+    launching.launch(
+        _route_backward, batch * blocks, *map(dense, inputs), grad, length, float(scale), **sizes
+    )
     return grad
 
 
@@ -100,7 +104,9 @@ def _logits(
     for first in range(0, WIDTH, DEPTH):
         depth = first + tl.arange(0, DEPTH)
         left = tl.load(x + token * WIDTH + depth[None, :], (token < num_tokens) & (depth < WIDTH)[None, :], 0)
-        right = tl.load(weight + expert * WIDTH + depth[:, None], (expert < EXPERTS) & (depth < WIDTH)[:, None], 0)
+        right = tl.load(
+            weight + expert * WIDTH + depth[:, None], (expert < EXPERTS) & (depth < WIDTH)[:, None], 0
+        )
         if IS_HALF:
             total = tl.dot(left, right, total)
         else:
@@ -177,7 +183,10 @@ def _route(
     for rank in range(TOP_K):
         winner = tl.argmax(merit, 1, keep_dims=True)
         score = tl.sum(tl.where(expert == winner, all_scores, 0), 1, keep_dims=True)
-        best, best_scores = tl.where(choice == rank, winner, best), tl.where(choice == rank, score, best_scores)
+        best, best_scores = (
+            tl.where(choice == rank, winner, best),
+            tl.where(choice == rank, score, best_scores),
+        )
         merit = tl.where(expert == winner, -float('inf'), merit)
     assignment, is_assignment = token * TOP_K + choice, exists & (choice < TOP_K)
     tl.store(ids + assignment, best, is_assignment)

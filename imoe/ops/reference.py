@@ -1,4 +1,4 @@
-"""The kernels in plain PyTorch, for any device and dtype. Those of ``csrc/`` have the same signatures.
+"""The reference kernels: plain PyTorch, for any device and dtype. All backends have these signatures.
 
 ``assignments`` and ``slots`` are the fields of a ``Grouping``. Their -1 for "dropped" is a valid index in
 PyTorch, so the code reads through it and masks the result, which needs no data-dependent shape.
@@ -18,9 +18,11 @@ def group(expert_ids: Tensor, num_experts: int, keep: Tensor | None) -> tuple[Te
     """The offsets, assignments and slots of a ``Grouping``."""
     ids = expert_ids.flatten()
     kept = torch.ones_like(ids, dtype=torch.bool) if keep is None else keep.flatten()
-    stray = ids[kept & ((ids < 0) | (ids >= num_experts))]
-    if len(stray):
-        raise IndexError(f'expert index {int(stray[0])} is out of range for {num_experts} experts')
+    stray = kept & ((ids < 0) | (ids >= num_experts))
+    if ids.is_cuda:  # Reading the answer would be a host sync.
+        torch._assert_async(~stray.any(), 'every_expert_index_is_in_range')
+    elif stray.any():
+        raise IndexError(f'expert index {int(ids[stray][0])} is out of range for {num_experts} experts')
     buckets, order = ids.masked_fill(~kept, num_experts).sort(stable=True)
     offsets = torch.searchsorted(buckets, torch.arange(num_experts + 1, device=ids.device))
     slots = order.argsort().masked_fill_(~kept, -1)
