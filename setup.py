@@ -56,7 +56,7 @@ setup(
         *(f'imoe.configs.{name}' for name in find_namespace_packages('configs')),
     ],
     package_dir={'imoe': 'imoe', 'imoe.configs': 'configs'},
-    package_data={'': ['py.typed', '*.css', '*.html', '*.js'], 'imoe.ops': ['csrc/*']},
+    package_data={'': ['py.typed', '*.css', '*.html', '*.js', '*.sh'], 'imoe.ops': ['csrc/*']},
     include_package_data=False,
     # Each range ends before the first major version that is untested. tests/test_requirements.py checks that.
     install_requires=[
@@ -105,6 +105,7 @@ setup(
             'ruff<1',
             's3fs>=2025.3,<2027',
             'transformers>=5,<6',
+            'triton>=3.6,<4; sys_platform == "linux"',  # A CUDA build of torch brings its own.
             'zstandard<1',
         ],
     },

@@ -26,8 +26,8 @@ install() (
     trap 'rm -rf "$project"' EXIT
     # pip builds in the source folder, so it gets a copy. Only imoe's dependencies stay installed.
     cp -r setup.py pyproject.toml README.md LICENSE imoe configs "$project"
-    # An old torch has its own upper bound on setuptools.
-    grep -vE '^(torch|setuptools)==' constraints.txt >"$project/constraints.txt"
+    # An old torch has its own Triton, and its own upper bound on setuptools.
+    grep -vE '^(torch|triton|setuptools)==' constraints.txt >"$project/constraints.txt"
     "$python" -m venv "$venv"
     "$venv/bin/python" -m pip install --quiet --no-compile --constraint "$project/constraints.txt" \
         "torch==$oldest" pytest hypothesis "$project"
