@@ -14,7 +14,8 @@ from types import FrameType
 ALWAYS_CAUGHT = (signal.SIGINT, signal.SIGTERM)
 # The others may have a meaning already: nohup ignores SIGHUP, and a program may have its own handlers.
 STOP_SIGNALS = (*ALWAYS_CAUGHT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
-SUBMISSION = 'IMOE_SUBMISSION'  # Set by tools/slurm_train.sh, to a name for all the jobs that it starts.
+SUBMISSION = 'IMOE_SUBMISSION'  # Set by the Slurm script, to a name for all the jobs that it starts.
+LAUNCH = 'IMOE_LAUNCH'  # Set by `imoe launch`, to a name for all its attempts on all machines.
 
 # A scheduler may signal both a launcher and its ranks, and the launcher passes it on: no second press.
 _ECHO_SECONDS = 1.0

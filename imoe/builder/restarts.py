@@ -1,4 +1,4 @@
-"""Tell a launch that torchrun has restarted, or Slurm has requeued, from a new one.
+"""Tell a launch that has been restarted, or that Slurm has requeued, from a new one.
 
 The count of restarts cannot: a launch that was refused a work directory is restarted too, and must be
 refused again. So a run that does start leaves the identity of its launch behind.
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from imoe import storage
 from imoe.checkpoint.folder import checkpoints
-from imoe.signals import SUBMISSION
+from imoe.signals import LAUNCH, SUBMISSION
 
 
 def note_launch(work_dir: Path) -> None:
@@ -31,12 +31,10 @@ def is_restart(work_dir: Path) -> bool:
 
 
 def _identities(with_slurm_job: bool) -> list[str]:
-    identities = []
-    if os.environ.get('TORCHELASTIC_MAX_RESTARTS', '0') != '0':
+    identities = [name for variable in (LAUNCH, SUBMISSION) if (name := os.environ.get(variable))]
+    if os.environ.get('TORCHELASTIC_MAX_RESTARTS', '0') != '0':  # Under torchrun alone.
         log_folder = os.environ.get('TORCHELASTIC_ERROR_FILE', '').partition('attempt_')[0]  # A random name.
         identities.append(f'{socket.gethostname()} {os.getppid()} {log_folder}')
-    if submission := os.environ.get(SUBMISSION):
-        identities.append(submission)
     if with_slurm_job and (job := os.environ.get('SLURM_JOB_ID')):
         identities.append(f'Slurm job {job}')
     return identities

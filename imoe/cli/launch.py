@@ -4,16 +4,19 @@ MAX_RESTARTS come from the environment."""
 import argparse
 import logging
 import os
-import socket
+import secrets
 import tempfile
+from contextlib import closing
 
+from imoe.cli.job import Job, read_job
+from imoe.cli.network import choose_gloo_interface
 from imoe.cli.ranks import LAUNCHER, REPORTED
+from imoe.cli.rendezvous import PORT_IN_USE, Attempt, Rendezvous
 from imoe.errors import RunError, UserError
-from imoe.limits import MOST_PROCESSES, MOST_RANKS
 from imoe.logs import logger
+from imoe.signals import LAUNCH
 
-_RENDEZVOUS_SECONDS = 1800  # The machines wait for each other as long as their ranks do when they start.
-_GRACE_SECONDS = 1800  # For the last update, the save and its upload.
+_STORE_SECONDS = 120  # For torchrun's rendezvous, to which all machines come straight from the launchers'.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,87 +28,89 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = _torchrun_options(args.nproc)
-    grace_seconds = _number('TORCH_ELASTIC_SHUTDOWN_TIMEOUT', _GRACE_SECONDS)
-    from torch.distributed import run as torchrun
+    job = read_job(args.nproc)
+    if job.node_rank and not os.environ.get('MASTER_ADDR'):
+        logger.warning('MASTER_ADDR is not set, so node 0 is sought on this machine.')
+    address = os.environ.get('MASTER_ADDR') or '127.0.0.1'
     from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from imoe.cli.supervision import LEFT_TO_TORCHRUN, supervising
+    from imoe.cli.supervision import supervising
 
-    options += [f'--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}', f'--signals-to-handle={LEFT_TO_TORCHRUN}']
     cores = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
-    os.environ.setdefault('OMP_NUM_THREADS', str(max(1, cores // args.nproc)))
-    if 'LOGLEVEL' not in os.environ:  # The ranks say what went wrong, and in fewer words.
-        for name in logging.root.manager.loggerDict:
-            if name.startswith(('torch.distributed.elastic', 'torch.distributed.launcher')):
-                logging.getLogger(name).setLevel(logging.CRITICAL)
+    os.environ.setdefault('OMP_NUM_THREADS', str(max(1, cores // job.nproc)))
     os.environ[LAUNCHER] = str(os.getpid())
     with (
         tempfile.TemporaryDirectory(prefix='imoe-launch-') as os.environ[REPORTED],
-        supervising(grace_seconds),
+        closing(Rendezvous(address, job.port, job.nodes, job.node_rank)) as rendezvous,
+        supervising(job.grace_seconds, rendezvous.has_lost_peer),
     ):
         try:
-            torchrun.run(torchrun.parse_args([*options, '-m', 'imoe.cli', args.command, *args.arguments]))
+            return _run_attempts(job, rendezvous, [args.command, *args.arguments])
         except SignalException as error:
             return 128 + error.sigval
+
+
+def _run_attempts(job: Job, rendezvous: Rendezvous, command: list[str]) -> int:
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    _silence_torchrun()
+    attempt = Attempt(restarts=0, launch=secrets.token_hex(8))
+    while True:
+        attempt = rendezvous.meet(attempt)
+        choose_gloo_interface(rendezvous.own_addresses())
+        os.environ[LAUNCH] = attempt.launch if job.max_restarts else ''
+        options = _torchrun_options(job, attempt, *rendezvous.store)
+        try:
+            torchrun.run(torchrun.parse_args([*options, '-m', 'imoe.cli', *command]))
+            return 0
         except ChildFailedError as error:
-            return _status({rank: failure.exitcode for rank, failure in error.failures.items()})
+            status, cause = _outcome({rank: failure.exitcode for rank, failure in error.failures.items()})
         except RunError:
             raise
         except RuntimeError as error:
-            if 'EADDRINUSE' in str(error):
-                raise UserError(
-                    'PORT: another program, perhaps an earlier job, listens there. Set another.'
-                ) from None
-            raise RunError(f'Cannot bring the machines together (MASTER_ADDR, PORT): {error}') from error
-    return 0
+            if 'EADDRINUSE' in str(error) and rendezvous.store[1] == job.port:
+                raise UserError(PORT_IN_USE) from None
+            status, cause = 1, f'Cannot bring the machines together: {error}.'
+        if attempt.restarts >= job.max_restarts:
+            if cause:
+                raise RunError(f'{cause} --resume continues from the last checkpoint.')
+            return status
+        attempt = attempt._replace(restarts=attempt.restarts + 1)
+        logger.warning(f'{cause or "A rank has failed."} Restart {attempt.restarts} of {job.max_restarts}.')
 
 
-def _torchrun_options(nproc: int) -> list[str]:
-    nodes, node_rank = _number('NNODES', 1, least=1), _number('NODE_RANK', 0)
-    if nproc < 1 or node_rank >= nodes:
-        raise UserError(
-            f'NPROC must be 1 or more, and NODE_RANK below NNODES: found {nproc}, {node_rank}, {nodes}.'
-        )
-    if nproc > MOST_PROCESSES:
-        raise UserError(f'NPROC: found {nproc:,}, expected at most {MOST_PROCESSES:,}.')
-    if nodes * nproc > MOST_RANKS:
-        raise UserError(f'NNODES: found {nodes:,}, which makes more than {MOST_RANKS:,} ranks.')
-    if nodes > 1 and node_rank and not os.environ.get('MASTER_ADDR'):
-        logger.warning('MASTER_ADDR is not set, so node 0 is sought on this machine.')
-    port = _number('PORT', 29500 if nodes > 1 else 0)
-    if port > 65535 or (nodes > 1 and not port):
-        raise UserError(f'PORT: found {port}, expected 1 to 65535.')
+def _silence_torchrun() -> None:
+    """The ranks say what went wrong, and in fewer words."""
+    if 'LOGLEVEL' not in os.environ:
+        for name in logging.root.manager.loggerDict:
+            if name.startswith(('torch.distributed.elastic', 'torch.distributed.launcher')):
+                logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def _torchrun_options(job: Job, attempt: Attempt, address: str, port: int) -> list[str]:
+    from imoe.cli.supervision import LEFT_TO_TORCHRUN
+
     options = {
-        'nnodes': nodes,
-        'node-rank': node_rank,
-        'nproc-per-node': nproc,
-        'master-addr': os.environ.get('MASTER_ADDR') or '127.0.0.1',
-        'master-port': port or _free_port(),
-        'max-restarts': _number('MAX_RESTARTS', 0),
+        'nnodes': job.nodes,
+        'node-rank': job.node_rank,
+        'nproc-per-node': job.nproc,
+        'master-addr': f'[{address}]' if ':' in address else address,
+        'master-port': port,
+        'max-restarts': 0,
+        'rdzv-id': f'{attempt.launch}-{attempt.restarts}',
+        'rdzv-conf': f'timeout={_STORE_SECONDS}',
+        'signals-to-handle': LEFT_TO_TORCHRUN,
     }
     return [f'--{name}={value}' for name, value in options.items()]
 
 
-def _number(name: str, default: int, least: int = 0) -> int:
-    text = os.environ.get(name) or str(default)
-    if not text.isdecimal() or int(text) < least:
-        raise UserError(f'{name}: found {text!r}, expected an integer of {least} or more.')
-    return int(text)
+def _outcome(codes: dict[int, int]) -> tuple[int, str | None]:
+    """One status for the job, and its cause if no rank could say it.
 
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return probe.getsockname()[1]
-
-
-def _status(codes: dict[int, int]) -> int:
-    """One status for the job. torchrun ends the other ranks with SIGTERM, so that one is no cause."""
+    torchrun ends the other ranks with SIGTERM, so that one is no cause.
+    """
     for rank, code in codes.items():
         if code < 0 and code != -15 and 2 not in codes.values():
-            raise RunError(
-                f'Rank {rank} was killed by signal {-code}. --resume continues from the last checkpoint.'
-            )
-    return next((code for code in (2, 1) if code in codes.values()), max(*codes.values(), 1))
+            return 1, f'Rank {rank} was killed by signal {-code}.'
+    return next((code for code in (2, 1) if code in codes.values()), max(*codes.values(), 1)), None

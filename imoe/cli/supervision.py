@@ -9,7 +9,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -17,19 +17,21 @@ from torch.distributed.elastic import multiprocessing
 from torch.distributed.elastic.multiprocessing.api import RunProcsResult, SignalException, SubprocessContext
 
 from imoe.errors import RunError
+from imoe.logs import logger
 from imoe.signals import ALWAYS_CAUGHT, STOP_SIGNALS, catching_signals
 
 LEFT_TO_TORCHRUN = 'SIGQUIT'
+_NOTICE_SECONDS = 30  # For the ranks to notice a lost machine, or to meet the same mistake, and say so.
 
 
 @contextmanager
-def supervising(grace_seconds: float) -> Iterator[None]:
+def supervising(grace_seconds: float, has_lost_peer: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Inside, torchrun starts its ranks as ``_Ranks``.
 
     Neither it nor its agent takes that class as an argument, so the name that they look up is swapped.
     """
     names = vars(multiprocessing)
-    names['SubprocessContext'] = functools.partial(_Ranks, grace_seconds)
+    names['SubprocessContext'] = functools.partial(_Ranks, grace_seconds, has_lost_peer)
     try:
         yield
     finally:
@@ -42,12 +44,16 @@ class _Ranks(SubprocessContext):
     Args:
         grace_seconds: How long they may take to end after SIGTERM or Ctrl-C. Other signals set no deadline,
             since the ranks may have handlers of their own for them, and go on.
+        has_lost_peer: Whether the attempt has ended on another machine.
     """
 
-    def __init__(self, grace_seconds: float, **arguments: Any) -> None:
+    def __init__(self, grace_seconds: float, has_lost_peer: Callable[[], bool], **arguments: Any) -> None:
         super().__init__(**arguments)
         self._grace_seconds = grace_seconds
+        self._has_lost_peer = has_lost_peer
         self._deadline = math.inf
+        self._lost_at = math.inf
+        self._is_abandoned = False
         self._received: list[int] = []
         self._handlers = ExitStack()
 
@@ -58,6 +64,8 @@ class _Ranks(SubprocessContext):
 
     def wait(self, timeout: float = -1, period: float = 1) -> RunProcsResult | None:
         result = super().wait(timeout, period)
+        if result is None:
+            self._stop_if_alone()
         if result is None and time.monotonic() > self._deadline:
             self.close(signal.SIGKILL)
             raise RunError(
@@ -75,8 +83,22 @@ class _Ranks(SubprocessContext):
         finally:
             self._handlers.close()  # A handler could not interrupt the rendezvous of a restart.
 
+    def _stop_if_alone(self) -> None:
+        """Ranks that are still starting would wait for the lost machine, and keep this one from a restart."""
+        if self._has_lost_peer():
+            self._lost_at = min(self._lost_at, time.monotonic())
+        if time.monotonic() > self._lost_at + _NOTICE_SECONDS and not self._is_abandoned:
+            self._is_abandoned = True
+            logger.warning(
+                'The job has ended on another machine, or lost contact with it. Stopping the ranks.'
+            )
+            self._send(signal.SIGTERM)
+
     def _pass_on(self, number: int) -> None:
         self._received.append(number)
+        self._send(number)
+
+    def _send(self, number: int) -> None:
         if number in ALWAYS_CAUGHT:
             self._deadline = min(self._deadline, time.monotonic() + self._grace_seconds)
         for pid in self.pids().values():

@@ -15,6 +15,10 @@ from imoe.parallel.meshes import set_timeout
 from imoe.parallel.world import World
 
 _START_SECONDS = 1800  # Machines can be slow to start, however quickly a frozen rank is to be noticed.
+_INTERFACES = (
+    'Unless a rank has died, set GLOO_SOCKET_IFNAME on each machine to the network interface that reaches '
+    'the others, such as eth0, and with GPUs NCCL_SOCKET_IFNAME too. A job with NCCL also uses gloo.'
+)
 
 
 def launched_ranks() -> int:
@@ -30,10 +34,7 @@ def joining(layout: Layout, device: torch.device, backend: str, timeout: float) 
         return
     owned = not dist.is_initialized()
     try:
-        if owned:
-            _initialize(device, backend)
-        group = dist.new_group(backend='gloo', timeout=timedelta(seconds=_START_SECONDS))
-        dist.barrier(group)
+        group = _connect(device, backend)
         for each in (group, dist.group.WORLD) if owned else (group,):
             set_timeout(each, timeout)
         yield World(dist.get_rank(), dist.get_world_size(), device, layout, group, timeout)
@@ -64,27 +65,46 @@ def pretending(layout: Layout, rank: int, size: int) -> Iterator[World]:
         dist.destroy_process_group()
 
 
+def _connect(device: torch.device, backend: str) -> dist.ProcessGroup:
+    """A gloo group of all ranks, after the default group if there is none yet."""
+    try:
+        if not dist.is_initialized():
+            _initialize(device, backend)
+        group = dist.new_group(backend='gloo', timeout=timedelta(seconds=_START_SECONDS))
+        dist.barrier(group)
+    except RuntimeError as error:
+        if not _is_from_backend(error):
+            raise
+        reason = ' '.join(str(error).split('\nException raised from')[0].split())  # Without the C++ stack.
+        raise RunError(f'Cannot connect the ranks: {reason}\n{_INTERFACES}') from error
+    return group
+
+
 def _initialize(device: torch.device, backend: str) -> None:
     patience = timedelta(seconds=_START_SECONDS)
     store, rank, size = next(dist.rendezvous('env://', timeout=patience))
     if os.environ.get('TORCHELASTIC_USE_AGENT_STORE') == 'True':
         # That store outlives a restart, and gloo would dial the addresses of the dead ranks.
-        store = dist.PrefixStore(f'attempt {os.environ.get("TORCHELASTIC_RESTART_COUNT")}', store)
+        attempt = os.environ.get('TORCHELASTIC_RUN_ID'), os.environ.get('TORCHELASTIC_RESTART_COUNT')
+        store = dist.PrefixStore(f'attempt {attempt}', store)
     bound = device if backend == 'nccl' else None
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=bound
     )
 
 
+def _is_from_backend(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or bool(re.search('gloo|nccl', str(error), re.IGNORECASE))
+
+
 def _explain(error: BaseException | None, timeout: float) -> str | None:
     """What a failed collective means, or None for any other error. Pipelines wrap theirs."""
     while error is not None and not isinstance(error, RunError):
         text = str(error)
-        if isinstance(error, dist.DistError) or re.search('gloo|nccl', text, re.IGNORECASE):
+        if _is_from_backend(error):
             if re.search('timed out|timeout', text, re.IGNORECASE):
-                return (
-                    f'A rank did not answer within {timeout:g} s (dist_params.timeout): it is frozen or slow.'
-                )
+                causes = 'it is frozen or slow, or its link is down'
+                return f'A rank did not answer within {timeout:g} s (dist_params.timeout): {causes}.'
             if re.search(r'closed|reset|broken pipe|remote process exited', text, re.IGNORECASE):
                 return 'Lost contact with another rank, which has probably died.'
         error = error.__cause__

@@ -16,14 +16,15 @@ from imoe.errors import RunError
 from tests.parallel.runs import free_port
 
 
-def test_the_rendezvous_waits_half_an_hour(monkeypatch, capsys):
+def test_a_failed_rendezvous_of_torchrun_is_tried_again(monkeypatch, capsys):
     def give_up(rendezvous):
-        raise RuntimeError(f'waited {rendezvous.timeout}')
+        raise RuntimeError('no store')
 
-    monkeypatch.setattr(os, 'environ', dict(os.environ, LOGLEVEL='ERROR'))
+    monkeypatch.setattr(os, 'environ', dict(os.environ, LOGLEVEL='ERROR', MAX_RESTARTS='1'))
     monkeypatch.setattr(StaticTCPRendezvous, 'next_rendezvous', give_up)
     assert main(['launch', 'train', '1', 'run.py']) == 1
-    assert 'waited 0:30:00' in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert 'no store. Restart 1 of 1.' in errors and 'error: Cannot bring the machines together' in errors
 
 
 @pytest.mark.slow
