@@ -215,6 +215,8 @@ def _write_blocks(file: Path, content: dict[str, Block], rank: int) -> None:
         described = TensorWriteData(chunk, TensorProperties(data.dtype), data.shape)
         items.append(WriteItem(MetadataIndex(key, offset), WriteItemType.SHARD, tensor_data=described))
     writer = HuggingFaceStorageWriter(str(file.parent), save_distributed=True)
+    # The blocks are on the host already. To copy ahead, it would synchronise this thread's device, GPU 0.
+    writer.per_thread_copy_ahead = 0
     # The writer names its file after the plan's position in the list, which keeps the ranks apart.
     plan = writer.prepare_global_plan([SavePlan([])] * rank + [SavePlan(items)])[rank]
     results = writer.write_data(plan, _BlockPlanner(content)).wait()
