@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_originals = WeakTensorKeyDictionary()  # For each uploaded tensor, what it is a copy of.
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -20,9 +23,31 @@ def widen(tensor: Tensor) -> Tensor:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """``tensor`` on ``device``. A plain ``to`` would first wait for all work that is queued there."""
-    if tensor.is_cpu and device.type == 'cuda':
-        tensor = tensor.contiguous().pin_memory()
-    return tensor.to(device, non_blocking=tensor.is_cpu)
+    if not (tensor.is_cpu and device.type == 'cuda'):
+        return tensor.to(device, non_blocking=tensor.is_cpu)
+    copy = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    if not (tensor.is_inference() or copy.is_inference()):  # torch counts no changes to those.
+        # Detached, or the original and a copy that is kept for its sake would keep each other alive.
+        _originals[copy] = tensor.detach(), (tensor._version, copy._version)
+    return copy
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """``tensor`` on the CPU, to be read. For an unchanged result of ``upload``, that needs no host sync.
+
+    The executors upload every batch, so a model can look at its inputs and still run ahead of the device.
+    """
+    if tensor.is_cpu:
+        return tensor
+    original, versions = _originals.get(tensor, (None, None))
+    if original is not None and versions == (original._version, tensor._version):
+        return original
+    return tensor.cpu()
+
+
+def true_places(mask: Tensor, device: torch.device) -> tuple[Tensor, ...]:
+    """Indices on ``device`` that select what ``mask`` does. A mask there would make a host sync to count."""
+    return upload(on_host(mask).nonzero(), device).unbind(1)
 
 
 def download(values: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Read the next update and copy it to the device, while the device works on this one."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -23,23 +23,20 @@ _ON_ALL_RANKS = '_imoe_on_all_ranks'
 class Uploads:
     """Brings batches to the device. They also stay on the CPU, where hooks and ``loss_counts`` read them.
 
-    Args:
-        host_inputs: The keys of a batch that the model wants on the CPU.
-
     Attributes:
         stream: The side stream on which ``start`` copies. Only a GPU has one.
     """
 
     def __init__(self, device: torch.device, host_inputs: Collection[str] = ()) -> None:
-        self.device, self._host_inputs = device, host_inputs
-        self.stream = _side_stream(device)
+        self.device = device
+        self.stream: Any = torch.cuda.Stream(device) if device.type == 'cuda' else None
         self._started = WeakTensorKeyDictionary()  # A copy that nobody takes goes with its batch.
 
     def start(self, batches: Iterable[Batch]) -> None:
         """Pin the tensors and begin to copy them, beside whatever the device is computing."""
         room = _MOST_BYTES
         with torch.cuda.stream(self.stream):
-            for tensor in tree_leaves([self._split(batch.data)[0] for batch in batches]):
+            for tensor in tree_leaves([batch.data for batch in batches]):
                 if _is_plain(tensor) and tensor.nbytes <= room:
                     room -= tensor.nbytes
                     copy = upload(tensor, self.device)
@@ -47,26 +44,20 @@ class Uploads:
 
     def take(self, data: Any) -> Any:
         """``data`` on the device, ready for the current stream."""
-        if self.device.type == 'cpu' and self.stream is None:
+        if self.device.type == 'cpu':
             return data
-        moving, staying = self._split(data)
-        moved = tree_map_only(Tensor, self._take, moving)
-        return moved | staying if staying else moved
+        return tree_map_only(Tensor, self._take, data)
 
     def _take(self, tensor: Tensor) -> Tensor:
+        if not _is_plain(tensor):
+            return tensor.to(self.device, non_blocking=True)
         copy, done, version = self._started.pop(tensor, (None, None, None))
         if copy is None or version != tensor._version:  # A hook has replaced or changed it since.
-            return tensor.to(self.device, non_blocking=True)
+            return upload(tensor, self.device)
         current = torch.cuda.current_stream(self.device)
         current.wait_event(done)
         copy.record_stream(current)  # Or the side stream could reuse its memory while it is still read.
         return copy
-
-    def _split(self, data: Any) -> tuple[Any, dict[str, Any]]:
-        if not (self._host_inputs and isinstance(data, Mapping)):
-            return data, {}
-        staying = {key: data[key] for key in self._host_inputs if key in data}
-        return {key: value for key, value in data.items() if key not in staying}, staying
 
 
 class Prefetcher:
@@ -163,10 +154,6 @@ class Prefetcher:
 def is_on_all_ranks(error: BaseException | None, world: World) -> bool:
     """Whether every rank is known to have raised at the same place."""
     return world.size == 1 or hasattr(error, _ON_ALL_RANKS)
-
-
-def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device) if device.type == 'cuda' else None
 
 
 def _is_plain(value: Any) -> bool:

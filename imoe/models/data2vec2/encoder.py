@@ -38,6 +38,7 @@ from imoe.layers import (
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.models.data2vec2 import fairseq, roberta
 from imoe.models.tokens import check_length, real_tokens
+from imoe.tensors import on_host, upload
 
 logger = logging.getLogger('imoe')
 
@@ -204,9 +205,11 @@ class TextEncoder(nn.Module):
         if input_ids.ndim != 2 or not input_ids.numel():
             raise UserError(f'input_ids has shape {list(input_ids.shape)}, expected [batch, length].')
         check_length(input_ids.shape[1], self.max_positions)
-        real = real_tokens(input_ids, lengths, input_ids != self.pad_id)
+        # It is worked out on the host, so that ``visible_keys`` can tell whether anything is padded.
+        ids = on_host(input_ids)
+        real = real_tokens(ids, None if lengths is None else on_host(lengths), ids != self.pad_id)
         assert real is not None
-        return real
+        return upload(real, input_ids.device)
 
     def _embed(self, input_ids: Tensor, real: Tensor) -> Tensor:
         return F.dropout(self.embedding(input_ids, real), self.dropouts.embedding, self.layers.training)
@@ -260,6 +263,6 @@ class TextEncoder(nn.Module):
 
 def visible_keys(real: Tensor) -> Tensor | None:
     """The attention mask. A row of nothing but padding sees all of itself, since no keys would give NaN."""
-    if real.is_cpu and real.all():  # Attention is faster without a mask, but a GPU would have to be awaited.
+    if on_host(real).all():  # Flash attention takes no mask.
         return None
     return real | ~real.any(1, keepdim=True)

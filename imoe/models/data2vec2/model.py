@@ -21,7 +21,7 @@ from imoe.models.data2vec2.masking import draw_masks, rotate_inner_tokens, split
 from imoe.models.data2vec2.teacher import Averaging, Guards, Targets, Teacher
 from imoe.models.output import ModelOutput, Spread
 from imoe.registry import MODELS
-from imoe.tensors import upload
+from imoe.tensors import on_host, upload
 
 
 @MODELS.register_module()
@@ -39,7 +39,6 @@ class Data2VecText(TextEncoder):
         loss_scale: A factor on the loss, which sums over channels; None for ``1 / sqrt(hidden_size)``.
     """
 
-    _host_inputs = ('seed',)  # Masks are drawn on the CPU, so the executor leaves their seeds there.
     _compares_texts = False  # It costs two passes of the teacher, so TeacherHook asks only in logged updates.
 
     def __init__(
@@ -106,7 +105,8 @@ class Data2VecText(TextEncoder):
         kept, hidden = self._positions(input_ids, seed, mask)
         embedded = self._embed(input_ids, real)
         targets = take(self.teacher(embedded, real), hidden).flatten(0, 1)
-        encoded, routing = self._encode(take(embedded, kept), take(real, kept))
+        kept_real = upload(take(on_host(real), on_host(kept)), input_ids.device)
+        encoded, routing = self._encode(take(embedded, kept), kept_real)
         predictions = self.decoder(encoded, kept, hidden).flatten(0, 1).to(targets.dtype)
 
         if self.loss_beta:
@@ -165,10 +165,10 @@ class Data2VecText(TextEncoder):
                 raise UserError(
                     'Data2VecText needs a seed for each row, as TextBlocks gives, or else a mask.'
                 )
-            mask = draw_masks(seed, length, self.num_masks, self.mask_ratio)
+            mask = draw_masks(on_host(seed), length, self.num_masks, self.mask_ratio)
         elif list(mask.shape) != (expected := [batch * self.num_masks, length]):
             raise UserError(
                 f'mask has shape {list(mask.shape)}, expected {expected}: num_masks for each row.'
             )
-        kept, hidden = split_positions(mask.bool())
+        kept, hidden = split_positions(on_host(mask).bool())
         return upload(kept, input_ids.device), upload(hidden, input_ids.device)

@@ -14,6 +14,7 @@ from imoe.models.uni_perceiver.search import Memory, beam_search
 from imoe.models.uni_perceiver.targets import WholeVocabulary
 from imoe.models.uni_perceiver.task import Captions, Task, TextLength, check_text_lists, length_within
 from imoe.registry import TASKS
+from imoe.tensors import on_host, true_places
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
@@ -113,14 +114,16 @@ class Captioning(Task):
         self, model: 'UniPerceiver', pixels: Tensor, captions: Captions, readable: Tensor | None
     ) -> ModelOutput:
         ids, real = pad(self._ids(captions), model.device)
-        real = real if readable is None else real & readable[:, None]
+        if readable is not None:
+            real = on_host(real) & on_host(readable)[:, None]
+        counted = true_places(real, model.device)
         patches, length = self._patches(model, pixels), ids.shape[1]
         parts = ids, torch.full_like(ids, model.vocabulary.mask_id)
         text = Segment(torch.cat([model.embedding.text(part) for part in parts], 1), self.text_attributes)
         mask = _visibility(patches.tokens.shape[1], length, model.device).expand(len(ids), -1, -1)
-        slots = model.encode(self, [patches, text], mask)[:, -length:][real]
+        slots = model.encode(self, [patches, text], mask)[:, -length:][counted]
         logits = self.logits(model, model.head(slots), self.words.features(model, self))
-        return self.output(logits, ids[real])
+        return self.output(logits, ids[counted])
 
     def _ids(self, captions: Captions) -> list[list[int]]:
         check_text_lists('captions', captions)

@@ -16,6 +16,7 @@ from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.targets import TargetSet
 from imoe.models.uni_perceiver.task import Task, check_text_lists
 from imoe.registry import TASKS
+from imoe.tensors import upload
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
@@ -80,7 +81,8 @@ class Cloze(Task):
         rows, gaps = zip(*map(self.fill, texts), strict=True)
         ids, real = pad(rows, model.device)
         hidden = model.encode(self, [Segment(model.embedding.text(ids), self.input_attributes)], real)
-        features = model.head(hidden[torch.arange(len(ids)), 1 + torch.tensor(gaps)])
+        places = upload(1 + torch.tensor(gaps, device='cpu'), model.device)
+        features = model.head(hidden[torch.arange(len(ids), device=model.device), places])
         return self.output(self.logits(model, features, self.words.features(model, self)), labels)
 
     def loss_count(self, texts: Sequence[Sequence[str]], labels: Tensor) -> Tensor:

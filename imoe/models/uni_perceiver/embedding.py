@@ -10,14 +10,16 @@ from imoe.errors import UserError
 from imoe.layers import PatchEmbedding
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.patches import resize_positions, sincos_positions
+from imoe.tensors import upload
 
 
 def pad(rows: Sequence[Sequence[int]], device: torch.device | str) -> tuple[Tensor, Tensor]:
     """``[rows, longest]`` ids, and a mask that is False for the zeros that fill them up."""
     longest = max(map(len, rows))
-    ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], device=device)
-    lengths = torch.tensor([len(row) for row in rows], device=device)
-    return ids, torch.arange(longest, device=device) < lengths[:, None]
+    ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], device='cpu')
+    lengths = torch.tensor([len(row) for row in rows], device='cpu')
+    real = torch.arange(longest, device='cpu') < lengths[:, None]
+    return upload(ids, torch.device(device)), upload(real, torch.device(device))
 
 
 class Embedding(nn.Module):

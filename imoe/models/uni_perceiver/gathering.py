@@ -10,6 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from imoe.tensors import upload
+
 
 class GatherRanks(torch.autograd.Function):
     """All ranks' rows in order. The gradient of this rank's rows is the sum of what every rank found."""
@@ -32,8 +34,9 @@ def gather_uneven(rows: Tensor, real: bool) -> tuple[Tensor, slice]:
 
     Rows that are not ``real`` are left out, unless no rank has any others.
     """
-    rank, sizes = dist.get_rank(), rows.new_zeros(2, dist.get_world_size(), dtype=torch.long)
+    rank, sizes = dist.get_rank(), torch.zeros(2, dist.get_world_size(), dtype=torch.long, device='cpu')
     sizes[0, rank], sizes[1, rank] = len(rows), len(rows) * real
+    sizes = upload(sizes, rows.device)
     dist.all_reduce(sizes)
     given, counted = sizes.tolist()
     counts, most = counted if any(counted) else given, max(given)

@@ -15,6 +15,7 @@ from imoe.models.uni_perceiver.targets import WholeVocabulary
 from imoe.models.uni_perceiver.task import Task, TextLength
 from imoe.models.uni_perceiver.vocabulary import END_OF_TEXT
 from imoe.registry import TASKS
+from imoe.tensors import on_host, true_places, upload
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
@@ -47,12 +48,14 @@ class MaskedLM(Task):
     def forward(self, model: 'UniPerceiver', texts: Sequence[str], seeds: Tensor) -> ModelOutput:
         """The loss, and the ``logits`` and ``labels`` of the picked tokens as predictions."""
         rows, answers = zip(*self._corrupt_all(texts, seeds), strict=True)
-        (ids, real), (labels, _) = pad(rows, model.device), pad(answers, model.device)
-        picked = real & (labels >= 0)
+        ids, real = pad(rows, model.device)
+        padded, _ = pad(answers, 'cpu')
+        is_picked = on_host(real) & (padded >= 0)
+        picked, labels = true_places(is_picked, model.device), upload(padded[is_picked], model.device)
         hidden = model.encode(self, [Segment(model.embedding.text(ids), self.input_attributes)], real)
         logits = self.logits(model, model.head(hidden[:, 1:][picked]), self.words.features(model, self))
-        output = self.output(logits, labels[picked])
-        output.predictions['labels'] = labels[picked]
+        output = self.output(logits, labels)
+        output.predictions['labels'] = labels
         return output
 
     def loss_count(self, texts: Sequence[str], seeds: Tensor) -> int:
@@ -79,4 +82,4 @@ class MaskedLM(Task):
             raise UserError(
                 f'Found the texts {texts!r:.80}, expected a string for each of {len(seeds)} seeds.'
             )
-        return [self.corrupt(text, seed) for text, seed in zip(texts, seeds.tolist(), strict=True)]
+        return [self.corrupt(text, seed) for text, seed in zip(texts, on_host(seeds).tolist(), strict=True)]

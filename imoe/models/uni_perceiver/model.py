@@ -37,6 +37,7 @@ from imoe.models.uni_perceiver.search import Memory
 from imoe.models.uni_perceiver.task import Task
 from imoe.models.uni_perceiver.vocabulary import Vocabulary
 from imoe.registry import MODELS, TASKS
+from imoe.tensors import upload
 
 FORMAT_VERSION = 1
 
@@ -291,7 +292,7 @@ class UniPerceiver(nn.Module):
         self, task: Task, attributes: Sequence[Attributes], lengths: Sequence[int], mask: Tensor | None = None
     ) -> Condition:
         """What the gates read of a sequence."""
-        rows = torch.tensor(attributes, dtype=torch.long, device=self.device)
+        rows = upload(torch.tensor(attributes, dtype=torch.long, device='cpu'), self.device)
         modalities = rows[:, Attributes._fields.index('is_text')]
         return Condition(lengths, rows, modalities, rows.new_full((1,), task.number), mask)
 

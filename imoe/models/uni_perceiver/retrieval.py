@@ -17,6 +17,7 @@ from imoe.models.uni_perceiver.classification import Classification
 from imoe.models.uni_perceiver.gathering import gather_uneven
 from imoe.models.uni_perceiver.task import Captions, Task, TextLength, check_text_lists
 from imoe.registry import TASKS
+from imoe.tensors import true_places, upload
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
@@ -63,9 +64,11 @@ class Retrieval(Task):
         inputs = visual_features(model, self, pixels)
         targets = text_features(model, self, [text for texts in captions for text in texts])
         predictions = {'input_features': inputs.detach(), 'target_features': targets.detach()}
-        targets = targets[[0, *itertools.accumulate(map(len, captions[:-1]))]]
+        firsts = torch.tensor([0, *itertools.accumulate(map(len, captions[:-1]))], device='cpu')
+        targets = targets[upload(firsts, model.device)]
         if readable is not None:
-            inputs, targets = inputs[readable], targets[readable]
+            counted = true_places(readable, model.device)
+            inputs, targets = inputs[counted], targets[counted]
         own = slice(len(inputs))
         if self.gather and self.training and dist.is_initialized():
             pairs, own = gather_uneven(torch.cat([inputs, targets], 1), not filler)

@@ -11,6 +11,7 @@ from torch import Tensor
 from imoe.models.uni_perceiver.attributes import Segment
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.gathering import GatherRanks
+from imoe.tensors import upload
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
@@ -61,9 +62,10 @@ class TargetSet:
 
     def _encode(self, model: 'UniPerceiver', task: 'Task', rows: Tensor) -> Tensor:
         assert self._padded is not None
-        ids, real = (tensor[rows].to(model.device) for tensor in self._padded)
+        ids, real = (upload(tensor[rows], model.device) for tensor in self._padded)
         segment = Segment(model.embedding.text(ids), task.target_attributes)
-        return model.head(model.encode(task, [segment], real, candidates=rows.to(model.device))[:, 0])
+        hidden = model.encode(task, [segment], real, candidates=upload(rows, model.device))
+        return model.head(hidden[:, 0])
 
 
 class WholeVocabulary(TargetSet):

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from imoe.arguments import satisfies
 from imoe.errors import UserError
-from imoe.tensors import local
+from imoe.tensors import local, upload
 
 Beta = Annotated[float, satisfies(lambda x: 0 <= x < 1, 'a number from 0 to below 1')]
 Betas = Annotated[Sequence[Beta], satisfies(lambda pair: len(pair) == 2, 'two numbers')]
@@ -72,12 +72,13 @@ def whole_norms(params: list[Tensor], shards: list[Tensor]) -> list[float]:
     for index, param in enumerate(params):
         if isinstance(param, DTensor):
             for axis, placement in enumerate(param.placements):
-                if not placement.is_replicate():
+                if not placement.is_replicate() and param.device_mesh.size(axis) > 1:
                     split_by[param.device_mesh.get_group(axis)].append(index)
     for group, indices in split_by.items():
-        part = squares[indices]
+        places = upload(torch.tensor(indices, device='cpu'), device)
+        part = squares[places]
         dist.all_reduce(part, group=group)
-        squares[indices] = part
+        squares[places] = part
     return squares.sqrt().tolist()  # Python numbers keep foreach ops on their fast path.
 
 
