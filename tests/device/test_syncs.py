@@ -1,0 +1,135 @@
+"""What makes a host sync, and what does not. ``pytest.mark.gpu`` holds the simulation to a real card."""
+
+import pytest
+import torch
+
+from imoe.layers.gate import Condition, Gate, counting
+from imoe.tensors import download, on_host, upload
+from tests.device import runs
+from tests.device.syncs import recording_syncs
+from tests.engine.probes import probe
+from tests.engine.task_toys import tasks_config
+from tests.toys import records
+
+ON_DEVICE = dict(model_device='cuda')
+
+
+def count_syncs():
+    x, places = torch.ones(3, device='cuda'), torch.tensor([0, 2], device='cuda')
+    waiting = {
+        'tolist': x.tolist,
+        'cpu': x.cpu,
+        'nonzero': x.nonzero,
+        'item': lambda: x.sum().item(),
+        'bool': lambda: bool(x.any()),
+        'mask': lambda: x[x > 0],
+        'list of indices': lambda: x[[0, 2]],
+        'repeat_interleave': lambda: x[:2].repeat_interleave(places),
+        'blocking upload': lambda: torch.ones(1).to(x.device),
+        'torch.tensor': lambda: torch.tensor([1, 2], device='cuda'),
+        'event': lambda: torch.cuda.current_stream().record_event().synchronize(),
+        'stream': lambda: torch.cuda.current_stream().synchronize(),
+        'device': lambda: torch.cuda.synchronize(),
+    }
+    free = {
+        'upload': lambda: upload(torch.ones(1), x.device),
+        'indices on the device': lambda: x[places],
+        'scalar of the host': lambda: x * torch.tensor(2.0),
+        'repeat_interleave with a size': lambda: x[:2].repeat_interleave(places, output_size=2),
+    }
+    counts = {}
+    for name, call in (waiting | free).items():
+        with recording_syncs() as syncs:
+            call()
+        counts[name] = len(syncs)
+    return [name for name in waiting if not counts[name]], [name for name in free if counts[name]]
+
+
+def test_every_kind_of_sync_is_noticed(on_device):
+    missed, imagined = on_device(count_syncs)
+    assert (missed, imagined) == ([], [])
+
+
+def toy_tasks(work_dir):
+    return tasks_config(work_dir, model__dropout=0)
+
+
+def updates_with_a_reader(make, work_dir, priority, changes):
+    """Every update's metrics as a hook reads them after backward, and the second update's host syncs."""
+    seen = []
+    config = make(work_dir) | changes
+    config['custom_hooks'] = [
+        dict(type='Observer'),
+        probe(priority, after_backward=lambda runner: seen.append(dict(runner.metrics))),
+    ]
+    return seen, runs.observe(config).syncs[2]
+
+
+@pytest.mark.parametrize('make', [runs.lm, runs.autoencoder, runs.text_encoder, toy_tasks])
+def test_an_update_syncs_once_even_if_a_hook_reads_everything(on_device, tmp_path, make):
+    changes = dict(total_iters=3, val_data=None, eval_iter_period=None, checkpoint_config=None)
+    expected, _ = updates_with_a_reader(make, tmp_path / 'cpu', 'NORMAL', changes)
+    seen, syncs = on_device(updates_with_a_reader, make, tmp_path / 'device', 'NORMAL', changes | ON_DEVICE)
+    assert len(syncs) == 1, '\n'.join(syncs)
+    for found, wanted in zip(seen, expected, strict=True):
+        assert list(found) == list(wanted)
+        assert found.pop('expert_load').keys() == wanted.pop('expert_load').keys()
+        assert found == pytest.approx(wanted, rel=1e-4)  # The CPU adds up the norm in fp64.
+        assert {type(value) for value in found.values()} == {float}
+
+
+def test_a_hook_before_the_optimizer_has_the_values_for_a_second_sync(on_device, tmp_path):
+    changes = dict(total_iters=3, val_data=None, eval_iter_period=None, **ON_DEVICE)
+    seen, syncs = on_device(updates_with_a_reader, runs.lm, tmp_path, 'VERY_HIGH', changes)
+    assert len(syncs) == 2, '\n'.join(syncs)
+    assert seen[-1]['loss'] == records(tmp_path)[-1]['loss']
+
+
+def download_all_kinds():
+    dtypes = torch.float32, torch.int64, torch.bfloat16, torch.float64, torch.float16
+    draw = torch.Generator().manual_seed(0)
+    shapes = (), (3,), (), (2, 2), (0,), (1,)
+    tensors = [(99 * torch.randn(shape, generator=draw)).to(dtype) for shape in shapes for dtype in dtypes]
+    copies = [tensor.cuda() for tensor in tensors]
+    with recording_syncs() as syncs:
+        found = download([1.5, *copies, torch.tensor(7)])
+    return found, [tensor.tolist() for tensor in tensors], syncs
+
+
+def test_one_transfer_brings_exactly_what_a_read_of_each_would(on_device):
+    found, expected, syncs = on_device(download_all_kinds)
+    assert len(syncs) == 1, syncs
+    assert [x.tolist() if hasattr(x, 'tolist') else x for x in found] == [1.5, *expected, 7]
+    assert list(map(type, found[1:6])) == list(map(type, expected[:5]))
+
+
+def read_uploads_back():
+    results = {}
+    for changed in ('neither', 'original', 'copy'):
+        original = torch.arange(3)
+        copy = upload(original, torch.device('cuda'))
+        if changed != 'neither':
+            dict(original=original, copy=copy)[changed].add_(1)
+        with recording_syncs() as syncs:
+            results[changed] = on_host(copy).tolist(), len(syncs)
+    return results
+
+
+def test_an_upload_is_read_back_without_a_sync_until_either_side_changes(on_device):
+    expected = dict(neither=([0, 1, 2], 0), original=([0, 1, 2], 1), copy=([1, 2, 3], 1))
+    assert on_device(read_uploads_back) == expected
+
+
+def count_choices(condition):
+    with torch.device('cuda'):
+        gate, x = Gate(8, 8, 4, 2, condition), torch.ones(3, 5, 8)
+        known = Condition([2, 3], torch.ones(2, 8), torch.arange(2), torch.arange(1))
+    gate(x, known)  # The first use of a kernel checks it.
+    with recording_syncs() as syncs, counting({'gate': gate}, x.device) as counts:
+        gate(x, known)
+    return counts['gate'].sum().item(), syncs
+
+
+@pytest.mark.parametrize('condition', ['attribute', 'token'])
+def test_counting_the_choices_of_a_gate_makes_no_sync(on_device, condition):
+    assert on_device(count_choices, condition) == (3 * 5 * 2, [])
