@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from imoe.ops import backends, staged, twin
+from imoe.ops import backends
 
 BACKEND = 'simulated'
 _COLLECTIVES = (
@@ -37,7 +37,7 @@ def install():
 
 def _install_imoe_kernels():
     """The reference kernels stand in for those of a card, and like them make no host sync."""
-    backends._loaded['cuda'] = _OnHost(staged.Staged(twin))
+    backends._loaded['cuda', 'triton'] = _OnHost(backends.REFERENCE)
 
 
 class _OnHost:
