@@ -56,6 +56,7 @@ def assemble(
     summary = f'{type(network).__name__}, {total:,} parameters, {active:,} active'
 
     loader, evaluator = _build_data(network, settings, config.seed, world)
+    world.gather(None)  # A rank may still be preparing data, and placing the model would wait inside NCCL.
     if isinstance(loader, Mixture):  # A task leaves the parameters of the others without a gradient.
         settings = dataclasses.replace(settings, find_unused_parameters=True)
 

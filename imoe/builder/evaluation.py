@@ -26,6 +26,7 @@ from imoe.errors import ConfigError
 from imoe.logs import log_to_console, logger
 from imoe.memory import explaining_memory
 from imoe.models import UniPerceiver
+from imoe.parallel.joining import finish_start
 from imoe.registry import HOOKS
 from imoe.storage import is_url
 
@@ -71,6 +72,7 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         if checkpoint and isinstance(model, UniPerceiver):
             _compare_classes(model, checkpoint, data.datasets_of(evaluator))
         logger.info(f'ops: {ops.backend(world.device)}')
+        finish_start(world)
         return evaluator(executor)
 
 

@@ -26,6 +26,7 @@ from imoe.engine import Runner
 from imoe.engine.state import begin_history, restore
 from imoe.errors import ConfigError
 from imoe.logs import log_to_console, logger, logging_to_file
+from imoe.parallel.joining import finish_start
 from imoe.storage import is_url
 
 
@@ -80,6 +81,7 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
             ranks.first(lambda: mirror.claim(runner.iter))
         _record_config(runner, resolved, continues=bool(checkpoint) and not aside)
         ranks.first(lambda: note_launch(work_dir))
+        finish_start(world)
         runner.resources.push(resources.pop_all())
     return runner
 

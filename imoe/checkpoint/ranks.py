@@ -6,16 +6,20 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from imoe.errors import RunError, UserError
+from imoe.parallel.joining import gloo_group
 
 T = TypeVar('T')
 
 
 class Ranks:
-    """The ranks of a process group, or this process alone if ``torch.distributed`` is not initialised."""
+    """The ranks of a process group, or this process alone if ``torch.distributed`` is not initialised.
+
+    In a run they talk over its gloo group, so that no rank waits inside NCCL for another's disk or download.
+    """
 
     def __init__(self, group: Any = None) -> None:
         several = dist.is_available() and dist.is_initialized()
-        self.group = group
+        self.group = gloo_group() if several and group is None else group
         self.rank = dist.get_rank() if several else 0
         self.size = dist.get_world_size() if several else 1
 
@@ -24,7 +28,7 @@ class Ranks:
         if self.size == 1:
             return self
         # A new group would wait 30 minutes for a frozen rank, whatever the job's own timeout is.
-        world: Any = dist.group.WORLD
+        world: Any = self.group or dist.group.WORLD
         options = getattr(world._get_backend(world._device_types[0]), 'options', None)
         return Ranks(dist.new_group(backend='gloo', timeout=getattr(options, '_timeout', None)))
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,10 +16,12 @@ from imoe.parallel.meshes import set_timeout
 from imoe.parallel.world import World
 
 _START_SECONDS = 1800  # Machines can be slow to start, however quickly a frozen rank is to be noticed.
+_PREPARATION_SECONDS = 86400  # For one rank to download a checkpoint, say, or to tokenize a corpus.
 _INTERFACES = (
     'Unless a rank has died, set GLOO_SOCKET_IFNAME on each machine to the network interface that reaches '
     'the others, such as eth0, and with GPUs NCCL_SOCKET_IFNAME too. A job with NCCL also uses gloo.'
 )
+_gloo_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 
 def launched_ranks() -> int:
@@ -28,15 +31,20 @@ def launched_ranks() -> int:
 
 @contextmanager
 def joining(layout: Layout, device: torch.device, backend: str, timeout: float) -> Iterator[World]:
-    """Be one of the ranks. A process group that the caller has set up is used, and left as it is."""
+    """Be one of the ranks. A process group that the caller has set up is used, and left as it is.
+
+    Until ``finish_start``, the ranks wait very long for each other in the world's gloo group.
+    """
     if launched_ranks() == 1:
         yield World(device=device, layout=layout)
         return
     owned = not dist.is_initialized()
     try:
         group = _connect(device, backend)
-        for each in (group, dist.group.WORLD) if owned else (group,):
-            set_timeout(each, timeout)
+        _gloo_groups[_default_group()] = group
+        set_timeout(group, max(timeout, _PREPARATION_SECONDS))
+        if owned:
+            set_timeout(_default_group(), timeout)
         yield World(dist.get_rank(), dist.get_world_size(), device, layout, group, timeout)
     except RuntimeError as error:
         if explanation := _explain(error, timeout):
@@ -48,6 +56,18 @@ def joining(layout: Layout, device: torch.device, backend: str, timeout: float) 
     if owned:
         dist.barrier(group)
         dist.destroy_process_group()
+
+
+def finish_start(world: World) -> None:
+    """Wait until all ranks are ready. From then on, one that takes longer than the timeout ends the job."""
+    if world.size > 1:
+        dist.barrier(world.group)
+        set_timeout(world.group, world.timeout)
+
+
+def gloo_group() -> dist.ProcessGroup | None:
+    """That of the latest world within the default group, if there has been one."""
+    return _gloo_groups.get(_default_group())
 
 
 @contextmanager
@@ -63,6 +83,11 @@ def pretending(layout: Layout, rank: int, size: int) -> Iterator[World]:
         yield World(rank, size, torch.device('meta'), layout)
     finally:
         dist.destroy_process_group()
+
+
+def _default_group() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
 
 
 def _connect(device: torch.device, backend: str) -> dist.ProcessGroup:
