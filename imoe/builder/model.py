@@ -93,15 +93,14 @@ def place_model(model: nn.Module, settings: Settings, seed: int, world: World) -
     replica = parallelize(model, world, prepare, dtype, settings.find_unused_parameters)
     if not isinstance(replica, StagedReplica):
         return Executor(replica, dtype)
-    from imoe.engine.staged_executor import StagedExecutor  # torch's pipelining is slow to import.
+    from imoe.engine.pipeline_executor import PipelineExecutor  # torch's pipelining is slow to import.
 
-    return StagedExecutor(replica, dtype)
+    return PipelineExecutor(replica, dtype)
 
 
 def fair_share(size: int, world: World) -> int:
     """The fewest bytes that the fullest rank holds, of ``size`` bytes that are sharded like the weights."""
-    layout = world.layout
-    return size // (world.size if layout.fsdp else layout.expert * layout.tensor * layout.pipeline)
+    return size // world.layout.weight_shards(world.size)
 
 
 def autocast_dtype(settings: Settings) -> torch.dtype | None:

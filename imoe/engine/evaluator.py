@@ -153,4 +153,4 @@ def evaluating(executor: Executor) -> Iterator[None]:
             with torch.no_grad(), preserving_random_state(executor.world.device):
                 yield
         finally:
-            executor.replica.rest()
+            executor.replica.reshard()

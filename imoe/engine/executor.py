@@ -17,6 +17,7 @@ from imoe.errors import ConfigError
 from imoe.layers.gate import counting, named_gates
 from imoe.memory import explaining_memory
 from imoe.models import ModelOutput
+from imoe.parallel.reducer import HostReducer
 from imoe.parallel.replica import Replica
 from imoe.seeding import seed_all
 
@@ -37,9 +38,10 @@ class Executor:
     def __init__(self, replica: Replica, dtype: torch.dtype | None = None) -> None:
         self.replica, self.dtype = replica, dtype
         self.model, self.world = replica.model, replica.world
-        self.uploads = Uploads(self.world.device, getattr(self.model, '_host_inputs', ()))
+        self.uploads = Uploads(self.world.device)
         self._checked: set[str | None] = set()
         self._gates = named_gates(self.model)
+        self._reducer = HostReducer(self.world)
 
     def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Unread:
         """Add to each ``.grad`` the gradient of the global batch's loss, times ``loss_scale``.
@@ -102,7 +104,7 @@ class Executor:
             for name, count in self.count([batch]).items():
                 own[batch.task, name] += count
         counts: dict[Any, dict] = defaultdict(dict)
-        for (task, term), total in self.world.sum(own).items():
+        for (task, term), total in self._reducer.sum(own).items():
             counts[task][term] = total
         slots = {task: counts[task].pop(None) for task in sorted(counts)}
         return {task: counts[task] for task in slots}, {

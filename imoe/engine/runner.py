@@ -22,6 +22,7 @@ from imoe.engine.tally import ROUTING_METRICS, Load, Unread, routing_metrics
 from imoe.errors import RunError, UserError
 from imoe.logs import logger
 from imoe.memory import ADVICE_FOR_UPDATES, OutOfMemory, explaining_memory
+from imoe.parallel.reducer import HostReducer
 from imoe.seeding import derive_seed, seed_all
 from imoe.signals import catching_signals
 from imoe.tensors import download
@@ -72,6 +73,7 @@ class Runner:
         self._metrics: dict[str, Any] = {}
         self._loads: dict[str, Load] = {}  # Those that ``_metrics`` does not show yet.
         self._unread: Unread | None = None
+        self._reducer = HostReducer(self.world)
         self.routing: dict[str, Load] = {}
         self._usage: Mapping[Any, dict[str, Any]] = {}  # As in ``Summary``.
         self._failed = False  # Whether the update was skipped, other than for a routine overflow.
@@ -99,7 +101,7 @@ class Runner:
         }
         # The last save comes first, before any hook releases the state that it must hold.
         self._calls['after_train'].sort(key=lambda method: not hasattr(method.__self__, '_runs_last'))
-        # Unless another hook comes first, the wait for the gradient norm also brings the logged values.
+        # Unless another hook comes first, the logged metrics share the gradient norm's device-to-host copy.
         self._hook_reads = any(hasattr(method, '_reads') for method in self._calls['after_backward'][:1])
         self.fetching = self._has_run = False
         # Built-in hooks and optimizers draw nothing, so a run with only those is spared the seeding.
@@ -227,11 +229,11 @@ class Runner:
         return self.every(period) or self.iter == self.total_iters
 
     def _read(self, tensors: Sequence[Tensor] = ()) -> list[Any]:
-        """``tensors`` as numbers. An update's first call also fills the metrics, and is a collective."""
+        """``tensors`` summed over the ranks. An update's first call also fills the metrics. A collective."""
         unread, self._unread = self._unread, None
         if unread is None:
-            return download(tensors)
-        (metrics, self.routing, self._usage), numbers = unread.read(self.world, tensors)
+            return list(self._reducer.sum(dict(enumerate(download(tensors)))).values())
+        (metrics, self.routing, self._usage), numbers = unread.read(self.world, tensors, self._reducer)
         self._loads = {name: load for name, load in self.routing.items() if load.tokens}
         self._metrics = metrics | self._metrics | dict.fromkeys(ROUTING_METRICS if self._loads else ())
         return numbers

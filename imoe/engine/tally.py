@@ -12,6 +12,7 @@ from imoe.errors import UserError
 from imoe.models import ModelOutput
 from imoe.models.output import Spread
 from imoe.parallel import World
+from imoe.parallel.reducer import HostReducer
 from imoe.tensors import download
 
 ROWS = '*'  # The key of the count of rows, which serves every term of a model without loss_counts.
@@ -83,7 +84,7 @@ def count_of(name: str, counts: Mapping[str, float]) -> float:
 
 
 class Tally:
-    """Running sums. They stay on the device until they are read, so adding never waits for it."""
+    """Running sums. They stay on the device until they are read, so adding needs no host sync."""
 
     def __init__(self) -> None:
         self._parts: dict[tuple[str, ...], list[tuple[Any, float]]] = {}
@@ -111,22 +112,9 @@ class Tally:
         """All that has been added."""
         return [value for part in self._parts.values() for value, _ in part]
 
-    def summarize(self, numbers: Iterator[Any], counts: Mapping[str, float], world: World) -> Summary:
-        """Sum over the ranks and divide. ``numbers`` yields the ``values`` on the host. A collective."""
-        own = {key: sum(next(numbers) * factor for _, factor in part) for key, part in self._parts.items()}
-        totals = world.sum(own if world.tensor_rank == 0 else {})  # Tensor-parallel ranks repeat each other.
-        terms = {
-            key[1]: total / count_of(key[1], counts) for key, total in totals.items() if key[0] == 'loss'
-        }
-        logs = {key[1]: total / totals['rows', key[1]] for key, total in totals.items() if key[0] == 'log'}
-        logs |= {key[1]: float(Spread(torch.tensor(t))) for key, t in totals.items() if key[0] == 'spread'}
-        layers = dict.fromkeys(key[1] for key in totals if key[0] == 'routing')
-        routing = {name: Load(*(totals['routing', name, field] for field in Load._fields)) for name in layers}
-        loss = sum(terms.values())
-        metrics = {'loss': loss} | logs | (terms if len(terms) > 1 else {}) | {'loss': loss}
-        usage = {name: load.counts for name, load in routing.items() if load.tokens}
-        usage |= {key[1]: total for key, total in totals.items() if key[0] == 'gate' and total.any()}
-        return Summary(metrics, routing, {None: usage})
+    def totals(self, numbers: Iterator[Any]) -> dict[tuple[str, ...], Any]:
+        """This rank's sums. ``numbers`` yields the ``values`` on the host."""
+        return {key: sum(next(numbers) * factor for _, factor in part) for key, part in self._parts.items()}
 
     def _add(self, key: tuple[str, ...], value: Any, factor: float = 1) -> None:
         self._parts.setdefault(key, []).append(
@@ -141,13 +129,39 @@ class Unread(NamedTuple):
     counts: Mapping[Any, Mapping[str, float]]
     shares: Mapping[Any, float]
 
-    def read(self, world: World, others: Sequence[Tensor] = ()) -> tuple[Summary, list[Any]]:
-        """The summary, and ``others`` as numbers, for one wait in all. A collective."""
+    def read(
+        self, world: World, others: Sequence[Tensor] = (), reducer: HostReducer | None = None
+    ) -> tuple[Summary, list[Any]]:
+        """The summary, and ``others`` summed over the ranks, for one host sync and one collective in all."""
         values = [value for tally in self.tallies.values() for value in tally.values()]
         numbers = iter(download([*values, *others]))
-        tallies = self.tallies.items()
-        summaries = {task: tally.summarize(numbers, self.counts[task], world) for task, tally in tallies}
-        return join_tasks(summaries, self.shares), list(numbers)
+        own: dict[Any, Any] = {}
+        for task, tally in self.tallies.items():
+            own |= {(task, key): total for key, total in tally.totals(numbers).items()}
+        if world.tensor_rank:  # Tensor-parallel ranks repeat each other's metrics.
+            own.clear()
+        own |= enumerate(numbers)
+        totals = (reducer or world).sum(own)
+        other_totals = [totals.pop(index) for index in range(len(others))]
+        by_task: dict[Any, dict] = {task: {} for task in self.tallies}
+        for (task, key), total in totals.items():
+            by_task[task][key] = total
+        summaries = {task: _summarize(by_task[task], self.counts[task]) for task in by_task}
+        return join_tasks(summaries, self.shares), other_totals
+
+
+def _summarize(totals: Mapping[tuple[str, ...], Any], counts: Mapping[str, float]) -> Summary:
+    """Divide one task's sums over all ranks by their counts."""
+    terms = {key[1]: total / count_of(key[1], counts) for key, total in totals.items() if key[0] == 'loss'}
+    logs = {key[1]: total / totals['rows', key[1]] for key, total in totals.items() if key[0] == 'log'}
+    logs |= {key[1]: float(Spread(torch.tensor(t))) for key, t in totals.items() if key[0] == 'spread'}
+    layers = dict.fromkeys(key[1] for key in totals if key[0] == 'routing')
+    routing = {name: Load(*(totals['routing', name, field] for field in Load._fields)) for name in layers}
+    loss = sum(terms.values())
+    metrics = {'loss': loss} | logs | (terms if len(terms) > 1 else {}) | {'loss': loss}
+    usage = {name: load.counts for name, load in routing.items() if load.tokens}
+    usage |= {key[1]: total for key, total in totals.items() if key[0] == 'gate' and total.any()}
+    return Summary(metrics, routing, {None: usage})
 
 
 def join_tasks(summaries: Mapping[Any, Summary], shares: Mapping[Any, float]) -> Summary:

@@ -9,20 +9,20 @@ from torch.distributed import ProcessGroup
 
 from imoe.layers import Attention, MoE
 from imoe.layers.capacity import Capacity
-from imoe.parallel.collectives import exchange, summed
+from imoe.parallel.collectives import all_reduce, all_to_all
 
 
 def split_sequences(block: nn.Module, group: ProcessGroup) -> None:
     """Make all in ``block`` that looks along a sequence see the whole of it."""
     for module in list(block.modules()):
         if isinstance(module, Attention):
-            module.core = _HeadsForPositions(module.core, group)
+            module.core = UlyssesAttention(module.core, group)
         elif isinstance(module, MoE):
-            module.whole_sequence_counts = functools.partial(summed, group=group)  # type: ignore[method-assign]
+            module.whole_sequence_counts = functools.partial(all_reduce, group=group)  # type: ignore[method-assign]
             module.capacity = _SharedCapacity(module.capacity, group)  # type: ignore[assignment]
 
 
-class _HeadsForPositions(nn.Module):
+class UlyssesAttention(nn.Module):
     """DeepSpeed-Ulysses (Jacobs et al., 2023): for the attention, trade some heads for all positions.
 
     Any core works unchanged inside, and causal attention costs every rank the same.
@@ -39,8 +39,7 @@ class _HeadsForPositions(nn.Module):
         return self._trade(self.core(q, k, v, mask), cut=2, join=1)
 
     def _trade(self, x: Tensor, cut: int, join: int) -> Tensor:
-        ones = [1] * self._group.size()
-        pieces = exchange(x.unflatten(cut, (len(ones), -1)).movedim(cut, 0), ones, ones, self._group)
+        pieces = all_to_all(x.unflatten(cut, (self._group.size(), -1)).movedim(cut, 0), self._group)
         return pieces.movedim(0, join).flatten(join, join + 1)
 
 

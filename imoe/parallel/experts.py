@@ -1,15 +1,18 @@
-"""Experts divided over ranks: whole ones over the expert ranks, and their width over the tensor ranks."""
+"""Experts sharded over ranks: whole ones over the expert ranks, and their width over the tensor ranks."""
+
+import functools
+from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from imoe.layers import Experts
-from imoe.ops import combine, expert_ffn, gather, group_by_expert
-from imoe.parallel.collectives import exchange, share, sum_parts
+from imoe.layers import Experts, MoE
+from imoe.ops import expert_ffn, group_by_expert
+from imoe.parallel.collectives import AsyncAllToAll, all_to_all, copy_to_tp_region, reduce_from_tp_region
+from imoe.parallel.copies import Copies
 
 _BY_WIDTH = dict(up_weight=Shard(2), down_weight=Shard(2), up_bias=Shard(2), down_bias=Replicate())
 
@@ -24,6 +27,14 @@ def split_experts(experts: Experts, mesh: DeviceMesh) -> None:
     experts.__class__ = SplitExperts
     for dim in ('expert', 'tensor'):
         setattr(experts, f'{dim}_group', mesh.get_group(dim) if dim in dims else None)
+    if 'expert' in dims:  # The shapes differ in every call, and no graph could hold a pending all-to-all.
+        experts.forward = torch.compiler.disable(experts.forward)  # type: ignore[method-assign]
+
+
+def overlap_shared_expert(moe: MoE) -> None:
+    """Have the routed experts run the shared one, while they wait for their tokens."""
+    if moe.shared is not None and isinstance(moe.experts, SplitExperts):
+        moe._run_experts = functools.partial(moe.experts, shared=moe.shared)  # type: ignore[method-assign]
 
 
 class SplitExperts(Experts):
@@ -32,36 +43,29 @@ class SplitExperts(Experts):
     expert_group: ProcessGroup | None
     tensor_group: ProcessGroup | None
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, keep: Tensor | None = None) -> Tensor:
-        if self.tensor_group:
-            x, weights = share(x, self.tensor_group), share(weights, self.tensor_group)
-        if self.expert_group:
-            output = self._dispatch(x, ids, weights, keep, self.expert_group)
-        else:
-            output = self._compute(x, ids, weights, keep)
-        return sum_parts(output, self.tensor_group) if self.tensor_group else output
-
-    def _dispatch(
-        self, x: Tensor, ids: Tensor, weights: Tensor, keep: Tensor | None, group: ProcessGroup
+    def forward(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        keep: Tensor | None = None,
+        shared: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """1. Sort the assignments by expert, and so by rank. 2. Tell each rank how many each of its experts
-        gets. 3. Send the rows, and compute there. 4. Send the results back, and combine them.
-        """
-        ranks, held = group.size(), len(self.up_weight) // group.size()
-        grouping = group_by_expert(ids, ranks * held, keep)
-        outgoing = grouping.offsets.diff()
-        incoming = exchange(outgoing, [held] * ranks, [held] * ranks, group)  # [ranks * held]
-        sent, received = torch.stack([outgoing, incoming]).view(2, ranks, held).sum(2).tolist()
-
-        if torch.is_autocast_enabled(x.device.type):  # The products would round it anyway.
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        rows = exchange(gather(x, grouping)[: sum(sent)], sent, received, group)
-        owners = torch.arange(held, device=x.device).repeat(ranks)
-        owners = owners.repeat_interleave(incoming, output_size=len(rows))[:, None]
-        rows = exchange(self._compute(rows, owners, weights.new_ones(owners.shape)), received, sent, group)
-        if keep is not None:  # The rows of dropped assignments are never read, but must exist.
-            rows = F.pad(rows, (0, 0, 0, ids.numel() - len(rows)))
-        return combine(rows, weights, grouping)
+        """With ``shared``, its output for ``x`` is added."""
+        tokens = x
+        if self.tensor_group:
+            tokens = copy_to_tp_region(tokens, self.tensor_group)
+            weights = copy_to_tp_region(weights, self.tensor_group)
+        if self.expert_group:
+            dispatch = _Dispatch(tokens, ids, weights, keep, len(self.up_weight), self.expert_group)
+        shared_output = None if shared is None else shared(x)
+        if self.expert_group:
+            output = dispatch.finish(self._compute)
+        else:
+            output = self._compute(tokens, ids, weights, keep)
+        if self.tensor_group:
+            output = reduce_from_tp_region(output, self.tensor_group)
+        return output if shared_output is None else output + shared_output
 
     def _compute(self, x: Tensor, ids: Tensor, weights: Tensor, keep: Tensor | None = None) -> Tensor:
         up, down, up_bias, down_bias = (
@@ -69,6 +73,60 @@ class SplitExperts(Experts):
         )
         assert up is not None and down is not None
         if down_bias is not None and self.tensor_group:  # The ranks' outputs are summed, so only one adds it.
-            down_bias = share(down_bias, self.tensor_group) * (self.tensor_group.rank() == 0)
+            down_bias = copy_to_tp_region(down_bias, self.tensor_group) * (self.tensor_group.rank() == 0)
         grouping = group_by_expert(ids, len(up), keep)
         return expert_ffn(x, weights, grouping, up, down, up_bias, down_bias, activation=self.activation)
+
+
+class _Dispatch:
+    """Sends a token to a rank once, however many of that rank's experts it chose.
+
+    1. Tell each rank how many tokens and assignments it gets. Reading those counts is the one host sync.
+    2. Start to send the tokens, each with its expert ids and routing weights.
+    3. In ``finish``, run the local experts, and sum each received token's weighted outputs.
+    4. Send the sums back, and add up those of each token.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        keep: Tensor | None,
+        num_experts: int,
+        group: ProcessGroup,
+    ) -> None:
+        self._group, self._held = group, num_experts // group.size()
+        if keep is not None:  # A dropped assignment goes to a rank past the last.
+            ids = ids.masked_fill(~keep, num_experts)
+        destinations = (ids // self._held).long().T
+        choices = destinations.new_zeros(group.size() + 1, len(x))
+        choices = choices.scatter_add_(0, destinations, torch.ones_like(destinations))[:-1]  # [ranks, tokens]
+        outgoing = torch.stack([choices.count_nonzero(1), choices.sum(1)], 1)
+        counts = torch.cat([outgoing, all_to_all(outgoing, group)], 1)
+        self._sent, _, self._received, assignments = counts.T.tolist()
+        self._assignments = sum(assignments)
+
+        if torch.is_autocast_enabled(x.device.type):  # The matmuls would round it anyway.
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        sources = choices.flatten().nonzero_static(size=sum(self._sent)).flatten() % len(x)
+        self._copies = Copies(sources, len(x))
+        matrices = [self._copies.gather(x), self._copies.gather(weights), ids.int().index_select(0, sources)]
+        self._transfer = AsyncAllToAll(matrices, self._sent, self._received, group)
+
+    def finish(self, experts: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+        """The weighted sum of each token's experts, given those of this rank."""
+        sums = self._run(experts, *self._transfer.wait())
+        (sums,) = AsyncAllToAll([sums], self._received, self._sent, self._group).wait()
+        return self._copies.combine(sums)
+
+    def _run(self, experts: Callable[..., Tensor], x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        # Each local assignment becomes a top-1 token, since expert_ffn has rows for dropped ones too.
+        is_local = ids.flatten() // self._held == self._group.rank()
+        local = is_local.nonzero_static(size=self._assignments).flatten()
+        local_ids = ids.reshape(-1, 1).index_select(0, local) % self._held
+        local_weights = weights.reshape(-1, 1).index_select(0, local)
+        if len(local) == len(x):  # No token has two experts here, as always with top-1.
+            return experts(x, local_ids, local_weights)
+        copies = Copies(local // ids.shape[1], len(x))
+        return copies.combine(experts(copies.gather(x), local_ids, local_weights))

@@ -1,11 +1,13 @@
 """Gradient norms that do not depend on where the parameters live."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import islice
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from imoe.parallel.world import World
@@ -16,13 +18,15 @@ def total_norm(
     gradients: Sequence[Tensor],
     order: float,
     world: World,
-    read: Callable[[Sequence[Tensor]], list[float]] = download,
+    read: Callable[[Sequence[Tensor]], list[Any]] | None = None,
 ) -> float:
     """The norm of all ranks' gradients as one vector, each entry counted once. A collective.
 
     Args:
-        read: Turns tensors into numbers. Every rank calls it exactly once.
+        read: Turns tensors into numbers, each summed over the ranks. With it, the caller can share the
+            norm's host sync and its collective. Every rank calls it exactly once.
     """
+    read = read or functools.partial(_read_sums, world)
     held = [gradient for gradient in gradients if local(gradient).numel()]
     shards = [gradient.coalesce().values() if gradient.is_sparse else local(gradient) for gradient in held]
     if world.size == 1:
@@ -30,15 +34,20 @@ def total_norm(
     by_copies = defaultdict(list)
     for gradient, shard in zip(held, shards, strict=True):
         by_copies[_copies(gradient, world)].append(shard)
-    partial = {copies: _partial_norms(group, order) for copies, group in by_copies.items()}
-    numbers = iter(read([norm for group in partial.values() for norm in group]))
-    norms = {copies: math.hypot(*islice(numbers, len(group))) for copies, group in partial.items()}
-    parts = [part for norms_of_rank in world.gather(norms) for part in norms_of_rank.items()]
-    if not all(math.isfinite(norm) for _, norm in parts):
-        return sum(norm for _, norm in parts)
-    if order == math.inf:
-        return max((norm for _, norm in parts), default=0.0)
-    return sum(norm**order / copies for copies, norm in parts) ** (1 / order)
+    parts = [torch.zeros((), dtype=torch.float64, device=world.device)]
+    for copies, group in by_copies.items():
+        parts.append(_norm(torch._foreach_norm(group, order), order).double() / copies ** (1 / order))
+    # Each rank fills its own place, so that the sum gathers the norms.
+    (norms,) = read([F.pad(_norm(parts, order)[None], (world.rank, world.size - 1 - world.rank))])
+    return torch.linalg.vector_norm(torch.from_numpy(norms), order).item()
+
+
+def _read_sums(world: World, tensors: Sequence[Tensor]) -> list[Any]:
+    return list(world.sum(dict(enumerate(download(tensors)))).values())
+
+
+def _norm(scalars: Sequence[Tensor], order: float) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(list(scalars)), order)
 
 
 def _partial_norms(tensors: list[Tensor], order: float) -> Sequence[Tensor]:
@@ -46,7 +55,7 @@ def _partial_norms(tensors: list[Tensor], order: float) -> Sequence[Tensor]:
     norms = torch._foreach_norm(tensors, order) if tensors else ()
     if not norms or (order == 2 and norms[0].is_cpu):  # Reading them is quicker than two more operators.
         return norms
-    return [torch.linalg.vector_norm(torch.stack(norms), order)]
+    return [_norm(norms, order)]
 
 
 def _copies(gradient: Tensor, world: World) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import nn
 
@@ -22,6 +23,9 @@ class Layout:
         context: Ranks that divide each sequence.
         pipeline: Ranks that divide the layers.
         virtual_pipeline: Stages that each pipeline rank holds, interleaved with those of the others.
+        hybrid_shard: FSDP shards within groups of this many neighbouring data and context ranks, such as
+            those of a node, and the groups are replicas.
+        pipeline_dtype: The type in which hidden states and their gradients travel between stages.
     """
 
     fsdp: bool = False
@@ -30,11 +34,24 @@ class Layout:
     context: RankCount = 1
     pipeline: RankCount = 1
     virtual_pipeline: RankCount = 1
+    hybrid_shard: RankCount | None = None
+    pipeline_dtype: Literal['float32', 'bfloat16'] = 'float32'
 
     def __post_init__(self) -> None:
         if self.virtual_pipeline > 1 and self.pipeline == 1:
             raise ConfigError(
                 'virtual_pipeline', f'found {self.virtual_pipeline}, which needs pipeline above 1.'
+            )
+        if self.pipeline_dtype != 'float32' and self.pipeline == 1:
+            raise ConfigError(
+                'pipeline_dtype', f'found {self.pipeline_dtype!r}, which needs pipeline above 1.'
+            )
+        if self.hybrid_shard and not self.fsdp:
+            raise ConfigError('hybrid_shard', f'found {self.hybrid_shard}, which needs fsdp=True.')
+        if self.hybrid_shard and self.hybrid_shard % self.expert and self.expert % self.hybrid_shard:
+            raise ConfigError(
+                'hybrid_shard',
+                f'found {self.hybrid_shard}, expected a divisor or a multiple of expert ({self.expert}).',
             )
 
     @property
@@ -45,12 +62,23 @@ class Layout:
     @property
     def fewest_ranks(self) -> int:
         """Every world size that fits is a multiple of this."""
-        return self.tensor * self.pipeline * math.lcm(self.context, self.expert)
+        return self.tensor * self.pipeline * math.lcm(self.context, self.expert, self.hybrid_shard or 1)
+
+    def fsdp_shards(self, world_size: int) -> int:
+        """Over how many ranks FSDP shards a dense weight."""
+        if not self.fsdp:
+            return 1
+        return self.hybrid_shard or world_size // (self.tensor * self.pipeline)
+
+    def weight_shards(self, world_size: int) -> int:
+        """The most ranks that one copy of any weight or stack of layers is spread over."""
+        return max(self.fsdp_shards(world_size), self.expert) * self.tensor * self.pipeline
 
     def describe(self, world_size: int) -> str:
         sizes = {name: getattr(self, name) for name in ('context', 'tensor', 'pipeline')}
         parts = [f'data {world_size // self.model_ranks}', *(f'{k} {n}' for k, n in sizes.items() if n > 1)]
-        notes = ['FSDP'] * self.fsdp + [f'expert {self.expert}'] * (self.expert > 1)
+        sharding = f'FSDP in groups of {self.hybrid_shard}' if self.hybrid_shard else 'FSDP'
+        notes = [sharding] * self.fsdp + [f'expert {self.expert}'] * (self.expert > 1)
         notes += [f'virtual pipeline {self.virtual_pipeline}'] * (self.virtual_pipeline > 1)
         ranks = f'{world_size} rank{"s" * (world_size > 1)}'
         return f'{ranks} = {" x ".join(parts)}' + ''.join(f', {note}' for note in notes)
@@ -59,9 +87,8 @@ class Layout:
         """Raise ``ConfigError`` unless that many ranks can be laid out like this."""
         step = self.fewest_ranks
         if world_size % step:
-            sizes = [
-                f'{k}={n}' for k in ('expert', 'tensor', 'context', 'pipeline') if (n := getattr(self, k)) > 1
-            ]
+            names = ('hybrid_shard', 'expert', 'tensor', 'context', 'pipeline')
+            sizes = [f'{k}={n}' for k in names if (n := getattr(self, k) or 1) > 1]
             first = max(1, world_size // step)
             raise ConfigError(
                 'parallel',

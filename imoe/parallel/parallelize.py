@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from imoe.layers import Experts
+from imoe.layers import Experts, MoE
 from imoe.layers.modules import blocks_of
 from imoe.parallel.context import split_sequences
-from imoe.parallel.experts import split_experts
+from imoe.parallel.experts import overlap_shared_expert, split_experts
 from imoe.parallel.meshes import Meshes
 from imoe.parallel.replica import DataParallelReplica, Replica, ShardedReplica
-from imoe.parallel.sharding import Sharder
+from imoe.parallel.sharding import Sharder, prefetch_explicitly
 from imoe.parallel.stage import Stage, keep_only
 from imoe.parallel.tensor import split_head, split_linears
 from imoe.parallel.world import World
@@ -48,11 +48,12 @@ def parallelize(
         return DataParallelReplica(model, world, find_unused)
 
     meshes = Meshes(world)
-    context = meshes.tokens.get_group('context') if layout.context > 1 else None
+    context = meshes.context if layout.context > 1 else None
     stages = []
     if layout.pipeline > 1 or context:
         count = layout.pipeline * layout.virtual_pipeline
-        stages = [Stage(model, i, count, context) for i in range(world.pipeline_rank, count, layout.pipeline)]
+        own = range(world.pipeline_rank, count, layout.pipeline)
+        stages = [Stage(model, i, count, context, getattr(torch, layout.pipeline_dtype)) for i in own]
         keep_only(model, stages)
 
     sharder = Sharder(model, dtype if layout.fsdp else None)
@@ -68,6 +69,10 @@ def parallelize(
     roots: list[Any] = stages or [model]
     for root in roots:
         sharder.shard(root, meshes.dense)
+    # Only the language model is known to call each of its blocks, in order.
+    if layout.fsdp and layout.expert > 1 and hasattr(model, 'token_inputs'):
+        for root in roots:
+            prefetch_explicitly(root, list(blocks_of(root.part if stages else root).values()))
 
     replica = (StagedReplica if stages else ShardedReplica)(
         model, world, roots, sharder.whole, meshes.holders
@@ -86,6 +91,9 @@ def _divide(
         split_experts(experts, meshes.experts[dims])
         if 'expert' in dims:
             sharder.shard(experts, meshes.experts, keep_small=False)
+    for moe in module.modules():
+        if 'expert' in dims and isinstance(moe, MoE):
+            overlap_shared_expert(moe)
     if 'tensor' in dims and not outside_blocks:
         split_linears(module, meshes.dense['tensor'])
     elif 'tensor' in dims and isinstance(module.head, nn.Linear):

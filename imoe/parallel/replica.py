@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from imoe.errors import ConfigError, UserError
 from imoe.parallel.experts import SplitExperts
-from imoe.parallel.lockstep import Lockstep
-from imoe.parallel.usage import Usage
+from imoe.parallel.order_check import CollectiveOrderCheck
+from imoe.parallel.usage import UnusedParameterTracker
 from imoe.parallel.world import World
 from imoe.tensors import upload
 
@@ -44,7 +44,7 @@ class Replica:
     def finish(self) -> None:
         """Complete the gradients of an update."""
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         """Return the parameters to their stored form, after forward passes without backward."""
 
 
@@ -58,7 +58,9 @@ class DataParallelReplica(Replica):
 
     def _wrap(self) -> None:
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
-        self._wrapped = DistributedDataParallel(self.model, find_unused_parameters=self._find_unused)
+        self._wrapped = DistributedDataParallel(
+            self.model, find_unused_parameters=self._find_unused, gradient_as_bucket_view=True
+        )
         self._wrapped.register_comm_hook(None, self._sum)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -119,24 +121,28 @@ class ShardedReplica(Replica):
         super().__init__(model, world)
         self.roots, self._whole, self._holders = roots, whole, holders
         self._units: list[Any] = [m for root in roots for m in root.modules() if hasattr(m, 'reshard')]
-        self._usage = Usage(self._units)
-        self._lockstep: Lockstep | None = None
+        self._usage = UnusedParameterTracker(self._units)
+        self._order_check: CollectiveOrderCheck | None = None
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
-        # Shards are exchanged after every micro-batch: to wait would take the memory of whole gradients.
-        for unit in () if self.world.layout.fsdp else self._units:
-            unit.set_requires_gradient_sync(last, recurse=False)
+        # Replicas all-reduce once an update. Shards are reduce-scattered after every micro-batch, since to
+        # wait would take the memory of whole gradients.
+        for unit in self._units:
+            if self.world.layout.fsdp:
+                unit.set_requires_all_reduce(last, recurse=False)
+            else:
+                unit.set_requires_gradient_sync(last, recurse=False)
         yield
 
     def running(self, task: str | None) -> AbstractContextManager:
         if task is None:
             return nullcontext()
-        if self._lockstep is None:
+        if self._order_check is None:
             modules = self.model.named_modules()
             parts = {name: m for name, m in modules if m in self._units or isinstance(m, SplitExperts)}
-            self._lockstep = Lockstep(parts, self.world)
-        return self._lockstep.running(task)
+            self._order_check = CollectiveOrderCheck(parts, self.world)
+        return self._order_check.running(task)
 
     def finish(self) -> None:
         if self._holders.size() == 1:
@@ -157,7 +163,7 @@ class ShardedReplica(Replica):
                 parameter.grad = None
         copy_first_buffers(self.model, self._holders)
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()
 

@@ -1,13 +1,14 @@
-"""FSDP2 over the ranks that hold the same weights: sharded if the layout says ``fsdp``, else replicated."""
+"""FSDP2 over the ranks that hold the same weights: sharded, replicated, or both (hybrid sharding)."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from imoe.layers import Router
@@ -64,6 +65,21 @@ class Sharder:
         for module in model.modules() if self._dtype else ():
             if isinstance(module, nn.Embedding):
                 module.register_forward_hook(_output_to_fp32)
+
+
+def prefetch_explicitly(root: FSDPModule, blocks: Sequence[nn.Module]) -> None:
+    """All-gather each block's weights, with those of its experts, while the block before it runs.
+
+    FSDP's implicit prefetch relies on the host running ahead of the GPU, which the host sync of expert
+    parallelism prevents. Every pass must call all ``blocks`` in order: weights that are prefetched and then
+    not used would be taken for the current ones later.
+    """
+    units = [[m for m in block.modules() if isinstance(m, FSDPModule)] for block in blocks]
+    root.set_modules_to_forward_prefetch(units[0])
+    for earlier, later in itertools.pairwise(units):
+        earlier[0].set_modules_to_forward_prefetch(later)
+        # This replaces the default, by which a block prefetches its own experts.
+        later[0].set_modules_to_backward_prefetch(later[1:] + earlier)
 
 
 def _reduce_unused_parameters(unit: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from imoe.layers import MoE, RoutingSums
-from imoe.parallel.collectives import summed
+from imoe.parallel.collectives import all_reduce
 
 _ENDS = ('embedding', 'norm', 'head')
 
@@ -67,16 +67,19 @@ class Stage(nn.Module):
     """The model with all but some parts removed. It shares those parts with the model.
 
     Every rank reads the data itself, so only two tensors travel from stage to stage: the hidden states, and
-    the routing sums so far, from which the last stage makes the balancing losses.
+    the routing sums so far, from which the last stage makes the auxiliary losses.
 
     Attributes:
         jobs: What the next forward passes work on. Every schedule takes micro-batches in order.
-        carry_size: The length of the second tensor.
+        carry_size: The length of the second tensor, which is fp32.
+        dtype: The type in which the hidden states travel.
     """
 
-    def __init__(self, model: Any, index: int, count: int, context: ProcessGroup | None) -> None:
+    def __init__(
+        self, model: Any, index: int, count: int, context: ProcessGroup | None, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self.index, self.count, self._context = index, count, context
+        self.index, self.count, self._context, self.dtype = index, count, context, dtype
         self.jobs: deque[Job] = deque()
         experts = max((m.num_experts for m in model.modules() if isinstance(m, MoE)), default=0)
         self.carry_size = 2 + 2 * experts
@@ -92,7 +95,7 @@ class Stage(nn.Module):
     def forward(self, hidden: Tensor | None = None, carry: Tensor | None = None) -> Any:
         tokens, context, finish = self.jobs.popleft()
         with context():
-            inputs = tokens.ids if self.index == 0 else hidden
+            inputs = tokens.ids if hidden is None else hidden.float()
             x, routing = self.part.features(inputs, tokens.mask, tokens.attention_mask, tokens.positions)
             if carry is None:
                 carry = x.new_zeros(self.carry_size, dtype=torch.float32)
@@ -103,7 +106,7 @@ class Stage(nn.Module):
             if self.index < self.count - 1:
                 finish({}, routing)
                 # Even a frozen or dense stage must take gradients, since the next one sends them.
-                return tuple(_differentiable(tensor.float().contiguous()) for tensor in (x, carry))
+                return _differentiable(x.to(self.dtype).contiguous()), _differentiable(carry.float())
             # The zero gives the carry a gradient where no term reads it.
             losses = {'cross_entropy': self.part.head(x, tokens.targets) + 0 * carry[0]}
             if self.part.training:
@@ -112,7 +115,7 @@ class Stage(nn.Module):
 
     def _unpack(self, carry: Tensor) -> RoutingSums:
         probabilities, counts = carry[2:].view(2, len(carry) // 2 - 1)
-        counts = summed(counts, self._context) if self._context else counts.detach()
+        counts = all_reduce(counts, self._context) if self._context else counts.detach()
         unused = counts.new_zeros(())
         return RoutingSums(counts, unused, unused, unused, probabilities, carry[0], carry[1])
 

@@ -16,11 +16,11 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 from imoe.layers import Attention, FeedForward
-from imoe.parallel.collectives import share, sum_parts
+from imoe.parallel.collectives import copy_to_tp_region, reduce_from_tp_region
 
 
 def split_linears(block: nn.Module, mesh: DeviceMesh) -> None:
-    """Divide the attention and dense feed-forward layers: first maps by output, last ones by input."""
+    """Column-parallel q, k, v, gate and up; row-parallel o and down."""
     for module in list(block.modules()):
         if isinstance(module, Attention | FeedForward):
             plan: dict[str, ParallelStyle] = {
@@ -46,13 +46,14 @@ def _cross_entropy(head: nn.Linear, mesh: DeviceMesh, hidden: Tensor, targets: T
     group, chunk_size = mesh.get_group(), getattr(head, 'chunk_size', 1024)
     weight = head.weight.to_local()  # type: ignore[attr-defined]
     first_word = group.rank() * -(-head.out_features // group.size())
-    hidden, targets = share(hidden, group).flatten(0, -2), targets.flatten()
+    hidden, targets = copy_to_tp_region(hidden, group).flatten(0, -2), targets.flatten()
     chunks = zip(hidden.split(chunk_size), (targets - first_word).split(chunk_size), strict=True)
     own = torch.cat(
         [checkpoint(_normalizer_and_target, x, weight, y, use_reentrant=False) for x, y in chunks], 1
     )
     # [ranks, 2, tokens]: each rank fills its own place, so that the sum gathers them.
-    every = sum_parts(F.pad(own[None], (0, 0, 0, 0, group.rank(), group.size() - 1 - group.rank())), group)
+    padded = F.pad(own[None], (0, 0, 0, 0, group.rank(), group.size() - 1 - group.rank()))
+    every = reduce_from_tp_region(padded, group)
     return torch.where(targets >= 0, every[:, 0].logsumexp(0) - every[:, 1].sum(0), 0).sum()
 
 

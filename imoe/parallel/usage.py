@@ -9,7 +9,7 @@ from torch import nn
 _Place = tuple[nn.Module, str, nn.Parameter]
 
 
-class Usage:
+class UnusedParameterTracker:
     """Watches the gathered copies of the parameters of FSDP ``units``.
 
     FSDP has to exchange zeros for an unused one, since another rank may have used it. If none has, its

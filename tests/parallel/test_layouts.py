@@ -51,6 +51,9 @@ def test_four_ranks(tmp_path):
         dict(pipeline=4),
         dict(fsdp=True, pipeline=2),
         dict(pipeline=2, virtual_pipeline=2),
+        dict(fsdp=True, hybrid_shard=2, expert=2),
+        dict(fsdp=True, hybrid_shard=2, expert=4),
+        dict(fsdp=True, expert=2, pipeline=2),
     ]
     compare(tmp_path, 4, layouts)
 
@@ -60,8 +63,10 @@ def test_eight_ranks_with_everything_at_once(tmp_path):
     layouts = [
         dict(fsdp=True, expert=2, tensor=2, context=2, pipeline=2, virtual_pipeline=2),
         dict(fsdp=True, expert=2, tensor=2),
+        dict(fsdp=True, hybrid_shard=4, expert=2),
+        dict(fsdp=True, hybrid_shard=2, pipeline=2),
     ]
-    compare(tmp_path, 8, layouts, recompute=True)
+    compare(tmp_path, 8, layouts, recompute=True, model__moe__num_shared_experts=1)
 
 
 @slow
@@ -122,5 +127,7 @@ def test_optimizers_under_fsdp_and_split_experts(tmp_path, optimizer):
 def test_mixed_precision_keeps_fp32_weights_and_follows_one_process(tmp_path, precision):
     """All experts are chosen here: otherwise rounding would flip choices, and no bound would mean much."""
     changes = dict(model__moe__top_k=4, custom_hooks=None, total_iters=2, **precision)
-    compare(tmp_path, 2, ALONE, tolerance=2e-2, **changes)
+    layouts = [*ALONE, dict(pipeline=2, pipeline_dtype='bfloat16')]
+    compare(tmp_path, 2, layouts, tolerance=2e-2, **changes)
+    assert records(tmp_path / '7') != records(tmp_path / '5'), 'the hidden states must have been rounded'
     assert {weight.dtype for weight in Checkpoint(tmp_path / '1').weights().values()} == {torch.float32}

@@ -32,6 +32,10 @@ CONFIGS = Path(__file__).parents[2] / 'configs' / 'moe_lm'
         (dict(pipeline=8), 8, r'parallel.pipeline: makes 8 stages of 4 layers.*1 to 4'),
         (dict(pipeline=2, virtual_pipeline=3), 2, r'parallel.virtual_pipeline.*1 to 2'),
         (dict(virtual_pipeline=2), 2, r'parallel.virtual_pipeline.*needs pipeline'),
+        (dict(pipeline_dtype='bfloat16'), 2, r'parallel.pipeline_dtype.*needs pipeline'),
+        (dict(hybrid_shard=2), 4, r'parallel.hybrid_shard: found 2.*needs fsdp=True'),
+        (dict(fsdp=True, hybrid_shard=4), 6, r'hybrid_shard=4 needs a multiple of 4 ranks, such as 4 or 8'),
+        (dict(fsdp=True, hybrid_shard=3, expert=2), 6, r'parallel.hybrid_shard: found 3.*expert \(2\)'),
         (dict(tensors=2), 2, r"parallel.tensors.*'tensor'"),
         ({}, 3, r'global_batch_size: found 8.*such as 6 or 9'),
     ],
@@ -86,6 +90,7 @@ def held_bytes(configs):
 @pytest.mark.slow
 def test_the_dry_run_gives_the_bytes_that_a_real_run_holds(tmp_path):
     layouts = [{}, dict(fsdp=True), dict(expert=4), dict(fsdp=True, expert=2), dict(tensor=2, pipeline=2)]
+    layouts.append(dict(fsdp=True, hybrid_shard=2, expert=4))
     changes = dict(optimizer=dict(type='AdamW', lr=1e-3, frozen=['layers.1.attention']), total_iters=1)
     configs = [lm_config(tmp_path / str(i), parallel=layout, **changes) for i, layout in enumerate(layouts)]
     held = on_ranks(4, held_bytes, configs)

@@ -16,10 +16,11 @@ pytestmark = pytest.mark.slow
 
 HOOKS = [dict(type='IdleExperts'), dict(type='EMAHook', decay=0.5)]
 STOPPING = [*HOOKS, dict(type='StopAt', iteration=3)]
+HYBRID = dict(fsdp=True, hybrid_shard=2, expert=2)
 
 
 @pytest.mark.parametrize(
-    'layout', [dict(fsdp=True, expert=2), dict(tensor=2, pipeline=2, virtual_pipeline=2), {}], ids=str
+    'layout', [HYBRID, dict(fsdp=True, expert=2), dict(tensor=2, pipeline=2, virtual_pipeline=2), {}], ids=str
 )
 def test_a_run_saved_on_four_ranks_continues_anywhere(tmp_path, layout):
     def config(name, parallel, hooks=HOOKS):
@@ -27,14 +28,14 @@ def test_a_run_saved_on_four_ranks_continues_anywhere(tmp_path, layout):
 
     on_ranks(4, train_all, [config('unbroken', layout), config('same', layout, STOPPING)])
     assert Checkpoint(tmp_path / 'same').iteration == 3
-    for name in ('two', 'stages', 'one'):
+    for name in ('hybrid', 'two', 'stages', 'one'):
         shutil.copytree(tmp_path / 'same', tmp_path / name)
 
-    on_ranks(4, train_all, [config('same', layout)], True)
+    on_ranks(4, train_all, [config('same', layout), config('hybrid', HYBRID)], True)
     assert_identical_run(tmp_path / 'same', tmp_path / 'unbroken')
     on_ranks(2, train_all, [config('two', dict(expert=2)), config('stages', dict(pipeline=2))], True)
     train_all([config('one', {})], True)
-    for name in ('two', 'stages', 'one'):
+    for name in ('hybrid', 'two', 'stages', 'one'):
         assert_same_run(tmp_path / name, tmp_path / 'unbroken')
 
     # Neither evaluation nor export needs a launcher.

@@ -79,6 +79,7 @@ def test_ranks_that_use_different_parameters_match_one_process(tmp_path):
         'fsdp': dict(parallel=dict(fsdp=True)),
         'replicated': dict(parallel=dict(expert=2)),  # It reduces only after the last micro-batch.
         'recomputed': dict(parallel=dict(fsdp=True, expert=2), recompute=True),
+        'hybrid': dict(parallel=dict(fsdp=True, hybrid_shard=1)),
         'bf16': dict(parallel=dict(fsdp=True), bf16=True),
     }
     train_all([branching_config(tmp_path / 'one'), branching_config(tmp_path / 'start', optimizer__lr=0.0)])

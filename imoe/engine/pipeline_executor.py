@@ -14,13 +14,13 @@ from imoe.engine.executor import Executor, objective
 from imoe.engine.tally import Tally, Unread
 from imoe.layers import RoutingSums
 from imoe.models import ModelOutput
-from imoe.parallel.collectives import summed
+from imoe.parallel.collectives import all_reduce
 from imoe.parallel.parallelize import StagedReplica
 from imoe.parallel.stage import Job, cut_tokens
 from imoe.seeding import seed_all
 
 
-class StagedExecutor(Executor):
+class PipelineExecutor(Executor):
     """Hands the micro-batches to this rank's stages, and lets one of torch's pipeline schedules run them."""
 
     replica: StagedReplica
@@ -28,15 +28,15 @@ class StagedExecutor(Executor):
     def __init__(self, replica: StagedReplica, dtype: torch.dtype | None = None) -> None:
         super().__init__(replica, dtype)
         self._stages: Sequence[Any] = replica.roots
-        self._context_rank = replica.meshes.tokens.get_local_rank('context')
+        self._context_rank = replica.meshes.context.rank()
         # NCCL needs all ranks in a group's first exchange. Given the shapes, a schedule does not see to that.
-        if self.world.device.type != 'meta':
-            summed(torch.zeros(1, device=self.world.device), replica.meshes.tokens.get_group('pipeline'))
+        if self.world.layout.pipeline > 1 and self.world.device.type != 'meta':
+            all_reduce(torch.zeros(1, device=self.world.device), replica.meshes.pipeline)
         # A schedule is fixed to one number and shape of micro-batches, and holds buffers for them.
         self._schedule = functools.lru_cache(maxsize=4)(self._build_schedule)
 
     def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Unread:
-        counts, tally = self.world.sum(self.count(micro_batches)), Tally()
+        counts, tally = self._reducer.sum(self.count(micro_batches)), Tally()
         shape = self._queue(
             micro_batches,
             tally,
@@ -98,12 +98,12 @@ class StagedExecutor(Executor):
     def _build_schedule(self, count: int, shape: torch.Size, training: bool) -> Any:
         """Stating the shapes spares the extra forward pass with which torch would find them."""
 
-        def blank(*size: int) -> Tensor:
-            return torch.empty(size, device='meta', requires_grad=training)
+        def blank(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.empty(size, dtype=dtype, device='meta', requires_grad=training)
 
-        group, stages = self.replica.meshes.tokens.get_group('pipeline'), []
+        group, stages = self.replica.meshes.pipeline, []
         for stage in self._stages:
-            passed = (blank(*shape, stage.part.hidden_size), blank(stage.carry_size))
+            passed = (blank(*shape, stage.part.hidden_size, dtype=stage.dtype), blank(stage.carry_size))
             inputs, outputs = (
                 passed if stage.index else (),
                 passed if stage.index < stage.count - 1 else (blank(),),

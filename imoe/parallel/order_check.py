@@ -1,4 +1,4 @@
-"""Find ranks whose tasks take different ways through a divided model, before they wait for each other."""
+"""Detect mismatched FSDP or expert-parallel collectives before they deadlock."""
 
 import functools
 import itertools
@@ -12,11 +12,12 @@ from torch.autograd import Variable
 from torch.utils._pytree import tree_leaves
 
 from imoe.errors import ConfigError
+from imoe.parallel.reducer import HostReducer
 from imoe.parallel.world import World
 
 
-class Lockstep:
-    """Each call of a divided part is a collective, so all ranks must make the same calls in the same order.
+class CollectiveOrderCheck:
+    """Each call of a sharded part is a collective, so all ranks must make the same calls in the same order.
 
     When two tasks first run side by side, the ranks compare every call before they make it, in both passes.
     After that the two are trusted.
@@ -28,6 +29,7 @@ class Lockstep:
     def __init__(self, parts: Mapping[str, nn.Module], world: World) -> None:
         self._world, self._task = world, ''  # The task is set only while calls are compared.
         self._trusted: set[tuple[str, str]] = set()
+        self._tasks = HostReducer(world)
         self._in_backward = False
         for name, part in parts.items():  # Ahead of FSDP's hooks, which start the exchanges.
             before, after = (
@@ -40,7 +42,7 @@ class Lockstep:
     @contextmanager
     def running(self, task: str) -> Iterator[None]:
         """Goes around one micro-batch's two passes. A collective."""
-        pairs = set(itertools.combinations(sorted(set(self._world.gather(task))), 2))
+        pairs = set(itertools.combinations(sorted(self._tasks.sum({task: 1})), 2))
         self._task, self._in_backward = '' if pairs <= self._trusted else task, False
         try:
             yield
