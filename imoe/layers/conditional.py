@@ -6,7 +6,7 @@ that reads the tokens themselves sends them through ``imoe.ops``.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from imoe.layers.attention import Attention
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.gate import Condition, Decision, Gate
-from imoe.ops import combine, gather, group_by_expert
+from imoe.ops import Grouping, combine, gather, group_by_expert
 
 
 class _Merge(torch.autograd.Function):
@@ -56,6 +56,26 @@ def _zeros(shape: torch.Size, like: Tensor) -> Tensor:
     return like.new_zeros(shape)
 
 
+class _Grouped(NamedTuple):
+    """A decision by token, with the tokens sorted by expert and each expert's count on the host."""
+
+    weights: Tensor
+    grouping: Grouping
+    counts: list[int]
+
+
+def _prepared(decision: Decision, num_experts: int) -> Decision | _Grouped:
+    """The counts take a host sync, so all maps that follow one decision share them."""
+    if decision.lengths is not None:
+        return decision
+    grouping = group_by_expert(decision.ids, num_experts)
+    return _Grouped(decision.weights, grouping, grouping.offsets.diff().tolist())
+
+
+def _decide(gate: Gate, x: Tensor, condition: Condition) -> Decision | _Grouped:
+    return _prepared(gate(x, condition), gate.num_experts)
+
+
 class ExpertLinear(nn.Module):
     """``nn.Linear`` with the experts as a further first dimension of ``weight`` and ``bias``."""
 
@@ -78,19 +98,21 @@ class ExpertLinear(nn.Module):
             weight = _Merge.apply(self.weight, ids, weights)
             return weight.view(self.weight.shape[1:]), weights @ self.bias.index_select(0, ids)
 
-    def forward(self, x: Tensor, decision: Decision) -> Tensor:
+    def forward(self, x: Tensor, decision: Decision | _Grouped) -> Tensor:
         """Map ``x``, which is ``[batch, length, in_features]``."""
+        if not isinstance(decision, _Grouped):
+            decision = _prepared(decision, self.num_experts)
+        if isinstance(decision, _Grouped):
+            return self._by_token(x.flatten(0, 1), *decision).unflatten(0, x.shape[:2])
         ids, weights, lengths = decision
-        if lengths is None:
-            return self._by_token(x.flatten(0, 1), ids, weights).unflatten(0, x.shape[:2])
+        assert lengths is not None
         if len(lengths) == 1:
             return F.linear(x, *self.merged(ids[0], weights[0]))
         segments = enumerate(x.split(lengths, 1))
         return torch.cat([F.linear(part, *self.merged(ids[i], weights[i])) for i, part in segments], 1)
 
-    def _by_token(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        grouping = group_by_expert(ids, self.num_experts)
-        rows = gather(x, grouping).split(grouping.offsets.diff().tolist())
+    def _by_token(self, x: Tensor, weights: Tensor, grouping: Grouping, counts: list[int]) -> Tensor:
+        rows = gather(x, grouping).split(counts)
         outputs = [F.linear(*operands) for operands in zip(rows, self.weight, self.bias, strict=True)]
         return combine(torch.cat(outputs), weights, grouping)
 
@@ -120,12 +142,13 @@ class ConditionalAttention(Attention):
         self, x: Tensor, condition: Condition, prompt: Tensor | None = None, **inputs: Any
     ) -> Tensor:
         """The arguments are those of ``Attention``. A prompt uses the experts of the first segment."""
-        decision = self.gate(x, condition)
+        decision = _decide(self.gate, x, condition)
         q, k, v = (linear(x, decision) for linear in (self.q, self.k, self.v))
         if prompt is not None:
-            own = Decision(decision.ids[:1], decision.weights[:1], [prompt.shape[1]])
-            if self.gate.reads_tokens:  # Then it is routed as a sequence of its own.
-                own = self.gate(prompt, condition._replace(mask=None, summaries=None))
+            if isinstance(decision, _Grouped):  # Then it is routed as a sequence of its own.
+                own = _decide(self.gate, prompt, condition._replace(mask=None, summaries=None))
+            else:
+                own = Decision(decision.ids[:1], decision.weights[:1], [prompt.shape[1]])
             inputs['extra'] = self.k(prompt, own), self.v(prompt, own)
         return self.o(self.attend(q, k, v, **inputs), decision)
 
@@ -161,7 +184,7 @@ class ConditionalFeedForward(nn.Module):
         self.down = ExpertLinear(ffn_hidden_size, hidden_size, self.gate.num_experts, self.gate.top_k)
 
     def forward(self, x: Tensor, condition: Condition) -> Tensor:
-        decision = self.gate(x, condition)
+        decision = _decide(self.gate, x, condition)
         x = F.dropout(F.gelu(self.up(x, decision)), self.dropout, self.training)
         return self.down(x, decision if self.down_gate is None else self.down_gate(x, condition))
 

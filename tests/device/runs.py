@@ -91,6 +91,14 @@ def generalist(folder, task, **changes):
     return toy_config(folder, **_SCHEDULE | own | changes)
 
 
+def noisy_generalist(folder, **changes):
+    """It draws on the device and on the host, routes by token, and has prompts."""
+    noisy = dict(model__dropout=0.1, model__drop_path=0.1, model__random_time_offset=True)
+    noisy |= dict(model__moe=dict(num_experts=4, top_k=2, condition='context', noise='gaussian'))
+    noisy |= dict(model__prompts=dict(token_bias=True, deep=2, inputs=1))
+    return generalist(folder, 'classes', **noisy | changes)
+
+
 def _write_moods(folder):
     lines = ['a fine day', 'so dull', 'it rains all week', 'what fun', 'no']
     rows = [f'{line}\t{index % 2}' for index, line in enumerate(lines)]

@@ -137,6 +137,7 @@ def _install_torch_cuda():
         synchronize=lambda device=None: None,
         set_sync_debug_mode=lambda mode: None,  # The compiled half always warns.
         is_current_stream_capturing=lambda: False,
+        _initialized=True,
         _lazy_init=lambda: None,
         is_available=lambda: True,
         is_initialized=lambda: True,

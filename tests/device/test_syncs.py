@@ -2,13 +2,17 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from imoe.engine.prefetch import Uploads
 from imoe.layers.gate import Condition, Gate, counting
 from imoe.tensors import download, on_host, upload
 from tests.device import runs
 from tests.device.syncs import recording_syncs
 from tests.engine.probes import probe
 from tests.engine.task_toys import tasks_config
+from tests.models.data2vec2 import tiny as data2vec
+from tests.models.uni_perceiver import tiny as uni_perceiver
 from tests.toys import records
 
 ON_DEVICE = dict(model_device='cuda')
@@ -118,6 +122,51 @@ def read_uploads_back():
 def test_an_upload_is_read_back_without_a_sync_until_either_side_changes(on_device):
     expected = dict(neither=([0, 1, 2], 0), original=([0, 1, 2], 1), copy=([1, 2, 3], 1))
     assert on_device(read_uploads_back) == expected
+
+
+def attention_masks_of_data2vec(lengths):
+    """For each call of attention, whether it had a mask. And the host syncs of the forward pass."""
+    model, masked = data2vec.tiny().cuda(), []
+    attend = F.scaled_dot_product_attention
+
+    def note(q, k, v, mask=None, *args, **kwargs):
+        masked.append(mask is not None)
+        return attend(q, k, v, mask, *args, **kwargs)
+
+    ids = torch.arange(16).view(2, 8)
+    batch = dict(input_ids=ids, lengths=torch.tensor(lengths), seed=torch.tensor([1, 2]))
+    batch = Uploads(torch.device('cuda')).take(batch)
+    with recording_syncs() as syncs, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(F, 'scaled_dot_product_attention', note)
+        model(**batch)
+    return masked, syncs
+
+
+@pytest.mark.parametrize(('lengths', 'masked'), [([8, 8], False), ([8, 2], True)])
+def test_data2vec_passes_an_attention_mask_only_for_padding(on_device, lengths, masked):
+    calls = 4  # Two blocks of the teacher, and two of the student.
+    assert on_device(attention_masks_of_data2vec, lengths) == ([masked] * calls, [])
+
+
+def losses_with_an_unreadable_picture(task):
+    """On the CPU and on the device, with the host syncs there."""
+    model = uni_perceiver.tiny(tasks=dict(pairs=dict(type=task))).train()
+    captions = [['an ant', 'ant'], ['a bee'], ['cat']]
+    batch = dict(pixels=uni_perceiver.clips(), captions=captions, readable=torch.tensor([True, False, True]))
+    expected = model(**batch).losses['pairs'].item()
+    uploads = Uploads(torch.device('cuda'))
+    model.cuda()(**uploads.take(batch))  # The first use of a kernel checks it.
+    with recording_syncs() as syncs:
+        loss = model(**uploads.take(batch)).losses['pairs']
+        loss.backward()
+    return loss.item(), expected, syncs
+
+
+@pytest.mark.parametrize('task', ['Retrieval', 'Captioning'])
+def test_unreadable_pictures_are_left_out_without_a_sync(on_device, task):
+    found, expected, syncs = on_device(losses_with_an_unreadable_picture, task)
+    assert not syncs, '\n'.join(syncs)
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 def count_choices(condition):

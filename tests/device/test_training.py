@@ -97,6 +97,40 @@ def test_another_family_on_two_ranks(ranks_of, kind, on_cpu, tmp_path, family, l
     check(ranks_of(kind, 2).run(observe_and_resume, config), on_cpu(family), 'bf16', syncs)
 
 
+@pytest.mark.parametrize(
+    ('name', 'task', 'syncs'),
+    [
+        ('pairs', dict(type='Retrieval', gather=True), 3),
+        ('classes', dict(type='Classification', split_targets=True), 2),
+    ],
+    ids=['gather', 'split_targets'],
+)
+def test_a_task_that_exchanges_features(ranks_of, kind, tmp_path, name, task, syncs):
+    changes = {f'model__tasks__{name}': task}
+    # One process compares a sample with the others of its micro-batch, so it needs both ranks' in one.
+    whole = {f'train_data__tasks__{name}__batch_size': 6, 'train_data__global_micro_batches': 1}
+    expected = observe(runs.generalist(tmp_path / 'cpu', name, **changes, **whole)).values
+    config = runs.generalist(tmp_path / 'run', name, **changes)
+    check(ranks_of(kind, 2).run(observe_and_resume, config), expected, 'fp32', syncs)
+
+
+def test_random_draws_repeat_in_activation_checkpointing_and_after_a_resume(on_device, tmp_path):
+    plain = on_device(observe, runs.noisy_generalist(tmp_path / 'plain', model_device='cuda'))
+    # In each of 2 micro-batches, 2 passes and 2 blocks, the host counts rows for 2 gates and for the prompt.
+    gates = 2 * 2 * 2 * 3
+    assert len(plain.syncs[2]) == 1 + gates, '\n'.join(plain.syncs[2])
+    config = runs.noisy_generalist(tmp_path / 'run', recompute=True)
+    check([on_device(observe_and_resume, config)], plain.values, 'fp32', 1 + 2 * gates)
+
+
+@pytest.mark.parametrize(('optimizer', 'syncs'), [('SGD', 1), ('Muon', 1), ('LAMB', 2)])
+def test_another_optimizer_under_fsdp(ranks_of, kind, tmp_path, optimizer, syncs):
+    settings = dict(type=optimizer, lr=1e-3)
+    expected = observe(runs.lm(tmp_path / 'cpu', optimizer=settings)).values
+    config = runs.lm(tmp_path / 'run', optimizer=settings, parallel=LAYOUTS['fsdp'])
+    check(ranks_of(kind, 2).run(observe_and_resume, config), expected, 'fp32', syncs)
+
+
 @pytest.mark.gpu
 def test_a_compiled_model(ranks_of, on_cpu, tmp_path):
     config = runs.lm(tmp_path / 'run', compile=True, bf16=True)
