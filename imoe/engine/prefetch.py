@@ -1,7 +1,7 @@
 """Read the next update and copy it to the device, while the device works on this one."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class Uploads:
         stream: The side stream on which ``start`` copies. Only a GPU has one.
     """
 
-    def __init__(self, device: torch.device, host_inputs: Collection[str] = ()) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream: Any = torch.cuda.Stream(device) if device.type == 'cuda' else None
         self._started = WeakTensorKeyDictionary()  # A copy that nobody takes goes with its batch.

@@ -23,6 +23,7 @@ FAMILIES = dict(
 LAYOUTS = dict(
     ddp={},
     fsdp=dict(fsdp=True),
+    hybrid=dict(fsdp=True, hybrid_shard=1),
     expert=dict(expert=2),
     tensor=dict(tensor=2),
     context=dict(context=2),
@@ -86,6 +87,17 @@ def test_a_layout(ranks_of, kind, on_cpu, tmp_path, layout, precision):
     config = runs.lm(tmp_path / 'run', parallel=LAYOUTS[layout], **PRECISIONS[precision])
     syncs = 3 if layout == 'expert' else 1  # Each of the two layers splits its rows on the host.
     check(ranks_of(kind, 2).run(observe_and_resume, config), on_cpu('lm'), precision, syncs)
+
+
+def test_hybrid_sharding_with_two_shards_and_two_replicas(ranks_of, kind, on_cpu, tmp_path):
+    layout = dict(fsdp=True, hybrid_shard=2)
+    config = runs.lm(tmp_path / 'run', parallel=layout, train_data__batch_size=2, bf16=True)
+    check(ranks_of(kind, 4).run(observe_and_resume, config), on_cpu('lm'), 'bf16')
+
+
+def test_a_pipeline_that_sends_half_precision(ranks_of, kind, on_cpu, tmp_path):
+    config = runs.lm(tmp_path / 'run', parallel=dict(pipeline=2, pipeline_dtype='bfloat16'), bf16=True)
+    check(ranks_of(kind, 2).run(observe_and_resume, config), on_cpu('lm'), 'bf16')
 
 
 @pytest.mark.parametrize('layout', ['ddp', 'fsdp'])
