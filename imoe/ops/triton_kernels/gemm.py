@@ -177,18 +177,30 @@ def down_backward(
         tokens = grad + (assignment // TOP_K).to(tl.int64) * K
         total = _multiply(tokens, matrices + expert * K * N + column, is_column, K, N, DEPTH, PRECISION)
 
-        cell, exists = row.to(tl.int64)[:, None] * N + column[None, :], is_row[:, None] & is_column[None, :]
-        gate_cell = row.to(tl.int64)[:, None] * (branches * N) + column[None, :]
-        weight = tl.load(weights + assignment)[:, None]
-        value, slope = value_and_slope(tl.load(projections + gate_cell, exists, 0).to(tl.float32), ACTIVATION)
-        if branches == 2:
-            linear = tl.load(projections + gate_cell + N, exists, 0).to(tl.float32)
-            tl.store(grad_projections + gate_cell + N, total * weight * value, exists)
-            value, slope = value * linear, slope * linear
-        tl.store(grad_projections + gate_cell, total * weight * slope, exists)
-        if hidden is not None:
-            tl.store(hidden + cell, value * weight, exists)
-        tl.store(grad_weights + assignment.to(tl.int64) * blocks + block, tl.sum(total * value, 1), is_row)
+        # The result takes a trip through the L2 cache, so that the rest can go a few rows at a time.
+        # Working on the whole tile in the tensor cores' layout would spill registers.
+        cell = row.to(tl.int64)[:, None] * (branches * N) + column[None, :]
+        tl.store(grad_projections + cell, total, is_row[:, None] & is_column[None, :])
+        tl.debug_barrier()
+        step: tl.constexpr = min(ROWS, 4096 // COLUMNS)
+        for first in range(start, tl.minimum(start + ROWS, end), step):
+            rows = first + tl.arange(0, step).to(tl.int64)[:, None]
+            cells, exists = rows * (branches * N) + column[None, :], (rows < end) & is_column[None, :]
+            own = tl.load(assignments + rows, rows < end, other=0)
+            incoming = tl.load(grad_projections + cells, exists, other=0).to(tl.float32)
+            gate = tl.load(projections + cells, exists, other=0).to(tl.float32)
+            if branches == 2:
+                linear = tl.load(projections + cells + N, exists, other=0).to(tl.float32)
+            weight = tl.load(weights + own)
+            value, slope = value_and_slope(gate, ACTIVATION)
+            tl.debug_barrier()  # All threads have read what is overwritten below.
+            if branches == 2:
+                tl.store(grad_projections + cells + N, incoming * weight * value, exists)
+                value, slope = value * linear, slope * linear
+            tl.store(grad_projections + cells, incoming * weight * slope, exists)
+            if hidden is not None:
+                tl.store(hidden + rows * N + column[None, :], value * weight, exists)
+            tl.store(grad_weights + own * blocks + block, tl.sum(incoming * value, 1, keep_dims=True), rows < end)
 
 
 @triton.jit
