@@ -1,4 +1,4 @@
-"""Times forward plus backward of one MoE layer, beside transformers' and beside its matrix products alone.
+"""Times forward plus backward of one MoE layer, beside transformers' and beside its matmuls alone.
 
 python -m benchmarks.moe_layer [--device cuda] [--shape TOKENS HIDDEN WIDTH EXPERTS K] [--rounds N]
 """
@@ -40,17 +40,18 @@ class Targets(NamedTuple):
     skewed: float | None = None
     kept: float | None = None
     bandwidth: float | None = None
+    published: float | None = None  # SonicMoE's TFLOP/s on an H100.
 
 
 SHAPES = {
     'cpu': {
-        Shape(4096, 512, 1792, 8, 2): Targets(1.25, 0.85, 1.15, 0.5),
-        Shape(4096, 768, 256, 128, 8): Targets(1.7, 0.7, 1.15, 0.25),
-        Shape(4096, 512, 128, 64, 8): Targets(1.8, 0.7, 1.15, 0.25),
+        Shape(4096, 512, 1792, 8, 2): Targets(1.25, 0.9, 1.15, 0.5),
+        Shape(4096, 768, 256, 128, 8): Targets(1.7, 0.9, 1.15, 0.25),
+        Shape(4096, 512, 128, 64, 8): Targets(1.8, 0.9, 1.15, 0.25),
     },
     'cuda': {
-        Shape(40960, 768, 256, 128, 8): Targets(speed=1.3, bandwidth=0.75),
-        Shape(24576, 1536, 1024, 32, 2): Targets(speed=1.3, bandwidth=0.75),
+        Shape(40960, 768, 256, 128, 8): Targets(speed=1.3, bandwidth=0.75, published=350),
+        Shape(24576, 1536, 1024, 32, 2): Targets(speed=1.3, bandwidth=0.75, published=470),
     },
 }
 DTYPES = {'cpu': torch.float32, 'cuda': torch.bfloat16}
@@ -70,8 +71,8 @@ def peer_of(layer: MoE, shape: Shape) -> nn.Module:
     return peer.to(layer.router.weight)
 
 
-def products_alone(layer: MoE, shape: Shape) -> Callable[[], None]:
-    """The floor: the layer's six batched products, evenly loaded, into outputs that already exist."""
+def matmuls_alone(layer: MoE, shape: Shape) -> Callable[[], None]:
+    """The floor: the layer's six batched matmuls, evenly loaded, into outputs that already exist."""
     up_weight, down_weight = (
         layer.experts.up_weight.detach().flatten(1, 2),
         layer.experts.down_weight.detach(),
@@ -114,19 +115,28 @@ def measure_layer(shape: Shape, device: str, rounds: int, targets: Targets) -> I
     def differentiate(module: nn.Module, output: Tensor, tokens: Tensor) -> object:
         return torch.autograd.grad(output, [tokens, *module.parameters()], grad)
 
-    candidates = {
+    candidates: dict[str, Callable[[], object]] = {
         'imoe': lambda: differentiate(layer, layer(x)[0], x),
         'peer': lambda: differentiate(peer, peer(x), x),
-        'floor': products_alone(layer, shape),
+        'floor': matmuls_alone(layer, shape),
         'skewed': lambda: differentiate(layer, layer(skewed)[0], skewed),
     }
-    seconds = time_interleaved(candidates, rounds, device)
+    seconds = _time(candidates, rounds, device, repeats=5)
     ours, theirs, floor, uneven = (seconds[name] for name in ('imoe', 'peer', 'floor', 'skewed'))
     times = duration(ours), f'transformers {duration(theirs)}', duration(floor)
     yield figure(f'{shape}, speed', *times, ratio=theirs / ours, at_least=targets.speed)
     yield figure(
-        f"{shape}, floor's rate", times[0], '', times[2], ratio=floor / ours, at_least=targets.floor_rate
+        f"{shape}, floor's throughput",
+        times[0],
+        '',
+        times[2],
+        ratio=floor / ours,
+        at_least=targets.floor_rate,
     )
+    if targets.published:
+        reached = 18 * shape.tokens * shape.top_k * shape.hidden * shape.width / ours / 1e12
+        rates = f'{reached:.0f}', f'SonicMoE, published {targets.published}'
+        yield figure(f'{shape}, TFLOP/s', *rates, ratio=reached / targets.published, at_least=1.0)
     times = duration(uneven), f'even load {duration(ours)}', ''
     yield figure(f'{shape}, time when skewed', *times, ratio=uneven / ours, at_most=targets.skewed)
     ours, theirs = (
@@ -150,15 +160,21 @@ def measure_permutations(shape: Shape, device: str, rounds: int, targets: Target
         'gather': lambda: ops.gather(x, grouping),
         'combine': lambda: ops.combine(rows, weights, grouping),
     }
-    repeats = 20 if device == 'cuda' else 1  # One kernel is too short beside the wait for it.
-    seconds = time_interleaved({name: _repeat(call, repeats) for name, call in calls.items()}, rounds, device)
+    seconds = _time(calls, rounds, device, repeats=20)
     ideal = seconds['copy'] * (rows.nbytes + x.nbytes) / (2 * rows.nbytes)
-    yield Row(f'{shape}, grouping', duration(seconds['group'] / repeats))
+    yield Row(f'{shape}, grouping', duration(seconds['group']))
     for name in ('gather', 'combine'):
-        times = duration(seconds[name] / repeats), '', duration(ideal / repeats)
+        times = duration(seconds[name]), '', duration(ideal)
         yield figure(
-            f"{shape}, {name}'s rate", *times, ratio=ideal / seconds[name], at_least=targets.bandwidth
+            f"{shape}, {name}'s bandwidth", *times, ratio=ideal / seconds[name], at_least=targets.bandwidth
         )
+
+
+def _time(calls: dict[str, Callable[[], object]], rounds: int, device: str, repeats: int) -> dict[str, float]:
+    """On a GPU the calls are repeated back to back, so that the host runs ahead, as it does in training."""
+    repeats = repeats if device == 'cuda' else 1
+    seconds = time_interleaved({name: _repeat(call, repeats) for name, call in calls.items()}, rounds, device)
+    return {name: total / repeats for name, total in seconds.items()}
 
 
 def _repeat(call: Callable[[], object], times: int) -> Callable[[], None]:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # tools/gpu_check.sh [--cpu] [PYTEST_ARGUMENT...]
-# Builds the CUDA op, and runs the tests marked `gpu` and the GPU benchmarks. imoe need not be installed.
+# Builds the op's Triton and CUDA kernels, and runs the tests marked `gpu` and the GPU benchmarks. imoe need not be installed.
 # A failed step does not stop the others. The status is 0 only if all pass.
 # --cpu rehearses the same steps with the CPU op and small benchmarks, which says nothing about a GPU.
 # From the environment: PYTHON; OUT, the folder for the log; TIME_LIMIT, in seconds for all steps together.
@@ -33,9 +33,9 @@ if [[ ${1:-} == --cpu ]]; then
 else
     device=cuda
     title='GPU check'
-    op_selection=(-m gpu)
-    training_selection=(-m gpu)
-    layer_options=(--rounds 30)
+    op_selection=(-m gpu --hypothesis-profile=few -n "$(nproc)")  # Triton compiles for each new size.
+    training_selection=(-m gpu -n $((($(nproc) + 1) / 2)))
+    layer_options=(--rounds 15)
     update_options=()
 fi
 pytest=("$PYTHON" -m pytest -q -rfEs --tb=short -p no:cacheprovider)
@@ -47,11 +47,11 @@ import importlib.util, shutil, sys
 
 NEEDS = {
     "every step": "torch numpy filelock",
-    "the tests": "pytest hypothesis",
+    "the tests": "pytest xdist hypothesis",
     "training": "mmengine addict yapf platformdirs termcolor packaging rich yaml PIL safetensors tokenizers",
     "the benchmarks": "transformers tensorboard",
 }
-PIP_NAMES = {"yaml": "pyyaml", "PIL": "pillow"}
+PIP_NAMES = {"yaml": "pyyaml", "PIL": "pillow", "xdist": "pytest-xdist"}
 
 print("Python", sys.version.split()[0], "at", sys.executable)
 missing = {user: [m for m in needs.split() if not importlib.util.find_spec(m)] for user, needs in NEEDS.items()}
@@ -72,17 +72,22 @@ if sys.argv[1] == "cuda":
     print(torch.cuda.get_device_name(), "with compute capability", torch.cuda.get_device_capability())
 '
 build_op='
-import sys
-from imoe import ops
-from imoe.ops import build
+import shutil, sys, torch
+from imoe.ops import backends, build
 
-device = sys.argv[1]
-if ops.backend(device) != device:
-    build_log = (build.cache_dir() / build.library_name(device)).with_suffix(".log")
-    if build_log.exists():
+device = torch.device(sys.argv[1])
+failed = False
+for name in backends.candidates(device):
+    if name == "cuda" and not shutil.which("nvcc"):
+        print("ops: cuda is left out, since there is no nvcc")
+        continue
+    reason = backends.failure(device, name)
+    print(f"ops: {name} cannot be used, because {reason}" if reason else f"ops: {name} works")
+    build_log = (build.cache_dir() / build.library_name(device.type)).with_suffix(".log")
+    if reason and name == device.type and build_log.exists():
         print(build_log.read_text(errors="replace"))
-    sys.exit(f"The {device} op is not in use: {ops.fallback_reason()}")
-print("ops:", device)
+    failed = failed or bool(reason)
+sys.exit(failed)
 '
 
 results=()
@@ -126,10 +131,10 @@ trap interrupt INT TERM
 step packages 5 "$PYTHON" -c "$find_packages"
 # Without a device the tests would skip, and so seem to pass.
 if step device 15 "$PYTHON" -c "$find_device" "$device"; then
-    step 'op build' 40 "$PYTHON" -c "$build_op" "$device"
-    step 'op tests' 65 "${pytest[@]}" "${op_selection[@]}" tests/ops "$@"
-    step 'training tests' 78 "${pytest[@]}" "${training_selection[@]}" "${training_tests[@]}" "$@"
-    step 'moe_layer benchmark' 89 "$PYTHON" -m benchmarks.moe_layer --device "$device" "${layer_options[@]}"
+    step 'op build' 25 "$PYTHON" -c "$build_op" "$device"
+    step 'op tests' 50 "${pytest[@]}" "${op_selection[@]}" tests/ops "$@"
+    step 'training tests' 85 "${pytest[@]}" "${training_selection[@]}" "${training_tests[@]}" "$@"
+    step 'moe_layer benchmark' 93 "$PYTHON" -m benchmarks.moe_layer --device "$device" "${layer_options[@]}"
     step 'lm_update benchmark' 100 "$PYTHON" -m benchmarks.lm_update --device "$device" "${update_options[@]}"
 fi
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from imoe import ops
 from imoe.builder import data, model, ready
 from imoe.builder.hooks import build_hooks, hooks_for_model
+from imoe.builder.kernels import keeping_backend
 from imoe.builder.memory import check_memory
 from imoe.builder.precision import warn_without_tf32
 from imoe.builder.rates import scaled_optimizer
@@ -74,7 +74,7 @@ def assemble(
     _log_data(loader, iters)
     if settings.auto_scale_lr:
         logger.info(f'rate: {solver["lr"]:g}, scaled to that batch size')
-    logger.info(f'ops: {ops.backend(world.device)}')
+    resources.enter_context(keeping_backend(world.device, checkpoint))
 
     seed_all(config.seed, 'hooks')
     if given:

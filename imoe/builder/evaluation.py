@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from imoe import ops
 from imoe.builder import data
 from imoe.builder.checking import check_config
+from imoe.builder.kernels import keeping_backend
 from imoe.builder.model import base_path, construct_model, place_model
 from imoe.builder.precision import warn_without_tf32
 from imoe.builder.remote import with_local_weights
@@ -71,9 +71,9 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         data.bind_datasets(executor.model, {}, data.datasets_of(evaluator))
         if checkpoint and isinstance(model, UniPerceiver):
             _compare_classes(model, checkpoint, data.datasets_of(evaluator))
-        logger.info(f'ops: {ops.backend(world.device)}')
-        finish_start(world)
-        return evaluator(executor)
+        with keeping_backend(world.device):
+            finish_start(world)
+            return evaluator(executor)
 
 
 def _compare_classes(model: UniPerceiver, checkpoint: Checkpoint, datasets: data.Datasets) -> None:

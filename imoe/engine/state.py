@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from imoe import ops
 from imoe.checkpoint import Checkpoint, Contents
 from imoe.checkpoint.ranks import Ranks
 from imoe.config.dump import to_plain
@@ -38,6 +39,7 @@ def capture(runner: Runner) -> Contents:
         'average': averaging[-1].name if averaging else None,
         'lr': runner._learning_rate,
         'evaluation_failed': runner._evaluation_failed,
+        'ops': {runner.world.device.type: ops.backend(runner.world.device)},
     }
     configs = runner._history.configs_until(runner.iter, _config(runner))
     config = configs.pop(runner.iter)

@@ -55,6 +55,16 @@ def kernels_on_host(request, patch):
         return staged.Staged(request.getfixturevalue('cuda_kernels_on_host'), grouped=True)
     from imoe.ops import triton_kernels
 
+    launch = triton_kernels.launching.launch
+
+    def interpret(kernel, programs, *arguments, **options):
+        if any(getattr(argument, 'dtype', None) == torch.bfloat16 for argument in arguments):
+            pytest.skip("Triton's interpreter gets bf16 wrong")
+        if programs > 200:
+            pytest.skip("too large for Triton's interpreter")
+        launch(kernel, programs, *arguments, **options)
+
+    patch.setattr(triton_kernels.launching, 'launch', interpret)
     patch.setattr(triton_kernels.tiles, 'capability', lambda device: (9, 0))
     return triton_kernels
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -91,7 +93,7 @@ def test_dropped_assignments_are_never_read(device):
 
 @pytest.mark.parametrize('index', [-1, 4, 2**40])
 def test_an_expert_out_of_range_is_an_error(device, index, set_threads):
-    if device == 'cuda':
+    if device == 'cuda' or os.environ.get('TRITON_INTERPRET'):
         pytest.skip('a device-side assertion ends the process; test_cuda.py makes one for it')
     set_threads(2)
     expert_ids = torch.zeros(40_000, 2, dtype=torch.int64)

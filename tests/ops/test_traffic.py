@@ -1,6 +1,6 @@
 """The kernels and bytes of the GPU's op sequence at real sizes, counted on the meta device.
 
-Each kernel counts each of its operands and results once. A host sync would fail, since meta tensors hold no data.
+A kernel counts each operand and result once. A host sync would fail, since meta tensors hold no data.
 """
 
 import math

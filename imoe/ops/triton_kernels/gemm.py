@@ -200,7 +200,9 @@ def down_backward(
             tl.store(grad_projections + cells, incoming * weight * slope, exists)
             if hidden is not None:
                 tl.store(hidden + rows * N + column[None, :], value * weight, exists)
-            tl.store(grad_weights + own * blocks + block, tl.sum(incoming * value, 1, keep_dims=True), rows < end)
+            tl.store(
+                grad_weights + own * blocks + block, tl.sum(incoming * value, 1, keep_dims=True), rows < end
+            )
 
 
 @triton.jit

@@ -1,0 +1,49 @@
+"""One backend of ``imoe.ops`` for all ranks of a run, and for all its resumes: each rounds differently."""
+
+from contextlib import AbstractContextManager
+
+import torch
+
+from imoe.checkpoint import Checkpoint
+from imoe.checkpoint.ranks import Ranks
+from imoe.errors import UserError
+from imoe.logs import logger
+from imoe.ops import backends
+
+
+def keeping_backend(
+    device: torch.device, checkpoint: Checkpoint | None = None
+) -> AbstractContextManager[None]:
+    """Chooses the backend, logs it, and holds to it. A collective.
+
+    Args:
+        device: That of this rank.
+        checkpoint: The one that is resumed. Its backend is kept, unless ``IMOE_OPS`` names another.
+    """
+    ranks, candidates = Ranks(), backends.candidates(device)
+    stored = checkpoint.state(at='run').get('ops', {}).get(device.type) if checkpoint else None
+
+    def own_choice() -> str:
+        fixed = backends.fixed_backend()
+        if fixed and fixed not in candidates:
+            accepted = ', '.join(('auto', *candidates))
+            raise UserError(f'IMOE_OPS={fixed} is set, but a run on {device.type} takes one of {accepted}.')
+        return stored if stored and not fixed else backends.backend(device)
+
+    name = max(ranks.gather(ranks.each(own_choice)), key=candidates.index)  # The slowest that a rank chose.
+
+    def load() -> None:
+        if reason := backends.failure(device, name):
+            user = 'This run has so far used' if name == stored else 'Another rank uses'
+            raise UserError(
+                f'{user} the {name} backend of the expert op, which cannot be used here, because {reason}. '
+                'Mend that, or set IMOE_OPS=torch to go on with slower kernels that round differently.'
+            )
+
+    ranks.each(load)
+    logger.info(f'ops: {name}')
+    if stored and name != stored:
+        logger.warning(f'IMOE_OPS changes the backend from {stored} to {name}, which rounds differently.')
+    elif stored and name != candidates[0]:
+        logger.info(f'A resumed run keeps its backend. IMOE_OPS={candidates[0]} asks for the fastest.')
+    return backends.holding(device, name)
