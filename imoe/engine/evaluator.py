@@ -15,8 +15,15 @@ from torch.utils._pytree import tree_map_only
 from imoe.arguments import join_keys
 from imoe.data.loader import Loader, TaskBatch
 from imoe.engine.executor import Executor
+from imoe.engine.metrics import (
+    ROWS,
+    MetricAccumulator,
+    PendingMetrics,
+    StepMetrics,
+    describe_value,
+    join_tasks,
+)
 from imoe.engine.prefetch import Prefetcher
-from imoe.engine.tally import ROWS, Summary, Tally, Unread, describe_value, join_tasks
 from imoe.errors import ConfigError
 from imoe.evaluation import Metric
 from imoe.layers.modules import in_evaluation_mode
@@ -58,7 +65,7 @@ class Evaluator:
             return self._evaluate(executor, batches, rehearsal)
 
     def _evaluate(self, executor: Executor, batches: int, rehearsal: bool) -> dict[str, float]:
-        world, tally = executor.world, Tally()
+        world, accumulator = executor.world, MetricAccumulator()
         counts: Counter = Counter()
         collected = []
         updates = Prefetcher(self.loader, 0, batches, executor.uploads, world)
@@ -68,14 +75,14 @@ class Evaluator:
                     batch = TaskBatch(batch.data, batch.rows, batch.slot, self.task)
                 seed_all('val', end, batch.slot, device=world.device)
                 counts.update(executor.count([batch]))
-                predictions = executor.evaluate(batch, tally)
+                predictions = executor.evaluate(batch, accumulator)
                 updates.read_ahead()
                 if self.metrics and batch.rows and world.leads_data_rank:
                     data = executor.to_device(batch.data)
                     results = [metric.collect(predictions, data) for metric in self.metrics]
                     collected.append(((end, batch.slot), tree_map_only(Tensor, Tensor.cpu, results)))
         totals = world.sum(counts)
-        summary, _ = Unread({None: tally}, {None: totals}, {}).read(world)
+        summary, _ = PendingMetrics({None: accumulator}, {None: totals}, {}).read(world)
         values = _as_numbers(summary.metrics, 'model', 'forward')
         if len(totals) > 1 and not any(count for name, count in totals.items() if name != ROWS):
             values['loss'] = math.nan  # Nothing was scored, and a loss of 0 would become the best.
@@ -97,7 +104,9 @@ class TaskEvaluator:
         self.evaluators = evaluators
 
     def __call__(self, executor: Executor) -> dict[str, float]:
-        summaries = {task: Summary(evaluator(executor), {}) for task, evaluator in self.evaluators.items()}
+        summaries = {
+            task: StepMetrics(evaluator(executor), {}) for task, evaluator in self.evaluators.items()
+        }
         return join_tasks(summaries, dict.fromkeys(summaries, 1 / len(summaries))).metrics
 
     def rehearse(self, executor: Executor) -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from imoe.data.loader import Batch
+from imoe.engine.metrics import ROWS, MetricAccumulator, PendingMetrics, as_output, count_of
 from imoe.engine.prefetch import Uploads
-from imoe.engine.tally import ROWS, Tally, Unread, as_output, count_of
 from imoe.errors import ConfigError
 from imoe.layers.gate import counting, named_gates
 from imoe.memory import explaining_memory
@@ -43,7 +43,9 @@ class Executor:
         self._gates = named_gates(self.model)
         self._reducer = HostReducer(self.world)
 
-    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Unread:
+    def forward_backward(
+        self, micro_batches: Sequence[Batch], loss_scale: float, seed: int
+    ) -> PendingMetrics:
         """Add to each ``.grad`` the gradient of the global batch's loss, times ``loss_scale``.
 
         Each summed term is divided by its count over all micro-batches and ranks, so the result does not
@@ -54,7 +56,7 @@ class Executor:
             if batch.task not in self._checked:
                 self._check_arguments(batch)
         counts, shares = self._count_by_task(micro_batches)
-        tallies = {task: Tally() for task in counts}
+        accumulators = {task: MetricAccumulator() for task in counts}
         for batch in micro_batches:
             seed_all(seed, batch.slot, device=self.world.device)
             with (
@@ -67,16 +69,16 @@ class Executor:
                 scale = loss_scale * factor * shares[batch.task] if batch.rows else 0.0
                 objective(output.losses, counts[batch.task], scale).backward()
             if batch.rows:
-                tallies[batch.task].add(output, factor, batch.rows)
-                tallies[batch.task].add_gates(choices)
+                accumulators[batch.task].add(output, factor, batch.rows)
+                accumulators[batch.task].add_gates(choices)
         self.replica.finish()
-        return Unread(tallies, counts, shares)
+        return PendingMetrics(accumulators, counts, shares)
 
-    def evaluate(self, batch: Batch, tally: Tally) -> Any:
-        """Add one batch's losses to ``tally``, and return its predictions."""
+    def evaluate(self, batch: Batch, accumulator: MetricAccumulator) -> Any:
+        """Add one batch's losses to ``accumulator``, and return its predictions."""
         output, factor = self._forward(batch)
         if batch.rows:
-            tally.add(output, factor, batch.rows)
+            accumulator.add(output, factor, batch.rows)
         return output.predictions
 
     def count(self, micro_batches: Sequence[Batch]) -> dict[str, float]:

@@ -11,7 +11,7 @@ from torch.distributed import pipelining
 
 from imoe.data.loader import Batch
 from imoe.engine.executor import Executor, objective
-from imoe.engine.tally import Tally, Unread
+from imoe.engine.metrics import MetricAccumulator, PendingMetrics
 from imoe.layers import RoutingSums
 from imoe.models import ModelOutput
 from imoe.parallel.collectives import all_reduce
@@ -35,11 +35,13 @@ class PipelineExecutor(Executor):
         # A schedule is fixed to one number and shape of micro-batches, and holds buffers for them.
         self._schedule = functools.lru_cache(maxsize=4)(self._build_schedule)
 
-    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float, seed: int) -> Unread:
-        counts, tally = self._reducer.sum(self.count(micro_batches)), Tally()
+    def forward_backward(
+        self, micro_batches: Sequence[Batch], loss_scale: float, seed: int
+    ) -> PendingMetrics:
+        counts, accumulator = self._reducer.sum(self.count(micro_batches)), MetricAccumulator()
         shape = self._queue(
             micro_batches,
-            tally,
+            accumulator,
             seed,
             lambda losses, rows: objective(losses, counts, loss_scale if rows else 0.0),
         )
@@ -52,10 +54,10 @@ class PipelineExecutor(Executor):
             schedule = self._schedule(len(micro_batches), shape, True)
             schedule.step(target=torch.zeros(len(micro_batches)), return_outputs=False)
         self.replica.finish()
-        return Unread({None: tally}, {None: counts}, {})
+        return PendingMetrics({None: accumulator}, {None: counts}, {})
 
-    def evaluate(self, batch: Batch, tally: Tally) -> None:
-        shape = self._queue([batch], tally, 0, lambda losses, rows: losses['cross_entropy'])
+    def evaluate(self, batch: Batch, accumulator: MetricAccumulator) -> None:
+        shape = self._queue([batch], accumulator, 0, lambda losses, rows: losses['cross_entropy'])
         if self.world.layout.pipeline == 1:
             self._stages[0]()
         else:
@@ -64,7 +66,7 @@ class PipelineExecutor(Executor):
     def _queue(
         self,
         micro_batches: Sequence[Batch],
-        tally: Tally,
+        accumulator: MetricAccumulator,
         seed: int,
         loss_of: Callable[[dict[str, Tensor], int], Tensor],
     ) -> torch.Size:
@@ -78,7 +80,7 @@ class PipelineExecutor(Executor):
 
         def finish(rows: int, losses: dict[str, Tensor], routing: dict[str, RoutingSums]) -> Tensor | None:
             if rows:
-                tally.add(ModelOutput(losses, routing=routing), 1, rows)
+                accumulator.add(ModelOutput(losses, routing=routing), 1, rows)
             return loss_of(losses, rows) if losses else None
 
         data = [self.to_device(batch.data) for batch in micro_batches]

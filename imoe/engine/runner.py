@@ -17,8 +17,8 @@ from imoe.engine.evaluator import Evaluator, TaskEvaluator
 from imoe.engine.executor import Executor
 from imoe.engine.history import History
 from imoe.engine.hook import STAGES, Hook, arrange
+from imoe.engine.metrics import ROUTING_METRICS, ExpertLoad, PendingMetrics, routing_metrics
 from imoe.engine.prefetch import Prefetcher
-from imoe.engine.tally import ROUTING_METRICS, Load, Unread, routing_metrics
 from imoe.errors import RunError, UserError
 from imoe.logs import logger
 from imoe.memory import ADVICE_FOR_UPDATES, OutOfMemory, explaining_memory
@@ -71,11 +71,11 @@ class Runner:
         self.iter = self.position = self.samples = self.stop_signal = 0
         self.micro_batches: Sequence[Batch] = []
         self._metrics: dict[str, Any] = {}
-        self._loads: dict[str, Load] = {}  # Those that ``_metrics`` does not show yet.
-        self._unread: Unread | None = None
+        self._loads: dict[str, ExpertLoad] = {}  # Those that ``_metrics`` does not show yet.
+        self._pending: PendingMetrics | None = None
         self._reducer = HostReducer(self.world)
-        self.routing: dict[str, Load] = {}
-        self._usage: Mapping[Any, dict[str, Any]] = {}  # As in ``Summary``.
+        self.routing: dict[str, ExpertLoad] = {}
+        self._usage: Mapping[Any, dict[str, Any]] = {}  # As in ``StepMetrics``.
         self._failed = False  # Whether the update was skipped, other than for a routine overflow.
         self.timing: dict[str, float] = {}
         self.val_metrics: dict[str, float] = {}
@@ -151,7 +151,7 @@ class Runner:
         self._call('before_train_iter')
         seed = derive_seed(self.seed, 'forward', self.iter)
         try:
-            self._unread = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
+            self._pending = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
         except OutOfMemory:
             updates.put_back()
             self._update_abandoned = True
@@ -230,10 +230,10 @@ class Runner:
 
     def _read(self, tensors: Sequence[Tensor] = ()) -> list[Any]:
         """``tensors`` summed over the ranks. An update's first call also fills the metrics. A collective."""
-        unread, self._unread = self._unread, None
-        if unread is None:
+        pending, self._pending = self._pending, None
+        if pending is None:
             return list(self._reducer.sum(dict(enumerate(download(tensors)))).values())
-        (metrics, self.routing, self._usage), numbers = unread.read(self.world, tensors, self._reducer)
+        (metrics, self.routing, self._usage), numbers = pending.read(self.world, tensors, self._reducer)
         self._loads = {name: load for name, load in self.routing.items() if load.tokens}
         self._metrics = metrics | self._metrics | dict.fromkeys(ROUTING_METRICS if self._loads else ())
         return numbers

@@ -14,8 +14,8 @@ from imoe.engine.evaluator import evaluating
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.evaluation import single_loaders
 from imoe.engine.hooks.tensorboard_logger import TensorboardLoggerHook
+from imoe.engine.metrics import MetricAccumulator
 from imoe.engine.runner import Runner
-from imoe.engine.tally import Tally
 from imoe.errors import ConfigError
 from imoe.registry import HOOKS
 
@@ -50,7 +50,7 @@ class PictureHook(Hook):
         dataset = self._dataset
         with evaluating(runner.executor):  # On all ranks, since the weights may be sharded.
             (((batch,), _, _),) = Loader(dataset, min(self._count, len(dataset))).updates(0, 1)
-            predictions = runner.executor.evaluate(batch, Tally())
+            predictions = runner.executor.evaluate(batch, MetricAccumulator())
             if runner.rank == 0:
                 model: Any = runner.model
                 self._write(

@@ -19,7 +19,7 @@ ROWS = '*'  # The key of the count of rows, which serves every term of a model w
 ROUTING_METRICS = ('max_load', 'router_entropy', 'dropped_share', 'expert_load')
 
 
-class Load(NamedTuple):
+class ExpertLoad(NamedTuple):
     """What one token-routed layer did in an update, on all ranks."""
 
     counts: np.ndarray
@@ -28,7 +28,7 @@ class Load(NamedTuple):
     entropy: float
 
 
-class Summary(NamedTuple):
+class StepMetrics(NamedTuple):
     """An update or an evaluation, on all ranks.
 
     Attributes:
@@ -38,7 +38,7 @@ class Summary(NamedTuple):
     """
 
     metrics: dict[str, Any]
-    routing: dict[str, Load]
+    routing: dict[str, ExpertLoad]
     usage: Mapping[Any, dict[str, np.ndarray]] = {}
 
 
@@ -83,7 +83,7 @@ def count_of(name: str, counts: Mapping[str, float]) -> float:
     return counts.get(name, counts[ROWS]) or 1
 
 
-class Tally:
+class MetricAccumulator:
     """Running sums. They stay on the device until they are read, so adding needs no host sync."""
 
     def __init__(self) -> None:
@@ -100,7 +100,7 @@ class Tally:
                 self._add(('log', name), log, rows)
                 self._add(('rows', name), rows)
         for layer, sums in output.routing.items():
-            for field in Load._fields:
+            for field in ExpertLoad._fields:
                 self._add(('routing', layer, field), getattr(sums, field))
 
     def add_gates(self, counts: Mapping[str, Tensor]) -> None:
@@ -122,62 +122,66 @@ class Tally:
         )
 
 
-class Unread(NamedTuple):
+class PendingMetrics(NamedTuple):
     """An update or an evaluation whose values are still on the device. The keys are tasks, or None."""
 
-    tallies: Mapping[Any, Tally]
+    accumulators: Mapping[Any, MetricAccumulator]
     counts: Mapping[Any, Mapping[str, float]]
     shares: Mapping[Any, float]
 
     def read(
         self, world: World, others: Sequence[Tensor] = (), reducer: HostReducer | None = None
-    ) -> tuple[Summary, list[Any]]:
+    ) -> tuple[StepMetrics, list[Any]]:
         """The summary, and ``others`` summed over the ranks, for one host sync and one collective in all."""
-        values = [value for tally in self.tallies.values() for value in tally.values()]
+        values = [value for accumulator in self.accumulators.values() for value in accumulator.values()]
         numbers = iter(download([*values, *others]))
         own: dict[Any, Any] = {}
-        for task, tally in self.tallies.items():
-            own |= {(task, key): total for key, total in tally.totals(numbers).items()}
+        for task, accumulator in self.accumulators.items():
+            own |= {(task, key): total for key, total in accumulator.totals(numbers).items()}
         if world.tensor_rank:  # Tensor-parallel ranks repeat each other's metrics.
             own.clear()
         own |= enumerate(numbers)
         totals = (reducer or world).sum(own)
         other_totals = [totals.pop(index) for index in range(len(others))]
-        by_task: dict[Any, dict] = {task: {} for task in self.tallies}
+        by_task: dict[Any, dict] = {task: {} for task in self.accumulators}
         for (task, key), total in totals.items():
             by_task[task][key] = total
         summaries = {task: _summarize(by_task[task], self.counts[task]) for task in by_task}
         return join_tasks(summaries, self.shares), other_totals
 
 
-def _summarize(totals: Mapping[tuple[str, ...], Any], counts: Mapping[str, float]) -> Summary:
+def _summarize(totals: Mapping[tuple[str, ...], Any], counts: Mapping[str, float]) -> StepMetrics:
     """Divide one task's sums over all ranks by their counts."""
     terms = {key[1]: total / count_of(key[1], counts) for key, total in totals.items() if key[0] == 'loss'}
     logs = {key[1]: total / totals['rows', key[1]] for key, total in totals.items() if key[0] == 'log'}
     logs |= {key[1]: float(Spread(torch.tensor(t))) for key, t in totals.items() if key[0] == 'spread'}
     layers = dict.fromkeys(key[1] for key in totals if key[0] == 'routing')
-    routing = {name: Load(*(totals['routing', name, field] for field in Load._fields)) for name in layers}
+    routing = {
+        name: ExpertLoad(*(totals['routing', name, field] for field in ExpertLoad._fields)) for name in layers
+    }
     loss = sum(terms.values())
     metrics = {'loss': loss} | logs | (terms if len(terms) > 1 else {}) | {'loss': loss}
     usage = {name: load.counts for name, load in routing.items() if load.tokens}
     usage |= {key[1]: total for key, total in totals.items() if key[0] == 'gate' and total.any()}
-    return Summary(metrics, routing, {None: usage})
+    return StepMetrics(metrics, routing, {None: usage})
 
 
-def join_tasks(summaries: Mapping[Any, Summary], shares: Mapping[Any, float]) -> Summary:
+def join_tasks(summaries: Mapping[Any, StepMetrics], shares: Mapping[Any, float]) -> StepMetrics:
     """Each task's values under its name, and as ``loss`` the sum of their losses times their shares."""
     if None in summaries:
         return summaries[None]
     metrics = {'loss': sum(shares[task] * summary.metrics['loss'] for task, summary in summaries.items())}
-    routing: dict[str, Load] = {}
+    routing: dict[str, ExpertLoad] = {}
     for task, summary in summaries.items():
         metrics |= {f'{task}/{name}': value for name, value in summary.metrics.items()}
         for layer, load in summary.routing.items():
-            routing[layer] = Load(*map(operator.add, routing[layer], load)) if layer in routing else load
-    return Summary(metrics, routing, {task: each.usage.get(None, {}) for task, each in summaries.items()})
+            routing[layer] = (
+                ExpertLoad(*map(operator.add, routing[layer], load)) if layer in routing else load
+            )
+    return StepMetrics(metrics, routing, {task: each.usage.get(None, {}) for task, each in summaries.items()})
 
 
-def routing_metrics(loads: Mapping[str, Load]) -> dict[str, Any]:
+def routing_metrics(loads: Mapping[str, ExpertLoad]) -> dict[str, Any]:
     """The logged view of loads with tokens: three figures over all layers, and each expert's share."""
     shares = {name: load.counts / load.counts.sum() for name, load in loads.items()}
     greatest = max(float(share.max()) * len(share) for share in shares.values())
