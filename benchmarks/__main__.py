@@ -14,7 +14,16 @@ from multiprocessing.connection import Connection
 
 from benchmarks.report import Row, Skipped, positive, table
 
-NAMES = ('moe_layer', 'lm_update', 'runner_overhead', 'scaling', 'video_loading', 'mae', 'uni_perceiver')
+NAMES = (
+    'moe_layer',
+    'lm_update',
+    'runner_overhead',
+    'scaling',
+    'video_loading',
+    'mae',
+    'uni_perceiver',
+    'resume',
+)
 
 
 def collect(module: str, device: str = 'cpu', arguments: Sequence[str] = ()) -> Iterator[Row]:

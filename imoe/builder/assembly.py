@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from imoe.builder import data, model, ready
+from imoe.builder import data, first_weights, model, ready
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.kernels import keeping_backend
 from imoe.builder.memory import check_memory
 from imoe.builder.precision import warn_without_tf32
 from imoe.builder.rates import scaled_optimizer
 from imoe.builder.tasks import check_tasks
-from imoe.checkpoint import Checkpoint
+from imoe.checkpoint import Checkpoint, LoadReport
 from imoe.checkpoint.frozen import Base
 from imoe.config import Config
 from imoe.config.settings import Settings
@@ -61,11 +61,15 @@ def assemble(
         settings = dataclasses.replace(settings, find_unused_parameters=True)
 
     for_model = hooks_for_model(network)
-    executor = model.place_model(network, settings, config.seed, world)
+    initializer = model.initializer_for(network, config.seed, _skipped_parts(network, settings, checkpoint))
+    executor = model.place_model(network, settings, config.seed, world, initializer)
     model.warn_if_slow(executor.dtype, world.device)
     if settings.tf32:
         warn_without_tf32(world.device)
-    base = _start_weights(executor.model, settings, checkpoint)
+    report = None if checkpoint else model.load_initial_weights(executor.model, settings)
+    if report and initializer:
+        first_weights.draw_the_rest(executor.model, initializer, world, report.loaded)
+    base = _start_weights(executor.model, settings, checkpoint, report)
 
     iters = _count_updates(settings, loader, checkpoint)
     logger.info(f'work_dir: {config.work_dir}, seed: {config.seed}, device: {world.device}')
@@ -114,9 +118,16 @@ def _build_data(
     return loader, evaluator
 
 
-def _start_weights(network: nn.Module, settings: Settings, checkpoint: Checkpoint | None) -> Base | None:
-    """Read ``load_from`` unless the run is resumed. Returns what its checkpoints may leave out."""
-    report = None if checkpoint else model.load_initial_weights(network, settings)
+def _skipped_parts(network: nn.Module, settings: Settings, checkpoint: Checkpoint | None) -> list[str]:
+    if checkpoint:
+        return first_weights.skipped_for_resuming(network, settings)
+    return [] if settings.load_from is None else first_weights.skipped_for_loading(network)
+
+
+def _start_weights(
+    network: nn.Module, settings: Settings, checkpoint: Checkpoint | None, report: LoadReport | None
+) -> Base | None:
+    """Finish the start from a checkpoint or ``load_from``. Returns what later checkpoints may leave out."""
     if checkpoint and settings.load_from is not None and not checkpoint.base():
         logger.info('The run is resumed, so load_from is not read again.')
     tuned_only = (settings.checkpoint_config or {}).get('tuned_only')

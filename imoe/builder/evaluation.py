@@ -8,7 +8,7 @@ from typing import Any
 from imoe.builder import data
 from imoe.builder.checking import check_config
 from imoe.builder.kernels import keeping_backend
-from imoe.builder.model import base_path, construct_model, place_model
+from imoe.builder.model import base_path, construct_model, place_for_loading
 from imoe.builder.precision import warn_without_tf32
 from imoe.builder.remote import with_local_weights
 from imoe.builder.tasks import check_task_names
@@ -53,7 +53,7 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         model = construct_model(settings, 0)
         world.layout.check_model(model)
         check_task_names(model, settings, key, world.layout)
-        executor = place_model(model, settings, 0, world)
+        executor = place_for_loading(model, settings, world)
         if is_url(url := path):
             path = Ranks().each(lambda: fetch_weights(str(url)))
         if (settings.checkpoint_config or {}).get('tuned_only'):

@@ -1,13 +1,14 @@
 """The model, and all that the config says about how it runs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from imoe.arguments import check_arguments, construct, under_key
+from imoe.builder.first_weights import draw_the_rest, skipped_for_loading
 from imoe.builder.world import read_layout
 from imoe.checkpoint import Checkpoint, LoadReport, load_weights
 from imoe.checkpoint.frozen import Base
@@ -68,15 +69,26 @@ def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Mod
     return model
 
 
-@explaining_memory('model', 'while its weights were made', _SMALLER)
-def place_model(model: nn.Module, settings: Settings, seed: int, world: World) -> Executor:
-    """Give the result of ``construct_model`` its weights, and cut it down to this rank's part."""
-    real, dtype = world.device.type != 'meta', autocast_dtype(settings)
+def initializer_for(model: nn.Module, seed: int, skipped: Collection[str] = ()) -> Initializer | None:
+    """What gives the result of ``construct_model`` its weights, unless it has them."""
     unset = any(parameter.is_meta for parameter in model.parameters())
-    if real and unset:
+    return Initializer(model, seed, skipped) if unset and can_initialize_by_part(model) else None
+
+
+@explaining_memory('model', 'while its weights were made', _SMALLER)
+def place_model(
+    model: nn.Module, settings: Settings, seed: int, world: World, initializer: Initializer | None = None
+) -> Executor:
+    """Give the result of ``construct_model`` its weights, and cut it down to this rank's part.
+
+    Args:
+        initializer: In place of one that draws every weight from ``seed``.
+    """
+    real, dtype = world.device.type != 'meta', autocast_dtype(settings)
+    if real and any(parameter.is_meta for parameter in model.parameters()):
         weights = fair_share(sum(parameter.nbytes for parameter in model.parameters()), world)
         require_memory(weights, world.device, 'model', 'its weights', _SMALLER)
-    initializer = Initializer(model, seed) if real and unset and can_initialize_by_part(model) else None
+        initializer = initializer or initializer_for(model, seed)
     has_blocks = bool(blocks_of(model))
 
     def prepare(part: str) -> None:
@@ -91,11 +103,18 @@ def place_model(model: nn.Module, settings: Settings, seed: int, world: World) -
             module.compile(**settings.compile if isinstance(settings.compile, dict) else {})
 
     replica = parallelize(model, world, prepare, dtype, settings.find_unused_parameters)
+    if initializer and initializer.skips:
+        draw_the_rest(model, initializer, world)
     if not isinstance(replica, StagedReplica):
         return Executor(replica, dtype)
     from imoe.engine.pipeline_executor import PipelineExecutor  # torch's pipelining is slow to import.
 
     return PipelineExecutor(replica, dtype)
+
+
+def place_for_loading(model: nn.Module, settings: Settings, world: World) -> Executor:
+    """As ``place_model``, for a model whose whole state dict is about to be loaded."""
+    return place_model(model, settings, 0, world, initializer_for(model, 0, skipped_for_loading(model)))
 
 
 def fair_share(size: int, world: World) -> int:

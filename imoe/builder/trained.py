@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from imoe.arguments import check_value, parameters_of
-from imoe.builder.model import construct_model, place_model
+from imoe.builder.model import construct_model, place_for_loading
 from imoe.builder.ready import recorded_class
 from imoe.builder.world import choose_device
 from imoe.checkpoint import Checkpoint, tree
@@ -66,7 +66,7 @@ def _rebuild(section: dict[str, Any], path: str | os.PathLike, device: torch.dev
             f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
             'Import the module that registers it, or name it with --import MODULE.'
         )
-    return place_model(construct_model(settings, 0), settings, 0, World(device=device)).model
+    return place_for_loading(construct_model(settings, 0), settings, World(device=device)).model
 
 
 def model_for_base(path: str | os.PathLike) -> nn.Module | None:

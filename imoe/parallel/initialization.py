@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -31,25 +31,63 @@ class Initializer:
     A part's values depend on the seed and its name alone, so every layout starts from the same weights, and
     a rank can shard or skip one part before it makes the next. They come from calling ``reset_parameters`` on
     a copy of the model in which only that part is real.
+
+    Args:
+        skipped: The parts that get zeros instead, because a checkpoint is about to fill them.
     """
 
-    def __init__(self, model: nn.Module, seed: int) -> None:
+    def __init__(self, model: nn.Module, seed: int, skipped: Collection[str] = ()) -> None:
         self._template, self._seed = copy.deepcopy(model), seed
+        self._undrawn: dict[str, set[str]] = {part: set() for part in skipped}
         for name, module in model.named_modules():
             for attribute, value in vars(module).items():
                 if isinstance(value, Tensor) and value.is_meta:
                     raise ConfigError('model', f'{name}.{attribute}'.lstrip('.') + f' {_UNREGISTERED}')
 
+    @property
+    def skips(self) -> bool:
+        return bool(self._undrawn)
+
     def fill(self, model: nn.Module, part: str, device: torch.device) -> None:
         """Fill the block of that name, or with ``''`` all that lies outside the blocks."""
+        values = self._zeros(part, device) if part in self._undrawn else self._draw(part)
+        for name, tensor in _tensors(model):
+            if name in values and tensor.is_meta:
+                if part in self._undrawn:
+                    self._undrawn[part].add(name)
+                else:
+                    _check_is_set(name, values[name])
+                torch.utils.swap_tensors(tensor, _like(tensor, values[name].to(device)))
+
+    def draw_skipped(
+        self, model: nn.Module, is_wanted: Callable[[Tensor], bool]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each wanted tensor that was skipped, which may be sharded by now, and the whole value it missed."""
+        tensors = dict(_tensors(model))
+        for part, undrawn in self._undrawn.items():
+            wanted = sorted(name for name in undrawn if is_wanted(tensors[name]))
+            values = self._draw(part) if wanted else {}
+            undrawn.difference_update(wanted)
+            for name in wanted:
+                _check_is_set(name, values[name])
+                yield tensors[name], values[name]
+            values.clear()  # Before the next part is drawn.
+
+    def _tensors_of(self, part: str) -> dict[str, Tensor]:
         blocks = tuple(f'{name}.' for name in blocks_of(self._template))
         # By identity, since a weight that the block shares may be named after another part.
         inside = {id(tensor) for _, tensor in _tensors(self._template.get_submodule(part))}
-        tensors = {
+        return {
             name: tensor
             for name, tensor in _tensors(self._template)
             if (id(tensor) in inside if part else not name.startswith(blocks))
         }
+
+    def _zeros(self, part: str, device: torch.device) -> dict[str, Tensor]:
+        return {name: torch.zeros_like(like, device=device) for name, like in self._tensors_of(part).items()}
+
+    def _draw(self, part: str) -> dict[str, Tensor]:
+        tensors = self._tensors_of(part)
         blanks = {name: _like(tensor, _blank(tensor)) for name, tensor in tensors.items()}
         for name, tensor in tensors.items():
             torch.utils.swap_tensors(tensor, blanks[name])  # In place, so that tied weights stay tied.
@@ -60,11 +98,7 @@ class Initializer:
         for name, tensor in _tensors(self._template):
             if name in tensors:
                 torch.utils.swap_tensors(tensor, _like(tensor, torch.empty_like(tensor, device='meta')))
-        for name, tensor in _tensors(model):
-            if name in values and tensor.is_meta:
-                if _is_blank(values[name]):
-                    raise ConfigError('model', f'reset_parameters() leaves {name} unset. It must set all.')
-                torch.utils.swap_tensors(tensor, _like(tensor, values[name].to(device)))
+        return values
 
 
 _UNREGISTERED = (
@@ -84,6 +118,11 @@ def _like(tensor: Tensor, data: Tensor) -> Tensor:
 
 def _blank(tensor: Tensor) -> Tensor:
     return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else _UNSET_INTEGER, device='cpu')
+
+
+def _check_is_set(name: str, value: Tensor) -> None:
+    if _is_blank(value):
+        raise ConfigError('model', f'reset_parameters() leaves {name} unset. It must set all.')
 
 
 def _is_blank(tensor: Tensor) -> bool:
