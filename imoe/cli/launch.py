@@ -5,6 +5,7 @@ import argparse
 import logging
 import os
 import secrets
+import sys
 import tempfile
 from contextlib import closing
 
@@ -12,6 +13,7 @@ from imoe.cli.job import Job, read_job
 from imoe.cli.network import choose_gloo_interface
 from imoe.cli.ranks import LAUNCHER, REPORTED
 from imoe.cli.rendezvous import PORT_IN_USE, Attempt, Rendezvous
+from imoe.cli.slurm import batch_script
 from imoe.errors import RunError, UserError
 from imoe.logs import logger
 from imoe.signals import LAUNCH
@@ -20,6 +22,11 @@ _STORE_SECONDS = 120  # For torchrun's rendezvous, to which all machines come st
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--slurm',
+        action='store_true',
+        help='run nothing, and print a script for sbatch that does this launch',
+    )
     parser.add_argument('command', choices=['train', 'test'])
     parser.add_argument('nproc', type=int, metavar='NPROC', help='processes on this machine')
     parser.add_argument(
@@ -29,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = read_job(args.nproc)
+    if args.slurm:
+        sys.stdout.buffer.write(os.fsencode(batch_script(job, args.command, args.arguments)))
+        return 0
     if job.node_rank and not os.environ.get('MASTER_ADDR'):
         logger.warning('MASTER_ADDR is not set, so node 0 is sought on this machine.')
     address = os.environ.get('MASTER_ADDR') or '127.0.0.1'
