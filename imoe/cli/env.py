@@ -20,7 +20,7 @@ _PACKAGES = (
 # Only these are shown with their values, since any other variable might hold a secret.
 _SETTINGS = (
     'IMOE_OPS IMOE_CACHE_DIR IMOE_STORE_WAIT IMOE_BUILD_OPS CXX CUDA_HOME CUDA_VISIBLE_DEVICES '
-    'TORCH_CUDA_ARCH_LIST OMP_NUM_THREADS'
+    'TORCH_CUDA_ARCH_LIST OMP_NUM_THREADS GLOO_SOCKET_IFNAME NCCL_SOCKET_IFNAME'
 )
 _CHILD = """
 import sys

@@ -62,7 +62,7 @@ def first_column(text):
         ('runtime.md', '`fp16` and `bf16`', LossScaler),
         ('runtime.md', '`log_config`', LogSettings),
         ('runtime.md', '`checkpoint_config`', hooks.CheckpointHook),
-        ('parallelism.md', '`dist_params`', DistSettings),
+        ('cluster.md', '`dist_params`', DistSettings),
         ('parallelism.md', 'Layouts', Layout),
     ],
 )
@@ -163,7 +163,7 @@ def test_no_page_shows_a_command_or_flag_that_does_not_exist(commands):
         code = [*quoted(prose(text)), *re.findall(r'^```(?:bash|console)\n(.*?)^```', text, re.S | re.M)]
         for name, rest in re.findall(r'^(?:\$ )?imoe ([a-z][\w-]*)([^#|\n]*)', '\n'.join(code), re.MULTILINE):
             assert name in commands, f'{page}: imoe {name}'
-            parsers = [commands['train'], commands['test']] if name == 'launch' else [commands[name]]
+            parsers = [commands[each] for each in ((name, 'train', 'test') if name == 'launch' else (name,))]
             flags = {flag for parser in parsers for flag in parser._option_string_actions}
             assert set(re.findall(r' (--[\w-]+)', rest)) <= flags, f'{page}: imoe {name}{rest}'
 
