@@ -1,5 +1,6 @@
 // The CPU kernels, as torch.ops.imoe_cpu. reference.py and staged.py say what each one computes.
 #include "cpu_ffn.h"
+#include "cpu_route.h"
 
 namespace imoe {
 namespace {
@@ -110,6 +111,41 @@ std::vector<Tensor> ffn_backward(const Tensor& grad, const Tensor& up, const Ten
   });
 }
 
+Tensor cross_entropy(const Tensor& logits, const Tensor& given_targets, const MaybeTensor& given_scale) {
+  constexpr int64_t kIgnoreIndex = -100, kSpan = 1024;
+  const int64_t tokens = logits.size(0), vocabulary = logits.size(1);
+  TORCH_CHECK_VALUE(logits.is_contiguous(), "the logits must be contiguous");
+  const Input<int64_t> targets(given_targets, {tokens});
+  const Input<float> scale(given_scale, {});
+  const Tensor losses = at::zeros({tokens}, at::kFloat);
+  return with_type(logits, [&](auto type) {
+    using T = decltype(type);
+    parallel(tokens, grain_of(vocabulary), [&](int64_t begin, int64_t end) {
+      std::vector<float> powers(vocabulary);
+      for (int64_t token = begin; token < end; ++token) {
+        T* const row = logits.data_ptr<T>() + token * vocabulary;
+        const int64_t target = targets.data[token];
+        if (target == kIgnoreIndex) {
+          if (scale.data) std::fill_n(row, vocabulary, T(0));
+          continue;
+        }
+        TORCH_CHECK(within(target, vocabulary), "target ", target, " is out of bounds for a vocabulary of ",
+                    vocabulary);
+        const float shift = largest(row, vocabulary);
+        double total = 0;  // One running sum in fp32 would lose the tail of a large vocabulary.
+        for (int64_t i = 0; i < vocabulary; i += kSpan) {
+          total += exponentiate(powers.data() + i, row + i, shift, std::min(kSpan, vocabulary - i));
+        }
+        losses.data_ptr<float>()[token] = std::log(total) - (static_cast<float>(row[target]) - shift);
+        if (!scale.data) continue;
+        powers[target] -= total;
+        set_scaled(row, powers.data(), *scale.data / total, vocabulary);
+      }
+    });
+    return losses;
+  });
+}
+
 }  // namespace
 
 TORCH_LIBRARY(imoe_cpu, library) {
@@ -119,6 +155,9 @@ TORCH_LIBRARY(imoe_cpu, library) {
   library.def("dots", &dots);
   library.def("ffn", &ffn);
   library.def("ffn_backward", &ffn_backward);
+  library.def("route", &route);
+  library.def("route_backward", &route_backward);
+  library.def("cross_entropy", &cross_entropy);
 }
 
 }  // namespace imoe

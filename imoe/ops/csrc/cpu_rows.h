@@ -5,8 +5,10 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <exception>
+#include <limits>
 #include <mutex>
 
+#include "activation.h"
 #include "cpu_memory.h"
 
 namespace imoe {
@@ -44,6 +46,22 @@ void for_each_row(int64_t rows, int64_t width, const Body& body) {
 }
 
 using Vec = at::vec::Vectorized<float>;
+
+// Within two roundings, and inline, which makes it several times as fast as the call behind Vec::exp.
+// It is 0 below about -87.7, and infinite above about 88.4.
+template <>
+C10_ALWAYS_INLINE Vec exp_of(Vec x) {
+  using at::vec::fmadd;
+  using Bits = at::vec::Vectorized<int32_t>;
+  x = at::vec::clamp(x, Vec(-88.f), Vec(89.f));
+  // x = n log(2) + r. Adding 1.5 * 2^23 rounds n, and leaves the exponent field of 2^n in the lowest bits.
+  const Vec shift(12582912.f + 127.f), shifted = fmadd(x, Vec(1.44269504f), shift), n = shifted - shift;
+  const Vec r = fmadd(n, Vec(2.12194440e-4f), fmadd(n, Vec(-0.693359375f), x));
+  Vec series = fmadd(r, Vec(1.f / 5040), Vec(1.f / 720));
+  series = fmadd(fmadd(fmadd(series, r, Vec(1.f / 120)), r, Vec(1.f / 24)), r, Vec(1.f / 6));
+  series = fmadd(fmadd(fmadd(series, r, Vec(0.5f)), r, Vec(1.f)), r, Vec(1.f));
+  return series * at::vec::cast<float>(at::vec::cast<int32_t>(shifted) << Bits(23));
+}
 
 // One vector's place in a row. Lanes beyond `count` are not stored, and not summed.
 struct Lanes {
@@ -91,6 +109,28 @@ float sum_lanes(int64_t width, const Body& body) {
 template <class T>
 float dot(const T* a, const T* b, int64_t width) {
   return sum_lanes(width, [=](Lanes lanes) { return lanes.load(a) * lanes.load(b); });
+}
+
+// A NaN may be passed over.
+template <class T>
+float largest(const T* row, int64_t width) {
+  Vec most(-std::numeric_limits<float>::infinity());
+  for_lanes(width, [&](Lanes lanes) {
+    most = Vec::set(most, at::vec::clamp_min(lanes.load(row), most), lanes.count);
+  });
+  float parts[Vec::size()];
+  most.store(parts);
+  return *std::max_element(parts, parts + Vec::size());
+}
+
+// to = exp(from - shift). Returns the sum of that.
+template <class T>
+float exponentiate(float* to, const T* from, float shift, int64_t width) {
+  return sum_lanes(width, [=](Lanes lanes) {
+    const Vec value = exp_of(lanes.load(from) - Vec(shift));
+    lanes.store(to, value);
+    return value;
+  });
 }
 
 // to = factor * from
