@@ -1,12 +1,24 @@
 """Multi-head self-attention with grouped keys and values, rotary positions and a cache for decoding."""
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from imoe.errors import ConfigError
+from imoe.ops.attention import CausalAttention
+from imoe.ops.backends import kernels_for
 
 _QUERY_BLOCK = 128
+_REGULAR_LENGTH = 128
+_WITHOUT_CUDNN = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
 
 
 def rotary_angles(positions: Tensor, head_size: int, theta: float) -> tuple[Tensor, Tensor]:
@@ -88,8 +100,39 @@ class DotProductAttention(nn.Module):
             k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
         dropout = self.dropout if self.training else 0.0
         if causal and q.is_cpu and not dropout and 2 * _QUERY_BLOCK <= queries <= 8 * _QUERY_BLOCK:
+            if k.shape == v.shape and len(k) == len(q) and _fits_native_kernel(q, k, v):
+                return CausalAttention.apply(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
             return _causal_by_blocks(q, k, v)
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=group > 1)
+        with _allowed_backends(queries, keys) if q.is_cuda else contextlib.nullcontext():
+            return F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=causal, enable_gqa=group > 1
+            )
+
+
+def _allowed_backends(queries: int, keys: int) -> contextlib.AbstractContextManager[object]:
+    """Keeps lengths that are likely to vary from cuDNN, unless the user has switched a backend off.
+
+    torch prefers cuDNN on Hopper and Blackwell, and cuDNN builds a plan for each new shape. The rule reads
+    the lengths alone, and not what came before, so a resumed run uses the same kernels.
+    """
+    is_regular = queries % _REGULAR_LENGTH == 0 and keys % _REGULAR_LENGTH == 0
+    all_enabled = (
+        torch._C._get_cudnn_sdp_enabled()
+        and torch._C._get_flash_sdp_enabled()
+        and torch._C._get_mem_efficient_sdp_enabled()
+        and torch._C._get_math_sdp_enabled()
+    )
+    return sdpa_kernel(_WITHOUT_CUDNN) if all_enabled and not is_regular else contextlib.nullcontext()
+
+
+def _fits_native_kernel(*tensors: Tensor) -> bool:
+    """Whether the C++ kernels are in use, and these are fp32 tensors that nothing traces or transforms."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    if torch.is_autocast_enabled('cpu') or not torch.backends.cuda.flash_sdp_enabled():
+        return False  # That switch holds for the CPU too, and is how users get a second derivative.
+    is_plain = all(type(x) is Tensor and x.dtype == torch.float32 for x in tensors)
+    return is_plain and kernels_for(tensors[0]) is torch.ops.imoe_cpu
 
 
 def _causal_by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

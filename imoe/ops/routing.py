@@ -33,13 +33,9 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def kernel(name: str, tensor: Tensor) -> Any:
-    return getattr(kernels_for(tensor), name, getattr(reference, name))
-
-
 @torch.library.custom_op('imoe::router_logits', mutates_args=())
 def _router_logits(x: Tensor, weight: Tensor, backward_dtype: torch.dtype) -> Tensor:
-    return kernel('router_logits', x)(x, weight)
+    return kernels_for(x).router_logits(x, weight)
 
 
 @_router_logits.register_fake
@@ -88,7 +84,7 @@ def route(
         The ids, scores and weights ``[B, L, k]``, best first; the probabilities ``[B, L, E]``; the counts and
         the summed probabilities ``[B, E]``; and the summed entropy ``[B]``, which has no gradient.
     """
-    return kernel('route', logits)(logits, real, bias, top_k, sigmoid, normalize, scale)
+    return kernels_for(logits).route(logits, real, bias, top_k, sigmoid, normalize, scale)
 
 
 @torch.library.custom_op('imoe::route_backward', mutates_args=())
@@ -105,7 +101,9 @@ def _route_backward(
     scale: float,
 ) -> Tensor:
     grads = grad_scores, grad_weights, grad_probabilities, grad_probability_sums
-    return kernel('route_backward', logits)(logits, real, ids, *grads, sigmoid, normalize, scale).contiguous()
+    return (
+        kernels_for(logits).route_backward(logits, real, ids, *grads, sigmoid, normalize, scale).contiguous()
+    )
 
 
 @route.register_fake

@@ -32,10 +32,14 @@ def test_norm(shape, strided):
     assert_same(norm(x), [x], lambda x: F.rms_norm(x, norm.weight.shape, norm.weight.double(), 1e-5))
 
 
-@pytest.mark.parametrize(('length', 'kv_heads'), [(256, 4), (257, 2), (600, 1)])
-def test_causal_attention(length, kv_heads):
+@pytest.mark.parametrize(
+    ('length', 'kv_heads', 'size'), [(256, 4, 8), (257, 2, 64), (600, 1, 8), (300, 2, 72)]
+)
+@pytest.mark.parametrize('backend', ['auto', 'torch'])
+def test_causal_attention(monkeypatch, backend, length, kv_heads, size):
+    monkeypatch.setenv('IMOE_OPS', backend)
     torch.manual_seed(0)
-    inputs = [torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
+    inputs = [torch.randn(2, heads, length, size, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
     output = DotProductAttention(causal=True)(*inputs)
     assert_same(
         output, inputs, lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)

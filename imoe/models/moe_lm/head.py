@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from imoe.ops.routing import kernel, matmul_dtype
+from imoe.ops.backends import kernels_for
+from imoe.ops.routing import matmul_dtype
 
 _CPU_CHUNK = 1024
 _GPU_CHUNK = 8192
@@ -100,8 +101,9 @@ def _by_chunks(
     for start in range(0, max(len(hidden), 1), chunk_size):  # Even no tokens must write the gradient.
         rows = slice(start, start + chunk_size)
         x = hidden[rows]
-        logits = torch.mm(x, weight.T, out=buffer[: len(x)])
-        losses.append(kernel('cross_entropy', logits)(logits, targets[rows], scale))
+        logits = buffer[: len(x)]
+        _matmul_into(logits, x, weight.T, accumulate=False)
+        losses.append(kernels_for(logits).cross_entropy(logits, targets[rows], scale))
         # With a scale, the buffer holds the gradient of the logits from here on.
         if wanted[0]:
             _matmul_into(hidden_grad[rows], logits, weight, accumulate=False)
@@ -131,7 +133,9 @@ def _allocate(
 def _matmul_into(out: Tensor, left: Tensor, right: Tensor, accumulate: bool) -> None:
     """Write or add ``left @ right`` to ``out``, whose dtype may be wider."""
     beta = int(accumulate)  # With 0, what ``out`` held is not read.
-    if out.dtype == left.dtype:
+    if out.dtype == left.dtype and kernels_for(out) is torch.ops.imoe_cpu:
+        torch.ops.imoe_cpu.multiply(out, left, right, accumulate)
+    elif out.dtype == left.dtype:
         torch.addmm(out, left, right, beta=beta, out=out)
     elif (
         out.is_cuda and out.dtype == torch.float32 and torch.cuda.get_device_capability(out.device) >= (8, 0)

@@ -1,4 +1,5 @@
 // The CPU kernels, as torch.ops.imoe_cpu. reference.py and staged.py say what each one computes.
+#include "cpu_attention.h"
 #include "cpu_ffn.h"
 #include "cpu_route.h"
 
@@ -158,6 +159,16 @@ TORCH_LIBRARY(imoe_cpu, library) {
   library.def("route", &route);
   library.def("route_backward", &route_backward);
   library.def("cross_entropy", &cross_entropy);
+  library.def("multiply", [](const Tensor& out, const Tensor& left, const Tensor& right, bool accumulate) {
+    multiply(out, left, right, accumulate);
+  });
+  library.def("attention", [](const Tensor& q, const Tensor& k, const Tensor& v) {
+    return CausalAttention(q, k, v).forward();
+  });
+  library.def("attention_backward",
+              [](const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& log_sums) {
+                return CausalAttention(q, k, v).backward(grad, log_sums);
+              });
 }
 
 }  // namespace imoe

@@ -3,26 +3,12 @@
 // staged.py has the same arithmetic in PyTorch.
 #pragma once
 
-#include <ATen/ops/addmm_cpu_dispatch.h>
-#include <ATen/ops/from_blob.h>
-
 #include <array>
 
-#include "activation.h"
+#include "cpu_matmul.h"
 #include "cpu_schedule.h"
 
 namespace imoe {
-
-template <class T>
-Tensor matrix(const T* data, int64_t rows, int64_t columns) {
-  const at::TensorOptions options(c10::CppTypeToScalarType<T>::value);
-  return at::from_blob(const_cast<T*>(data), {rows, columns}, options);
-}
-
-// out = left right, or out += left right. It uses all threads unless it is called from one of them.
-inline void multiply(Tensor out, const Tensor& left, const Tensor& right, bool accumulate = false) {
-  at::cpu::addmm_(out, left, right, accumulate ? 1 : 0);
-}
 
 template <class T>
 class Ffn {

@@ -8,7 +8,6 @@
 #include <limits>
 #include <vector>
 
-#include "activation.h"
 #include "cpu_rows.h"
 
 namespace imoe {
