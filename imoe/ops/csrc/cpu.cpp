@@ -147,6 +147,15 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& given_targets, const Ma
   });
 }
 
+std::tuple<Tensor, Tensor> attention(const Tensor& q, const Tensor& k, const Tensor& v) {
+  return CausalAttention(q, k, v).forward();
+}
+
+std::tuple<Tensor, Tensor, Tensor> attention_backward(const Tensor& grad, const Tensor& q, const Tensor& k,
+                                                      const Tensor& v, const Tensor& log_sums) {
+  return CausalAttention(q, k, v).backward(grad, log_sums);
+}
+
 }  // namespace
 
 TORCH_LIBRARY(imoe_cpu, library) {
@@ -159,16 +168,11 @@ TORCH_LIBRARY(imoe_cpu, library) {
   library.def("route", &route);
   library.def("route_backward", &route_backward);
   library.def("cross_entropy", &cross_entropy);
-  library.def("multiply", [](const Tensor& out, const Tensor& left, const Tensor& right, bool accumulate) {
-    multiply(out, left, right, accumulate);
-  });
-  library.def("attention", [](const Tensor& q, const Tensor& k, const Tensor& v) {
-    return CausalAttention(q, k, v).forward();
-  });
-  library.def("attention_backward",
-              [](const Tensor& grad, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& log_sums) {
-                return CausalAttention(q, k, v).backward(grad, log_sums);
-              });
+  // Python calls these directly, not from a custom op, so they say what they write to and where they run.
+  library.def("multiply(Tensor(a!) out, Tensor left, Tensor right, bool accumulate) -> ()",
+              torch::dispatch(c10::DispatchKey::CPU, &multiply));
+  library.def("attention", torch::dispatch(c10::DispatchKey::CPU, &attention));
+  library.def("attention_backward", torch::dispatch(c10::DispatchKey::CPU, &attention_backward));
 }
 
 }  // namespace imoe

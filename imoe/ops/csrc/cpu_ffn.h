@@ -1,4 +1,4 @@
-// The expert feed-forward on the CPU. Gather, activation and combine are done around each expert's products,
+// The expert feed-forward on the CPU. Gather, activation and combine are done around each expert's matmuls,
 // while its rows are in cache: of all [T * k, ...] intermediates, only the up projection is ever whole.
 // staged.py has the same arithmetic in PyTorch.
 #pragma once
@@ -39,7 +39,7 @@ class Ffn {
       const int64_t rows = chunk.rows;
       T* const hidden = chunk.take(F);
       T* const up = save_up ? all_up + chunk.begin * G * F : chunk.take(G * F);
-      // The output buffer is free until the last product, so it holds the input first.
+      // The output buffer is free until the last matmul, so it holds the input first.
       multiply(matrix(up, rows, G * F), gather(chunk, x.data, chunk.output), up_matrix(chunk).t());
       for_each_row(rows, G * F, [&](int64_t i) {
         if (up_bias.data) add_scaled(up + i * G * F, up_bias.data + chunk.expert * G * F, 1.f, G * F);
@@ -64,7 +64,7 @@ class Ffn {
     const Tensor grad_down_weight = allocate<T>({needs_down ? E : 0, D, F});
     const Tensor grad_up_bias = at::zeros({needs[4] ? E : 0, G, F}, at::kFloat);
     const Tensor grad_down_bias = at::zeros({needs[5] ? E : 0, D}, at::kFloat);
-    // The products overwrite the other experts' gradients.
+    // The matmuls overwrite the other experts' gradients.
     for (int64_t expert = 0; expert < E; ++expert) {
       if (schedule.rows_of(expert) > 0) continue;
       if (needs_up) clear(grad_up_weight.data_ptr<T>() + expert * G * F * D, G * F * D);

@@ -1,5 +1,5 @@
 // Matmuls for the CPU kernels. They go to torch's BLAS, except for fp32 on AMD processors: MKL is tuned for
-// Intel's, and there the blocked loop below (Goto and van de Geijn, 2008) is a tenth to a third faster.
+// Intel's, and on AMD's the blocked loop below (Goto and van de Geijn, 2008) is faster.
 #pragma once
 
 #include <ATen/Parallel.h>
@@ -23,16 +23,16 @@ Tensor matrix(const T* data, int64_t rows, int64_t columns, int64_t stride = 0) 
 
 #ifdef CPU_CAPABILITY_AVX2
 
-// c [M, N] = a [M, K] times b [K, N]. A block of b is copied into panels, which stay in the L2 cache while all
-// rows of a pass by. Each tile of c, a few rows by one panel, is summed in registers.
+// c [M, N] = a [M, K] times b [K, N]. A block of b is copied into panels, which stay in the L2 cache while
+// all rows of a pass by. Each tile of c, a few rows by one panel, is summed in registers.
 class BlockedMatmul {
  public:
   static constexpr int64_t kBlock = 256, kTileRows = 6, kWidestPanel = 64;
 
   static bool suits(const Tensor& c, const Tensor& a, const Tensor& b) {
     const bool repays_copying = a.size(0) >= 4 * kTileRows && a.size(1) > 0;
-    const bool has_rows = c.stride(1) == 1 && (b.stride(0) == 1 || b.stride(1) == 1);
-    return __builtin_cpu_is("amd") && c.scalar_type() == at::kFloat && repays_copying && has_rows;
+    const bool is_dense = c.stride(1) == 1 && (b.stride(0) == 1 || b.stride(1) == 1);
+    return __builtin_cpu_is("amd") && c.scalar_type() == at::kFloat && repays_copying && is_dense;
   }
 
   BlockedMatmul(const Tensor& c, const Tensor& a, const Tensor& b, bool accumulate)
@@ -42,7 +42,8 @@ class BlockedMatmul {
   // Computes the columns that fill whole panels, and returns how many they are.
   int64_t run() const {
     static const bool has_avx512 = at::get_cpu_capability() == "AVX512";
-    const int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads(), blocks = ceil_div(N, kBlock);
+    const int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+    const int64_t blocks = ceil_div(N, kBlock);
     // Threads that share a block each copy it, so the rows are only split to give all threads equal work.
     const int64_t parts = std::min(threads / std::gcd(threads, blocks), ceil_div(M, 16 * kTileRows));
     for_each_row(blocks * parts, M * K / parts, [&](int64_t task) {
@@ -105,7 +106,7 @@ class BlockedMatmul {
   // [depth, width] to [width / panel, depth, panel].
   template <int64_t panel>
   static void copy_panels(Strided from, int64_t depth, int64_t width, float* to) {
-    const auto place = [=](int64_t k, int64_t n) { return to + n / panel * panel * depth + k * panel + n % panel; };
+    const auto place = [=](int64_t k, int64_t n) { return to + (n / panel * depth + k) * panel + n % panel; };
     if (from.across == 1) {
       for (int64_t k = 0; k < depth; ++k) {
         for (int64_t n = 0; n < width; n += 8) Vec::loadu(&from.at(k, n)).store(place(k, n));

@@ -2,7 +2,7 @@
 //
 // Consecutive experts form a wave, whose output rows go to a buffer small enough to stay in cache:
 //   1. Experts so large that one thread would hold up the wave are worked on jointly, by all threads.
-//   2. The others are taken by one thread each, largest first. Small products do not thread well.
+//   2. The others are taken by one thread each, largest first. Small matmuls do not thread well.
 //   3. Each thread adds the wave's rows to its own range of tokens.
 // A token's rows are therefore always summed in the order of their experts, whichever thread made them.
 #pragma once
@@ -19,7 +19,7 @@
 namespace imoe {
 
 constexpr int64_t kWaveBytesPerThread = 4 << 20;
-// Bounds the scratch memory, yet is long enough to hide that each product packs the weights again.
+// Bounds the scratch memory, yet is long enough to hide that each matmul packs the weights again.
 constexpr int64_t kMaxChunkRows = 2048;
 // A rough figure for the rate of threads that share one expert, beside that of threads with one each.
 constexpr double kJointEfficiency = 0.8;
