@@ -79,7 +79,9 @@ class _Transfer:
         work.wait()  # Under NCCL only the current stream waits, not the host.
         if len(self._widths) == 1:
             return [incoming]
-        columns = torch.split_with_sizes_copy(incoming, self._widths, 1)
+        columns = [
+            part.clone(memory_format=torch.contiguous_format) for part in incoming.split(self._widths, 1)
+        ]
         return [_reinterpret(part, dtype) for part, dtype in zip(columns, self._dtypes, strict=True)]
 
 

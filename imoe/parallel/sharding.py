@@ -74,7 +74,9 @@ def prefetch_explicitly(root: FSDPModule, blocks: Sequence[nn.Module]) -> None:
     parallelism prevents. Every pass must call all ``blocks`` in order: weights that are prefetched and then
     not used would be taken for the current ones later.
     """
-    units = [[m for m in block.modules() if isinstance(m, FSDPModule)] for block in blocks]
+    units: list[list[FSDPModule]] = [
+        [m for m in block.modules() if isinstance(m, FSDPModule)] for block in blocks
+    ]
     root.set_modules_to_forward_prefetch(units[0])
     for earlier, later in itertools.pairwise(units):
         earlier[0].set_modules_to_forward_prefetch(later)

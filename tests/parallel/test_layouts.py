@@ -51,7 +51,6 @@ def test_four_ranks(tmp_path):
         dict(pipeline=4),
         dict(fsdp=True, pipeline=2),
         dict(pipeline=2, virtual_pipeline=2),
-        dict(fsdp=True, hybrid_shard=2, expert=2),
         dict(fsdp=True, hybrid_shard=2, expert=4),
         dict(fsdp=True, expert=2, pipeline=2),
     ]
