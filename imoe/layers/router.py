@@ -152,8 +152,8 @@ def route_and_count(router: Router, x: Tensor, real: Tensor | None) -> tuple[Cho
         return router(x), None
     logits = router_logits(x, router.weight)
     settings = router.top_k, router.score == 'sigmoid', router.normalize, router.scale
-    noisy = router._with_noise(logits)
-    ids, scores, weights, probabilities, *sums = route(noisy, real, router.selection_bias, *settings)
+    bias = None if router.selection_bias is None else router.selection_bias.to(logits.dtype)
+    ids, scores, weights, probabilities, *sums = route(router._with_noise(logits), real, bias, *settings)
     return Choice(ids, scores, weights, logits, probabilities), SequenceSums(*sums)
 
 

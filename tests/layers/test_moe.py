@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from imoe.errors import ConfigError
-from imoe.layers import MoE, RoutingLoss, RoutingSums, count_parameters
+from imoe.layers import MoE, Router, RoutingLoss, RoutingSums, count_parameters
 
 ACTIVATIONS = {
     'swiglu': lambda h: F.silu(h[0]) * h[1],
@@ -226,6 +226,48 @@ def test_autocast_leaves_routing_in_fp32(dtype):
     assert output.dtype == dtype
     assert_close(sums, moe(x)[1], rtol=0, atol=0)
     assert_close(output.float(), moe(x)[0], rtol=0, atol=4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    'options', [{'noise_std': 0.5}, {'score': 'sigmoid', 'aux_loss': 'pooled', 'scale': 2}]
+)
+def test_a_hook_that_only_watches_the_router_changes_nothing(options):
+    moe = MoE(8, 8, 5, 2, z_loss_coef=0.1, bias_update_rate=0.1, **options)
+    moe.router.selection_bias.uniform_(0, 0.2)
+    x, mask = torch.randn(2, 9, 8, requires_grad=True), torch.rand(2, 9) < 0.7
+
+    def run():
+        torch.manual_seed(1)
+        output, sums = moe(x, mask)
+        return output, sums, gradients(moe, output + sums.aux_loss + sums.z_loss, x)
+
+    fused, seen = run(), []
+    moe.router.register_forward_hook(lambda module, inputs, choice: seen.append(choice))
+    assert_close(run(), fused)
+    assert [choice.ids.shape for choice in seen] == [(2, 9, 2)]
+
+
+def to_last_expert(choice):
+    return choice._replace(ids=torch.full_like(choice.ids, 3))
+
+
+class LastExpertRouter(Router):
+    def forward(self, x):
+        return to_last_expert(super().forward(x))
+
+
+@pytest.mark.parametrize('how', ['hook', 'subclass', 'patch'])
+def test_a_choice_of_the_users_takes_effect(how):
+    moe, x = MoE(8, 8, 4, 1), torch.randn(6, 8)
+    if how == 'hook':
+        moe.router.register_forward_hook(lambda module, inputs, choice: to_last_expert(choice))
+    elif how == 'subclass':
+        moe.router = LastExpertRouter(8, 4, 1)
+    else:
+        moe.router.forward = lambda x: to_last_expert(Router.forward(moe.router, x))
+    output, sums = moe(x)
+    assert_close(output, torch.stack([expert(moe, 3, token) for token in x]))
+    assert sums.counts.tolist() == [0, 0, 0, 6]
 
 
 def test_noise_acts_in_training_only():

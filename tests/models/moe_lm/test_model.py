@@ -141,6 +141,26 @@ def test_the_head_loss_equals_cross_entropy(chunk_size, frozen):
     assert_close(torch.autograd.grad(found * 3, inputs), torch.autograd.grad(expected * 3, inputs))
 
 
+@pytest.mark.parametrize('tokens', [0, 3])
+def test_the_head_gives_zeros_when_nothing_is_predicted(tokens):
+    head = LMHead(8, 11)
+    loss = head(torch.randn(tokens, 8), torch.full((tokens,), -100))
+    loss.backward()
+    assert loss == 0 and not head.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ('device', 'vocab_size', 'expected'),
+    [('cpu', 8, 1024), ('meta', 32_000, 8192), ('meta', 128_256, 4096), ('meta', 2**20, 1024)],
+)
+def test_the_head_takes_larger_chunks_off_the_cpu_unless_told(device, vocab_size, expected):
+    with torch.device(device):
+        head = LMHead(4, vocab_size).bfloat16()
+    assert head.chunk_size == expected
+    head.chunk_size = 7
+    assert head.chunk_size == 7
+
+
 def test_the_head_loss_never_holds_all_logits():
     head, hidden = LMHead(4, 1000, chunk_size=8), torch.randn(256, 4, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
