@@ -17,7 +17,6 @@ from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, load_weights, tree
 from imoe.checkpoint.folder import find
 from imoe.checkpoint.part import Part
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.remote import fetch_weights
 from imoe.config import Config
 from imoe.config.settings import Settings
@@ -55,7 +54,7 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         check_task_names(model, settings, key, world.layout)
         executor = place_for_loading(model, settings, world)
         if is_url(url := path):
-            path = Ranks().each(lambda: fetch_weights(str(url)))
+            path = world.each(lambda: fetch_weights(str(url)))
         if (settings.checkpoint_config or {}).get('tuned_only'):
             settings = with_local_weights(settings)
         checkpoint = Checkpoint(path, optimizer=False, base=base_path(settings)) if find(Path(path)) else None

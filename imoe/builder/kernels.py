@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 import torch
 
 from imoe.checkpoint import Checkpoint
-from imoe.checkpoint.ranks import Ranks
 from imoe.errors import UserError
 from imoe.logs import logger
 from imoe.ops import backends
+from imoe.parallel.world import current_world
 
 
 def keeping_backend(
@@ -20,7 +20,7 @@ def keeping_backend(
         device: That of this rank.
         checkpoint: The one that is resumed. Its backend is kept, unless ``IMOE_OPS`` names another.
     """
-    ranks, candidates = Ranks(), backends.candidates(device)
+    world, candidates = current_world(), backends.candidates(device)
     stored = checkpoint.state(at='run').get('ops', {}).get(device.type) if checkpoint else None
 
     def own_choice() -> str:
@@ -30,7 +30,7 @@ def keeping_backend(
             raise UserError(f'IMOE_OPS={fixed} is set, but a run on {device.type} takes one of {accepted}.')
         return stored if stored and not fixed else backends.backend(device)
 
-    name = max(ranks.gather(ranks.each(own_choice)), key=candidates.index)  # The slowest that a rank chose.
+    name = max(world.gather(world.each(own_choice)), key=candidates.index)  # The slowest that a rank chose.
 
     def load() -> None:
         if reason := backends.failure(device, name):
@@ -40,7 +40,7 @@ def keeping_backend(
                 'Mend that, or set IMOE_OPS=torch to go on with slower kernels that round differently.'
             )
 
-    ranks.each(load)
+    world.each(load)
     logger.info(f'ops: {name}')
     if stored and name != stored:
         logger.warning(f'IMOE_OPS changes the backend from {stored} to {name}, which rounds differently.')

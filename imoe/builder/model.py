@@ -12,7 +12,6 @@ from imoe.builder.first_weights import draw_the_rest, skipped_for_loading
 from imoe.builder.world import read_layout
 from imoe.checkpoint import Checkpoint, LoadReport, load_weights
 from imoe.checkpoint.frozen import Base
-from imoe.checkpoint.ranks import Ranks
 from imoe.config.settings import PathLike, Settings
 from imoe.engine.executor import Executor
 from imoe.errors import ConfigError
@@ -23,6 +22,7 @@ from imoe.memory import explaining_memory, is_failed_allocation, require_memory
 from imoe.parallel import World
 from imoe.parallel.initialization import Initializer, can_initialize_by_part, move_to_meta
 from imoe.parallel.parallelize import StagedReplica, parallelize
+from imoe.parallel.world import current_world
 from imoe.registry import MODELS
 from imoe.seeding import seed_all
 
@@ -157,7 +157,7 @@ def base_weights(model: nn.Module, start: Checkpoint | LoadReport | None) -> Bas
         raise ConfigError('checkpoint_config.tuned_only', 'needs load_from, which gives the other weights.')
     # A resized table may come out otherwise on another machine, so whatever was converted is saved.
     base = Base.of(model, start.path, set(start.loaded) - set(start.converted))
-    if not any(Ranks().gather(bool(base.tensors))):
+    if not any(current_world().gather(bool(base.tensors))):
         problem = 'would leave nothing out: no weight of load_from is frozen. Set optimizer.trainable.'
         raise ConfigError('checkpoint_config.tuned_only', problem)
     logger.info(f'Checkpoints leave out the frozen weights, and need {base.path} for them. Keep it.')

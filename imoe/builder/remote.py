@@ -15,12 +15,12 @@ from imoe.builder.model import base_path
 from imoe.checkpoint import folder, remote, remote_changes
 from imoe.checkpoint.lock import MirrorLock, lock_of
 from imoe.checkpoint.manifest import DamagedError, Manifest
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.remote import RemoteCheckpoint
 from imoe.checkpoint.uploader import RECORDS
 from imoe.config.settings import Settings
 from imoe.errors import ConfigError, RunError, UserError
 from imoe.logs import logger
+from imoe.parallel.world import current_world
 
 FORMAT_VERSION = 1
 _KEY = 'checkpoint_config.mirror'
@@ -50,7 +50,7 @@ def with_local_weights(settings: Settings) -> Settings:
     if not storage.is_url(url := base_path(settings)):
         return settings
     with under_key('load_from'):
-        path = str(Ranks().each(lambda: remote.fetch_weights(str(url))))
+        path = str(current_world().each(lambda: remote.fetch_weights(str(url))))
     given = settings.load_from
     return dataclasses.replace(
         settings, load_from={**given, 'path': path} if isinstance(given, Mapping) else path

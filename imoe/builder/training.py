@@ -18,7 +18,6 @@ from imoe.builder.restarts import is_restart, note_launch
 from imoe.builder.work_dir import claiming, rewritten_records, work_dir_of, write_config
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, CheckpointStore
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.remote import fetch_checkpoint
 from imoe.config import Config
 from imoe.config.settings import Settings
@@ -27,6 +26,7 @@ from imoe.engine.state import begin_history, restore
 from imoe.errors import ConfigError
 from imoe.logs import log_to_console, logger, logging_to_file
 from imoe.parallel.joining import finish_start
+from imoe.parallel.world import current_world
 from imoe.storage import is_url
 
 
@@ -49,10 +49,9 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
     with ExitStack() as resources:
         world = resources.enter_context(joining_world(settings))
         log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
-        ranks = Ranks()
-        ranks.first(lambda: resources.enter_context(claiming(work_dir)))
+        world.first(lambda: resources.enter_context(claiming(work_dir)))
         store = CheckpointStore(work_dir / 'checkpoints')
-        if ranks.first(lambda: is_restart(work_dir)):
+        if world.first(lambda: is_restart(work_dir)):
             resume = True
         if store.exists() and not (resume or settings.resume_from):
             raise ConfigError('work_dir', f'{work_dir} holds the checkpoints of an earlier run. {_WAYS_ON}')
@@ -78,9 +77,9 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
             restore(runner, checkpoint)
             aside = store.set_aside_after(checkpoint.iteration, rewritten_records(work_dir))
         if mirror:
-            ranks.first(lambda: mirror.claim(runner.iter))
+            world.first(lambda: mirror.claim(runner.iter))
         _record_config(runner, resolved, continues=bool(checkpoint) and not aside)
-        ranks.first(lambda: note_launch(work_dir))
+        world.first(lambda: note_launch(work_dir))
         finish_start(world)
         runner.resources.push(resources.pop_all())
     return runner
@@ -88,12 +87,12 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
 
 def _record_config(runner: Runner, config: Config, continues: bool) -> None:
     """A run that continues in its directory keeps its ``config.py`` until the new settings have trained."""
-    ranks, given = Ranks(), copy.deepcopy(config)  # Hooks may change ``runner.cfg``.
+    given = copy.deepcopy(config)  # Hooks may change ``runner.cfg``.
 
     def write() -> None:
-        ranks.first(lambda: write_config(runner.work_dir, given, runner._history))
+        runner.world.first(lambda: write_config(runner.work_dir, given, runner._history))
 
-    if continues and ranks.first((runner.work_dir / 'config.py').exists):
+    if continues and runner.world.first((runner.work_dir / 'config.py').exists):
         runner._after_first_update.append(write)
     else:
         write()
@@ -105,10 +104,11 @@ _WAYS_ON = 'Add --resume to continue it, or choose another --work-dir.'
 def _find_checkpoint(
     store: CheckpointStore, resume: bool | str | os.PathLike, settings: Settings, mirror: Mirror | None
 ) -> Checkpoint | None:
+    world = current_world()
     base = base_path(settings)
     path = settings.resume_from if isinstance(resume, bool) else resume
     if mirror:
-        path = Ranks().first(lambda: mirror.pull(resume is True, path))
+        path = world.first(lambda: mirror.pull(resume is True, path))
     if resume is True and (newest := store.newest(base)):
         return newest
     if path is None:
@@ -116,7 +116,7 @@ def _find_checkpoint(
             places = f'{store.directory}{" or its mirror" if mirror else ""}'
             logger.info(f'There is no checkpoint in {places} yet, so the run starts afresh.')
         return None
-    local = Ranks().each(lambda: fetch_checkpoint(str(path))) if is_url(path) else Path(path).expanduser()
+    local = world.each(lambda: fetch_checkpoint(str(path))) if is_url(path) else Path(path).expanduser()
     checkpoint = Checkpoint(local, base=base)
     if store.exists() and store.directory.resolve() not in checkpoint.path.resolve().parents:
         problem = f'{store.directory} holds other checkpoints than the one to resume from, {checkpoint.path}.'

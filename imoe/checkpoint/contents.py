@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from imoe.checkpoint.frozen import Base
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.tree import describe, walk
 from imoe.errors import RunError, UserError
+from imoe.parallel.world import World
 from imoe.tensors import local
 
 
@@ -45,7 +45,7 @@ def model_tree(model: nn.Module) -> dict[str, Any]:
     return tree
 
 
-def all_shapes(targets: dict[str, Any], ranks: Ranks) -> dict[str, tuple[int, ...] | None]:
+def all_shapes(targets: dict[str, Any], world: World) -> dict[str, tuple[int, ...] | None]:
     """The shape under each name of any rank's model. None marks a module's extra state."""
     mine = {
         name: None
@@ -53,7 +53,7 @@ def all_shapes(targets: dict[str, Any], ranks: Ranks) -> dict[str, tuple[int, ..
         else tuple(value.shape)
         for name, value in targets.items()
     }
-    return {name: shape for shapes in ranks.gather(mine) for name, shape in shapes.items()}
+    return {name: shape for shapes in world.gather(mine) for name, shape in shapes.items()}
 
 
 def hand_over(model: nn.Module, filled: dict[str, Any]) -> None:

@@ -13,9 +13,9 @@ from torch import nn
 
 from imoe.checkpoint import folder
 from imoe.checkpoint.part import Weights
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.reader import Checkpoint
 from imoe.errors import RunError, UserError
+from imoe.parallel.world import current_world
 from imoe.storage import atomic_write
 
 
@@ -51,7 +51,7 @@ def write_file(target: Path, write: Callable[[Path], None]) -> None:
         except SafetensorError as error:
             raise RunError(f'Cannot write {target}: {error}') from error
 
-    Ranks().first(export)
+    current_world().first(export)
 
 
 def _stream(weights: Weights, replace: Mapping[str, torch.Tensor], file: Path) -> None:

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from imoe.checkpoint.ranks import Ranks
 from imoe.errors import UserError
+from imoe.parallel.world import World
 from imoe.storage import sync
 
 FORMAT_VERSION = 1
@@ -55,10 +55,10 @@ class Manifest:
             raise _damaged(folder, f'{MANIFEST} does not match its checksum')
         return cls(body['iteration'], body['world_size'], body['files'])
 
-    def verify(self, folder: Path, ranks: Ranks, names: Iterable[str]) -> None:
+    def verify(self, folder: Path, world: World, names: Iterable[str]) -> None:
         """Raises DamagedError unless the named files are whole. The ranks share the reading."""
-        mine = sorted(names, key=lambda name: (self.files[name]['size'], name))[ranks.rank :: ranks.size]
-        ranks.each(lambda: self.check(folder, mine, read=True))
+        mine = sorted(names, key=lambda name: (self.files[name]['size'], name))[world.rank :: world.size]
+        world.each(lambda: self.check(folder, mine, read=True))
 
     def check(self, folder: Path, names: Iterable[str], *, read: bool) -> None:
         """Compares the sizes of the named files and, with ``read``, their checksums."""

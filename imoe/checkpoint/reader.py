@@ -17,9 +17,9 @@ from imoe.checkpoint.folder import find
 from imoe.checkpoint.frozen import Base, open_weights
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from imoe.checkpoint.part import Part, Weights
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.writer import rank_part
 from imoe.errors import UserError
+from imoe.parallel.world import current_world
 
 logger = logging.getLogger('imoe')
 
@@ -49,17 +49,17 @@ class Checkpoint:
         optimizer: bool = True,
         base: str | os.PathLike[str] | None = None,
     ) -> None:
-        given, ranks = Path(path), Ranks()
-        candidates = ranks.first(lambda: find(given))
+        given, world = Path(path), current_world()
+        candidates = world.first(lambda: find(given))
         if not candidates:
             problem = f'it has no {MANIFEST} and no iter_N folder' if given.exists() else 'it does not exist'
             raise UserError(f'There is no checkpoint at {given}: {problem}.')
         problems = []
         for candidate in candidates:
             try:
-                manifest = ranks.first(functools.partial(Manifest.read, candidate))
+                manifest = world.first(functools.partial(Manifest.read, candidate))
                 unread = [name for name in manifest.files if not optimizer and name.startswith('optimizer')]
-                manifest.verify(candidate, ranks, manifest.files.keys() - unread)
+                manifest.verify(candidate, world, manifest.files.keys() - unread)
                 break
             except DamagedError as error:
                 if candidates == [given]:
@@ -67,14 +67,14 @@ class Checkpoint:
                 problems.append(str(error))
         else:
             raise DamagedError('\n'.join([f'Every checkpoint in {given} is damaged.', *problems]))
-        for problem in problems if ranks.rank == 0 else []:
+        for problem in problems if world.rank == 0 else []:
             logger.warning('%s Skipping it.', problem)
         self.path: Path = candidate
         self.iteration = manifest.iteration
         self.world_size = manifest.world_size
         self._manifest = manifest
         self._unread = unread
-        self._moved = None if base is None else next(iter(ranks.first(lambda: find(Path(base)))), Path(base))
+        self._moved = None if base is None else next(iter(world.first(lambda: find(Path(base)))), Path(base))
 
     def __repr__(self) -> str:
         return f'Checkpoint({str(self.path)!r})'
@@ -95,11 +95,11 @@ class Checkpoint:
 
     def load_model(self, model: nn.Module) -> None:
         """Fills the model in place. Its names, over all ranks, and its shapes must be the checkpoint's."""
-        ranks = Ranks()
-        part, targets = ranks.each(lambda: (Part(self.path, 'model'), model_tree(model)))
-        nodes, weights = tree.entries(part.tree), ranks.each(lambda: self.weights(model))
+        world = current_world()
+        part, targets = world.each(lambda: (Part(self.path, 'model'), model_tree(model)))
+        nodes, weights = tree.entries(part.tree), world.each(lambda: self.weights(model))
         saved = dict.fromkeys([*nodes, *weights])
-        shapes = all_shapes(targets, ranks)
+        shapes = all_shapes(targets, world)
         reshaped = [
             f'{name} (saved {weights.shape(name) if name in weights else None}, model {shape})'
             for name, shape in shapes.items()
@@ -122,12 +122,12 @@ class Checkpoint:
                     weights.read_into(name, target)
             hand_over(model, targets)
 
-        ranks.each(fill)
+        world.each(fill)
 
     def load_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Replaces the optimizer's state. A parameter that had none when it was saved has none after."""
-        ranks = Ranks()
-        self._manifest.verify(self.path, ranks, self._unread)
+        world = current_world()
+        self._manifest.verify(self.path, world, self._unread)
         self._unread = []
 
         def read() -> dict[torch.Tensor, Any]:
@@ -148,7 +148,7 @@ class Checkpoint:
                 state[parameter] = tree.decode(nodes[name], place)
             return state
 
-        state = ranks.each(read)
+        state = world.each(read)
         optimizer.state.clear()
         optimizer.state.update(state)
 
@@ -161,10 +161,10 @@ class Checkpoint:
                 another pipeline stage, and is left out unread.
             at: A key, or a path of keys, to read only that subtree. ``like`` then describes the subtree.
         """
-        ranks = Ranks()
+        world = current_world()
         steps = (at,) if isinstance(at, str) else tuple(at)
-        present = ranks.each(lambda: dict(tree.walk(like)))
-        elsewhere = set().union(*ranks.gather(set(present))) - present.keys()
+        present = world.each(lambda: dict(tree.walk(like)))
+        elsewhere = set().union(*world.gather(set(present))) - present.keys()
 
         def read() -> Any:
             part = Part(self.path, 'state')
@@ -187,19 +187,19 @@ class Checkpoint:
 
             return tree.decode(node, place, elsewhere)
 
-        return ranks.each(read)
+        return world.each(read)
 
     def rank_state(self) -> Any:
         """This rank's ``Contents.rank_state``, or None if the world size is not the one that saved it."""
-        ranks = Ranks()
-        if ranks.size != self.world_size:
+        world = current_world()
+        if world.size != self.world_size:
             return None
 
         def read() -> Any:
-            part = Part(self.path, rank_part(ranks.rank))
+            part = Part(self.path, rank_part(world.rank))
             return part.decode(part.tree)
 
-        return ranks.each(read)
+        return world.each(read)
 
 
 def listed(names: Iterable[str], limit: int = 8) -> str:

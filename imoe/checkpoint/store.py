@@ -16,10 +16,10 @@ from imoe import storage
 from imoe.checkpoint import folder
 from imoe.checkpoint.contents import Contents
 from imoe.checkpoint.manifest import DamagedError, Manifest, NewerFormatError, sync
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.reader import Checkpoint, listed
 from imoe.checkpoint.writer import Plan, make_plan
 from imoe.errors import ConfigError, RunError, UserError
+from imoe.parallel.world import World, current_world, world_for_thread
 
 logger = logging.getLogger('imoe')
 
@@ -44,7 +44,7 @@ class CheckpointStore:
         self.keep = keep
         self.on_saved: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
-        self._thread_ranks: Ranks | None = None
+        self._thread_world: World | None = None
         self._failure: BaseException | None = None
         self._whole: dict[Path, Any] = {}  # Spares pruning from reading the same checkpoints at every save.
         self._warned: set[str] = set()
@@ -77,30 +77,30 @@ class CheckpointStore:
         names = [folder.BEST] * best + [f'iter_{iteration}'] * periodic
         if not names:
             return
-        ranks = Ranks()
+        world = current_world()
         if contents.base:
             contents = dataclasses.replace(contents, base=contents.base.seen_from(self.directory))
-        plan = make_plan(contents, ranks)
-        if ranks.rank == 0 and (conflicts := set(plan.conflicts) - self._warned):
+        plan = make_plan(contents, world)
+        if world.rank == 0 and (conflicts := set(plan.conflicts) - self._warned):
             self._warned |= conflicts
             logger.warning(
                 "Saving the lowest rank's value where ranks differ: %s.", listed(sorted(conflicts))
             )
         if not background:
-            self._write(names, iteration, plan, ranks)
+            self._write(names, iteration, plan, world)
             return
 
-        ranks.each(plan.detach)
-        thread_ranks = self._thread_ranks = self._thread_ranks or ranks.for_thread()
+        world.each(plan.detach)
+        thread_world = self._thread_world = self._thread_world or world_for_thread(world)
 
         def work() -> None:
             try:
-                self._write(names, iteration, plan, thread_ranks)
+                self._write(names, iteration, plan, thread_world)
             except BaseException as error:
                 self._failure = error
 
         # A lone process finishes its save before it exits. One of several must not wait for dead peers.
-        self._thread = threading.Thread(target=work, name='imoe-checkpoint', daemon=ranks.size > 1)
+        self._thread = threading.Thread(target=work, name='imoe-checkpoint', daemon=world.size > 1)
         self._thread.start()
 
     def wait(self) -> None:
@@ -116,13 +116,13 @@ class CheckpointStore:
 
         While a save is under way this is one small collective, so that all ranks raise in the same call.
         """
-        if self._thread is not None and not any(Ranks().gather(self._thread.is_alive())):
+        if self._thread is not None and not any(current_world().gather(self._thread.is_alive())):
             self.wait()
 
     def exists(self) -> bool:
         """Whether there is any checkpoint, whole or not."""
         self.wait()
-        return Ranks().first(lambda: bool(folder.checkpoints(self.directory)))
+        return current_world().first(lambda: bool(folder.checkpoints(self.directory)))
 
     def newest(self, base: str | os.PathLike[str] | None = None) -> Checkpoint | None:
         """The newest whole checkpoint, ``best`` included, or None if there never was one.
@@ -134,7 +134,7 @@ class CheckpointStore:
             UserError: All are damaged, or a later release wrote the newest.
         """
         self.wait()
-        Ranks().first(self._recover)
+        current_world().first(self._recover)
         return Checkpoint(self.directory, base=base) if self.exists() else None
 
     def set_aside_after(self, iteration: int, records: Iterable[Path] = ()) -> Path | None:
@@ -166,25 +166,25 @@ class CheckpointStore:
             logger.warning('Moved %s to %s.', listed(path.name for path in reversed(later)), aside)
             return aside
 
-        return Ranks().first(move)
+        return current_world().first(move)
 
     def _recover(self) -> None:
         with _writing(self.directory):
             folder.recover(self.directory)
 
-    def _write(self, names: list[str], iteration: int, plan: Plan, ranks: Ranks) -> None:
+    def _write(self, names: list[str], iteration: int, plan: Plan, world: World) -> None:
         for name in names:
             try:
-                self._write_one(self.directory / name, iteration, plan, ranks)
+                self._write_one(self.directory / name, iteration, plan, world)
             except (RunError, UserError):  # All ranks have these, and have stopped writing.
                 with contextlib.suppress(RunError):
-                    ranks.first(self._recover)
+                    world.first(self._recover)
                 raise
         if self.keep is not None and names[-1] != folder.BEST:
-            self._prune(iteration, self.keep, ranks)
+            self._prune(iteration, self.keep, world)
         self.on_saved()
 
-    def _write_one(self, path: Path, iteration: int, plan: Plan, ranks: Ranks) -> None:
+    def _write_one(self, path: Path, iteration: int, plan: Plan, world: World) -> None:
         partial = folder.partial(path)
 
         @_writing(path)
@@ -200,8 +200,8 @@ class CheckpointStore:
         @_writing(path)
         def write() -> dict[str, dict[str, int]]:
             if not partial.is_dir():
-                raise RunError(f'Rank {ranks.rank} cannot see {partial}: all ranks must share that folder.')
-            return plan.write(partial, ranks.rank)
+                raise RunError(f'Rank {world.rank} cannot see {partial}: all ranks must share that folder.')
+            return plan.write(partial, world.rank)
 
         @_writing(path)
         def finish() -> Any:
@@ -210,32 +210,32 @@ class CheckpointStore:
             folder.publish(path)
             return _stamp(path)
 
-        ranks.first(begin)
+        world.first(begin)
         files = {
-            name: entry for written in ranks.gather(ranks.each(write)) for name, entry in written.items()
+            name: entry for written in world.gather(world.each(write)) for name, entry in written.items()
         }
-        manifest = Manifest(iteration, ranks.size, dict(sorted(files.items())))
-        self._whole[path] = ranks.first(finish)
+        manifest = Manifest(iteration, world.size, dict(sorted(files.items())))
+        self._whole[path] = world.first(finish)
 
-    def _prune(self, iteration: int, keep: int, ranks: Ranks) -> None:
+    def _prune(self, iteration: int, keep: int, world: World) -> None:
         """Removes what is older than the newest ``keep`` whole checkpoints up to ``iteration``."""
-        names = ranks.first(
+        names = world.first(
             lambda: [name for name in folder.checkpoints(self.directory) if name != folder.BEST]
         )
         older = sorted((name for name in names if folder.number(name) < iteration), key=folder.number)
         wanted = keep - 1
         while 0 < wanted < len(older):
-            wanted -= self._is_whole(self.directory / older.pop(), ranks)
+            wanted -= self._is_whole(self.directory / older.pop(), world)
         for name in older if wanted == 0 else []:
             self._whole.pop(self.directory / name, None)
-            ranks.first(functools.partial(_discard, self.directory / name))
+            world.first(functools.partial(_discard, self.directory / name))
 
-    def _is_whole(self, path: Path, ranks: Ranks) -> bool:
-        stamp = ranks.first(lambda: _stamp(path))
+    def _is_whole(self, path: Path, world: World) -> bool:
+        stamp = world.first(lambda: _stamp(path))
         if stamp is None or stamp != self._whole.get(path):
             try:
-                manifest = ranks.first(lambda: Manifest.read(path))
-                manifest.verify(path, ranks, manifest.files)
+                manifest = world.first(lambda: Manifest.read(path))
+                manifest.verify(path, world, manifest.files)
             except (DamagedError, NewerFormatError):
                 return False
             self._whole[path] = stamp

@@ -15,10 +15,10 @@ from imoe.checkpoint.converted import Converted
 from imoe.checkpoint.folder import find
 from imoe.checkpoint.foreign import open_file
 from imoe.checkpoint.part import Weights
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.reader import Checkpoint, listed
 from imoe.checkpoint.shards import fill
 from imoe.errors import ConfigError, UserError, suggest
+from imoe.parallel.world import current_world
 
 logger = logging.getLogger('imoe')
 
@@ -68,19 +68,19 @@ def load_weights(
         UserError: The file is missing or damaged, nothing in it fits, or a pattern matches no name. The model
             is unchanged.
     """
-    path, ranks = Path(path), Ranks()
+    path, world = Path(path), current_world()
     patterns = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
-    targets = ranks.each(lambda: model_tree(model))
-    shapes = {name: shape for name, shape in all_shapes(targets, ranks).items() if shape is not None}
+    targets = world.each(lambda: model_tree(model))
+    shapes = {name: shape for name, shape in all_shapes(targets, world).items() if shape is not None}
     targets = {name: target for name, target in targets.items() if name in shapes}
     source: Mapping[str, torch.Tensor]
-    if ranks.first(lambda: bool(find(Path(path)))):
+    if world.first(lambda: bool(find(Path(path)))):
         checkpoint = Checkpoint(path, optimizer=False)
-        source, path = ranks.each(lambda: checkpoint.weights(model)), checkpoint.path
+        source, path = world.each(lambda: checkpoint.weights(model)), checkpoint.path
     else:
-        source = ranks.each(lambda: open_file(model, path, shapes))
+        source = world.each(lambda: open_file(model, path, shapes))
 
-    converted = ranks.each(lambda: Converted(source, model))
+    converted = world.each(lambda: Converted(source, model))
 
     def survey() -> tuple[list[str], dict[str, tuple[int, ...]], set[str]]:
         offered = dict.fromkeys(converted)
@@ -89,11 +89,11 @@ def load_weights(
         # A tied tensor is filled under all its names, though a file often has only one of them.
         return list(offered), found, {name for name, target in targets.items() if id(target) in filled}
 
-    surveys = ranks.gather(ranks.each(survey))
+    surveys = world.gather(world.each(survey))
     offered = dict.fromkeys(name for names, _, _ in surveys for name in names)
     found = {name: shape for _, some, _ in surveys for name, shape in some.items()}
     filled = {name for _, _, names in surveys for name in names}
-    made = ranks.gather({name: recipe.verb for name, recipe in converted.recipes.items()})
+    made = world.gather({name: recipe.verb for name, recipe in converted.recipes.items()})
     verbs = {name: verb for some in made for name, verb in some.items()}
     report = LoadReport(
         loaded=[name for name in shapes if name in filled],
@@ -114,8 +114,8 @@ def load_weights(
                 fill(target, converted[name])
         hand_over(model, fitting)
 
-    ranks.each(read)
-    if ranks.rank == 0:
+    world.each(read)
+    if world.rank == 0:
         logger.info("Loaded %d of the model's %d tensors from %s.", len(report.loaded), len(shapes), path)
         for verb in dict.fromkeys(verbs.values()):
             logger.info(

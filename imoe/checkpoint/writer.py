@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from imoe.checkpoint import frozen, tree
 from imoe.checkpoint.contents import Contents, model_tree, optimizer_tree, refuse_non_finite
 from imoe.checkpoint.manifest import FORMAT_VERSION, fingerprint, sync
-from imoe.checkpoint.ranks import Ranks
 from imoe.checkpoint.shards import Block, blocks, reduced
 from imoe.errors import RunError
+from imoe.parallel.world import World
 
 # The writer holds a file in memory about three times over, so files are kept small.
 FILE_BYTES = 256 << 20
@@ -94,7 +94,7 @@ class Plan:
         return written
 
 
-def make_plan(contents: Contents, ranks: Ranks) -> Plan:
+def make_plan(contents: Contents, world: World) -> Plan:
     """Checks the contents and divides the writing among the ranks. Touches no file."""
 
     def split() -> list[_Part]:
@@ -107,16 +107,16 @@ def make_plan(contents: Contents, ranks: Ranks) -> Plan:
             parts.append(_Part(frozen.PART, asdict(kept)))
         parts.insert(0, _Part('model', weights))
         tree.check_state(contents.rank_state, 'rank_state')
-        parts.append(_Part(rank_part(ranks.rank), contents.rank_state))
+        parts.append(_Part(rank_part(world.rank), contents.rank_state))
         refuse_non_finite(weights, moments)
         return parts
 
-    *common, own = ranks.each(split)
+    *common, own = world.each(split)
     plan = Plan()
     for part in common:
         # Every rank works out the same assignment from the same facts, so all raise or none does.
-        _assign(plan, part, dict(enumerate(ranks.gather((part.tree, part.holdings)))), ranks.rank)
-    _assign(plan, own, {ranks.rank: (own.tree, own.holdings)}, ranks.rank)
+        _assign(plan, part, dict(enumerate(world.gather((part.tree, part.holdings)))), world.rank)
+    _assign(plan, own, {world.rank: (own.tree, own.holdings)}, world.rank)
     return plan
 
 

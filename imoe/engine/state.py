@@ -5,7 +5,6 @@ from typing import Any
 
 from imoe import ops
 from imoe.checkpoint import Checkpoint, Contents
-from imoe.checkpoint.ranks import Ranks
 from imoe.config.dump import to_plain
 from imoe.data import Loader
 from imoe.data.mixture import Mixture
@@ -21,9 +20,9 @@ _NEW_RUN = 'To change the optimizer, start a new run from these weights with --l
 
 def begin_history(runner: Runner) -> None:
     """Note what the run trains and validates on. It precedes ``restore``."""
-    ranks = Ranks()  # One speaks for all: if they disagreed on `best`, some would wait in a save for ever.
-    runner._training_arrays = ranks.first(lambda: changes.training_arrays(runner.loader))
-    validation = ranks.first(lambda: changes.describe_validation(runner, _config(runner)))
+    world = runner.world  # One speaks for all: if they disagreed on `best`, some would hang in a save.
+    runner._training_arrays = world.first(lambda: changes.training_arrays(runner.loader))
+    validation = world.first(lambda: changes.describe_validation(runner, _config(runner)))
     runner._history = History(validation=validation)
 
 
@@ -115,7 +114,7 @@ def _load_optimizer(runner: Runner, checkpoint: Checkpoint, changed: dict[str, C
             differences = ''.join(f' Changed: {key}: {changed[key]}.' for key in keys)
             raise ConfigError('optimizer', f'{problem}{differences} {_NEW_RUN}')
 
-    Ranks().each(check)
+    runner.world.each(check)
 
 
 def _report_settings(runner: Runner, run: dict[str, Any], changed: dict[str, Change]) -> None:

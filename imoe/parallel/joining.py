@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from imoe.errors import RunError
 from imoe.parallel.layout import Layout
 from imoe.parallel.meshes import set_timeout
-from imoe.parallel.world import World
+from imoe.parallel.world import World, gloo_groups
 
 _START_SECONDS = 1800  # Machines can be slow to start, however quickly a frozen rank is to be noticed.
 _PREPARATION_SECONDS = 86400  # For one rank to download a checkpoint, say, or to tokenize a corpus.
@@ -21,7 +20,6 @@ _INTERFACES = (
     'Unless a rank has died, set GLOO_SOCKET_IFNAME on each machine to the network interface that reaches '
     'the others, such as eth0, and with GPUs NCCL_SOCKET_IFNAME too. A job with NCCL also uses gloo.'
 )
-_gloo_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 
 def launched_ranks() -> int:
@@ -41,7 +39,7 @@ def joining(layout: Layout, device: torch.device, backend: str, timeout: float) 
     owned = not dist.is_initialized()
     try:
         group = _connect(device, backend)
-        _gloo_groups[_default_group()] = group
+        gloo_groups[_default_group()] = group
         set_timeout(group, max(timeout, _PREPARATION_SECONDS))
         if owned:
             set_timeout(_default_group(), timeout)
@@ -63,11 +61,6 @@ def finish_start(world: World) -> None:
     if world.size > 1:
         dist.barrier(world.group)
         set_timeout(world.group, world.timeout)
-
-
-def gloo_group() -> dist.ProcessGroup | None:
-    """That of the latest world within the default group, if there has been one."""
-    return _gloo_groups.get(_default_group())
 
 
 @contextmanager

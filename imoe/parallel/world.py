@@ -1,16 +1,21 @@
 """The processes of a run, and the small exchanges by which they agree."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+from imoe.errors import RunError, UserError
 from imoe.parallel.layout import Layout
 
 K = TypeVar('K')
 T = TypeVar('T')
+
+# The gloo group of the latest world within each default process group.
+gloo_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,8 @@ class World:
     Every method is a collective: all ranks must call it, in the same order.
 
     Attributes:
-        group: A gloo group of all ranks, so that exchanging plain values never waits for a GPU.
+        group: A gloo group of all ranks, so that exchanging plain values needs no host sync, and no rank
+            waits inside NCCL for another's disk or download.
         timeout: The seconds that a collective waits for a rank, or 0 for torch's default.
     """
 
@@ -56,6 +62,33 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor.item()
 
+    def each(self, step: Callable[[], T]) -> T:
+        """Run ``step`` on every rank and return this rank's result. If one fails, all raise its error."""
+        if self.size == 1:
+            return step()
+        try:
+            result = step()
+        except (UserError, RunError) as error:
+            self._raise_first(error, error)
+            raise
+        except Exception as error:
+            self._raise_first(
+                RunError(f'Rank {self.rank} failed with {type(error).__name__}: {error}'), error
+            )
+            raise
+        self._raise_first(None, None)
+        return result
+
+    def first(self, step: Callable[[], T]) -> T:
+        """Run ``step`` on rank 0 alone, and return its result, or raise its error, on every rank."""
+        result: Any = self.each(lambda: step() if self.rank == 0 else None)
+        return self.gather(result)[0]
+
+    def _raise_first(self, error: Exception | None, cause: Exception | None) -> None:
+        for reported in self.gather(error):
+            if reported is not None:
+                raise reported from cause
+
     @property
     def data_ranks(self) -> int:
         """How many different micro-batches the ranks work on at once."""
@@ -78,3 +111,23 @@ class World:
         """Whether this rank is the one that speaks for all that work on its micro-batch."""
         last_stage = self.pipeline_rank == self.layout.pipeline - 1
         return last_stage and self.rank % (self.layout.tensor * self.layout.context) == 0
+
+
+def current_world() -> World:
+    """The ranks of the default process group, or this process alone, for code that is handed no ``World``.
+
+    It serves for collectives only: its device and layout are the defaults.
+    """
+    if not dist.is_available() or dist.group.WORLD is None:
+        return World()
+    return World(dist.get_rank(), dist.get_world_size(), group=gloo_groups.get(dist.group.WORLD))
+
+
+def world_for_thread(world: World) -> World:
+    """The same ranks in a new group, whose collectives cannot interleave with those of training."""
+    if world.size == 1:
+        return world
+    # A new group would wait 30 minutes for a frozen rank, whatever the job's own timeout is.
+    group: Any = world.group or dist.group.WORLD
+    options = getattr(group._get_backend(group._device_types[0]), 'options', None)
+    return replace(world, group=dist.new_group(backend='gloo', timeout=getattr(options, '_timeout', None)))

@@ -4,9 +4,9 @@ import pytest
 
 from imoe import ops
 from imoe.builder import build_runner
-from imoe.checkpoint.ranks import Ranks
 from imoe.errors import UserError
 from imoe.ops import backends
+from imoe.parallel.world import World
 from tests.toys import toy_config
 
 
@@ -56,7 +56,7 @@ def test_a_resume_does_not_fall_back_by_itself(run, monkeypatch):
 
 
 def test_ranks_take_the_slowest_backend_that_one_of_them_chose(run, monkeypatch):
-    monkeypatch.setattr(Ranks, 'gather', lambda self, value: [value, 'torch'] if value == 'cpu' else [value])
+    monkeypatch.setattr(World, 'gather', lambda self, value: [value, 'torch'] if value == 'cpu' else [value])
     assert run('auto', 2) == 'torch'
 
 
