@@ -30,7 +30,7 @@ def ffn(
     _, branches, width, hidden_size = up_weight.shape
     rows = _Rows(offsets, assignments, slots)
     up, hidden = x.new_empty(rows.count if save_up else 0, branches * width), x.new_empty(rows.count, width)
-    tile = tile_options('up', x, branches * width)
+    tile = tile_options('gated_up' if branches == 2 else 'up', x, branches * width)
     operands = x, up_weight, up_bias, weights, up if save_up else None, hidden
     sizes = dict(K=hidden_size, N=width, TOP_K=rows.top_k, ACTIVATION=activation)
     rows.launch(gemm.up, ceil_div(width, tile['COLUMNS'] // branches), operands, sizes | tile)

@@ -20,7 +20,8 @@ class Tile(NamedTuple):
 
 
 _HOPPER = {  # Measured on an H100.
-    'up': Tile(128, 256, 64, 8, 4),
+    'gated_up': Tile(128, 256, 64, 8, 4),
+    'up': Tile(128, 128, 64, 8, 4),
     'project': Tile(128, 256, 64, 8, 3),
     'down_backward': Tile(128, 128, 64, 8, 3),
     'outer': Tile(128, 256, 64, 8, 4),
