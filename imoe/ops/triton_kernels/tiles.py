@@ -28,7 +28,7 @@ _HOPPER = {  # Measured on an H100.
 }
 # For other cards: within the 99 KiB of shared memory that the smallest of them has, and without spills.
 _PORTABLE = dict.fromkeys(_HOPPER, Tile(128, 128, 32, 8, 4)) | {'down_backward': Tile(128, 64, 32, 8, 4)}
-_FP32 = Tile(64, 64, 32, 8, 2)
+_FP32 = Tile(64, 128, 16, 8, 3)
 
 
 def tile_options(kernel: str, operand: Tensor, columns: int) -> dict:
