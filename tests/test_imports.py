@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ORDER = [  # As in docs/design.md.
-    {'errors', 'limits'},
+    {'errors', 'limits', 'protocols'},
     {'arguments', 'logs', 'memory', 'pickles', 'seeding', 'signals', 'storage', 'tensors'},
     {'registry', 'config'},
     {'ops'},

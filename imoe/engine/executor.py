@@ -16,9 +16,9 @@ from imoe.engine.prefetch import Uploads
 from imoe.errors import ConfigError
 from imoe.layers.gate import counting, named_gates
 from imoe.memory import explaining_memory
-from imoe.models import ModelOutput
 from imoe.parallel.reducer import HostReducer
 from imoe.parallel.replica import Replica
+from imoe.protocols import ModelOutput
 from imoe.seeding import seed_all
 
 _SMALLER = (

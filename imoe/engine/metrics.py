@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from imoe.errors import UserError
-from imoe.models import ModelOutput
-from imoe.models.output import Spread
 from imoe.parallel import World
 from imoe.parallel.reducer import HostReducer
+from imoe.protocols import ModelOutput, Spread
 from imoe.tensors import download
 
 ROWS = '*'  # The key of the count of rows, which serves every term of a model without loss_counts.

@@ -13,10 +13,10 @@ from imoe.data.loader import Batch
 from imoe.engine.executor import Executor, objective
 from imoe.engine.metrics import MetricAccumulator, PendingMetrics
 from imoe.layers import RoutingSums
-from imoe.models import ModelOutput
 from imoe.parallel.collectives import all_reduce
 from imoe.parallel.parallelize import StagedReplica
 from imoe.parallel.stage import Job, cut_tokens
+from imoe.protocols import ModelOutput
 from imoe.seeding import seed_all
 
 

@@ -10,7 +10,8 @@ from imoe.layers.modules import count_parameters
 from imoe.layers.moe import MoE
 from imoe.layers.patches import PatchEmbedding
 from imoe.layers.placement import MoESettings, build_feed_forwards
-from imoe.layers.router import Router, RoutingSums
+from imoe.layers.router import Router
+from imoe.protocols import RoutingSums
 
 __all__ = [
     'Attention',

@@ -13,7 +13,7 @@ from imoe.errors import ConfigError
 from imoe.layers.conditional import ConditionalAttention, ConditionalFeedForward
 from imoe.layers.gate import Condition
 from imoe.layers.moe import MoE
-from imoe.layers.router import RoutingSums
+from imoe.protocols import RoutingSums
 
 M = TypeVar('M', bound=nn.Module)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from imoe.errors import ConfigError
 from imoe.layers.moe import MoE, balancing_loss
-from imoe.layers.router import RoutingSums
+from imoe.protocols import RoutingSums
 
 
 class RoutingLoss:

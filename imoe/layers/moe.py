@@ -20,9 +20,10 @@ from imoe.errors import ConfigError
 from imoe.layers.capacity import Capacity
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.experts import Activation, Experts, FeedForward
-from imoe.layers.router import Choice, Router, RoutingSums, SequenceSums, route_and_count
+from imoe.layers.router import Choice, Router, SequenceSums, route_and_count
 from imoe.limits import MOST_EXPERTS
 from imoe.ops.reference import routing_statistics
+from imoe.protocols import RoutingSums
 
 
 class MoE(nn.Module):

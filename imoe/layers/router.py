@@ -1,6 +1,6 @@
 """Top-k routing: which experts a token goes to, with which weights, and the sums that describe the choice."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -9,33 +9,6 @@ from torch import Tensor, nn
 from imoe.errors import ConfigError
 from imoe.ops.reference import score_experts, sum_to_one
 from imoe.ops.routing import route, router_logits
-
-
-class RoutingSums(NamedTuple):
-    """Sums over the tokens of one call, padding left out. They add up over layers, micro-batches and ranks.
-
-    Attributes:
-        counts: ``[experts]``, the assignments that chose each expert, dropped ones included.
-        dropped: The assignments that found their expert full.
-        tokens: The tokens that were routed.
-        entropy: The entropy of each token's distribution over the experts, in nats.
-        probabilities: ``[experts]``, those distributions. Differentiable, like the next two.
-        aux_loss: The load-balancing loss times its coefficient. Divide it by ``tokens`` for the mean.
-        z_loss: The z-loss times its coefficient. Divide it by ``tokens`` for the mean.
-    """
-
-    counts: Tensor
-    dropped: Tensor
-    tokens: Tensor
-    entropy: Tensor
-    probabilities: Tensor
-    aux_loss: Tensor
-    z_loss: Tensor
-
-    @classmethod
-    def total(cls, parts: Iterable['RoutingSums']) -> 'RoutingSums':
-        """The sum of one or more results with the same number of experts."""
-        return cls(*(torch.stack(values).sum(0) for values in zip(*parts, strict=True)))
 
 
 class Choice(NamedTuple):

@@ -3,8 +3,8 @@
 from imoe.models.data2vec2 import Data2VecText, Data2VecTextClassifier
 from imoe.models.mae import MAE, ViTClassifier
 from imoe.models.moe_lm import MoELM
-from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver import UniPerceiver
+from imoe.protocols import ModelOutput
 
 __all__ = [
     'MAE',

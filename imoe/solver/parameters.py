@@ -8,6 +8,7 @@ from torch import nn
 
 from imoe.errors import ConfigError
 from imoe.layers.modules import copied_modules, list_blocks
+from imoe.protocols import HasSideBlocks, offers
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -87,7 +88,7 @@ def _layers(model: nn.Module) -> list[list[nn.Parameter]]:
         for module in model.modules()
         if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential)) and module not in copies
     ]
-    beside = model._parallel_blocks() if hasattr(model, '_parallel_blocks') else {}  # type: ignore[operator]
+    beside = model.side_blocks() if offers(model, HasSideBlocks) else {}
     layers = []
     for block in list_blocks(model) or max(stacks, key=len, default=[]):
         if block not in copies and block not in beside:

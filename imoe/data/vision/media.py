@@ -80,6 +80,7 @@ class Media(ABC):
     """
 
     extensions: ClassVar[Collection[str]]
+    skips_unreadable = True
     _data_keys: ClassVar[Mapping[str, Any]] = {'files': None}
 
     def __init__(

@@ -10,7 +10,7 @@ from imoe.arguments import Fraction, VocabularySize, under_key
 from imoe.errors import ConfigError
 from imoe.layers import MoE
 from imoe.models.data2vec2.encoder import TextEncoder
-from imoe.models.output import ModelOutput
+from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 from imoe.tensors import widen
 

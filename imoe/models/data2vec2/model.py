@@ -19,7 +19,7 @@ from imoe.models.data2vec2.decoder import ConvDecoder
 from imoe.models.data2vec2.encoder import TextEncoder
 from imoe.models.data2vec2.masking import draw_masks, rotate_inner_tokens, split_positions, take
 from imoe.models.data2vec2.teacher import Averaging, Guards, Targets, Teacher
-from imoe.models.output import ModelOutput, Spread
+from imoe.protocols import ModelOutput, Spread
 from imoe.registry import MODELS
 from imoe.tensors import on_host, upload
 

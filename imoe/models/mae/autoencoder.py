@@ -14,7 +14,7 @@ from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae import huggingface
 from imoe.models.mae.patches import pick, seeded_noise, to_pixels
 from imoe.models.mae.transformer import Activation, Decoder, Encoder, Init, Style
-from imoe.models.output import ModelOutput
+from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
 _AUX_LOSS_COEF = 0.001  # A tenth of MoE's own, as this loss is about a tenth of a cross-entropy.

@@ -13,7 +13,7 @@ from imoe.errors import ConfigError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae import huggingface
 from imoe.models.mae.transformer import Activation, Encoder, Style
-from imoe.models.output import ModelOutput
+from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
 

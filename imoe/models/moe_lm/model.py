@@ -42,9 +42,9 @@ from imoe.models.huggingface import CONFIG, model_type
 from imoe.models.moe_lm import huggingface
 from imoe.models.moe_lm.head import LMHead
 from imoe.models.moe_lm.sampling import Sampler
-from imoe.models.output import ModelOutput
 from imoe.models.tokens import check_length, check_shape, real_tokens
 from imoe.ops.reference import IGNORE_INDEX
+from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from imoe.arguments import NonNegativeFloat, PositiveInt, Repeats
 from imoe.errors import UserError
-from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import WORD_TARGETS, Segment
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.search import Memory, beam_search
 from imoe.models.uni_perceiver.targets import WholeVocabulary
 from imoe.models.uni_perceiver.task import Captions, Task, TextLength, check_text_lists, length_within
+from imoe.protocols import ModelOutput
 from imoe.registry import TASKS
 from imoe.tensors import on_host, true_places
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from imoe.arguments import Fraction
 from imoe.errors import UserError
-from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.targets import TargetSet
 from imoe.models.uni_perceiver.task import Task
+from imoe.protocols import ModelOutput
 from imoe.registry import TASKS
 
 if TYPE_CHECKING:

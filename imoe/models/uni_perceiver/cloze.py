@@ -10,11 +10,11 @@ from torch import Tensor
 
 from imoe.arguments import satisfies
 from imoe.errors import ConfigError, UserError
-from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import TEXT_INPUTS, WORD_TARGETS, Segment
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.targets import TargetSet
 from imoe.models.uni_perceiver.task import Task, check_text_lists
+from imoe.protocols import ModelOutput
 from imoe.registry import TASKS
 from imoe.tensors import upload
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from imoe.arguments import satisfies
 from imoe.errors import UserError
-from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import TEXT_INPUTS, WORD_TARGETS, Segment
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.targets import WholeVocabulary
 from imoe.models.uni_perceiver.task import Task, TextLength
 from imoe.models.uni_perceiver.vocabulary import END_OF_TEXT
+from imoe.protocols import ModelOutput
 from imoe.registry import TASKS
 from imoe.tensors import on_host, true_places, upload
 

@@ -25,7 +25,6 @@ from imoe.arguments import (
 from imoe.errors import ConfigError, UserError, suggest
 from imoe.layers import Block, Condition, PatchEmbedding, Router
 from imoe.layers.placement import routed_layers
-from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver import inference, upstream
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.blocks import ExpertSettings, build_block
@@ -36,6 +35,7 @@ from imoe.models.uni_perceiver.prompts import Prompts, PromptSettings
 from imoe.models.uni_perceiver.search import Memory
 from imoe.models.uni_perceiver.task import Task
 from imoe.models.uni_perceiver.vocabulary import Vocabulary
+from imoe.protocols import ModelOutput
 from imoe.registry import MODELS, TASKS
 from imoe.tensors import upload
 
@@ -189,7 +189,7 @@ class UniPerceiver(nn.Module):
         """The units of sharding and of recomputation."""
         return [*self.layers.values(), *self.target_layers.values()]
 
-    def _parallel_blocks(self) -> dict[nn.Module, nn.Module]:
+    def side_blocks(self) -> dict[nn.Module, nn.Module]:
         """For layer-wise decay: each target layer, and the layer whose place it takes."""
         return {block: self.layers[name] for name, block in self.target_layers.items()}
 

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imoe.errors import UserError
-from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import Segment
 from imoe.models.uni_perceiver.classification import Classification
 from imoe.models.uni_perceiver.gathering import gather_uneven
 from imoe.models.uni_perceiver.task import Captions, Task, TextLength, check_text_lists
+from imoe.protocols import ModelOutput
 from imoe.registry import TASKS
 from imoe.tensors import true_places, upload
 

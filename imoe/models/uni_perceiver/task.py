@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from imoe.arguments import Fraction, PositiveFactor, satisfies
 from imoe.errors import ConfigError, UserError
-from imoe.models.output import ModelOutput
 from imoe.models.uni_perceiver.attributes import Attributes
 from imoe.models.uni_perceiver.targets import TargetSet
 from imoe.models.uni_perceiver.vocabulary import Vocabulary
+from imoe.protocols import ModelOutput
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver

@@ -9,7 +9,7 @@ from imoe.layers import count_parameters
 from imoe.models import Data2VecText, Data2VecTextClassifier
 from imoe.models.data2vec2.decoder import ConvDecoder
 from imoe.models.data2vec2.masking import draw_masks, split_positions
-from imoe.models.output import Spread
+from imoe.protocols import Spread
 from tests.models.data2vec2.tiny import DECODER, MOE, SIZES, randomize, tiny
 
 PAD = SIZES['pad_id']

@@ -1,0 +1,318 @@
+"""What a model returns, and every optional contract of a model or a dataset.
+
+A class meets a contract by having its members, and need not inherit from it. Generic code asks with
+``offers``, and never tests for a class. ``docs/protocols.md`` has them all on one page.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+_Contract = TypeVar('_Contract')
+
+
+def offers(candidate: object, protocol: Callable[..., _Contract]) -> TypeGuard[_Contract]:
+    """Whether an object or a class has all methods of a protocol or, if that has none, all its attributes.
+
+    A member that is None counts as absent. Unlike ``isinstance`` from Python 3.12 on, this sees what a
+    wrapper forwards with ``__getattr__``.
+    """
+    return all(getattr(candidate, name, None) is not None for name in _required_members(protocol))
+
+
+@functools.cache
+def _required_members(protocol: type) -> list[str]:
+    methods = [name for name in dir(protocol) if not name.startswith('_')]
+    return methods or list(protocol.__annotations__)
+
+
+class RoutingSums(NamedTuple):
+    """Sums over the tokens of one call, padding left out. They add up over layers, micro-batches and ranks.
+
+    Attributes:
+        counts: ``[experts]``, the assignments that chose each expert, dropped ones included.
+        dropped: The assignments that found their expert full.
+        tokens: The tokens that were routed.
+        entropy: The entropy of each token's distribution over the experts, in nats.
+        probabilities: ``[experts]``, those distributions. Differentiable, like the next two.
+        aux_loss: The load-balancing loss times its coefficient. Divide it by ``tokens`` for the mean.
+        z_loss: The z-loss times its coefficient. Divide it by ``tokens`` for the mean.
+    """
+
+    counts: Tensor
+    dropped: Tensor
+    tokens: Tensor
+    entropy: Tensor
+    probabilities: Tensor
+    aux_loss: Tensor
+    z_loss: Tensor
+
+    @classmethod
+    def total(cls, parts: Iterable['RoutingSums']) -> 'RoutingSums':
+        """The sum of one or more results with the same number of experts."""
+        return cls(*(torch.stack(values).sum(0) for values in zip(*parts, strict=True)))
+
+
+class Spread(NamedTuple):
+    """A value for ``logs``: the standard deviation of some vectors, averaged over their channels.
+
+    The engine pools the vectors of all micro-batches and ranks, which a mean of deviations would not do.
+
+    Attributes:
+        sums: ``[3, channels]`` in fp64: the count, the sum and the sum of squares.
+    """
+
+    sums: Tensor
+
+    @classmethod
+    def of(cls, vectors: Tensor) -> 'Spread':
+        """From ``[count, channels]``."""
+        count = len(vectors)
+        vectors = vectors.detach()
+        mean = vectors.sum(0) / max(count, 1)
+        # Centred first, or a small spread around a large mean would be lost to rounding.
+        squares = (vectors - mean).square_().sum(0).double()
+        mean = mean.double()
+        return cls(torch.stack([torch.full_like(mean, count), count * mean, squares + count * mean**2]))
+
+    def __float__(self) -> float:
+        count, total, squares = self.sums
+        variance = (squares - total**2 / count.clamp(min=1)) / (count - 1).clamp(min=1)
+        return (variance.clamp(min=0) + 1e-6).sqrt().mean().item()
+
+
+class ModelOutput(NamedTuple):
+    """The result of ``model(**batch)``.
+
+    A model that returns this also defines ``loss_counts(**batch)``, which gives, from the batch alone, how
+    many things each loss term sums over. The engine adds those counts up over all micro-batches and ranks
+    before the first backward pass, and minimises the sum of ``losses[name] / count[name]``. The gradient is
+    then the same however the batch was split.
+
+    Attributes:
+        losses: Loss terms by name, each a **sum** (not a mean) with its coefficient applied. In evaluation
+            mode a model leaves out regularisers such as the load-balancing loss.
+        logs: Scalars that are only logged, as means over the rows of the batch, or each a ``Spread``.
+        routing: What each token-routed layer returned, by the layer's name in ``named_modules()``.
+        predictions: Whatever the evaluation metrics read.
+    """
+
+    losses: Mapping[str, Tensor]
+    logs: Mapping[str, Tensor | Spread] = {}
+    routing: Mapping[str, RoutingSums] = {}
+    predictions: Any = None
+
+
+# Contracts of a model.
+
+
+class CountsLosses(Protocol):
+    """A model that returns a ``ModelOutput`` of summed losses."""
+
+    def loss_counts(self, *inputs: Any, **batch: Any) -> Mapping[str, int | Tensor]:
+        """How many things each loss term sums over. It takes the arguments of ``forward``, on the CPU."""
+
+
+class HasBlocks(Protocol):
+    """A model made of repeated blocks. A submodule that is named ``blocks`` does not count."""
+
+    def blocks(self) -> Iterable[nn.Module] | Mapping[str, nn.Module]:
+        """The units of FSDP, activation checkpointing and compilation, from the input on."""
+
+
+class InitializesByBlock(HasBlocks, Protocol):
+    """A model that is built on the meta device and materialized one block at a time."""
+
+    def reset_parameters(self) -> None:
+        """Set every parameter and buffer."""
+
+
+class HasSideBlocks(Protocol):
+    """A model in which the order of ``blocks()`` is not the depth that layer-wise LR decay needs."""
+
+    def side_blocks(self) -> Mapping[nn.Module, nn.Module]:
+        """Each block that runs beside another, and the block whose depth it shares."""
+
+
+class HasEncoder(Protocol):
+    """A model with a submodule whose learning rate ``training_encoder_lr_multiply`` scales."""
+
+    encoder: nn.Module
+
+
+class BindsDatasets(Protocol):
+    """A model that checks its datasets, or takes something from them, such as class names."""
+
+    def bind_datasets(self, training: Any, evaluation: Any, **task: str) -> None:
+        """Called before training or testing, once for each ``task`` if there are any. Either may be None."""
+
+
+class AfterUpdate(Protocol):
+    """A model that adjusts itself after the optimizer, such as by clamping a parameter."""
+
+    def after_update(self) -> None:
+        """Called after each optimizer step."""
+
+
+class HasTasks(Protocol):
+    """A model whose ``forward`` takes ``task``. The data sections may name only these tasks."""
+
+    tasks: Collection[str]
+
+
+class NeedsAllRanks(Protocol):
+    """A value of a model's ``tasks``, if those are a mapping. True says that the task calls collectives."""
+
+    needs_all_ranks: bool
+
+
+class HasClassCount(Protocol):
+    """A classifier. A dataset that ``ChecksClasses`` is given this number."""
+
+    num_classes: int
+
+
+class DrawsPictures(Protocol):
+    """A model that ``PictureHook`` can show."""
+
+    def pictures(self, predictions: Any, batch: Any) -> Mapping[str, Tensor]:
+        """``[batch, 1 or 3, H, W]`` tensors of one shape by name, on the scale of the input."""
+
+
+class DecaySchedule(Protocol):
+    """The ``ema`` of a model that ``HasTeacher``."""
+
+    def decay_at(self, updates: int) -> float:
+        """The teacher's EMA decay after that many of its updates."""
+
+
+class CollapseLimits(Protocol):
+    """The ``guards`` of a model that ``HasTeacher``: the least spreads that its logs may show."""
+
+    @property
+    def min_target_var(self) -> float: ...
+
+    @property
+    def min_pred_var(self) -> float: ...
+
+    @property
+    def after_iters(self) -> int: ...
+
+
+class HasTeacher(Protocol):
+    """A self-distilling model, for which the builder adds ``TeacherHook``."""
+
+    ema: DecaySchedule
+    guards: CollapseLimits
+
+    def teacher_pairs(self) -> Sequence[tuple[str, Tensor, Tensor]]:
+        """The name of each tensor of the teacher, that tensor, and the student's that it follows."""
+
+
+class IsCopy(Protocol):
+    """A submodule. True says that it copies another, so parameter counts and LR decay leave it out."""
+
+    is_copy: bool
+
+
+# Contracts of a model or a dataset.
+
+
+class HasVocabulary(Protocol):
+    """A run is refused if a dataset's ``vocab_size`` is larger than the model's."""
+
+    vocab_size: int
+
+
+class HasClassNames(Protocol):
+    """The name of each class, in the order of the labels."""
+
+    class_names: Sequence[str]
+
+
+# Contracts of a dataset.
+
+
+class Collates(Protocol):
+    """A dataset whose samples torch's default collation cannot stack."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """The micro-batch of these samples."""
+
+
+class HasFingerprint(Protocol):
+    """A string that changes when the samples do. A resumed run warns if it differs from the checkpoint's."""
+
+    fingerprint: str
+
+
+class Stream(Protocol):
+    """A dataset that learns its length only as it goes, and so keeps the order of its samples itself."""
+
+    def set_order(self, seed: int, shuffle: bool) -> None:
+        """Called once, before any sample is located."""
+
+    def locate(self, position: int) -> Any:
+        """What ``read`` needs for the sample at a position. Never called in a worker."""
+
+    def read(self, place: Any) -> Any:
+        """The sample at a place that ``locate`` gave."""
+
+    def progress(self) -> dict[str, Any]:
+        """What it has learnt, for a checkpoint."""
+
+    def seek(self, position: int, progress: dict[str, Any] | None) -> None:
+        """Resume at a position, with what ``progress`` gave there."""
+
+
+class ChecksClasses(Protocol):
+    """A labelled dataset that can tell whether its labels mean the model's classes."""
+
+    def check_classes(self, names: Sequence[str] | None, count: int | None) -> None:
+        """Given the model's ``class_names`` and ``num_classes``, raise a ``ConfigError`` if they differ."""
+
+
+class RenumbersClasses(Protocol):
+    """A validation set that can number its labels as the training set does."""
+
+    def use_classes(self, names: Sequence[str]) -> None:
+        """From here on, label i means ``names[i]``."""
+
+
+class PadsRows(Protocol):
+    """A text dataset whose padding and length an encoder checks against its own."""
+
+    pad_id: int
+    longest_row: int
+
+
+class SkipsUnreadable(Protocol):
+    """A dataset class that replaces unreadable files in training, and marks them in evaluation.
+
+    Its constructor is given ``training``, which it keeps as an attribute. Evaluation reports ``unreadable``:
+    the samples with the label -1 or, without labels, with ``readable`` False.
+    """
+
+    skips_unreadable: bool
+
+
+class PreparesFiles(Protocol):
+    """A dataset through which ``Predictor`` can read any file as the run's evaluation did."""
+
+    @classmethod
+    def without_data(cls, section: Mapping[str, Any]) -> 'PreparesFiles':
+        """The dataset of a config section, for its ``prepare`` alone. None of its files need exist."""
+
+    def prepare(self, path: str | PathLike) -> Tensor:
+        """The pixels of a file, as a sample holds them."""
+
+
+class Denormalizes(Protocol):
+    """The ``pipeline`` of an image dataset, by which ``PictureHook`` shows true colours."""
+
+    def denormalize(self, pixels: Tensor) -> Tensor:
+        """Bring ``[..., 3, H, W]`` on the CPU back to the scale of 0 to 255."""
