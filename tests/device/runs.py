@@ -55,6 +55,8 @@ def vit(folder, **changes):
 def text_encoder(folder, **changes):
     decoder = data2vec.DECODER | dict(input_dropout=0, noise_std=0)
     own = dict(model__moe=MOE, model__ffn_hidden_size=16, model__dropout=0, model__decoder=decoder)
+    # A copy that kept only padding would reach every norm with zeros, and its gradient would overflow fp16.
+    own |= dict(model__mask_ratio=0.15)
     own |= dict(train_data__batch_size=4, val_data__batch_size=32)
     return data2vec.run_config(folder, data2vec.write_corpus(folder.parent), **_SCHEDULE | own | changes)
 

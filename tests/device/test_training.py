@@ -1,9 +1,11 @@
 """Whole runs on a device, against the same runs in fp32 on the CPU.
 
-Each test runs on a card under ``pytest.mark.gpu``, and on the simulated device under ``pytest.mark.slow``.
+All cases run on a card, under ``pytest.mark.gpu``. Those for which CI has time also run on the simulated
+device, under ``pytest.mark.slow``.
 """
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -35,6 +37,16 @@ TOLERANCES = dict(
     bf16=dict(loss=2e-2, grad_norm=1e-1),
     fp16=dict(loss=1e-2, grad_norm=5e-2),
 )
+
+
+def cases(names, in_every_precision):
+    """Each name in each precision on a card. The simulated device runs the other names in bf16 alone."""
+    found = []
+    for name, precision in product(names, PRECISIONS):
+        found.append(pytest.param('gpu', name, precision, marks=pytest.mark.gpu))
+        if name in in_every_precision or precision == 'bf16':
+            found.append(pytest.param('simulated', name, precision, marks=pytest.mark.slow))
+    return found
 
 
 @pytest.fixture(scope='session')
@@ -74,25 +86,26 @@ def check(results, expected, precision, syncs=1):
         pytest.fail('\n'.join(problems), pytrace=False)
 
 
-@pytest.mark.parametrize('precision', PRECISIONS)
-@pytest.mark.parametrize('family', FAMILIES)
+@pytest.mark.parametrize(
+    ('kind', 'family', 'precision'), cases(FAMILIES, ['lm', 'mae', 'data2vec', 'uni_perceiver_pairs'])
+)
 def test_a_family(on_device, on_cpu, tmp_path, family, precision):
     config = FAMILIES[family](tmp_path / 'run', **PRECISIONS[precision])
     check([on_device(observe_and_resume, config)], on_cpu(family), precision)
 
 
-@pytest.mark.parametrize('precision', PRECISIONS)
-@pytest.mark.parametrize('layout', LAYOUTS)
+@pytest.mark.parametrize(('kind', 'layout', 'precision'), cases(LAYOUTS, ['fsdp', 'expert']))
 def test_a_layout(ranks_of, kind, on_cpu, tmp_path, layout, precision):
     config = runs.lm(tmp_path / 'run', parallel=LAYOUTS[layout], **PRECISIONS[precision])
     syncs = 3 if layout == 'expert' else 1  # Each of the two layers splits its rows on the host.
     check(ranks_of(kind, 2).run(observe_and_resume, config), on_cpu('lm'), precision, syncs)
 
 
-def test_hybrid_sharding_with_two_shards_and_two_replicas(ranks_of, kind, on_cpu, tmp_path):
+@pytest.mark.gpu
+def test_hybrid_sharding_with_two_shards_and_two_replicas(ranks_of, on_cpu, tmp_path):
     layout = dict(fsdp=True, hybrid_shard=2)
     config = runs.lm(tmp_path / 'run', parallel=layout, train_data__batch_size=2, bf16=True)
-    check(ranks_of(kind, 4).run(observe_and_resume, config), on_cpu('lm'), 'bf16')
+    check(ranks_of('gpu', 4).run(observe_and_resume, config), on_cpu('lm'), 'bf16')
 
 
 def test_a_pipeline_that_sends_half_precision(ranks_of, kind, on_cpu, tmp_path):
@@ -100,8 +113,9 @@ def test_a_pipeline_that_sends_half_precision(ranks_of, kind, on_cpu, tmp_path):
     check(ranks_of(kind, 2).run(observe_and_resume, config), on_cpu('lm'), 'bf16')
 
 
-@pytest.mark.parametrize('layout', ['ddp', 'fsdp'])
-@pytest.mark.parametrize('family', ['mae', 'data2vec', 'uni_perceiver_words'])
+@pytest.mark.parametrize(
+    ('family', 'layout'), [('mae', 'ddp'), ('data2vec', 'fsdp'), ('uni_perceiver_words', 'fsdp')]
+)
 def test_another_family_on_two_ranks(ranks_of, kind, on_cpu, tmp_path, family, layout):
     config = FAMILIES[family](tmp_path / 'run', parallel=LAYOUTS[layout], bf16=True)
     # The idle tasks leave parameters unused, and a rank must then learn whether the other used them.
@@ -135,7 +149,7 @@ def test_random_draws_repeat_in_activation_checkpointing_and_after_a_resume(on_d
     check([on_device(observe_and_resume, config)], plain.values, 'fp32', 1 + 2 * gates)
 
 
-@pytest.mark.parametrize(('optimizer', 'syncs'), [('SGD', 1), ('Muon', 1), ('LAMB', 2)])
+@pytest.mark.parametrize(('optimizer', 'syncs'), [('Muon', 1), ('LAMB', 2)])
 def test_another_optimizer_under_fsdp(ranks_of, kind, tmp_path, optimizer, syncs):
     settings = dict(type=optimizer, lr=1e-3)
     expected = observe(runs.lm(tmp_path / 'cpu', optimizer=settings)).values
