@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _Contract = TypeVar('_Contract')
+_Method = TypeVar('_Method', bound=Callable)
 
 
 def offers(candidate: object, protocol: Callable[..., _Contract]) -> TypeGuard[_Contract]:
@@ -242,6 +243,12 @@ class Collates(Protocol):
 
     def collate(self, samples: list[Any]) -> Any:
         """The micro-batch of these samples."""
+
+
+def keeps_all_data(collate: _Method) -> _Method:
+    """Marks a ``collate`` whose batch is no smaller than its samples, so one sample shows its size."""
+    vars(collate)['keeps_all_data'] = True
+    return collate
 
 
 class HasFingerprint(Protocol):

@@ -19,9 +19,10 @@ from imoe.checkpoint.frozen import Base
 from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.data import Loader
+from imoe.data.loader import BatchSource
 from imoe.data.mixture import Mixture
 from imoe.engine import Runner
-from imoe.engine.evaluator import Evaluator, TaskEvaluator
+from imoe.engine.evaluator import Evaluator
 from imoe.engine.hooks import CheckpointHook
 from imoe.engine.hooks.teacher import has_teacher, start_teacher
 from imoe.engine.state import saved_position
@@ -106,15 +107,15 @@ def assemble(
 
 def _build_data(
     network: nn.Module, settings: Settings, seed: int, world: World
-) -> tuple[Loader | Mixture, Evaluator | TaskEvaluator | None]:
+) -> tuple[BatchSource, Evaluator | None]:
     seed_all(seed, 'data')
     loader = data.build_train_loader(settings, seed, world)
-    data.check_vocabulary(network, data.datasets_of(loader), 'train_data')
+    data.check_vocabulary(network, loader.datasets, 'train_data')
     evaluator = None
     if key := data.validation_key(settings):
         evaluator = data.build_evaluator(settings, key, world)
-        data.check_vocabulary(network, data.datasets_of(evaluator), key)
-    data.bind_datasets(network, data.datasets_of(loader), data.datasets_of(evaluator))
+        data.check_vocabulary(network, evaluator.datasets, key)
+    data.bind_datasets(network, loader.datasets, evaluator.datasets if evaluator else {})
     return loader, evaluator
 
 
@@ -138,7 +139,7 @@ def _start_weights(
     return base
 
 
-def _count_updates(settings: Settings, loader: Loader | Mixture, checkpoint: Checkpoint | None) -> int:
+def _count_updates(settings: Settings, loader: BatchSource, checkpoint: Checkpoint | None) -> int:
     iters, epochs = settings.length()
     if epochs and isinstance(loader, Loader):
         done, position = saved_position(checkpoint, loader) if checkpoint else (0, 0)
@@ -150,7 +151,7 @@ def _count_updates(settings: Settings, loader: Loader | Mixture, checkpoint: Che
     return iters
 
 
-def _log_data(loader: Loader | Mixture, iters: int) -> None:
+def _log_data(loader: BatchSource, iters: int) -> None:
     logger.info(f'data: {loader.size:,} samples, {loader.global_batch_size} an update, {iters:,} updates')
     if isinstance(loader, Mixture):
         for task, source in loader.sources.items():

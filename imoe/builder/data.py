@@ -9,10 +9,10 @@ from imoe.arguments import NonNegativeInt, PositiveInt, at_most, check_value, co
 from imoe.builder.ready import class_of
 from imoe.config.settings import Section, Settings, refuse_replaced
 from imoe.data import Loader, StreamedText
-from imoe.data.loader import check_dataset
+from imoe.data.loader import BatchSource, check_dataset
 from imoe.data.mixture import Mixture, Sampling, Source
 from imoe.data.vision import LabelledMedia, Media
-from imoe.engine.evaluator import Evaluator, TaskEvaluator
+from imoe.engine.evaluator import Evaluator, ValidationSet
 from imoe.errors import ConfigError
 from imoe.evaluation.unreadable import UnreadableCount
 from imoe.limits import MOST_BATCH_SIZE, MOST_PROCESSES, MOST_UPDATE_SAMPLES
@@ -199,7 +199,7 @@ def _check_update(settings: Settings, steps: int, key: str) -> None:
         )
 
 
-def build_train_loader(settings: Settings, seed: int, world: World) -> Loader | Mixture:
+def build_train_loader(settings: Settings, seed: int, world: World) -> BatchSource:
     key = 'train_data'
     data = read_section(settings, key)
     options = dict(
@@ -218,9 +218,9 @@ def build_train_loader(settings: Settings, seed: int, world: World) -> Loader | 
     return Mixture(sources, sampling=data.sampling, together=data.together, **options)
 
 
-def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator | TaskEvaluator:
+def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator:
     """Random masks and crops of validation data ignore the run's seed, so that runs can be compared."""
-    evaluators = {}
+    sets = {}
     for task, data in read_parts(settings, key).items():
         seed_all('val')
         where = _where(key, task)
@@ -231,18 +231,8 @@ def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator | T
         )
         if isinstance(dataset, Media):
             metrics.append(UnreadableCount())
-        evaluators[task] = Evaluator(loader, metrics, task)
-    return evaluators.get(None) or TaskEvaluator(evaluators)
-
-
-def datasets_of(reader: Loader | Mixture | Evaluator | TaskEvaluator | None) -> Datasets:
-    if isinstance(reader, Mixture):
-        return {task: source.dataset for task, source in reader.sources.items()}
-    if isinstance(reader, TaskEvaluator):
-        return {task: evaluator.loader.dataset for task, evaluator in reader.evaluators.items()}
-    if isinstance(reader, Evaluator):
-        return {None: reader.loader.dataset}
-    return {} if reader is None else {None: reader.dataset}
+        sets[task] = ValidationSet(loader, metrics)
+    return Evaluator(sets)
 
 
 def bind_datasets(model: Any, training: Datasets, evaluation: Datasets) -> None:

@@ -66,10 +66,10 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         if checkpoint and _evaluates_average(settings):
             load_average(executor.model, path)
         evaluator = data.build_evaluator(settings, key, world)
-        data.check_vocabulary(executor.model, data.datasets_of(evaluator), key)
-        data.bind_datasets(executor.model, {}, data.datasets_of(evaluator))
+        data.check_vocabulary(executor.model, evaluator.datasets, key)
+        data.bind_datasets(executor.model, {}, evaluator.datasets)
         if checkpoint and isinstance(model, UniPerceiver):
-            _compare_classes(model, checkpoint, data.datasets_of(evaluator))
+            _compare_classes(model, checkpoint, evaluator.datasets)
         with keeping_backend(world.device):
             finish_start(world)
             return evaluator(executor)

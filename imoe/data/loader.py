@@ -1,14 +1,16 @@
 """Cut the stream of samples into updates and micro-batches, and read this rank's share."""
 
 import itertools
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
 from imoe.data.reader import Job, Reader
 from imoe.data.workers import read_jobs
 from imoe.errors import ConfigError
+from imoe.protocols import Stream, offers
 
 
 class MicroBatch(NamedTuple):
@@ -50,29 +52,44 @@ class Update(NamedTuple):
     end: int
 
 
-@runtime_checkable
-class Stream(Protocol):
-    """A data set that learns its length only as it goes, and so keeps the order of its samples itself."""
+class BatchSource(ABC):
+    """What a Runner reads: a ``Loader`` of one dataset, or a ``Mixture`` of several.
 
-    def set_order(self, seed: int, shuffle: bool) -> None: ...
+    Attributes:
+        datasets: By task. Without tasks, the one dataset is under None.
+        size: The samples of all datasets.
+        accumulation: Micro-batches per rank and update.
+        global_batch_size: The samples in a full update. With tasks, it is their average.
+        by_epoch: Whether an update ends where an epoch does.
+        cursor: Where reading stands, if the position does not say it all. Setting it undoes a read.
+    """
 
-    def locate(self, position: int) -> Any:
-        """What ``read`` needs for the sample at a position. Never called in a worker."""
+    datasets: Mapping[str | None, Any]
+    size: int
+    accumulation: int
+    global_batch_size: int
+    by_epoch = False
+    cursor: Any = None
 
-    def read(self, place: Any) -> Any: ...
+    @abstractmethod
+    def updates(self, start: int, count: int) -> Generator[Update, None, None]:
+        """Read ``count`` updates. ``start`` is the position: how many samples came before them."""
 
-    def progress(self) -> dict[str, Any]:
-        """What it has learnt, for a checkpoint."""
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs beside the position, and what shows that the data has changed."""
 
-    def seek(self, position: int, progress: dict[str, Any] | None) -> None: ...
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any], iteration: int, position: int) -> None:
+        """Go on from there. ``state`` may be that of another kind of source."""
 
 
-class Loader:
-    """Reads a map-style data set so that the sample at position p is a function of (seed, p) alone.
+class Loader(BatchSource):
+    """Reads a map-style dataset so that the sample at position p is a function of (seed, p) alone.
 
     The global generators are seeded from the position before each sample is read, so random augmentation
-    repeats too. Resuming is then a jump, and every number of ranks and workers sees the same data. A data
-    set's ``collate(samples)`` method, if it has one, replaces torch's default collation.
+    repeats too. Resuming is then a jump, and every number of ranks and workers sees the same data. A
+    dataset's ``collate(samples)`` method, if it has one, replaces torch's default collation.
 
     Args:
         dataset: Anything with ``__len__`` and ``__getitem__``.
@@ -101,25 +118,29 @@ class Loader:
         key: str = '',
     ) -> None:
         check_dataset(dataset)
-        self.stream = dataset if isinstance(dataset, Stream) else None
+        self.stream = dataset if offers(dataset, Stream) else None
         if self.stream is not None:
             if by_epoch:
                 raise ConfigError(
                     'dataset', 'is streamed, so its length is unknown. Train with by_iter=True.'
                 )
             self.stream.set_order(seed, shuffle)
-        self.dataset, self.by_epoch = dataset, by_epoch
-        self.batch_size, self.accumulation = batch_size, accumulation
+        self.dataset = dataset
+        self.datasets = {None: dataset}
         self.size = len(dataset)
+        self.batch_size = batch_size
+        self.accumulation = accumulation
         self.global_batch_size = batch_size * accumulation * ranks
+        self.by_epoch = by_epoch
+        self.key = key
         if drop_last and by_epoch and self.size < self.global_batch_size:
             raise ConfigError('drop_last', f'leaves nothing: {self.size} samples do not fill one update.')
-        self._drop_last, self._num_workers, self._pin_memory = drop_last, num_workers, pin_memory
-        self._rank, self._ranks, self._key = rank, ranks, key
-        # The micro-batches that this rank holds at once. An epoch may end before the accumulation does.
-        self._held = (
-            min(accumulation, max(1, self.size // (batch_size * ranks))) if by_epoch else accumulation
-        )
+        self._drop_last = drop_last
+        self._num_workers, self._pin_memory = num_workers, pin_memory
+        self._rank, self._ranks = rank, ranks
+        self._held = accumulation  # The micro-batches that this rank holds at once.
+        if by_epoch:  # An epoch may end before the accumulation does.
+            self._held = min(accumulation, max(1, self.size // (batch_size * ranks)))
         self._reader = Reader(dataset, seed, shuffle, key, self._held)
 
     def count_updates(self, start: int, epochs: int) -> int:
@@ -140,14 +161,29 @@ class Loader:
             except Exception as error:  # Workers ask ahead, and the updates before a bad shard are good.
                 failures.append(error)
 
-        batches = read_jobs(self._read, jobs(), self._num_workers, self._held, self._pin_memory, self._key)
+        batches = read_jobs(self._read, jobs(), self._num_workers, self._held, self._pin_memory, self.key)
         try:
             for first, stop, end in self._spans(start, count):
-                if not (own := list(itertools.islice(batches, len(self._slots(stop - first))))):
+                own = list(itertools.islice(batches, len(self._slots(stop - first))))
+                if not own:
                     raise failures[0]
                 yield Update(own, stop - first, end)
         finally:
             batches.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            'size': self.size,
+            'fingerprint': own_fingerprint(self.dataset),
+            'global_batch_size': self.global_batch_size,
+        }
+        if self.stream is not None:
+            state['stream'] = self.stream.progress()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], iteration: int, position: int) -> None:
+        if self.stream is not None:
+            self.stream.seek(position, state.get('stream'))
 
     def _read(self, job: Job) -> MicroBatch:
         return MicroBatch(self._reader(job), job.rows, job.slot)
@@ -182,10 +218,15 @@ class Loader:
             )
 
 
+def own_fingerprint(dataset: Any) -> str | None:
+    """That of a dataset that ``HasFingerprint``. It is read once, since it may hash all the data."""
+    return getattr(dataset, 'fingerprint', None)
+
+
 def check_dataset(dataset: Any) -> None:
     # An IterableDataset inherits a __getitem__ that only raises.
     is_indexed = getattr(type(dataset), '__getitem__', Dataset.__getitem__) is not Dataset.__getitem__
-    if not (hasattr(dataset, '__len__') and (is_indexed or isinstance(dataset, Stream))):
+    if not (hasattr(dataset, '__len__') and (is_indexed or offers(dataset, Stream))):
         raise ConfigError('dataset', 'needs __len__ and __getitem__: an exact resume jumps to a position.')
     try:
         size = len(dataset)

@@ -1,11 +1,11 @@
-"""Train on several data sets at once: each micro-batch belongs to one task."""
+"""Train on several datasets at once: each micro-batch belongs to one task."""
 
 import bisect
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from imoe.data.loader import TaskBatch, Update
+from imoe.data.loader import BatchSource, TaskBatch, Update, own_fingerprint
 from imoe.data.reader import Job, Reader
 from imoe.data.workers import read_jobs
 from imoe.seeding import derive_seed
@@ -22,7 +22,7 @@ class Source(NamedTuple):
     shuffle: bool = True
 
 
-class Mixture:
+class Mixture(BatchSource):
     """Gives each slot of an update a task, as a function of (seed, iteration, slot), and reads its samples.
 
     Each task has a stream of its own, as a ``Loader`` would read it, and slots take from it in their order.
@@ -38,13 +38,8 @@ class Mixture:
     Attributes:
         slots: Micro-batches per update, over all ranks.
         shares: The share of the slots that each task gets in the long run.
-        size: The samples of all tasks.
-        global_batch_size: The samples in an update, on average.
-        iteration: The update that is read next.
-        positions: Where each task's stream stands before that update.
+        cursor: The update that is read next, and where each task's stream stands before it.
     """
-
-    by_epoch = False
 
     def __init__(
         self,
@@ -59,15 +54,20 @@ class Mixture:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        self.sources, self.sampling, self.together = dict(sources), sampling, together
-        self.accumulation, self.slots = accumulation, accumulation * ranks
+        self.sources = dict(sources)
+        self.datasets = {name: source.dataset for name, source in sources.items()}
+        self.sampling, self.together = sampling, together
+        self.accumulation = accumulation
+        self.slots = accumulation * ranks
         weights = {name: source.weight if sampling == 'weighted' else 1 for name, source in sources.items()}
         self.shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
         self.size = sum(len(source.dataset) for source in sources.values())
         mean = sum(self.shares[name] * source.batch_size for name, source in sources.items())
         self.global_batch_size = round(mean * self.slots)
-        self._names, self._bounds = list(sources), list(itertools.accumulate(self.shares.values()))[:-1]
-        self._seed, self._rank, self._ranks = seed, rank, ranks
+        self._names = list(sources)
+        self._bounds = list(itertools.accumulate(self.shares.values()))[:-1]
+        self._seed = seed
+        self._rank, self._ranks = rank, ranks
         self._num_workers, self._pin_memory = num_workers, pin_memory
         self._readers = {
             name: Reader(
@@ -79,8 +79,32 @@ class Mixture:
 
     def seek(self, iteration: int, positions: Mapping[str, int]) -> None:
         """Go on from there. A task without a position starts at its beginning."""
-        self.iteration = iteration
-        self.positions = {name: positions.get(name, 0) for name in self.sources}
+        self.cursor = iteration, {name: positions.get(name, 0) for name in self.sources}
+
+    @property
+    def positions(self) -> dict[str, int]:
+        return self.cursor[1]
+
+    def state_dict(self) -> dict[str, Any]:
+        """``mixture`` is all that decides which samples an update gets."""
+        facts = {
+            'tasks': list(self.sources),
+            'sampling': self.sampling,
+            'together': self.together,
+            'micro-batches an update': self.slots,
+        }
+        for task, source in self.sources.items():
+            facts |= {
+                f'{task}/batch_size': source.batch_size,
+                f'{task}/weight': source.weight,
+                f'{task}/shuffle': source.shuffle,
+                f'{task}/samples': len(source.dataset),
+                f'{task}/fingerprint': own_fingerprint(source.dataset),
+            }
+        return {'size': self.size, 'positions': self.positions, 'mixture': facts}
+
+    def load_state_dict(self, state: Mapping[str, Any], iteration: int, position: int) -> None:
+        self.seek(iteration, state.get('positions', {}))
 
     def task_at(self, iteration: int, slot: int) -> str:
         """Checkpoints rely on this function: it must never change."""
@@ -92,7 +116,8 @@ class Mixture:
 
     def updates(self, start: int, count: int) -> Generator[Update, None, None]:
         """Read the next ``count`` updates. ``start`` is the number of samples that all tasks have had."""
-        iterations = range(self.iteration, self.iteration + count)
+        first, _ = self.cursor
+        iterations = range(first, first + count)
         # Workers read ahead, so their jobs are planned apart from the positions that a checkpoint takes.
         ahead = self._plan(iterations, dict(self.positions))
         jobs = (job for update in ahead for job in update[self._rank :: self._ranks])
@@ -101,11 +126,11 @@ class Mixture:
         )
         positions = dict(self.positions)
         try:
-            for update in self._plan(iterations, positions):
+            for iteration, update in enumerate(self._plan(iterations, positions), first):
                 own = list(itertools.islice(batches, self.accumulation))
                 samples = sum(job.rows for job in update)
                 start += samples
-                self.seek(self.iteration + 1, positions)
+                self.seek(iteration + 1, positions)
                 yield Update(own, samples, start)
         finally:
             batches.close()

@@ -14,6 +14,7 @@ from imoe.arguments import join_keys
 from imoe.data.order import SampleOrder
 from imoe.errors import UserError
 from imoe.memory import explaining_memory, is_failed_allocation, require_memory
+from imoe.protocols import Collates, offers
 
 _LARGE_BATCH = 4096
 _SMALLER = 'Lower it or the gradient accumulation, or make the samples smaller.'
@@ -41,10 +42,13 @@ class Reader:
     """
 
     def __init__(self, dataset: Any, seed: int, shuffle: bool, key: str = '', held: int = 1) -> None:
-        self._dataset, self._order, self._seed = dataset, SampleOrder(len(dataset), seed, shuffle), seed
+        self._dataset = dataset
+        self._order = SampleOrder(len(dataset), seed, shuffle)
+        self._seed = seed
         self._first_seed = seeding.derive_seed(seed, 'sample') % 2**32
         self._on_trial = 64.0  # Samples still to be watched; infinite once one has drawn.
-        self._key, self._held = join_keys(key, 'batch_size'), held
+        self._key = join_keys(key, 'batch_size')
+        self._held = held
         self._is_measured = False
 
     def __call__(self, job: Job) -> Any:
@@ -92,10 +96,11 @@ class Reader:
         if self._is_measured:
             return
         self._is_measured = True
-        rows, collate = len(job.positions), getattr(self._dataset, 'collate', None)
-        if collate and not getattr(collate, '__module__', '').startswith('imoe.'):
-            return  # It may keep less than the samples hold.
-        if not collate and rows > 1:  # The samples are all of one shape, so other micro-batches are alike.
+        rows = len(job.positions)
+        if offers(self._dataset, Collates):
+            if not hasattr(self._dataset.collate, 'keeps_all_data'):
+                return
+        elif rows > 1:  # The samples are all of one shape, so other micro-batches are alike.
             rows *= self._held
         size = sum(leaf.nbytes for leaf in tree_leaves(sample) if is_dense(leaf))
         require_memory(rows * size, torch.device('cpu'), self._key, f'{rows:,} samples', _SMALLER)
@@ -105,7 +110,7 @@ class Reader:
         for sample in reading:
             self._check_size(sample, job)
             samples.append(sample)
-        if hasattr(self._dataset, 'collate'):
+        if offers(self._dataset, Collates):
             return self._dataset.collate(samples)
         try:
             return default_collate(samples)

@@ -6,9 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from imoe.data.digests import fingerprint_of_arrays
-from imoe.data.loader import Loader
-from imoe.data.mixture import Mixture
-from imoe.engine.evaluator import TaskEvaluator
+from imoe.data.loader import BatchSource, own_fingerprint
 from imoe.engine.history import changed_keys
 from imoe.engine.runner import Runner
 from imoe.report.records import read_records
@@ -22,40 +20,18 @@ _SHAPES_LEARNING_RATE = re.compile(
 
 
 def describe_training_data(runner: Runner) -> dict[str, Any]:
-    loader = runner.loader
-    if isinstance(loader, Mixture):
-        return {'size': loader.size, 'positions': loader.positions, 'mixture': _mixture(loader)}
-    return {
-        'size': loader.size,
-        'fingerprint': getattr(loader.dataset, 'fingerprint', None),
-        'arrays': runner._training_arrays,
-        'global_batch_size': loader.global_batch_size,
-        **({} if loader.stream is None else {'stream': loader.stream.progress()}),
-    }
+    state = runner.loader.state_dict()
+    if None in runner.loader.datasets:
+        state['arrays'] = runner._training_arrays
+    return state
 
 
-def training_arrays(loader: Loader | Mixture) -> str | None:
-    """What stands in for a dataset's missing fingerprint. Call it before any sample is read."""
-    if isinstance(loader, Mixture) or getattr(loader.dataset, 'fingerprint', None) is not None:
+def training_arrays(loader: BatchSource) -> str | None:
+    """What stands in for the missing fingerprint of a lone dataset. Call it before any sample is read."""
+    dataset = loader.datasets.get(None)
+    if dataset is None or own_fingerprint(dataset) is not None:
         return None
-    return fingerprint_of_arrays(loader.dataset)
-
-
-def _mixture(mixture: Mixture) -> dict[str, Any]:
-    """All that decides which samples an update gets."""
-    facts = {
-        'tasks': list(mixture.sources),
-        'sampling': mixture.sampling,
-        'together': mixture.together,
-        'micro-batches an update': mixture.slots,
-    }
-    for task, (dataset, batch_size, weight, shuffle) in mixture.sources.items():
-        own: dict[str, Any] = dict(
-            batch_size=batch_size, weight=weight, shuffle=shuffle, samples=len(dataset)
-        )
-        own['fingerprint'] = getattr(dataset, 'fingerprint', None)
-        facts |= {f'{task}/{name}': value for name, value in own.items()}
-    return facts
+    return fingerprint_of_arrays(dataset)
 
 
 def compare_training_data(runner: Runner, old: dict[str, Any]) -> None:
@@ -98,11 +74,10 @@ def describe_validation(runner: Runner, config: dict[str, Any]) -> dict[str, dic
     """``configured_validation``, with each dataset's size and fingerprint. Call it before any is read."""
     if runner.evaluator is None:
         return {}
-    evaluator, described = runner.evaluator, configured_validation(config)
-    evaluators = evaluator.evaluators if isinstance(evaluator, TaskEvaluator) else {'': evaluator}
+    described = configured_validation(config)
     for task, part in described.items():
-        loader = evaluators[task].loader
-        fingerprint = getattr(loader.dataset, 'fingerprint', None)
+        loader = runner.evaluator.sets[task or None].loader
+        fingerprint = own_fingerprint(loader.dataset)
         if not isinstance(fingerprint, str | bytes | int):
             fingerprint = fingerprint_of_arrays(loader.dataset)
         part.update(size=loader.size, fingerprint=fingerprint)

@@ -1,11 +1,10 @@
-"""One pass over a validation set."""
+"""One pass over the validation data."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ from imoe.engine.metrics import (
     join_tasks,
 )
 from imoe.engine.prefetch import Prefetcher
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, UserError
 from imoe.evaluation import Metric
 from imoe.layers.modules import in_evaluation_mode
 from imoe.logs import logger
@@ -32,94 +31,90 @@ from imoe.memory import explaining_memory
 from imoe.seeding import preserving_random_state, seed_all
 
 
+class ValidationSet(NamedTuple):
+    """A loader that reads by epoch, without shuffling or accumulation, and what is measured on it."""
+
+    loader: Loader
+    metrics: Sequence[Metric] = ()
+
+
 class Evaluator:
     """Computes the loss and the metrics, counting each sample once. It leaves training undisturbed.
 
+    With tasks, it gives each value as ``TASK/name``, and their mean ``loss``. Each method is a collective.
+
     Args:
-        loader: Reads by epoch, without shuffling or accumulation.
-        task: What the model is given as ``task``, if anything.
+        sets: By the task that the model is given. Without tasks, the one set is under None.
     """
 
-    def __init__(self, loader: Loader, metrics: Sequence[Metric] = (), task: str | None = None) -> None:
-        self.loader, self.metrics, self.task = loader, metrics, task
+    def __init__(self, sets: Mapping[str | None, ValidationSet]) -> None:
+        self.sets = sets
+        self.datasets = {task: loader.dataset for task, (loader, _) in sets.items()}
         self._names: list[str] = []
 
+    @property
+    def loader(self) -> Loader:
+        """That of a run without tasks."""
+        return self.sets[None].loader
+
     def __call__(self, executor: Executor) -> dict[str, float]:
-        values = self._run(executor, self.loader.count_updates(0, 1))
+        values = self._evaluate(executor)
         self._names = self._names or list(values)
         return values
 
-    def rehearse(self, executor: Executor) -> None:
-        """Fail now on what would fail the first evaluation, as far as one batch shows it. A collective."""
+    def sanity_check(self, executor: Executor) -> None:
+        """Fail now on what would fail the first evaluation, as far as one batch of each set shows it."""
         if not self._names:
-            self._run(executor, 1, rehearsal=True)
+            self._evaluate(executor, batches=1, lenient=True)
 
     def names(self, executor: Executor) -> list[str]:
-        """The keys of the result, found by evaluating a single batch. A collective."""
-        self._names = self._names or list(self._run(executor, 1))
+        """The keys of the result, found by evaluating one batch of each set."""
+        self._names = self._names or list(self._evaluate(executor, batches=1))
         return self._names
 
-    def _run(self, executor: Executor, batches: int, rehearsal: bool = False) -> dict[str, float]:
+    def _evaluate(self, executor: Executor, batches: int = 0, lenient: bool = False) -> dict[str, float]:
+        """On all batches by default. If ``lenient``, a metric that cannot be computed is only warned of."""
         advice = 'Lower it, or let the metrics collect less.'
-        with explaining_memory(join_keys(self.loader._key, 'batch_size'), 'in evaluation', advice):
-            return self._evaluate(executor, batches, rehearsal)
+        by_task = {}
+        for task, (loader, metrics) in self.sets.items():
+            with explaining_memory(join_keys(loader.key, 'batch_size'), 'in evaluation', advice):
+                values, collected = self._forward(executor, task, batches or loader.count_updates(0, 1))
+                for index, metric in enumerate(metrics):
+                    results = [batch[index] for batch in collected]
+                    computed = _try_compute(metric, results) if lenient else metric.compute(results)
+                    key = join_keys(loader.key, f'metrics[{index}]')
+                    values |= _as_numbers(computed, key, f'{type(metric).__name__}.compute')
+            by_task[task] = StepMetrics(values, {})
+        return join_tasks(by_task, dict.fromkeys(by_task, 1 / len(by_task))).metrics
 
-    def _evaluate(self, executor: Executor, batches: int, rehearsal: bool) -> dict[str, float]:
-        world, accumulator = executor.world, MetricAccumulator()
+    def _forward(self, executor: Executor, task: str | None, batches: int) -> tuple[dict[str, float], list]:
+        """The model's own values, and what the metrics collected from all ranks' batches, in their order."""
+        loader, metrics = self.sets[task]
+        world = executor.world
+        accumulator = MetricAccumulator()
         counts: Counter = Counter()
-        collected = []
-        updates = Prefetcher(self.loader, 0, batches, executor.uploads, world)
+        collected = {}
+        updates = Prefetcher(loader, 0, batches, executor.uploads, world)
         with evaluating(executor), closing(updates):
             for (batch,), _, end in updates:
-                if self.task is not None:
-                    batch = TaskBatch(batch.data, batch.rows, batch.slot, self.task)
+                if task is not None:
+                    batch = TaskBatch(batch.data, batch.rows, batch.slot, task)
                 seed_all('val', end, batch.slot, device=world.device)
                 counts.update(executor.count([batch]))
                 predictions = executor.evaluate(batch, accumulator)
                 updates.read_ahead()
-                if self.metrics and batch.rows and world.leads_data_rank:
+                if metrics and batch.rows and world.leads_data_rank:
                     data = executor.to_device(batch.data)
-                    results = [metric.collect(predictions, data) for metric in self.metrics]
-                    collected.append(((end, batch.slot), tree_map_only(Tensor, Tensor.cpu, results)))
+                    results = [metric.collect(predictions, data) for metric in metrics]
+                    collected[end, batch.slot] = tree_map_only(Tensor, Tensor.cpu, results)
         totals = world.sum(counts)
         summary, _ = PendingMetrics({None: accumulator}, {None: totals}, {}).read(world)
         values = _as_numbers(summary.metrics, 'model', 'forward')
         if len(totals) > 1 and not any(count for name, count in totals.items() if name != ROWS):
             values['loss'] = math.nan  # Nothing was scored, and a loss of 0 would become the best.
-        ordered = sorted(
-            (item for part in world.gather(collected) for item in part), key=lambda item: item[0]
-        )
-        for index, metric in enumerate(self.metrics):
-            compute = functools.partial(_try_compute, metric) if rehearsal else metric.compute
-            computed = compute([results[index] for _, results in ordered])
-            key = join_keys(self.loader._key, f'metrics[{index}]')
-            values |= _as_numbers(computed, key, f'{type(metric).__name__}.compute')
-        return values
-
-
-class TaskEvaluator:
-    """Evaluates one task after another. It gives each value as ``TASK/name``, and their mean ``loss``."""
-
-    def __init__(self, evaluators: Mapping[str, Evaluator]) -> None:
-        self.evaluators = evaluators
-
-    def __call__(self, executor: Executor) -> dict[str, float]:
-        summaries = {
-            task: StepMetrics(evaluator(executor), {}) for task, evaluator in self.evaluators.items()
-        }
-        return join_tasks(summaries, dict.fromkeys(summaries, 1 / len(summaries))).metrics
-
-    def rehearse(self, executor: Executor) -> None:
-        for evaluator in self.evaluators.values():
-            evaluator.rehearse(executor)
-
-    def names(self, executor: Executor) -> list[str]:
-        """The keys of the result, found by evaluating a single batch of each task. A collective."""
-        parts = self.evaluators.items()
-        return [
-            'loss',
-            *(f'{task}/{name}' for task, evaluator in parts for name in evaluator.names(executor)),
-        ]
+        for of_rank in world.gather(collected):
+            collected |= of_rank
+        return values, [collected[place] for place in sorted(collected)]
 
 
 def _as_numbers(computed: Any, key: str, method: str) -> dict[str, float]:
@@ -141,12 +136,12 @@ def _as_numbers(computed: Any, key: str, method: str) -> dict[str, float]:
 
 
 def _try_compute(metric: Metric, results: list[Any]) -> Mapping[str, float]:
-    """A user's metric may be undefined on so few samples, so its failure proves nothing."""
+    """A metric may be undefined on so few samples, so only a ``UserError`` proves a mistake."""
     try:
         return metric.compute(results)
+    except UserError:
+        raise
     except Exception as error:
-        if type(metric).__module__.startswith('imoe.'):
-            raise
         logger.warning(
             f'{type(metric).__name__}.compute failed on a trial of one batch: {error!r}. Unless it only '
             'needs more samples, the first evaluation will end the run.'

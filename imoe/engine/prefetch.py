@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from imoe.data.loader import Batch, Loader, Update
-from imoe.data.mixture import Mixture
+from imoe.data.loader import Batch, BatchSource, Update
 from imoe.errors import RunError, UserError
 from imoe.parallel import World
 from imoe.seeding import preserving_random_state
@@ -69,22 +68,22 @@ class Prefetcher:
     """
 
     def __init__(
-        self, loader: Loader | Mixture, start: int, count: int, uploads: Uploads, world: World | None = None
+        self, loader: BatchSource, start: int, count: int, uploads: Uploads, world: World | None = None
     ) -> None:
-        self._updates, self._uploads = loader.updates(start, count), uploads
+        self._loader = loader
+        self._updates = loader.updates(start, count)
+        self._uploads = uploads
         self._world = world or World()
-        self._mixture = loader if isinstance(loader, Mixture) else None
-        self._epoch_size = loader.size if loader.by_epoch else None
         self._ahead: Update | Exception | None = None
-        self._place: Any = None  # Where the mixture stands after that update.
-        self._before: Any = None  # Where it stood before the one that was last taken.
+        self._cursor_ahead = None  # The loader's, after that update.
+        self._cursor_before = None  # The loader's, before the update that was last taken.
         self._end = start
 
     def __iter__(self) -> 'Prefetcher':
         return self
 
     def __next__(self) -> Update:
-        self._before = self._mixture and (self._mixture.iteration, self._mixture.positions)
+        self._cursor_before = self._loader.cursor
         try:
             update = self._take()
         except StopIteration:
@@ -99,8 +98,7 @@ class Prefetcher:
 
     def put_back(self) -> None:
         """Let a last checkpoint stand before the update that was just taken. No other can be taken then."""
-        if self._mixture:
-            self._mixture.seek(*self._before)
+        self._loader.cursor = self._cursor_before
 
     def _agree(self, error: Exception | None) -> Exception | None:
         """This rank's error, or else that of another rank, if there is any."""
@@ -122,26 +120,26 @@ class Prefetcher:
             raise update
         if update is None:
             update = next(self._updates)
-        elif self._mixture:
-            self._mixture.seek(*self._place)
+        else:
+            self._loader.cursor = self._cursor_ahead
         self._end = update.end
         return update
 
     def read_ahead(self) -> float:
-        """Call it when the device has its work, and before waiting for it. Returns the seconds it took."""
-        # Hooks may change the data set between two epochs.
-        if self._uploads.stream is None or (self._epoch_size and self._end % self._epoch_size == 0):
+        """Call it when the device has its work, and before the host sync. Returns the seconds it took."""
+        loader = self._loader
+        # Hooks may change the dataset between two epochs.
+        if self._uploads.stream is None or (loader.by_epoch and self._end % loader.size == 0):
             return 0.0
-        started, mixture = time.perf_counter(), self._mixture
-        place: Any = mixture and (mixture.iteration, mixture.positions)
+        started = time.perf_counter()
+        cursor = loader.cursor
         try:
             with preserving_random_state(self._uploads.device):
                 self._ahead = next(self._updates, None)
         except Exception as error:  # It belongs to the next update, so this one can still be saved.
             self._ahead = error
-        if mixture:  # A checkpoint takes its positions.
-            self._place = (mixture.iteration, mixture.positions)
-            mixture.seek(*place)
+        self._cursor_ahead = loader.cursor
+        loader.cursor = cursor  # A checkpoint of this update must not count the next as read.
         if isinstance(self._ahead, Update):
             self._uploads.start(self._ahead.micro_batches)
         return time.perf_counter() - started

@@ -11,9 +11,8 @@ from mmengine.config import Config
 from torch import Tensor
 from torch.optim import Optimizer
 
-from imoe.data.loader import Batch, Loader
-from imoe.data.mixture import Mixture
-from imoe.engine.evaluator import Evaluator, TaskEvaluator
+from imoe.data.loader import Batch, BatchSource
+from imoe.engine.evaluator import Evaluator
 from imoe.engine.executor import Executor
 from imoe.engine.history import History
 from imoe.engine.hook import STAGES, Hook, arrange
@@ -55,12 +54,12 @@ class Runner:
         self,
         executor: Executor,
         optimizer: Optimizer,
-        loader: Loader | Mixture,
+        loader: BatchSource,
         hooks: Iterable[Hook],
         *,
         total_iters: int,
         work_dir: Path,
-        evaluator: Evaluator | TaskEvaluator | None = None,
+        evaluator: Evaluator | None = None,
         seed: int = 0,
         cfg: Config | None = None,
     ) -> None:
@@ -135,7 +134,7 @@ class Runner:
             self._evaluation_failed = False
             self.evaluate()
         if self.evaluator and self.iter < self.total_iters:
-            self.evaluator.rehearse(self.executor)
+            self.evaluator.sanity_check(self.executor)
         while self.iter < self.total_iters and not self.should_stop():
             if self.at_epoch_boundary:
                 self._call('before_train_epoch')

@@ -6,8 +6,7 @@ from typing import Any
 from imoe import ops
 from imoe.checkpoint import Checkpoint, Contents
 from imoe.config.dump import to_plain
-from imoe.data import Loader
-from imoe.data.mixture import Mixture
+from imoe.data.loader import BatchSource
 from imoe.engine import changes
 from imoe.engine.history import Change, History, changed_settings
 from imoe.engine.hooks.ema import EMAHook
@@ -68,10 +67,7 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
     runner.logger.info(f'Resuming from {checkpoint.path}, after iteration {runner.iter}.')
 
     changes.compare_training_data(runner, run['data'])
-    if isinstance(runner.loader, Mixture):
-        runner.loader.seek(runner.iter, run['data'].get('positions', {}))
-    elif runner.loader.stream is not None:
-        runner.loader.stream.seek(runner.position, run['data'].get('stream'))
+    runner.loader.load_state_dict(run['data'], runner.iter, runner.position)
     _report_settings(runner, run, changed)
 
     saved = state['hooks'] | (checkpoint.rank_state() or {})
@@ -85,7 +81,7 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
     _continue_history(runner, state)
 
 
-def saved_position(checkpoint: Checkpoint, loader: Loader | Mixture) -> tuple[int, int]:
+def saved_position(checkpoint: Checkpoint, loader: BatchSource) -> tuple[int, int]:
     """The updates done, and the position in ``loader``. Between epochs the data's size may change."""
     run = checkpoint.state(at='run')
     size = run['data']['size']

@@ -61,7 +61,7 @@ def test_a_mistake_in_validation_shows_before_the_first_update(tmp_path, make, c
 def test_the_trial_batch_leaves_no_trace(tmp_path, monkeypatch):
     changes = dict(model__dropout=0.3, model__batch_norm=True, val_data__dataset__noise=0.1)
     train(tmp_path / 'tried', **changes)
-    monkeypatch.setattr(Evaluator, 'rehearse', lambda self, executor: None)
+    monkeypatch.setattr(Evaluator, 'sanity_check', lambda self, executor: None)
     train(tmp_path / 'untried', **changes)
     assert records(tmp_path / 'tried') == records(tmp_path / 'untried')
 

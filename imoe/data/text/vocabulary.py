@@ -18,6 +18,7 @@ from imoe.arguments import under_key
 from imoe.data.text.dictionary import BOS, EOS, PAD, UNKNOWN, Dictionary
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 from imoe.errors import ConfigError, UserError
+from imoe.protocols import keeps_all_data
 
 
 class Vocabulary:
@@ -95,6 +96,7 @@ class EncoderText(Dataset[dict[str, Tensor]]):
         """The tokenizer that gives the ids of the rows, or None if a dictionary renumbers them."""
         return self._vocabulary.tokenizer
 
+    @keeps_all_data
     def collate(self, samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """Pad the rows on the right to the longest of them."""
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}

@@ -15,6 +15,7 @@ from imoe.data.vision.files import LabelledFiles, read_labelled
 from imoe.data.vision.media import Media
 from imoe.data.vision.mixing import Mixup
 from imoe.errors import ConfigError
+from imoe.protocols import keeps_all_data
 
 NamesSection = Annotated[Mapping, arguments_of(read_class_names)]
 MixupSection = Annotated[Mapping, arguments_of(Mixup)]
@@ -87,6 +88,7 @@ class LabelledMedia(Media):
             return dict(pixels=pixels, seed=int(torch.randint(2**32, (), device='cpu')), readable=readable)
         return dict(pixels=pixels, labels=int(self.files.labels[self._file_of(index)]) if readable else -1)
 
+    @keeps_all_data
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         """Stack samples into a batch, and mix it."""
         batch = super().collate(samples)

@@ -23,6 +23,7 @@ from imoe.data.vision.pipeline import IMAGENET_MEAN, IMAGENET_STD, Mean, Pipelin
 from imoe.data.vision.sizes import TooLarge
 from imoe.data.vision.transforms import CropError
 from imoe.errors import UserError
+from imoe.protocols import keeps_all_data
 
 logger = logging.getLogger('imoe')
 
@@ -184,6 +185,7 @@ class Media(ABC):
                 return self._sample(index, torch.zeros(self._shape, device='cpu'), False)
             index = random.randrange(len(self))
 
+    @keeps_all_data
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         """Stack samples into a batch. Captions stay lists."""
         batch: dict[str, Any] = {key: [sample[key] for sample in samples] for key in samples[0]}

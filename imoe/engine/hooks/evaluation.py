@@ -1,7 +1,6 @@
 """When to evaluate."""
 
 from imoe.data import Loader
-from imoe.engine.evaluator import TaskEvaluator
 from imoe.engine.hook import Hook
 from imoe.engine.prefetch import is_on_all_ranks
 from imoe.engine.runner import Runner
@@ -48,6 +47,6 @@ class InitialEvalHook(Hook):
 
 def single_loaders(runner: Runner, hook: Hook) -> tuple[Loader, Loader | None]:
     """The loaders of training and of validation, for a hook that cannot work with a mix of tasks."""
-    if not isinstance(runner.loader, Loader) or isinstance(runner.evaluator, TaskEvaluator):
+    if not isinstance(runner.loader, Loader) or (runner.evaluator and None not in runner.evaluator.sets):
         raise ConfigError('custom_hooks', f'{hook.name} needs data sections with one dataset, not tasks.')
     return runner.loader, runner.evaluator.loader if runner.evaluator else None
