@@ -138,7 +138,8 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     _, scores, weights, probabilities, _, probability_sums, _ = grads
     # Grad mode is on here when a second derivative is wanted, which only plain PyTorch can give.
     backward = reference.route_backward if torch.is_grad_enabled() else _route_backward
-    grad = backward(*ctx.saved_tensors, scores, weights, probabilities, probability_sums, *ctx.settings)
+    logits, real, ids = ctx.saved_tensors
+    grad = backward(logits, real, ids, scores, weights, probabilities, probability_sums, *ctx.settings)
     return grad, None, None, None, None, None, None
 
 
