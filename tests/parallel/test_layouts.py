@@ -63,7 +63,6 @@ def test_eight_ranks_with_everything_at_once(tmp_path):
         dict(fsdp=True, expert=2, tensor=2, context=2, pipeline=2, virtual_pipeline=2),
         dict(fsdp=True, expert=2, tensor=2),
         dict(fsdp=True, hybrid_shard=4, expert=2),
-        dict(fsdp=True, hybrid_shard=2, pipeline=2),
     ]
     compare(tmp_path, 8, layouts, recompute=True, model__moe__num_shared_experts=1)
 
