@@ -1,4 +1,4 @@
-"""Time and memory at ten times the tokens, the corpus, the files in a data set and the iterations.
+"""Time and memory at ten times the tokens, the corpus, the files in a dataset and the iterations.
 
 Each ratio is the cost at the larger size over that at the smaller. Times are CPU times.
 """

@@ -1,4 +1,4 @@
-"""Do conditional experts keep tasks from interfering? A dense Uni-Perceiver against its routed twin.
+"""Do conditional experts keep tasks from interfering? Uni-Perceiver with and without experts.
 
 Both train on the same mix for the same updates, with each seed. A seed gives both the same samples and masks.
 

@@ -1,4 +1,4 @@
-"""Forward plus backward of Uni-Perceiver-MoE Base against its dense twin, as in the Kinetics-400 recipe.
+"""Forward plus backward of Uni-Perceiver-MoE Base against its dense baseline, as in the Kinetics-400 recipe.
 
 Each pass encodes the clips and 400 class names of up to 9 tokens. By default both models are cut to 2
 layers, which keeps the share of routed ones. `--layers 12` is the full size, and needs about 9 GB on a CPU.
@@ -51,7 +51,7 @@ def figures(args: argparse.Namespace) -> Iterator[Row]:
     sections = {'dense': section | {'moe': None}, 'experts': section}
     passes = {name: training_pass(each, args.batch_size, args.device) for name, each in sections.items()}
     seconds = time_interleaved(passes, args.rounds, args.device)
-    times = duration(seconds['experts']), f'dense twin {duration(seconds["dense"])}'
+    times = duration(seconds['experts']), f'dense baseline {duration(seconds["dense"])}'
     case = f'Base, {args.layers} layers, batch {args.batch_size}, time'
     yield figure(case, *times, ratio=seconds['experts'] / seconds['dense'], at_most=1.1)
 

@@ -1,4 +1,4 @@
-"""Loading clips with each back end, beside plain decord with the same frames and the same transforms.
+"""Loading clips with each backend, beside plain decord with the same frames and the same transforms.
 
 python -m benchmarks.video_loading [VIDEO ...] [--rounds N]
 

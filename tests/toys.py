@@ -1,4 +1,4 @@
-"""A model, a data set and a config small enough for whole runs in a fraction of a second.
+"""A model, a dataset and a config small enough for whole runs in a fraction of a second.
 
 Importing this module registers them. A subprocess needs the repository on its path; the config does the rest.
 """

@@ -48,7 +48,7 @@ def train(config: Source = None, *, resume: bool | PathLike = False, **keys: Any
 def build_runner(config: Source = None, *, resume: bool | PathLike = False, **keys: Any) -> Runner:
     """Build everything that a run needs. ``train()`` then does the run.
 
-    A model, data set, optimizer, hook or metric may stand wherever a config has its ``dict(type=...)``. It is
+    A model, dataset, optimizer, hook or metric may stand wherever a config has its ``dict(type=...)``. It is
     used as it is: a model keeps its weights, and is trained in place.
 
     Args:

@@ -22,7 +22,7 @@ from imoe.parallel import World
 from imoe.registry import DATASETS, METRICS
 from imoe.seeding import seed_all
 
-Datasets = Mapping[str | None, Any]  # By task. A section without tasks has its one data set under None.
+Datasets = Mapping[str | None, Any]  # By task. A section without tasks has its one dataset under None.
 _Workers = Annotated[NonNegativeInt, at_most(MOST_PROCESSES)]
 # For batches that are always full. Any other ends with its epoch, so a huge size means the whole dataset.
 _FullBatchSize = Annotated[PositiveInt, at_most(MOST_BATCH_SIZE)]
@@ -80,7 +80,7 @@ class _TestTasks(_Tasks):
     is_run_eval: bool = True
 
 
-# The schemas of a section with one data set, of a section with tasks, and of each of those tasks.
+# The schemas of a section with one dataset, of a section with tasks, and of each of those tasks.
 SECTIONS = {
     'train_data': (_TrainData, _TrainTasks, _TrainTask),
     'val_data': (_ValData, _Tasks, _ValData),
@@ -138,7 +138,7 @@ def read_section(settings: Settings, key: str) -> Any:
 
 
 def read_parts(settings: Settings, key: str) -> dict[Any, Any]:
-    """What describes each data set of a section, by task, or under None."""
+    """What describes each dataset of a section, by task, or under None."""
     data = read_section(settings, key)
     if not isinstance(data, _Tasks):
         return {None: data}
@@ -155,7 +155,7 @@ def read_parts(settings: Settings, key: str) -> dict[Any, Any]:
 
 
 def task_names(settings: Settings, key: str) -> list[str]:
-    """Empty for a section with one data set, or none."""
+    """Empty for a section with one dataset, or none."""
     return list(read_parts(settings, key)) if 'tasks' in (getattr(settings, key) or {}) else []
 
 
@@ -236,7 +236,7 @@ def build_evaluator(settings: Settings, key: str, world: World) -> Evaluator:
 
 
 def bind_datasets(model: Any, training: Datasets, evaluation: Datasets) -> None:
-    """Show the data sets to a model that has ``bind_datasets(training, evaluation)``, task by task."""
+    """Show the datasets to a model that has ``bind_datasets(training, evaluation)``, task by task."""
     for task in {**training, **evaluation} if hasattr(model, 'bind_datasets') else ():
         named = {} if task is None else {'task': task}
         model.bind_datasets(training.get(task), evaluation.get(task), **named)

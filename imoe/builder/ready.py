@@ -25,7 +25,7 @@ _PLACES: dict[str, tuple[type, str]] = {
     'optimizer': (Optimizer, 'a torch.optim.Optimizer'),
     r'custom_hooks\.\d+': (Hook, 'an imoe.engine.Hook'),
     rf'{_DATA}\.metrics\.\d+': (Metric, 'an imoe.evaluation.Metric'),
-    rf'{_DATA}\.dataset': (object, 'a data set'),
+    rf'{_DATA}\.dataset': (object, 'a dataset'),
 }
 _MARK = 'ready '
 

@@ -108,7 +108,7 @@ def saved_config(path: str | os.PathLike) -> dict[str, Any]:
 
 
 def saved_tokenizer(path: str | os.PathLike) -> str | None:
-    """The tokenizer that a checkpoint's training data names, or else the default of its data set class."""
+    """The tokenizer that a checkpoint's training data names, or else the default of its dataset class."""
     section = Checkpoint(path, optimizer=False).state(at=('config', 'train_data')).get('dataset')
     # Tasks may each have their own, and a dictionary renumbers the tokens.
     if section is None or section.get('dictionary'):

@@ -1,4 +1,4 @@
-"""Print what a bug report needs: versions, devices, compilers, settings and the op's back end."""
+"""Print what a bug report needs: versions, devices, compilers, settings and the op's backend."""
 
 import argparse
 import os

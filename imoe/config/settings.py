@@ -105,8 +105,8 @@ KEYS = frozenset(key.name for key in fields(Settings))
 
 _REPLACED = {
     'loss': 'A model computes its own loss; give its settings under model.',
-    'dataset_type': 'Name the data set in train_data.dataset.type.',
-    'test_datasets': 'Name the data set in val_data.dataset or test_data.dataset.',
+    'dataset_type': 'Name the dataset in train_data.dataset.type.',
+    'test_datasets': 'Name the dataset in val_data.dataset or test_data.dataset.',
 }
 
 

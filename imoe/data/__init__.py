@@ -1,4 +1,4 @@
-"""Data sets and the order in which their samples are read."""
+"""Datasets and the order in which their samples are read."""
 
 from imoe.data.captions import CaptionedClasses, CaptionedImages, CaptionedVideos
 from imoe.data.loader import Loader, MicroBatch

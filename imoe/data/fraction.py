@@ -1,4 +1,4 @@
-"""Keep a fixed share of a data set, as for few-shot tuning."""
+"""Keep a fixed share of a dataset, as for few-shot tuning."""
 
 from typing import Annotated
 

@@ -9,10 +9,10 @@ _ROUNDS = 8
 
 
 class SampleOrder:
-    """Maps a position to a sample index. Each epoch is another permutation of the data set.
+    """Maps a position to a sample index. Each epoch is another permutation of the dataset.
 
     The permutation is a Feistel network rather than a table, so any position is reached at once, memory does
-    not grow with the data set, and the order depends on no library's generator. Checkpoints rely on it: it
+    not grow with the dataset, and the order depends on no library's generator. Checkpoints rely on it: it
     must never change.
     """
 
@@ -47,10 +47,10 @@ class SampleOrder:
 
     def _permute(self, values: np.ndarray, epoch: int) -> np.ndarray:
         keys = [np.uint64(derive_seed(self._seed, 'order', epoch, turn)) for turn in range(_ROUNDS)]
-        if self._half_bits == 3:  # Tiny data sets: one pass over the whole range, rather than many walks.
+        if self._half_bits == 3:  # Tiny datasets: one pass over the whole range, rather than many walks.
             everything = self._scramble(np.arange(64, dtype=np.uint64), keys)
             return everything[everything < self._size]
-        # The network permutes a power of 4. A value that leaves the data set is fed back until it returns.
+        # The network permutes a power of 4. A value that leaves the dataset is fed back until it returns.
         outside = np.ones(len(values), dtype=bool)
         while outside.any():
             values[outside] = self._scramble(values[outside], keys)

@@ -60,7 +60,7 @@ class _OfCaptions(Metric):
 
 @METRICS.register_module()
 class Bleu(_OfCaptions):
-    """BLEU (Papineni et al., 2002) over the whole data set, from 0 to 1: ``bleu1`` to ``bleu4``."""
+    """BLEU (Papineni et al., 2002) over the whole dataset, from 0 to 1: ``bleu1`` to ``bleu4``."""
 
     def compute(self, results: list[list[_Sample]]) -> dict[str, float]:
         samples = self._split(results)
@@ -84,7 +84,7 @@ class Bleu(_OfCaptions):
 
 
 def _share(part: int, whole: int) -> float:
-    """With COCO's guards against zero, which show in the score of a small data set."""
+    """With COCO's guards against zero, which show in the score of a small dataset."""
     return (part + 1e-15) / (whole + 1e-9)
 
 

@@ -9,7 +9,7 @@ class Metric(ABC):
     """Turns a model's predictions into named numbers.
 
     A metric keeps no state. Evaluation calls ``collect`` on each batch, on whichever rank has it, then
-    ``compute`` on all the results in the data set's order, so each sample counts once on any number of ranks.
+    ``compute`` on all the results in the dataset's order, so each sample counts once on any number of ranks.
     """
 
     @abstractmethod
@@ -18,4 +18,4 @@ class Metric(ABC):
 
     @abstractmethod
     def compute(self, results: list[Any]) -> Mapping[str, float]:
-        """The values over the whole data set. Before training it may get one batch, to learn their names."""
+        """The values over the whole dataset. Before training it may get one batch, to learn their names."""

@@ -27,7 +27,7 @@ class _Features(NamedTuple):
 
 @METRICS.register_module()
 class Recall(Metric):
-    """The share of queries with a correct match among their k nearest in the whole data set, by cosine.
+    """The share of queries with a correct match among their k nearest in the whole dataset, by cosine.
 
     ``i2t_r1``, ... take images or videos as queries, ``t2i_r1``, ... captions, and ``rmean`` is the mean of
     them all. A wrong match that ties with the best correct one ranks above it. If the batch has ``classes``,

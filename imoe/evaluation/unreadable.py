@@ -8,7 +8,7 @@ from imoe.evaluation.metric import Metric
 class UnreadableCount(Metric):
     """``unreadable``: the samples with the label -1 or, without labels, with ``readable`` False.
 
-    The builder adds it for every data set of images or videos.
+    The builder adds it for every dataset of images or videos.
     """
 
     def collect(self, predictions: Any, batch: Any) -> int:

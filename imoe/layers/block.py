@@ -1,4 +1,4 @@
-"""The transformer block of every model family, and activation recomputation for any block."""
+"""The transformer block of every model family, and activation checkpointing for any block."""
 
 import functools
 from collections.abc import Callable

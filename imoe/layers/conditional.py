@@ -195,7 +195,7 @@ class ConditionalFeedForward(nn.Module):
 
 @torch.no_grad()
 def folded_state(module: nn.Module, condition: Condition) -> dict[str, Tensor]:
-    """The state dict of the dense twin that equals ``module``, in evaluation, for one segment's condition."""
+    """The state dict of the dense model that equals ``module``, in evaluation, under one condition."""
     state = module.state_dict()
     for prefix, layer in module.named_modules():
         if isinstance(layer, ConditionalAttention | ConditionalFeedForward):

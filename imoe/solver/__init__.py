@@ -1,4 +1,4 @@
-"""Optimizers, parameter groups and rate policies."""
+"""Optimizers, parameter groups and LR schedulers."""
 
 from imoe.solver import constructor, optimizers, policies  # noqa: F401 (they register)
 from imoe.solver.build import build_optimizer, check_optimizer, freeze, plan_groups

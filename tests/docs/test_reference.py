@@ -120,7 +120,7 @@ def test_registered_types():
     ('table', 'heading', 'apart'),
     [
         (registry.OPTIMIZERS, 'Others', {'Muon'}),
-        (registry.LR_SCHEDULERS, 'Rate policies', {'LinearLR', 'ReduceOnPlateauSchedule'}),
+        (registry.LR_SCHEDULERS, 'LR schedulers', {'LinearLR', 'ReduceOnPlateauSchedule'}),
     ],
     ids=['optimizers', 'policies'],
 )

@@ -7,7 +7,7 @@ A new page is tested as soon as it exists. Each of its code blocks must be one o
   that order, and ``...`` stands for any text. The status must be 2 if one starts with ``error:``, else 0,
   unless ``$ echo $?`` follows and shows another.
 - ``pycon``: a doctest, in a fresh interpreter.
-- Left out, if the line before it tells the reader why: "**Needs a cluster:**", or GPUs, or a full data set.
+- Left out, if the line before it tells the reader why: "**Needs a cluster:**", or GPUs, or a full dataset.
 
 ``<!-- uses: configs.md -->`` first writes the files of that page. ``<!-- slow -->`` marks the test as slow.
 """
@@ -19,7 +19,7 @@ import pytest
 from tests.docs.pages import DOCS, blocks, fork, run
 
 PAGES = sorted((DOCS / 'tutorials').glob('*.md'))
-NOT_RUN = re.compile(r'\*\*Needs (a GPU|GPUs|a cluster|a full data set)\b[^*]*:\*\*$')
+NOT_RUN = re.compile(r'\*\*Needs (a GPU|GPUs|a cluster|a full dataset)\b[^*]*:\*\*$')
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ _MODEL = {
 _DATA = {
     **under(
         'task',
-        _name=only('masked_lm', because='the data set is TextBlocks', default=None),
+        _name=only('masked_lm', because='the dataset is TextBlocks', default=None),
         data=mapped(str, REQUIRED, 'train_data.dataset.files, model.vocab_size'),
         sample_break_mode=mapped(
             Literal['none', 'complete', 'complete_doc', 'eos'] | None, 'none', 'train_data.dataset.mode'

@@ -63,7 +63,7 @@ def _vocab_size(keys: Keys, context: Context, folder: str) -> int:
             unless=('model.vocab_size',),
         )
         return _ROBERTA_VOCABULARY
-    # Only lines are counted here. The data set checks them.
+    # Only lines are counted here. The dataset checks them.
     lines = [line for line in read_text(path, content).split('\n') if line.strip()]
     return 4 + len(lines) + (not any(line.startswith('<mask> ') for line in lines))
 

@@ -1,4 +1,4 @@
-"""The data sets and the sizes of their batches."""
+"""The datasets and the sizes of their batches."""
 
 from typing import Any
 
@@ -61,7 +61,7 @@ def data_ranks(keys: Keys, world_size: int) -> int:
 def _batch_size(keys: Keys, split: str, world_size: int) -> int:
     """Rows per data-parallel rank and micro-batch."""
     own_key, total_key = f'per_device_{split}_batch_size', f'global_{split}_batch_size'
-    if keys['context_parallelism'] * keys['pipeline_parallelism'] > 1:  # Only the GPU back end has these.
+    if keys['context_parallelism'] * keys['pipeline_parallelism'] > 1:  # Only the GPU backend has these.
         return keys[own_key]
     total, ranks = keys[total_key], data_ranks(keys, world_size)
     if total is None:

@@ -52,7 +52,7 @@ def translate_model(keys: Keys, context: Context) -> dict[str, Any]:
         weights = HUB_PREFIX + name if is_hub_name else name
         arguments = arguments or _from_name(keys, name)
         keys.report.differences.append(
-            'The balancing loss and capacity_factor apply. Without config_path the original loses both.'
+            'The load-balancing loss and capacity_factor apply. Without config_path the original loses both.'
         )
     if checkpoint := keys['checkpoint_manager_path']:
         weights = dict(path=checkpoint, strict=True)

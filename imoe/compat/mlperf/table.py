@@ -23,15 +23,15 @@ TABLE: Table = {
     'seed': mapped(NonNegativeInt, 0, 'seed'),
     'per_device_train_batch_size': mapped(PositiveInt, 1, 'train_data.batch_size', _GLOBAL_WINS),
     'global_train_batch_size': mapped(
-        PositiveInt | None, None, 'train_data.batch_size', 'the GPU back end works it out anew'
+        PositiveInt | None, None, 'train_data.batch_size', 'the GPU backend works it out anew'
     ),
     'per_device_eval_batch_size': mapped(PositiveInt, 1, 'val_data.batch_size', _GLOBAL_WINS),
     'global_eval_batch_size': mapped(
-        PositiveInt | None, None, 'val_data.batch_size', 'the GPU back end works it out anew'
+        PositiveInt | None, None, 'val_data.batch_size', 'the GPU backend works it out anew'
     ),
     'gradient_accumulation_steps': mapped(PositiveInt, 1, 'gradient_accumulation_steps'),
     'max_steps': mapped(PositiveInt, REQUIRED, 'total_iters'),
-    'max_length': mapped(_Length, 512, 'seq_len of both data sets'),
+    'max_length': mapped(_Length, 512, 'seq_len of both datasets'),
     'lr': mapped(PositiveFloat, REQUIRED, 'optimizer.lr'),
     'weight_decay': mapped(NonNegativeFloat, 0.1, 'optimizer.weight_decay, on every parameter'),
     'optimizer': mapped(str, 'ADAMW_TORCH_XLA', 'optimizer.type'),
@@ -73,8 +73,8 @@ TABLE: Table = {
     'sched.min_lr': mapped(NonNegativeFloat | None, None, 'lr_config.min_lr'),
     'sched.max_steps': mapped(PositiveInt | None, None, 'lr_config.max_steps'),
     # dataset
-    'dataset.dataset_name': mapped(str, REQUIRED, 'files of both data sets'),
-    'dataset.dataset_config_name': mapped(str | None, None, 'files of both data sets', 'c4_mlperf has none'),
+    'dataset.dataset_name': mapped(str, REQUIRED, 'files of both datasets'),
+    'dataset.dataset_config_name': mapped(str | None, None, 'files of both datasets', 'c4_mlperf has none'),
     'dataset.train_dataset_path': mapped(str, REQUIRED, 'train_data.dataset.files', _C4_ONLY),
     'dataset.eval_dataset_path': mapped(str, REQUIRED, 'val_data.dataset.files', _C4_ONLY),
     'dataset.streaming': mapped(bool, False, 'train_data.dataset.type'),

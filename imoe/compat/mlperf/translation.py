@@ -29,7 +29,7 @@ def recognizes(raw: Mapping[str, Any]) -> bool:
 
 
 def translate(keys: Keys, context: Context) -> dict[str, Any]:
-    """The native config. The reference's XLA back end decides wherever it has the key."""
+    """The native config. The reference's XLA backend decides wherever it has the key."""
     config = translate_model(keys, context) | translate_data(keys, context.world_size)
     steps, ranks = keys['gradient_accumulation_steps'], data_ranks(keys, context.world_size)
     if steps > 1:
@@ -38,7 +38,7 @@ def translate(keys: Keys, context: Context) -> dict[str, Any]:
             "Accumulation multiplies the batch, as the file's comment says. XLA divides the batch instead."
         )
     if ranks > 1:
-        keys.report.differences.append("The balancing loss pools each rank's rows, rather than all ranks'.")
+        keys.report.differences.append("The load-balancing loss pools each rank's rows, not all ranks'.")
     if (period := keys['eval_frequency']) == -1:
         tokens = config['train_data']['batch_size'] * ranks * steps * keys['max_length']
         period = -(-_TOKENS_BETWEEN_EVALUATIONS // tokens)

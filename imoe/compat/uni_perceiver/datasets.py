@@ -1,4 +1,4 @@
-"""The original's data set classes: where their files lie, and how their samples are made."""
+"""The original's dataset classes: where their files lie, and how their samples are made."""
 
 import posixpath
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ def dataset(task: Scope, split: Split) -> Section:
 
 
 def mixing(task: Scope) -> Section | None:
-    """The data set's ``mixup``."""
+    """The dataset's ``mixup``."""
     alpha, cutmix = task['DATALOADER.MIXUP'], task['DATALOADER.CUTMIX']
     if not (alpha or cutmix):
         return None
@@ -227,13 +227,13 @@ def _clips(task: Scope, split: Split) -> Section:
 
 def _name(task: Scope, known: Sequence[str]) -> str:
     if task['DATASETS.DATASET_NAME'] not in known:
-        task.refuse('DATASETS.DATASET_NAME', f'this class of data set reads {", ".join(known)}')
+        task.refuse('DATASETS.DATASET_NAME', f'this class of dataset reads {", ".join(known)}')
     return task['DATASETS.DATASET_NAME']
 
 
 def _training_only(task: Scope, split: Split) -> None:
     if split != 'TRAIN':
-        task.refuse(f'DATASETS.{split}', 'this data set has only a training split')
+        task.refuse(f'DATASETS.{split}', 'this dataset has only a training split')
 
 
 def _fraction(task: Scope, split: Split) -> float | None:

@@ -46,7 +46,7 @@ def translate_task(task: Scope, tokenizer: str, together: bool) -> Task:
     """``together`` says that all processes are always on the same task."""
     kind, splits = task_type(task), [split for split in _SPLITS if task[f'DATASETS.{split}']]
     if not splits:
-        task.refuse('DATASETS.TRAIN', 'a task needs a TRAIN, VAL or TEST data set')
+        task.refuse('DATASETS.TRAIN', 'a task needs a TRAIN, VAL or TEST dataset')
     datasets, trained = {split: dataset(task, split) for split in splits}, 'TRAIN' in splits
     settings: Section = dict(type=kind, temperature=_temperature(task))
     target_set = None if kind == 'Retrieval' else _target_set(task, kind)

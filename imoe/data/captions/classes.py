@@ -39,7 +39,7 @@ class CaptionedClasses(Media):
     A sample also has its class in ``classes``, so that ``Recall`` accepts any match within the class.
 
     Args:
-        dataset: The config of the labelled data set.
+        dataset: The config of the labelled dataset.
         templates: Each makes a caption, with the name of the class in place of ``{}``.
         training: Set by the builder, and passed on.
     """

@@ -1,4 +1,4 @@
-"""Read the annotation files of caption data sets."""
+"""Read the annotation files of caption datasets."""
 
 import difflib
 import itertools
@@ -46,7 +46,7 @@ class Record(NamedTuple):
 
 @dataclass
 class Reading:
-    """The data set's arguments that only some formats have a use for, and which of them have been used."""
+    """The dataset's arguments that only some formats have a use for, and which of them have been used."""
 
     file_key: str | int = 'file'
     caption_key: str | int | Sequence[str | int] = 'caption'

@@ -1,4 +1,4 @@
-"""Data sets of files with captions."""
+"""Datasets of files with captions."""
 
 import logging
 import os
@@ -37,7 +37,7 @@ def draw_captions(choices: Sequence[Any], training: bool) -> Sequence[Any]:
 
 
 class CaptionedMedia(Media):
-    """A data set of files that gives ``dict(pixels=..., captions=[...], readable=...)``.
+    """A dataset of files that gives ``dict(pixels=..., captions=[...], readable=...)``.
 
     A training sample has one of its file's captions, drawn afresh each time. Any other has all of them.
     ``Media`` describes the remaining arguments.

@@ -1,3 +1,3 @@
-"""What all data sets share: finding the files of a config, and reading lines, JSON and tables."""
+"""What all datasets share: finding the files of a config, and reading lines, JSON and tables."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""What the data sets of labelled sentences share: reading their rows, and numbering their classes."""
+"""What the datasets of labelled sentences share: reading their rows, and numbering their classes."""
 
 import logging
 import math
@@ -30,7 +30,7 @@ _DECIMAL_COMMA = re.compile(r'[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))')  # 1,234 may b
 
 
 class LabelledRows:
-    """The labels of a data set that is read from tables. ``LabelledText`` describes the arguments."""
+    """The labels of a dataset that is read from tables. ``LabelledText`` describes the arguments."""
 
     _spellings: np.ndarray
 

@@ -1,4 +1,4 @@
-"""Data sets of videos."""
+"""Datasets of videos."""
 
 from imoe.data.video.shapes import MovingShapes
 from imoe.data.video.videos import LabelledVideos

@@ -1,4 +1,4 @@
-"""A data set of video files."""
+"""A dataset of video files."""
 
 import functools
 import importlib.util

@@ -1,4 +1,4 @@
-"""Data sets of images."""
+"""Datasets of images."""
 
 import functools
 import math
@@ -155,7 +155,7 @@ class FashionMNIST(LabelledImages):
         self.class_names = list(self._NAMES) if labelled else []
 
     def _prepare_image(self, image: np.ndarray) -> Tensor:
-        """Any picture is first made grey and 28 x 28, like those of the data set."""
+        """Any picture is first made grey and 28 x 28, like those of the dataset."""
         mmcv = import_mmcv()
         return self._transform(mmcv.imresize(mmcv.rgb2gray(image), (28, 28), interpolation='area'))
 

@@ -1,4 +1,4 @@
-"""What data sets of labelled images and videos share: their classes, and mixing."""
+"""What datasets of labelled images and videos share: their classes, and mixing."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ MixupSection = Annotated[Mapping, arguments_of(Mixup)]
 
 
 class LabelledMedia(Media):
-    """A data set of files that gives ``dict(pixels=..., labels=...)``.
+    """A dataset of files that gives ``dict(pixels=..., labels=...)``.
 
     A subclass sets ``extensions``, and writes ``prepare`` and ``_blank``. In evaluation, an unreadable file
     gets the label -1. ``Media`` describes the remaining arguments.

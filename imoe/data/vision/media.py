@@ -1,4 +1,4 @@
-"""What data sets of images and of videos share: samples made from files, some of which are damaged."""
+"""What datasets of images and of videos share: samples made from files, some of which are damaged."""
 
 import contextlib
 import enum
@@ -64,7 +64,7 @@ def naming_file(name: str | os.PathLike) -> Iterator[None]:
 
 
 class Media(ABC):
-    """A data set whose samples are the ``pixels`` of a file, and something said about them.
+    """A dataset whose samples are the ``pixels`` of a file, and something said about them.
 
     One subclass says how a file is decoded (``extensions``, ``prepare``, ``_blank``), and another what goes
     with it (``_read``, ``_sample``). An unreadable file is named in the log. In training, another sample
@@ -101,7 +101,7 @@ class Media(ABC):
 
     @classmethod
     def without_data(cls: type[M], section: Mapping[str, Any]) -> M:
-        """The data set of a config section, for its ``prepare`` alone. None of its files need exist."""
+        """The dataset of a config section, for its ``prepare`` alone. None of its files need exist."""
         arguments = {key: value for key, value in section.items() if key not in ('type', 'mixup')}
         return cls(**arguments | dict(cls._data_keys))
 

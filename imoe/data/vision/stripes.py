@@ -59,7 +59,7 @@ class Stripes(LabelledImages):
         )
 
     def _prepare_image(self, image: np.ndarray) -> Tensor:
-        """Any picture is first made 32 x 32, like those of the data set."""
+        """Any picture is first made 32 x 32, like those of the dataset."""
         return self.pipeline(import_mmcv().imresize(image, (SIZE, SIZE), interpolation='area')[None])[0]
 
     def _find_files(

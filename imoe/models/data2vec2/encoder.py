@@ -187,7 +187,7 @@ class TextEncoder(nn.Module):
             buffer.zero_()
 
     def blocks(self) -> list[nn.Module]:
-        """The units of sharding and of recomputation."""
+        """The units of sharding and of activation checkpointing."""
         return list(self.layers)
 
     def features(self, input_ids: Tensor, lengths: Tensor | None = None) -> Tensor:

@@ -110,7 +110,7 @@ class MAE(nn.Module):
         self.decoder.reset_parameters()
 
     def blocks(self) -> list[nn.Module]:
-        """The units of sharding and of recomputation."""
+        """The units of sharding and of activation checkpointing."""
         return [*self.encoder.layers, *self.decoder.layers]
 
     def forward(

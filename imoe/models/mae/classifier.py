@@ -85,7 +85,7 @@ class ViTClassifier(nn.Module):
         nn.init.zeros_(self.head.bias)
 
     def blocks(self) -> list[nn.Module]:
-        """The units of sharding, of recomputation and of layer-wise decay."""
+        """The units of sharding, activation checkpointing and layer-wise decay."""
         return list(self.encoder.layers)
 
     def forward(self, pixels: Tensor, labels: Tensor | None = None) -> ModelOutput:

@@ -1,4 +1,4 @@
-"""The Mixtral language model and its dense twin."""
+"""The Mixtral language model and its dense baseline."""
 
 from imoe.models.moe_lm.model import MoELM
 

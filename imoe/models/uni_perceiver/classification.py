@@ -23,7 +23,7 @@ logger = logging.getLogger('imoe')
 
 @TASKS.register_module()
 class Classification(Task):
-    """Scores a picture or a clip against the ``class_names`` of its data set.
+    """Scores a picture or a clip against the ``class_names`` of its dataset.
 
     Args:
         label_smoothing: The share of a label that is spread over all classes, in training.
@@ -91,7 +91,7 @@ class Classification(Task):
                 logger.warning(
                     f'Training has {len(trained)} classes and evaluation has {len(evaluated)}, of which '
                     f'{len(set(trained) & set(evaluated))} are the same. Each is scored against its own. '
-                    'For one list, give both data sets class_names.'
+                    'For one list, give both datasets class_names.'
                 )
 
     def describe(self) -> dict[str, Any]:
@@ -124,7 +124,7 @@ def _target_set(model: 'UniPerceiver', names: Sequence[str]) -> TargetSet:
     if list(names) == [str(index) for index in range(len(names))]:
         logger.warning(
             f"The classes have only numbers, so inputs are compared with the texts '0' to {names[-1]!r}. "
-            'To compare them with words, give the data set class_names.'
+            'To compare them with words, give the dataset class_names.'
         )
     ids, first = [model.vocabulary.encode(name) for name in names], dict[tuple[int, ...], int]()
     twins = [(names[j], names[i]) for i, row in enumerate(ids) if (j := first.setdefault(tuple(row), i)) != i]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def fold(model: 'UniPerceiver', task: Task) -> 'UniPerceiver':
-    """The dense twin for ``task``. Where inputs and candidates use other experts, each gets its own block."""
+    """The dense model for ``task``. Where inputs and candidates use other experts, each gets a block."""
     gates = {
         name: [m for m in block.modules() if isinstance(m, Gate)] for name, block in model.layers.items()
     }

@@ -186,7 +186,7 @@ class UniPerceiver(nn.Module):
                 module.reset_parameters()  # type: ignore[operator]
 
     def blocks(self) -> list[nn.Module]:
-        """The units of sharding and of recomputation."""
+        """The units of sharding and of activation checkpointing."""
         return [*self.layers.values(), *self.target_layers.values()]
 
     def side_blocks(self) -> dict[nn.Module, nn.Module]:
@@ -309,7 +309,7 @@ class UniPerceiver(nn.Module):
         return inference.rank(self, pixels, texts, task)
 
     def bind_datasets(self, training: Any, evaluation: Any, task: str | None = None) -> None:
-        """Let a task read its data sets, such as for their class names. Either may be None."""
+        """Let a task read its datasets, such as for their class names. Either may be None."""
         self.task(task).bind_datasets(self, training, evaluation)
         _ = self.vocabulary.tokenizer  # Read now, so that every rank's checkpoints hold it.
 
@@ -327,7 +327,7 @@ class UniPerceiver(nn.Module):
         return {'format_version': FORMAT_VERSION, 'tokenizer': self.vocabulary.describe(), 'tasks': tasks}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        """What the config and the data sets have already given takes precedence."""
+        """What the config and the datasets have already given takes precedence."""
         if (found := state.get('format_version')) != FORMAT_VERSION:
             raise UserError(f'The saved model has format {found!r}, and this imoe reads {FORMAT_VERSION}.')
         self.vocabulary.restore(state['tokenizer'])

@@ -55,9 +55,9 @@ class Retrieval(Task):
         """The loss of each sample's first caption, and the unit-length features of samples and captions.
 
         Args:
-            readable: The samples that count in the loss, and as rivals.
+            readable: The samples that count in the loss, and as in-batch negatives.
             classes: For the metrics.
-            filler: This rank has no data left, and must add no rivals to those of the others.
+            filler: This rank has no data left, and must add no in-batch negatives to those of the others.
         """
         check_text_lists('captions', captions)
         model.prompts.check_candidates(self.name, None)

@@ -97,10 +97,10 @@ class Task(nn.Module, ABC):
         self.max_length = length_within('max_length', self.max_length, max_text_length)
 
     def bind_datasets(self, model: 'UniPerceiver', training: Any, evaluation: Any) -> None:
-        """Take what the task needs from its data sets. Either may be None."""
+        """Take what the task needs from its datasets. Either may be None."""
 
     def describe(self) -> dict[str, Any]:
-        """What a checkpoint must keep, as plain data, for the task to work without its data sets."""
+        """What a checkpoint must keep, as plain data, for the task to work without its datasets."""
         return {}
 
     def restore(self, model: 'UniPerceiver', description: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The rate policies that ``lr_config`` names, in a module for each project that they come from."""
+"""The LR schedulers that ``lr_config`` names, in a module for each project that they come from."""
 
 from imoe.solver.policies import fairseq, imix, mindformers, nemo, pytorch, uni_perceiver  # noqa: F401
 

@@ -1,4 +1,4 @@
-"""What imoe's own rate policies share. Each computes the rate directly from the number of updates made."""
+"""What imoe's own LR schedulers share. Each computes the rate directly from the number of updates made."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal

@@ -1,4 +1,4 @@
-"""The warm-ups and decays from which the rate policies are made. Each gives a factor of the base rate."""
+"""The warm-ups and decays from which the LR schedulers are made. Each gives a factor of the base rate."""
 
 import math
 from bisect import bisect_right

@@ -1,4 +1,4 @@
-"""The rate policies of iMIX."""
+"""The LR schedulers of iMIX."""
 
 import logging
 from typing import Any

@@ -1,4 +1,4 @@
-"""The rate policies of NVIDIA NeMo that MLPerf's Mixtral benchmark uses."""
+"""The LR schedulers of NVIDIA NeMo that MLPerf's Mixtral benchmark uses."""
 
 from typing import Any
 

@@ -29,7 +29,7 @@ def write(tmp_path):
 
 @pytest.fixture
 def text_of():
-    """All that a data set of bytes holds."""
+    """All that a dataset of bytes holds."""
     return lambda rows: b''.join(bytes(row['input_ids'][: row['lengths']].tolist()) for row in rows).decode()
 
 

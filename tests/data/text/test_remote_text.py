@@ -1,4 +1,4 @@
-"""Text behind URLs and in Hugging Face data sets, against the same text in local files."""
+"""Text behind URLs and in Hugging Face datasets, against the same text in local files."""
 
 import json
 import shutil

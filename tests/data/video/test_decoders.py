@@ -1,4 +1,4 @@
-"""A sampled frame equals that frame of a sequential decode, whatever the file and the back end."""
+"""A sampled frame equals that frame of a sequential decode, whatever the file and the backend."""
 
 import importlib
 from contextlib import ExitStack
