@@ -132,6 +132,41 @@ class InitializesByBlock(HasBlocks, Protocol):
         """Set every parameter and buffer."""
 
 
+class HasParallelPlan(Protocol):
+    """A model that tensor parallelism can shard and, if it ``RunsInStages``, context and pipeline too."""
+
+    def parallel_plan(self) -> Any:
+        """An ``imoe.layers.ParallelPlan``. It is asked for while the model is whole."""
+
+
+class RunsInStages(Protocol):
+    """A causal language model whose ``forward`` context and pipeline parallelism replace with these parts.
+
+    Without ``parallel_plan`` it gets the plan of ``MoELM``, and needs that class's attributes.
+
+    Attributes:
+        hidden_size: The width of the hidden states that go from stage to stage.
+        head: Takes hidden states and targets, and gives the summed ``cross_entropy``, as ``LMHead`` does.
+        routing_loss: The model's ``RoutingLoss``.
+    """
+
+    hidden_size: int
+    head: nn.Module
+    routing_loss: Callable[[Iterable[RoutingSums]], Mapping[str, Tensor]]
+
+    def token_inputs(self, **batch: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """A batch's ids, targets, ``mask`` and ``attention_mask``, each ``[batch, length]``."""
+
+    def features(
+        self, inputs: Tensor, mask: Tensor | None, attention_mask: Tensor | None, positions: Tensor | None
+    ) -> tuple[Tensor, Mapping[str, RoutingSums]]:
+        """Run all before the head: each block that is left, in order, and the parts that are not None.
+
+        ``inputs`` are ids in the first stage, and hidden states later. They and ``mask`` cover only
+        ``positions``, and ``attention_mask`` whole sequences. Each ``MoE``'s sums are returned by its name.
+        """
+
+
 class HasSideBlocks(Protocol):
     """A model in which the order of ``blocks()`` is not the depth that layer-wise LR decay needs."""
 

@@ -29,6 +29,7 @@ from imoe.engine.state import saved_position
 from imoe.layers import count_parameters
 from imoe.logs import logger
 from imoe.parallel import World
+from imoe.parallel.checks import check_layout
 from imoe.seeding import seed_all
 from imoe.solver import build_optimizer, plan_groups
 
@@ -44,7 +45,7 @@ def assemble(
     """
     solver, given = scaled_optimizer(settings, world.data_ranks), ready.object_in(settings.optimizer)
     network = model.construct_model(settings, config.seed)
-    world.layout.check_model(network)
+    check_layout(network, world.layout)
     check_tasks(network, settings, world.layout, world.size)
     if given:
         ready.check_fit(given, network, world)

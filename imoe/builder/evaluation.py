@@ -25,6 +25,7 @@ from imoe.errors import ConfigError
 from imoe.logs import log_to_console, logger
 from imoe.memory import explaining_memory
 from imoe.models import UniPerceiver
+from imoe.parallel.checks import check_layout
 from imoe.parallel.joining import finish_start
 from imoe.registry import HOOKS
 from imoe.storage import is_url
@@ -50,7 +51,7 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         if settings.tf32:
             warn_without_tf32(world.device)
         model = construct_model(settings, 0)
-        world.layout.check_model(model)
+        check_layout(model, world.layout)
         check_task_names(model, settings, key, world.layout)
         executor = place_for_loading(model, settings, world)
         if is_url(url := path):

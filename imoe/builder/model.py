@@ -21,7 +21,8 @@ from imoe.logs import logger
 from imoe.memory import explaining_memory, is_failed_allocation, require_memory
 from imoe.parallel import World
 from imoe.parallel.initialization import Initializer, can_initialize_by_part, move_to_meta
-from imoe.parallel.parallelize import StagedReplica, parallelize
+from imoe.parallel.parallelize import parallelize
+from imoe.parallel.replica import ShardedReplica
 from imoe.parallel.world import current_world
 from imoe.registry import MODELS
 from imoe.seeding import seed_all
@@ -105,7 +106,7 @@ def place_model(
     replica = parallelize(model, world, prepare, dtype, settings.find_unused_parameters)
     if initializer and initializer.skips:
         draw_the_rest(model, initializer, world)
-    if not isinstance(replica, StagedReplica):
+    if not (world.layout.has_stages and isinstance(replica, ShardedReplica)):
         return Executor(replica, dtype)
     from imoe.engine.pipeline_executor import PipelineExecutor  # torch's pipelining is slow to import.
 

@@ -15,6 +15,7 @@ from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.engine.hook import arrange
 from imoe.layers import count_parameters
+from imoe.parallel.checks import check_layout
 from imoe.solver import build_optimizer, build_schedule, plan_groups
 
 
@@ -30,7 +31,7 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     size = world_size or layout.fewest_ranks
     layout.check_world(size)
     model = construct_model(settings, 0, meta=True)
-    layout.check_model(model)
+    check_layout(model, layout)
     check_tasks(model, settings, layout, size)
     ranks = size // layout.model_ranks
     solver = scaled_optimizer(settings, ranks)

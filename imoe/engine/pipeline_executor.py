@@ -1,4 +1,4 @@
-"""Forward and backward passes of a language model whose layers or sequences are divided over ranks."""
+"""Forward and backward passes of a model whose layers or sequences are split over ranks."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from imoe.engine.executor import Executor, objective
 from imoe.engine.metrics import MetricAccumulator, PendingMetrics
 from imoe.layers import RoutingSums
 from imoe.parallel.collectives import all_reduce
-from imoe.parallel.parallelize import StagedReplica
+from imoe.parallel.replica import ShardedReplica
 from imoe.parallel.stage import Job, cut_tokens
 from imoe.protocols import ModelOutput
 from imoe.seeding import seed_all
@@ -23,13 +23,13 @@ from imoe.seeding import seed_all
 class PipelineExecutor(Executor):
     """Hands the micro-batches to this rank's stages, and lets one of torch's pipeline schedules run them."""
 
-    replica: StagedReplica
+    replica: ShardedReplica
 
-    def __init__(self, replica: StagedReplica, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, replica: ShardedReplica, dtype: torch.dtype | None = None) -> None:
         super().__init__(replica, dtype)
         self._stages: Sequence[Any] = replica.roots
         self._context_rank = replica.meshes.context.rank()
-        # NCCL needs all ranks in a group's first exchange. Given the shapes, a schedule does not see to that.
+        # NCCL needs all ranks in a group's first call. A schedule that is given the shapes skips that.
         if self.world.layout.pipeline > 1 and self.world.device.type != 'meta':
             all_reduce(torch.zeros(1, device=self.world.device), replica.meshes.pipeline)
         # A schedule is fixed to one number and shape of micro-batches, and holds buffers for them.
@@ -84,7 +84,7 @@ class PipelineExecutor(Executor):
             return loss_of(losses, rows) if losses else None
 
         data = [self.to_device(batch.data) for batch in micro_batches]
-        stretches = cut_tokens(self.model, data, self._context_rank, self.world.layout.context)
+        chunks = cut_tokens(self.model, data, self._context_rank, self.world.layout.context)
         for stage in self._stages:
             stage.part.training = self.model.training
             stage.jobs.extend(
@@ -93,9 +93,9 @@ class PipelineExecutor(Executor):
                     functools.partial(context, batch.slot, stage.index),
                     functools.partial(finish, batch.rows),
                 )
-                for tokens, batch in zip(stretches, micro_batches, strict=True)
+                for tokens, batch in zip(chunks, micro_batches, strict=True)
             )
-        return stretches[0].ids.shape
+        return chunks[0].ids.shape
 
     def _build_schedule(self, count: int, shape: torch.Size, training: bool) -> Any:
         """Stating the shapes spares the extra forward pass with which torch would find them."""

@@ -5,11 +5,13 @@ from imoe.layers.block import Block, BlockOutput, recompute
 from imoe.layers.conditional import ConditionalAttention, ConditionalFeedForward, ExpertLinear
 from imoe.layers.experts import Experts, FeedForward
 from imoe.layers.gate import Condition, Gate
+from imoe.layers.head import LMHead
 from imoe.layers.losses import RoutingLoss
 from imoe.layers.modules import count_parameters
 from imoe.layers.moe import MoE
 from imoe.layers.patches import PatchEmbedding
 from imoe.layers.placement import MoESettings, build_feed_forwards
+from imoe.layers.plan import ParallelPlan
 from imoe.layers.router import Router
 from imoe.protocols import RoutingSums
 
@@ -26,8 +28,10 @@ __all__ = [
     'FeedForward',
     'Gate',
     'KeyValueCache',
+    'LMHead',
     'MoE',
     'MoESettings',
+    'ParallelPlan',
     'PatchEmbedding',
     'Router',
     'RoutingLoss',

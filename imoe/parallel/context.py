@@ -1,42 +1,58 @@
-"""Context parallelism: each rank has a stretch of every sequence."""
+"""Context parallelism: each rank has a part of every sequence."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from imoe.layers import Attention, MoE
+from imoe.errors import ConfigError
+from imoe.layers import MoE
 from imoe.layers.capacity import Capacity
+from imoe.layers.plan import ParallelPlan, find_modules
 from imoe.parallel.collectives import all_reduce, all_to_all
 
 
-def split_sequences(block: nn.Module, group: ProcessGroup) -> None:
-    """Make all in ``block`` that looks along a sequence see the whole of it."""
-    for module in list(block.modules()):
-        if isinstance(module, Attention):
-            module.core = UlyssesAttention(module.core, group)
-        elif isinstance(module, MoE):
+def split_sequences(model: nn.Module, plan: ParallelPlan, group: ProcessGroup) -> None:
+    """Make all that looks along a sequence see the whole of it."""
+    cores = {
+        core: UlyssesAttention(core.forward, group) for core in find_modules(model, plan.attention_cores)
+    }
+    for name, module in model.named_modules():
+        for child in module.children():
+            if child in cores:
+                child.forward = cores[child]  # A wrapping module would rename the core's parameters.
+                module.register_forward_hook(functools.partial(_require_call, cores[child], name))
+        if isinstance(module, MoE):
             module.whole_sequence_counts = functools.partial(all_reduce, group=group)  # type: ignore[method-assign]
             module.capacity = _SharedCapacity(module.capacity, group)  # type: ignore[assignment]
 
 
-class UlyssesAttention(nn.Module):
+def _require_call(core: 'UlyssesAttention', name: str, *hook_arguments: object) -> None:
+    if not core.was_called:
+        problem = f'{name} does not call its attention core, so it sees only a part of each sequence.'
+        raise ConfigError('parallel.context', problem)
+
+
+class UlyssesAttention:
     """DeepSpeed-Ulysses (Jacobs et al., 2023): for the attention, trade some heads for all positions.
 
     Any core works unchanged inside, and causal attention costs every rank the same.
     """
 
-    def __init__(self, core: nn.Module, group: ProcessGroup) -> None:
-        super().__init__()
-        self.core, self._group = core, group
+    def __init__(self, core: Callable[..., Tensor], group: ProcessGroup) -> None:
+        self._core, self._group = core, group
+        self.was_called = False
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.was_called = True
         if k.shape[1] % self._group.size():  # Too few key heads to go round.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         q, k, v = (self._trade(x, cut=1, join=2) for x in (q, k, v))  # [batch, heads, length, head_size]
-        return self._trade(self.core(q, k, v, mask), cut=2, join=1)
+        return self._trade(self._core(q, k, v, *args, **kwargs), cut=2, join=1)
 
     def _trade(self, x: Tensor, cut: int, join: int) -> Tensor:
         pieces = all_to_all(x.unflatten(cut, (self._group.size(), -1)).movedim(cut, 0), self._group)
@@ -55,8 +71,8 @@ class _SharedCapacity:
         )
         return whole.chunk(self._group.size(), 1)[self._group.rank()]
 
-    def _join(self, stretch: Tensor) -> Tensor:
-        stretch = stretch.contiguous()
-        stretches = [torch.empty_like(stretch) for _ in range(self._group.size())]
-        dist.all_gather(stretches, stretch, group=self._group)
-        return torch.cat(stretches, 1)
+    def _join(self, chunk: Tensor) -> Tensor:
+        chunk = chunk.contiguous()
+        chunks = [torch.empty_like(chunk) for _ in range(self._group.size())]
+        dist.all_gather(chunks, chunk, group=self._group)
+        return torch.cat(chunks, 1)

@@ -14,27 +14,29 @@ from imoe.ops import expert_ffn, group_by_expert
 from imoe.parallel.collectives import AsyncAllToAll, all_to_all, copy_to_tp_region, reduce_from_tp_region
 from imoe.parallel.copies import Copies
 
+_DIMS = ('expert', 'tensor')
 _BY_WIDTH = dict(up_weight=Shard(2), down_weight=Shard(2), up_bias=Shard(2), down_bias=Replicate())
 
 
-def split_experts(experts: Experts, mesh: DeviceMesh) -> None:
-    """Keep this rank's part of each weight. ``mesh`` has the dimensions ``expert``, ``tensor`` or both."""
-    dims = mesh.mesh_dim_names or ()
-    for name, whole in list(experts.named_parameters()):
-        placements = [Shard(0) if dim == 'expert' else _BY_WIDTH[name] for dim in dims]
-        part = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
-        setattr(experts, name, nn.Parameter(part, whole.requires_grad))
-    experts.__class__ = SplitExperts
-    for dim in ('expert', 'tensor'):
-        setattr(experts, f'{dim}_group', mesh.get_group(dim) if dim in dims else None)
-    if 'expert' in dims:  # The shapes differ in every call, and no graph could hold a pending all-to-all.
-        experts.forward = torch.compiler.disable(experts.forward)  # type: ignore[method-assign]
-
-
-def overlap_shared_expert(moe: MoE) -> None:
-    """Have the routed experts run the shared one, while they wait for their tokens."""
-    if moe.shared is not None and isinstance(moe.experts, SplitExperts):
-        moe._run_experts = functools.partial(moe.experts, shared=moe.shared)  # type: ignore[method-assign]
+def split_experts(part: nn.Module, mesh: DeviceMesh) -> list[Experts]:
+    """Shard the whole experts in ``part`` over the dimensions ``expert`` and ``tensor``, and return them."""
+    dims = tuple(dim for dim in mesh.mesh_dim_names or () if dim in _DIMS and mesh[dim].size() > 1)
+    layers = [module for module in part.modules() if dims and type(module) is Experts]
+    for experts in layers:
+        for name, whole in list(experts.named_parameters()):
+            placements = [Shard(0) if dim == 'expert' else _BY_WIDTH[name] for dim in dims]
+            shard = distribute_tensor(whole.detach(), mesh[dims], placements, src_data_rank=None)
+            setattr(experts, name, nn.Parameter(shard, whole.requires_grad))
+        experts.__class__ = SplitExperts
+        for dim in _DIMS:
+            setattr(experts, f'{dim}_group', mesh.get_group(dim) if dim in dims else None)
+        if 'expert' in dims:  # The shapes differ in every call, and no graph could hold a pending all-to-all.
+            experts.forward = torch.compiler.disable(experts.forward)  # type: ignore[method-assign]
+    for moe in part.modules():
+        if 'expert' in dims and isinstance(moe, MoE) and moe.shared is not None and moe.experts in layers:
+            # The routed experts run the shared one while they wait for their tokens.
+            moe._run_experts = functools.partial(moe.experts, shared=moe.shared)  # type: ignore[method-assign]
+    return layers
 
 
 class SplitExperts(Experts):

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from imoe.errors import ConfigError
 from imoe.layers.modules import blocks_of
+from imoe.protocols import InitializesByBlock, offers
 from imoe.seeding import seed_all
 
 
 def can_initialize_by_part(model_class: object) -> bool:
-    return hasattr(model_class, 'blocks') and hasattr(model_class, 'reset_parameters')
+    return offers(model_class, InitializesByBlock)
 
 
 def move_to_meta(model: nn.Module) -> nn.Module:

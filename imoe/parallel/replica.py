@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from imoe.errors import ConfigError, UserError
 from imoe.parallel.experts import SplitExperts
+from imoe.parallel.meshes import Meshes
 from imoe.parallel.order_check import CollectiveOrderCheck
 from imoe.parallel.usage import UnusedParameterTracker
 from imoe.parallel.world import World
@@ -87,7 +87,7 @@ class DataParallelReplica(Replica):
 
     def _sum(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         # DDP regroups its buckets after the first update, which changes the order of gloo's additions. One
-        # exchange per tensor keeps a resumed run identical to an unbroken one.
+        # all-reduce per tensor keeps a resumed run identical to an unbroken one.
         buffer, self._summed = bucket.buffer(), self._summed + len(bucket.parameters())
         if buffer.is_cuda or buffer.is_sparse:
             return dist.all_reduce(buffer, async_op=True).get_future().then(lambda done: done.value()[0])
@@ -96,7 +96,7 @@ class DataParallelReplica(Replica):
 
         def collect(done: torch.futures.Future) -> Tensor:
             for future in done.value():
-                future.value()  # Raises what the exchange raised.
+                future.value()  # Raises what the all-reduce raised.
             return buffer
 
         return torch.futures.collect_all(futures).then(collect)
@@ -107,7 +107,7 @@ class ShardedReplica(Replica):
 
     Args:
         roots: The outermost modules that are called: the model, or its stages.
-        whole: Parameters that FSDP leaves alone, and of which all ranks of ``holders`` have a copy.
+        whole: Parameters that FSDP leaves alone, and of which all of ``meshes.holders`` have a copy.
     """
 
     def __init__(
@@ -116,10 +116,12 @@ class ShardedReplica(Replica):
         world: World,
         roots: Sequence[nn.Module],
         whole: Sequence[nn.Parameter],
-        holders: ProcessGroup,
+        meshes: Meshes,
     ) -> None:
         super().__init__(model, world)
-        self.roots, self._whole, self._holders = roots, whole, holders
+        self.roots = roots
+        self.meshes = meshes
+        self._whole = whole
         self._units: list[Any] = [m for root in roots for m in root.modules() if hasattr(m, 'reshard')]
         self._usage = UnusedParameterTracker(self._units)
         self._order_check: CollectiveOrderCheck | None = None
@@ -145,7 +147,7 @@ class ShardedReplica(Replica):
         return self._order_check.running(task)
 
     def finish(self) -> None:
-        if self._holders.size() == 1:
+        if self.meshes.holders.size() == 1:
             return
         whole, watched = [p for p in self._whole if p.requires_grad], self._usage.watched
         flags = [p.grad is not None for p in whole] + [p in self._usage.used for p in watched]
@@ -153,15 +155,15 @@ class ShardedReplica(Replica):
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in whole]
         used = upload(torch.tensor(flags, dtype=torch.float32), self.world.device)
         flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)])
-        dist.all_reduce(flat, group=self._holders)
+        dist.all_reduce(flat, group=self.meshes.holders)
         used, *totals = flat.split([len(used), *(gradient.numel() for gradient in gradients)])
         for parameter, total in zip(whole, totals, strict=True):
             parameter.grad = total.view_as(parameter).to(parameter.dtype)
-        # A rank that has used every parameter itself need not wait for the device to hear of the others.
+        # A rank that has used every parameter itself needs no host sync to hear of the others.
         for parameter, users in zip(whole + watched, flags if all(flags) else used.tolist(), strict=True):
             if not users:
                 parameter.grad = None
-        copy_first_buffers(self.model, self._holders)
+        copy_first_buffers(self.model, self.meshes.holders)
 
     def reshard(self) -> None:
         for unit in self._units:

@@ -1,4 +1,4 @@
-"""A language model as a chain of stages, each of which works on one stretch of the sequences."""
+"""A model that ``RunsInStages``, as a chain of stages. Each works on one chunk of the sequences."""
 
 import copy
 from collections import deque
@@ -11,14 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from imoe.layers import MoE, RoutingSums
+from imoe.layers import MoE, ParallelPlan, RoutingSums
 from imoe.parallel.collectives import all_reduce
-
-_ENDS = ('embedding', 'norm', 'head')
+from imoe.parallel.layout import Layout
+from imoe.parallel.world import World
+from imoe.protocols import RunsInStages
 
 
 class Tokens(NamedTuple):
-    """One rank's stretch of a micro-batch. Only ``attention_mask`` spans whole sequences."""
+    """One rank's chunk of a micro-batch. Only ``attention_mask`` spans whole sequences."""
 
     ids: Tensor
     targets: Tensor
@@ -27,23 +28,25 @@ class Tokens(NamedTuple):
     positions: Tensor
 
 
-def cut_tokens(model: Any, batches: Sequence[Mapping[str, Tensor]], rank: int, ranks: int) -> list[Tokens]:
-    """Pad the batches to one shape, which a pipeline needs, and keep stretch ``rank`` of ``ranks``."""
+def cut_tokens(
+    model: RunsInStages, batches: Sequence[Mapping[str, Tensor]], rank: int, ranks: int
+) -> list[Tokens]:
+    """Pad the batches to one shape, which a pipeline needs, and keep chunk ``rank`` of ``ranks``."""
     inputs = [model.token_inputs(**batch) for batch in batches]
     rows = max(len(ids) for ids, *_ in inputs)
     length = -(-max(ids.shape[1] for ids, *_ in inputs) // ranks)
-    stretch = slice(rank * length, (rank + 1) * length)
+    chunk = slice(rank * length, (rank + 1) * length)
 
     def pad(x: Tensor, value: int) -> Tensor:
         return F.pad(x, (0, length * ranks - x.shape[1], 0, rows - len(x)), value=value)
 
     return [
         Tokens(
-            pad(ids, 0)[:, stretch],
-            pad(targets, -100)[:, stretch],
-            pad(torch.ones_like(ids, dtype=torch.bool) if mask is None else mask, 0)[:, stretch],
+            pad(ids, 0)[:, chunk],
+            pad(targets, -100)[:, chunk],
+            pad(torch.ones_like(ids, dtype=torch.bool) if mask is None else mask, 0)[:, chunk],
             None if attention_mask is None else pad(attention_mask, 1),  # Causal attention hides the padding.
-            torch.arange(stretch.start, stretch.stop, device=ids.device),
+            torch.arange(chunk.start, chunk.stop, device=ids.device),
         )
         for ids, targets, mask, attention_mask in inputs
     ]
@@ -76,21 +79,23 @@ class Stage(nn.Module):
     """
 
     def __init__(
-        self, model: Any, index: int, count: int, context: ProcessGroup | None, dtype: torch.dtype
+        self, model: Any, plan: ParallelPlan, index: int, layout: Layout, context: ProcessGroup
     ) -> None:
         super().__init__()
-        self.index, self.count, self._context, self.dtype = index, count, context, dtype
+        self.index = index
+        self.count = layout.pipeline * layout.virtual_pipeline
+        self.dtype = getattr(torch, layout.pipeline_dtype)
         self.jobs: deque[Job] = deque()
         experts = max((m.num_experts for m in model.modules() if isinstance(m, MoE)), default=0)
         self.carry_size = 2 + 2 * experts
-        names = list(model.layers)
-        own = names[index * len(names) // count : (index + 1) * len(names) // count]
+        self._context = context
+
         self.part = copy.copy(model)
         self.part._modules = dict(model._modules)
-        self.part.layers = nn.ModuleDict({name: model.layers[name] for name in own})
-        for name, holder in zip(_ENDS, (0, count - 1, count - 1), strict=True):
-            if index != holder:
-                setattr(self.part, name, None)
+        layers = list(getattr(model, plan.layers).items())
+        own = layers[index * len(layers) // self.count : (index + 1) * len(layers) // self.count]
+        setattr(self.part, plan.layers, nn.ModuleDict(dict(own)))
+        _remove_ends(self.part, plan, is_first=index == 0, is_last=index == self.count - 1)
 
     def forward(self, hidden: Tensor | None = None, carry: Tensor | None = None) -> Any:
         tokens, context, finish = self.jobs.popleft()
@@ -115,19 +120,29 @@ class Stage(nn.Module):
 
     def _unpack(self, carry: Tensor) -> RoutingSums:
         probabilities, counts = carry[2:].view(2, len(carry) // 2 - 1)
-        counts = all_reduce(counts, self._context) if self._context else counts.detach()
+        counts = all_reduce(counts, self._context) if self._context.size() > 1 else counts.detach()
         unused = counts.new_zeros(())
         return RoutingSums(counts, unused, unused, unused, probabilities, carry[0], carry[1])
 
 
-def keep_only(model: Any, stages: Sequence[Stage]) -> None:
-    """Remove from ``model`` what none of this rank's stages holds."""
-    for name in list(model.layers):
-        if not any(name in stage.part.layers for stage in stages):
-            del model.layers[name]
-    for name in _ENDS:
-        if all(getattr(stage.part, name) is None for stage in stages):
-            setattr(model, name, None)
+def cut_into_stages(model: Any, plan: ParallelPlan, world: World, context: ProcessGroup) -> list[Stage]:
+    """This rank's stages. What none of them holds is removed from ``model``."""
+    layout, rank = world.layout, world.pipeline_rank
+    indices = range(rank, layout.pipeline * layout.virtual_pipeline, layout.pipeline)
+    stages = [Stage(model, plan, index, layout, context) for index in indices]
+    layers = getattr(model, plan.layers)
+    for name in list(layers):
+        if not any(name in getattr(stage.part, plan.layers) for stage in stages):
+            del layers[name]
+    _remove_ends(model, plan, is_first=rank == 0, is_last=rank == layout.pipeline - 1)
+    return stages
+
+
+def _remove_ends(model: nn.Module, plan: ParallelPlan, is_first: bool, is_last: bool) -> None:
+    for names, is_kept in ((plan.first_stage, is_first), (plan.last_stage, is_last)):
+        if not is_kept:
+            for name in names:
+                setattr(model, name, None)
 
 
 def _differentiable(tensor: Tensor) -> Tensor:

@@ -1,53 +1,57 @@
 """Tensor parallelism (Shoeybi et al., 2019): each rank has some heads, and a part of each width."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    ParallelStyle,
-    RowwiseParallel,
-    parallelize_module,
-)
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from imoe.layers import Attention, FeedForward
+from imoe.layers.plan import ParallelPlan, find_modules
 from imoe.parallel.collectives import copy_to_tp_region, reduce_from_tp_region
 
 
-def split_linears(block: nn.Module, mesh: DeviceMesh) -> None:
-    """Column-parallel q, k, v, gate and up; row-parallel o and down."""
-    for module in list(block.modules()):
-        if isinstance(module, Attention | FeedForward):
-            plan: dict[str, ParallelStyle] = {
-                name: RowwiseParallel() if name in ('o', 'down') else ColwiseParallel()
-                for name, child in module.named_children()
-                if isinstance(child, nn.Linear)
-            }
-            frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
-            parallelize_module(module, mesh, plan, src_data_rank=None)
-            for name in frozen:
-                module.get_parameter(name).requires_grad_(False)
+class TensorSharder:
+    """Shards the linear layers that a plan names, as each part of the model is materialized."""
+
+    def __init__(self, model: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        self._rows = set(find_modules(model, plan.row_parallel))
+        self._heads = set(find_modules(model, plan.vocab_parallel))
+        self._unsharded = {*find_modules(model, plan.column_parallel), *self._rows, *self._heads}
+
+    def shard(self, part: nn.Module) -> None:
+        for linear in part.modules():
+            if linear in self._unsharded and isinstance(linear, nn.Linear):
+                self._unsharded.remove(linear)
+                shard = self._shard_head if linear in self._heads else self._shard_linear
+                shard(linear)
+
+    def _shard_linear(self, linear: nn.Linear) -> None:
+        frozen = [name for name, parameter in linear.named_parameters() if not parameter.requires_grad]
+        style = RowwiseParallel() if linear in self._rows else ColwiseParallel()
+        parallelize_module(linear, self._mesh, style, src_data_rank=None)
+        for name in frozen:
+            linear.get_parameter(name).requires_grad_(False)
+
+    def _shard_head(self, head: nn.Linear) -> None:
+        """By vocabulary. It then gives only the loss, never logits."""
+        shard = distribute_tensor(head.weight.detach(), self._mesh, [Shard(0)], src_data_rank=None)
+        head.weight = nn.Parameter(shard, head.weight.requires_grad)
+        head.forward = functools.partial(_cross_entropy, head, self._mesh)  # type: ignore[method-assign]
 
 
-def split_head(head: nn.Linear, mesh: DeviceMesh) -> None:
-    """Divide the output projection by vocabulary. It then gives only the loss, never logits."""
-    part = distribute_tensor(head.weight.detach(), mesh, [Shard(0)], src_data_rank=None)
-    head.weight = nn.Parameter(part, head.weight.requires_grad)
-    head.forward = functools.partial(_cross_entropy, head, mesh)  # type: ignore[method-assign]
-
-
-def _cross_entropy(head: nn.Linear, mesh: DeviceMesh, hidden: Tensor, targets: Tensor) -> Tensor:
+def _cross_entropy(head: Any, mesh: DeviceMesh, hidden: Tensor, targets: Tensor) -> Tensor:
     """The sum over the targets that are not negative. Ranks exchange two numbers a token, and no logits."""
-    group, chunk_size = mesh.get_group(), getattr(head, 'chunk_size', 1024)
-    weight = head.weight.to_local()  # type: ignore[attr-defined]
-    first_word = group.rank() * -(-head.out_features // group.size())
+    group = mesh.get_group()
+    weight = head.weight.to_local()
+    first_token = group.rank() * -(-head.out_features // group.size())
     hidden, targets = copy_to_tp_region(hidden, group).flatten(0, -2), targets.flatten()
-    chunks = zip(hidden.split(chunk_size), (targets - first_word).split(chunk_size), strict=True)
+    chunks = zip(hidden.split(head.chunk_size), (targets - first_token).split(head.chunk_size), strict=True)
     own = torch.cat(
         [checkpoint(_normalizer_and_target, x, weight, y, use_reentrant=False) for x, y in chunks], 1
     )

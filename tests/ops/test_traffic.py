@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from imoe.models.moe_lm.head import LMHead
+from imoe.layers.head import LMHead
 from tests.ops.triton_offline import launching_with, layer_step
 
 pytest.importorskip('triton')

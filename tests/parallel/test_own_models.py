@@ -10,6 +10,7 @@ from imoe.builder.plan import describe_run
 from imoe.engine import Hook
 from imoe.errors import ConfigError
 from imoe.layers import Experts, MoE
+from imoe.parallel.checks import check_layout
 from imoe.parallel.layout import Layout
 from imoe.registry import HOOKS, MODELS, OPTIMIZERS
 from tests.parallel.runs import assert_same_run, on_ranks, train_all
@@ -216,4 +217,4 @@ def test_experts_of_a_users_class_are_refused_rather_than_left_whole():
         pass
 
     with pytest.raises(ConfigError, match='Mine, a subclass of Experts'):
-        Layout(expert=2).check_model(Mine(4, 4, 2))
+        check_layout(Mine(4, 4, 2), Layout(expert=2))

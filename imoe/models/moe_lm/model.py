@@ -28,7 +28,9 @@ from imoe.layers import (
     Block,
     DotProductAttention,
     KeyValueCache,
+    LMHead,
     MoESettings,
+    ParallelPlan,
     RoutingLoss,
     RoutingSums,
     build_feed_forwards,
@@ -36,11 +38,11 @@ from imoe.layers import (
 )
 from imoe.layers.modules import in_evaluation_mode
 from imoe.layers.norm import RMSNorm
+from imoe.layers.plan import default_plan
 from imoe.limits import MOST_POSITIONS
 from imoe.memory import require_memory
 from imoe.models.huggingface import CONFIG, model_type
 from imoe.models.moe_lm import huggingface
-from imoe.models.moe_lm.head import LMHead
 from imoe.models.moe_lm.sampling import Sampler
 from imoe.models.tokens import check_length, check_shape, real_tokens
 from imoe.ops.reference import IGNORE_INDEX
@@ -129,8 +131,12 @@ class MoELM(nn.Module):
             buffer.zero_()
 
     def blocks(self) -> list[nn.Module]:
-        """The units of sharding and of recomputation."""
+        """The units of FSDP and of activation checkpointing, in the order of their depth."""
         return list(self.layers.values())
+
+    def parallel_plan(self) -> ParallelPlan:
+        """Column-parallel q, k, v, gate and up; row-parallel o and down; the head by vocabulary."""
+        return default_plan(self)
 
     def forward(
         self,

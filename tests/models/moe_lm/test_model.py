@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from imoe.errors import ConfigError, UserError
 from imoe.layers import RoutingSums, count_parameters, recompute
-from imoe.models.moe_lm.head import LMHead
+from imoe.layers.head import LMHead
 from imoe.models.moe_lm.sampling import Sampler
 from imoe.registry import MODELS
 
