@@ -25,7 +25,7 @@ def _own_tile(
     first = tl.program_id(0) // (band * BLOCKS) * band
     place, height = tl.program_id(0) % (band * BLOCKS), tl.minimum(tl.num_programs(0) // BLOCKS - first, band)
     tile = first + place % height
-    expert = -1
+    expert = tl.full((), -1, tl.int32)
     for lowest in range(0, EXPERTS, 256):
         candidate = lowest + tl.arange(0, 256)
         start = tl.load(offsets + candidate, candidate < EXPERTS).to(tl.int32)
