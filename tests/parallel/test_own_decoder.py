@@ -1,0 +1,160 @@
+"""Decoders from outside the package: with a plan of their own, and as changed copies of ``MoELM``."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from imoe.builder import build_runner
+from imoe.errors import ConfigError
+from imoe.layers import Attention, DotProductAttention, LMHead
+from imoe.models import MoELM
+from imoe.parallel.checks import check_layout
+from imoe.parallel.layout import Layout
+from imoe.registry import MODELS
+from tests.parallel.own_decoder import WindowAttention, WindowLM
+from tests.parallel.runs import assert_same_run, lm_config, on_ranks, train_all
+
+IMPORTS = dict(imports=[__name__])
+
+
+class ForeignAttention(WindowAttention):
+    def forward(self, x, **ignored):
+        return super().forward(x)
+
+
+class NormedHeads(Attention):
+    """Its norm would see only some heads if the projections were sharded."""
+
+    def __init__(self):
+        super().__init__(16, 4, 2, core=DotProductAttention(causal=True))
+        self.q_norm = nn.RMSNorm(4)
+
+    def attend(self, q, *rest):
+        return super().attend(self.q_norm(q.unflatten(-1, (-1, 4))).flatten(2), *rest)
+
+
+class BypassedCore(Attention):
+    def forward(self, x, **ignored):
+        return self.o(F.scaled_dot_product_attention(self.q(x), self.k(x), self.v(x), is_causal=True))
+
+
+class TemperedCore(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, q, k, v, mask):
+        return F.scaled_dot_product_attention(q * self.temperature, k, v, is_causal=True, enable_gqa=True)
+
+
+class SmoothedHead(LMHead):
+    def forward(self, hidden, targets):
+        logits = super().forward(hidden).flatten(0, 1)
+        return F.cross_entropy(logits, targets.flatten(), reduction='sum', label_smoothing=0.2)
+
+
+@MODELS.register_module()
+class ChangedLM(MoELM):
+    def __init__(self, change):
+        super().__init__(23, 16, 2, 4, 2, 12, init_std=0.2)
+        first, second = self.blocks()
+        if change == 'foreign attention':
+            second.attention = ForeignAttention(16, 4, 8)
+        elif change == 'bypassed core':
+            second.attention = BypassedCore(16, 4)
+        elif change == 'tied':
+            self.head.weight = self.embedding.weight
+        elif change == 'parts':
+            first.attention = NormedHeads()
+            first.feed_forward = nn.Sequential(nn.Linear(16, 5), nn.GELU(), nn.Linear(5, 16))
+            second.attention.core = TemperedCore()
+            self.head = SmoothedHead(16, 23)
+
+
+@MODELS.register_module()
+class PlanlessLM(ChangedLM):
+    """It has ``MoELM``'s other methods and attributes."""
+
+    parallel_plan = None
+
+
+def config_of(work_dir, model, parallel=None, **changes):
+    common = dict(custom_imports=IMPORTS, custom_hooks=None, total_iters=2, train_data__batch_size=4)
+    return lm_config(work_dir, model=model, parallel=parallel, **common | changes)
+
+
+def train_and_bypass(configs, bypassing):
+    train_all(configs)
+    with pytest.raises(ConfigError, match=r'layers\.1\.attention does not call its attention core'):
+        build_runner(bypassing).train()
+
+
+@pytest.mark.slow
+def test_each_matches_one_process(tmp_path):
+    tensor, context, pipeline = dict(tensor=2), dict(context=2), dict(pipeline=2)
+    cases = [
+        (dict(type='WindowLM'), [tensor, context, pipeline]),
+        (dict(type='PlanlessLM', change='parts'), [tensor, context]),
+        (dict(type='ChangedLM', change='foreign attention'), [tensor, pipeline]),
+        (dict(type='ChangedLM', change='tied'), [tensor]),
+    ]
+    runs = []
+    for index, (model, layouts) in enumerate(cases):
+        alone = tmp_path / f'one{index}'
+        train_all([config_of(alone, model)])
+        runs += [(config_of(tmp_path / f'{index}{min(each)}', model, each), alone) for each in layouts]
+    bypassing = config_of(tmp_path / 'bypassing', dict(type='ChangedLM', change='bypassed core'), context)
+    on_ranks(2, train_and_bypass, [config for config, _ in runs], bypassing)
+    for config, alone in runs:
+        print(config['model'], config['parallel'])
+        assert_same_run(config['work_dir'], alone)
+
+
+@pytest.mark.parametrize(
+    ('changes', 'layout', 'message'),
+    [
+        (dict(replicated=[]), dict(tensor=2), r'parallel.tensor: .*h\.0\.ln\.weight in none of'),
+        (dict(row_parallel=['h.*.attn.o']), dict(tensor=2), r"'h.\*.attn.o', which must match linear"),
+        (dict(row_parallel=['h.*.attn']), dict(tensor=2), 'which must match linear'),
+        (dict(vocab_parallel=['wte']), dict(tensor=2), "'wte', which must match an LMHead"),
+        ({}, dict(tensor=8), r'must divide heads \(4\) and the sharded widths \(12, 16\).*1, 2, 4\.'),
+        (dict(attention_cores=['h.0.attn.mix']), dict(context=2), r'no attention core in h\.1\.'),
+        (dict(per_token=[]), dict(context=2), r'parallel.context: .*h\.0\.ln, nor has it in per_token'),
+        ({}, dict(tensor=2, context=4), r'must divide heads per tensor rank \(2\)'),
+        (dict(first_stage=['wte']), dict(pipeline=2), 'wpe in neither first_stage nor last_stage'),
+        (dict(first_stage=['wte', 'wp']), dict(pipeline=2), "'wp' in a stage, which is no child module"),
+        (dict(layers='layers'), dict(pipeline=2), 'which is no ModuleDict'),
+    ],
+)
+def test_what_a_plan_does_not_cover_is_refused(changes, layout, message):
+    model = WindowLM()
+    plan = dataclasses.replace(model.parallel_plan(), **changes)
+    model.parallel_plan = lambda: plan
+    with pytest.raises(ConfigError, match=message):
+        check_layout(model, Layout(**layout))
+
+
+@pytest.mark.parametrize(
+    ('change', 'layout', 'message'),
+    [
+        ('foreign attention', dict(context=2), r'no attention core in layers\.1\.'),
+        ('tied', dict(pipeline=2), r'head\.weight in the last stage, but it is tied'),
+    ],
+)
+def test_a_change_that_would_give_wrong_results_is_refused(change, layout, message):
+    with pytest.raises(ConfigError, match=message):
+        check_layout(ChangedLM(change), Layout(**layout))
+
+
+def test_an_unknown_module_beside_the_attention_is_warned_of(monkeypatch):
+    warnings = []
+    monkeypatch.setattr('imoe.logs.logger.warning', warnings.append)
+    model = ChangedLM(None)
+    check_layout(model, Layout(context=2))
+    assert not warnings
+    model.blocks()[1].second = WindowAttention(16, 4, 8)
+    check_layout(model, Layout(context=2))
+    assert 'layers.1.second' in warnings[0]
