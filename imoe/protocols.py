@@ -255,6 +255,27 @@ class IsCopy(Protocol):
     is_copy: bool
 
 
+class ConvertsWeights(Protocol):
+    """A submodule that can start from weights of another form, as experts do from a dense layer."""
+
+    def conversions(self, offered: Callable[[str], tuple[int, ...] | None]) -> Mapping[str, Any]:
+        """An ``imoe.layers.conversion.Conversion`` by name. ``offered`` gives a stored shape, or None."""
+
+
+class ReadsWeights(Protocol):
+    """A model that reads other formats itself. ``load_from`` asks it instead of its weight adapters."""
+
+    def foreign_weights(self, path: str | PathLike[str]) -> Mapping[str, Tensor] | None:
+        """Whole tensors by the model's names, or None. With ``shape(name)``, each is read only once."""
+
+
+class RenamesWeights(Protocol):
+    """A model that renames a file's tensors itself. ``load_from`` asks it instead of its weight adapters."""
+
+    def rename_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The tensors of a safetensors or PyTorch file under the model's names."""
+
+
 # Contracts of a model or a dataset.
 
 

@@ -13,6 +13,7 @@ from imoe.arguments import check_arguments, check_value, join_keys, under_key
 from imoe.errors import ConfigError, UserError, suggest
 
 __all__ = [
+    'ADAPTERS',
     'DATASETS',
     'HOOKS',
     'LR_SCHEDULERS',
@@ -94,6 +95,7 @@ def _redefines(new: Any, old: Any) -> bool:
 
 
 MODELS = Registry('model', 'imoe.models')
+ADAPTERS = Registry('weight adapter', 'imoe.models')
 TASKS = Registry('task', 'imoe.models')
 DATASETS = Registry('dataset', 'imoe.data')
 TRANSFORMS = Registry('transform', 'imoe.data')

@@ -1,6 +1,6 @@
-"""Getting at a tensor's data: this rank's shard, in enough precision, on another device, or on demand."""
+"""Getting at a tensor's data: this rank's shard, in enough precision, or on another device."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -77,28 +77,3 @@ def _unpacked(numbers: np.ndarray, like: Tensor) -> Any:
     if like.ndim:
         return numbers.reshape(like.shape)
     return float(numbers[0]) if like.is_floating_point() else int(numbers[0])
-
-
-class LazyTensors(Mapping[str, Tensor]):
-    """Tensors by name, whose shapes are known at once. Each is made when it is looked up, and not kept."""
-
-    def __init__(self) -> None:
-        self._entries: dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]] = {}
-
-    def offer(self, name: str, shape: Sequence[int], make: Callable[[], Tensor]) -> None:
-        self._entries[name] = tuple(shape), make
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._entries[name][0]
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._entries[name][1]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries  # Mapping's own would make the tensor.
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)

@@ -15,6 +15,7 @@ ORDER = [  # As in docs/design.md.
     {'ops'},
     {'layers'},
     {'data', 'solver', 'evaluation'},
+    {'pretrained'},
     {'models'},
     {'parallel'},
     {'checkpoint', 'report'},

@@ -1,52 +1,35 @@
-"""A source of weights, with what the model's own modules can make of it: experts from dense layers, say."""
+"""What the model's own modules can make of the weights on offer: experts from dense layers, say."""
 
-from collections.abc import Iterator, Mapping
+import functools
 
 from torch import Tensor, nn
 
 from imoe.layers.conversion import Conversion
+from imoe.pretrained.lazy import LazyTensor, Tensors
+from imoe.protocols import ConvertsWeights, offers
 
 
-def shape_in(source: Mapping[str, Tensor], name: str) -> tuple[int, ...]:
-    """The shape of a tensor, without reading it if the source can tell."""
-    return tuple(source.shape(name) if hasattr(source, 'shape') else source[name].shape)
+def convert(source: Tensors, model: nn.Module) -> tuple[Tensors, dict[str, str]]:
+    """``source`` with the results in place of what they are made from, and the verb for each result."""
+    made: Tensors = {}
+    verbs = {}
+    used = set()
+    for module_name, module in model.named_modules():
+        if not offers(module, ConvertsWeights):
+            continue
+        prefix = f'{module_name}.' if module_name else ''
+        for name, conversion in module.conversions(functools.partial(_shape, source, prefix)).items():
+            target = model.get_parameter(prefix + name)
+            make = functools.partial(_make, source, prefix, conversion)
+            made[prefix + name] = LazyTensor.computed(target.shape, target.dtype, make)
+            verbs[prefix + name] = conversion.verb
+            used.update(prefix + part for part in conversion.sources)
+    return {name: tensor for name, tensor in source.items() if name not in used} | made, verbs
 
 
-class Converted(Mapping[str, Tensor]):
-    """``source``, where the results of the modules' ``conversions`` replace what they are made from.
+def _shape(source: Tensors, prefix: str, name: str) -> tuple[int, ...] | None:
+    return tuple(source[prefix + name].shape) if prefix + name in source else None
 
-    Attributes:
-        recipes: By the model's names.
-    """
 
-    def __init__(self, source: Mapping[str, Tensor], model: nn.Module) -> None:
-        self._source, self._offered = source, dict.fromkeys(source)
-        self.recipes: dict[str, Conversion] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        for name, module in model.named_modules():
-            if hasattr(module, 'conversions'):
-                self._ask(module, f'{name}.' if name else '')
-        used = {name for recipe in self.recipes.values() for name in recipe.sources}
-        self._names = dict.fromkeys([*(name for name in self._offered if name not in used), *self.recipes])
-
-    def _ask(self, module: nn.Module, prefix: str) -> None:
-        def offered(name: str) -> tuple[int, ...] | None:
-            return shape_in(self._source, prefix + name) if prefix + name in self._offered else None
-
-        for name, recipe in module.conversions(offered).items():  # type: ignore[operator]
-            self.recipes[prefix + name] = recipe._replace(sources=[prefix + part for part in recipe.sources])
-            self._shapes[prefix + name] = tuple(module.get_parameter(name).shape)
-
-    def __getitem__(self, name: str) -> Tensor:
-        if (recipe := self.recipes.get(name)) is None:
-            return self._source[name]
-        return recipe.make(*(self._source[part] for part in recipe.sources))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._shapes[name] if name in self.recipes else shape_in(self._source, name)
+def _make(source: Tensors, prefix: str, conversion: Conversion) -> Tensor:
+    return conversion.make(*(source[prefix + name][...] for name in conversion.sources))

@@ -1,15 +1,15 @@
 """The names in a ``checkpoints`` folder, and changes to them that a kill at any moment cannot spoil.
 
 ``NAME`` is ``iter_N`` or ``best``. ``.NAME.partial`` is being written, ``.NAME.removed`` is being deleted,
-and ``.NAME.previous`` is being replaced: it stands in for ``NAME`` while that is absent.
+and ``.NAME.previous`` is being replaced: it stands in for ``NAME`` while that is absent. What cannot be
+deleted yet, such as a file that a reader on NFS has open, is left for the next save.
 """
 
 import re
-import shutil
 from pathlib import Path
 
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
-from imoe.storage import sync
+from imoe.storage import entries, sync
 
 BEST = 'best'
 _NAME = r'(best|iter_[0-9]+)'
@@ -70,7 +70,7 @@ def publish(path: Path) -> None:
         path.rename(previous)
     partial(path).rename(path)
     sync(path.parent)
-    _delete(previous)
+    entries.remove(previous, ignore_errors=True)
 
 
 def remove(path: Path) -> None:
@@ -78,7 +78,7 @@ def remove(path: Path) -> None:
     removed = _beside(path, 'removed')
     path.rename(removed)
     sync(path.parent)
-    _delete(removed)
+    entries.remove(removed, ignore_errors=True)
 
 
 def recover(directory: Path) -> None:
@@ -89,16 +89,8 @@ def recover(directory: Path) -> None:
                 entry.rename(directory / match[1])
                 sync(directory)
             else:
-                _delete(entry)
+                entries.remove(entry, ignore_errors=True)
 
 
 def _beside(path: Path, suffix: str) -> Path:
     return path.parent / f'.{path.name}.{suffix}'
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        # A file that a reader on NFS has open cannot go yet. The next save tries again.
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)

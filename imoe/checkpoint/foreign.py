@@ -1,5 +1,6 @@
-"""Weights that are not a checkpoint: safetensors, PyTorch files, and a model's own formats."""
+"""Weights that are not a checkpoint: safetensors, PyTorch files, and what adapters read."""
 
+import functools
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -12,15 +13,19 @@ from torch import nn
 
 from imoe.errors import UserError
 from imoe.pickles import read_pickle
+from imoe.pretrained.lazy import LazyTensor, LazyTensors, Tensors
+from imoe.pretrained.loading import read_weights, rename_weights
+from imoe.protocols import ReadsWeights, RenamesWeights, offers
 
 _SUFFIXES = ('.safetensors', '.pth', '.pt', '.bin', '.pkl')
 
 
 def open_file(model: nn.Module | None, path: Path, own: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:
     """The weights of anything but a checkpoint, under the model's names."""
-    reader = getattr(model, 'foreign_weights', None)
-    if reader is not None and (foreign := reader(path)) is not None:
-        return foreign
+    if model is not None:
+        foreign = model.foreign_weights(path) if offers(model, ReadsWeights) else read_weights(model, path)
+        if foreign is not None:
+            return foreign
     if not path.exists():
         raise UserError(f'Cannot load weights from {path}: it does not exist.')
     if path.is_dir() or path.suffix not in _SUFFIXES:
@@ -39,18 +44,33 @@ def open_file(model: nn.Module | None, path: Path, own: Mapping[str, Any]) -> Ma
     for name, tensor in tensors.items():
         if name in own and (tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided):
             raise UserError(f'{name} in {path} is not an ordinary dense tensor.')
-    rename = getattr(model, 'rename_weights', None)
-    return rename(tensors) if rename else tensors
+    if offers(model, RenamesWeights):
+        return model.rename_weights(tensors)
+    return tensors if model is None else rename_weights(model, tensors)
+
+
+def entries_of(weights: Mapping[str, torch.Tensor]) -> Tensors:
+    """The result of ``open_file``, which may be any mapping that a model has returned, as lazy tensors."""
+    if isinstance(weights, LazyTensors):
+        return weights.entries
+    entries: Tensors = {}
+    for name in weights:
+        shape = weights.shape(name) if hasattr(weights, 'shape') else getattr(weights[name], 'shape', ())
+        # The dtype is unknown without a read, and a load takes the model's anyway.
+        entries[name] = LazyTensor.computed(
+            shape, torch.float32, functools.partial(weights.__getitem__, name)
+        )
+    return entries
 
 
 def _read(file: Path) -> Any:
-    """Maps the file into memory, so that a tensor is read only when it is used."""
+    """Maps the file into memory if it can, so that a tensor is read only when it is used."""
     try:
         if file.suffix == '.safetensors':
             return load_file(file)
         return torch.load(file, map_location='cpu', weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:  # Damaged files raise a dozen kinds.
-        if file.suffix == '.pkl' or isinstance(error, pickle.UnpicklingError) or 'weights_only' in str(error):
+        if file.suffix == '.pkl' or isinstance(error, pickle.UnpicklingError):
             return read_pickle(file)  # It leaves other objects inert, but reads the whole file at once.
         reason = str(error).partition('\n')[0] or type(error).__name__
         raise UserError(f'Cannot load weights from {file}: {reason.rstrip(".")}.') from error

@@ -2,9 +2,9 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 from imoe.checkpoint.folder import is_checkpoint
 from imoe.checkpoint.foreign import open_file
 from imoe.checkpoint.part import Part, Weights
-from imoe.checkpoint.shards import fill
 from imoe.checkpoint.tree import dtype_name
 from imoe.errors import UserError
+from imoe.pretrained import LazyTensor
 
 PART = 'base'
 
@@ -75,8 +75,13 @@ class _Completed(Weights):
 
     def __init__(self, folder: Path, base: Base, model: nn.Module | None) -> None:
         super().__init__(folder)
-        self._folder, self._omitted, self._model = folder, base.tensors, model
+        self._folder = folder
+        self._omitted = base.tensors
+        self._model = model
         self._path = Path(base.path)
+        for name, saved in base.tensors.items():
+            dtype = getattr(torch, saved['dtype'])
+            self.entries[name] = LazyTensor.computed(saved['shape'], dtype, partial(self._from_base, name))
 
     @cached_property
     def _source(self) -> Mapping[str, Tensor]:
@@ -87,9 +92,7 @@ class _Completed(Weights):
         except UserError as error:
             raise self._lost(str(error)) from error
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._omitted:
-            return super().__getitem__(name)
+    def _from_base(self, name: str) -> Tensor:
         # A file often has a tied tensor under one of its names only.
         wanted = self._omitted[name]
         twins = (other for other, found in self._omitted.items() if found == wanted)
@@ -104,27 +107,6 @@ class _Completed(Weights):
                 'the model can read other names: build it in Python, and pass it as model.'
             )
         raise self._lost(f'Its {name} is not the one that the run started from.')
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._omitted or super().__contains__(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*super().__iter__(), *self._omitted])
-
-    def __len__(self) -> int:
-        return super().__len__() + len(self._omitted)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._omitted[name]['shape']) if name in self._omitted else super().shape(name)
-
-    def dtype(self, name: str) -> torch.dtype:
-        return getattr(torch, self._omitted[name]['dtype']) if name in self._omitted else super().dtype(name)
-
-    def read_into(self, name: str, target: Tensor) -> None:
-        if name in self._omitted:
-            fill(target, self[name])
-        else:
-            super().read_into(name, target)
 
     def _lost(self, problem: str) -> UserError:
         # load_from is looked at only once the old place is empty.

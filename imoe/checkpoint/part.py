@@ -1,7 +1,7 @@
 """Reads one part of a checkpoint: its tree, and any region of any of its tensors."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 
 from imoe.checkpoint import tree
 from imoe.checkpoint.manifest import DamagedError
-from imoe.checkpoint.shards import blocks_to_fill, empty_like, window
+from imoe.checkpoint.shards import blocks_to_fill, empty_like, fill, window
+from imoe.pretrained.lazy import LazyTensor, LazyTensors
 
 
 class Part:
@@ -52,19 +53,35 @@ class Part:
     def read_into(self, key: str, target: torch.Tensor) -> None:
         """Fills the local data of ``target``, reading only where stored blocks overlap it."""
         for origin, data in blocks_to_fill(target):
-            for file, stored_key, offset, shape in self._tensors[key]['blocks']:
-                start = [max(pair) for pair in zip(origin, offset, strict=True)]
-                extent = [
-                    min(origin[dim] + data.shape[dim], offset[dim] + shape[dim]) - start[dim]
-                    for dim in range(data.ndim)
-                ]
-                if any(length <= 0 for length in extent):
-                    continue
-                source = window([at - base for at, base in zip(start, offset, strict=True)], extent)
-                piece = self._piece(file, stored_key, source)
-                if self.dtype(key).is_complex:
-                    piece = torch.view_as_complex(piece.clone())
-                data[window([at - base for at, base in zip(start, origin, strict=True)], extent)] = piece
+            self._read_block(key, origin, data)
+
+    def lazy(self, key: str) -> LazyTensor:
+        """Its reads leave no file mapped, so going through all tensors needs only the memory of one."""
+
+        def read(index: tuple[slice, ...]) -> torch.Tensor:
+            data = torch.empty(
+                [part.stop - part.start for part in index], dtype=self.dtype(key), device='cpu'
+            )
+            self._read_block(key, [part.start for part in index], data)
+            self._open.clear()
+            return data
+
+        return LazyTensor(self.shape(key), self.dtype(key), read)
+
+    def _read_block(self, key: str, origin: Sequence[int], data: torch.Tensor) -> None:
+        for file, stored_key, offset, shape in self._tensors[key]['blocks']:
+            start = [max(pair) for pair in zip(origin, offset, strict=True)]
+            extent = [
+                min(origin[dim] + data.shape[dim], offset[dim] + shape[dim]) - start[dim]
+                for dim in range(data.ndim)
+            ]
+            if any(length <= 0 for length in extent):
+                continue
+            source = window([at - base for at, base in zip(start, offset, strict=True)], extent)
+            piece = self._piece(file, stored_key, source)
+            if self.dtype(key).is_complex:
+                piece = torch.view_as_complex(piece.clone())
+            data[window([at - base for at, base in zip(start, origin, strict=True)], extent)] = piece
 
     def _piece(self, file: str, key: str, index: tuple[slice, ...]) -> torch.Tensor:
         try:
@@ -75,34 +92,20 @@ class Part:
             raise DamagedError(f'Cannot read {file} of the checkpoint {self._folder}: {error}') from None
 
 
-class Weights(Mapping[str, torch.Tensor]):
-    """The tensors of a checkpoint's model by name. Each is read when it is looked up."""
+class Weights(LazyTensors):
+    """The tensors of a checkpoint's model by name, or those of the dict ``at`` a path in another part."""
 
-    def __init__(self, folder: Path) -> None:
-        self._part = Part(folder, 'model')
+    def __init__(self, folder: Path, part: str = 'model', at: Sequence[str] = ()) -> None:
+        self._part = Part(folder, part)
         nodes = tree.entries(self._part.tree)
+        for step in at:
+            nodes = tree.entries(nodes[step])
         self._keys = {name: key for name, node in nodes.items() if (key := tree.tensor_key(node)) is not None}
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._part.read(self._keys[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        """The shape of a tensor, without reading it."""
-        return self._part.shape(self._keys[name])
-
-    def dtype(self, name: str) -> torch.dtype:
-        """The dtype of a tensor, without reading it."""
-        return self._part.dtype(self._keys[name])
+        super().__init__({name: self._part.lazy(key) for name, key in self._keys.items()})
 
     def read_into(self, name: str, target: torch.Tensor) -> None:
         """Fills ``target``, reading only this rank's shard if it is a DTensor."""
-        self._part.read_into(self._keys[name], target)
+        if name in self._keys:
+            self._part.read_into(self._keys[name], target)
+        else:
+            fill(target, self[name])

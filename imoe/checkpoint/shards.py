@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from imoe.errors import RunError
+from imoe.pretrained import LazyTensor
 from imoe.tensors import local
 
 
@@ -67,10 +68,10 @@ def blocks_to_fill(tensor: torch.Tensor) -> list[Block]:
     return blocks(tensor)
 
 
-def fill(target: torch.Tensor, whole: torch.Tensor) -> None:
-    """Copies this rank's share of ``whole`` into ``target``."""
+def fill(target: torch.Tensor, whole: torch.Tensor | LazyTensor) -> None:
+    """Copies this rank's shard of ``whole`` into ``target``, and reads no more than that."""
     for offset, data in blocks_to_fill(target):
-        data.copy_(whole.detach()[window(offset, data.shape)])
+        data.copy_(whole[window(offset, data.shape)].detach())
 
 
 def reduced(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from imoe.checkpoint.export import write_file
 from imoe.errors import UserError
+from imoe.pretrained.lazy import Tensors
 
 FORMAT_VERSION = 1
 
@@ -18,10 +18,10 @@ FORMAT_VERSION = 1
 def save_standalone(model: nn.Module, config: dict[str, Any], file: str | os.PathLike[str]) -> None:
     """Write a whole model. ``config`` and the model's extra state go into the header, as JSON."""
     state = model.state_dict()
-    tensors = {name: value.contiguous() for name, value in state.items() if isinstance(value, Tensor)}
+    tensors: Tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     extra = {name: value for name, value in state.items() if name not in tensors}
     header = json.dumps({'format_version': FORMAT_VERSION, 'config': config, 'extra_state': extra})
-    write_file(Path(file), lambda partial: save_file(tensors, partial, {'format': 'pt', 'imoe': header}))
+    write_file(Path(file), tensors, imoe=header)
 
 
 def read_header(file: str | os.PathLike[str]) -> dict[str, Any]:

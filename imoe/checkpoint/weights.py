@@ -3,18 +3,16 @@
 import fnmatch
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from imoe.checkpoint.contents import all_shapes, hand_over, model_tree
-from imoe.checkpoint.converted import Converted
+from imoe.checkpoint.converted import convert
 from imoe.checkpoint.folder import find
-from imoe.checkpoint.foreign import open_file
-from imoe.checkpoint.part import Weights
+from imoe.checkpoint.foreign import entries_of, open_file
 from imoe.checkpoint.reader import Checkpoint, listed
 from imoe.checkpoint.shards import fill
 from imoe.errors import ConfigError, UserError, suggest
@@ -55,12 +53,10 @@ def load_weights(
     """Fills the model's tensors that fit, one at a time, and logs those that do not.
 
     Args:
-        model: Filled in place. If it has ``foreign_weights(path)``, that may return a mapping from the
-            model's names to whole tensors, or None for a format that is not its own. If the mapping has
-            ``shape(name)``, each tensor is read once instead of twice. If it has
-            ``rename_weights(tensors)``, that is given what any other file holds. Its modules may make their
-            tensors from others, as ``imoe.layers.conversion`` describes.
-        path: A checkpoint as ``Checkpoint`` takes it, or a safetensors or PyTorch file.
+        model: Filled in place. Its modules may make their tensors from others, as
+            ``imoe.layers.conversion`` describes.
+        path: A checkpoint as ``Checkpoint`` takes it, a safetensors or PyTorch file, or whatever one of the
+            model's weight adapters reads, such as a Hugging Face folder or ``'hub:NAME'``.
         allow_missing: Names that need not fit, as shell patterns (``head.*``) or module names (``head``).
         strict: Refuse any misfit that ``allow_missing`` does not name.
 
@@ -73,28 +69,25 @@ def load_weights(
     targets = world.each(lambda: model_tree(model))
     shapes = {name: shape for name, shape in all_shapes(targets, world).items() if shape is not None}
     targets = {name: target for name, target in targets.items() if name in shapes}
-    source: Mapping[str, torch.Tensor]
     if world.first(lambda: bool(find(Path(path)))):
         checkpoint = Checkpoint(path, optimizer=False)
-        source, path = world.each(lambda: checkpoint.weights(model)), checkpoint.path
+        path = checkpoint.path
+        stored = world.each(lambda: checkpoint.weights(model).entries)
     else:
-        source = world.each(lambda: open_file(model, path, shapes))
-
-    converted = world.each(lambda: Converted(source, model))
+        stored = world.each(lambda: entries_of(open_file(model, path, shapes)))
+    source, own_verbs = world.each(lambda: convert(stored, model))
 
     def survey() -> tuple[list[str], dict[str, tuple[int, ...]], set[str]]:
-        offered = dict.fromkeys(converted)
-        found = {name: converted.shape(name) for name in targets if name in offered}
+        found = {name: tuple(source[name].shape) for name in targets if name in source}
         filled = {id(targets[name]) for name in found if found[name] == shapes[name]}
         # A tied tensor is filled under all its names, though a file often has only one of them.
-        return list(offered), found, {name for name, target in targets.items() if id(target) in filled}
+        return list(source), found, {name for name, target in targets.items() if id(target) in filled}
 
     surveys = world.gather(world.each(survey))
     offered = dict.fromkeys(name for names, _, _ in surveys for name in names)
     found = {name: shape for _, some, _ in surveys for name, shape in some.items()}
     filled = {name for _, _, names in surveys for name in names}
-    made = world.gather({name: recipe.verb for name, recipe in converted.recipes.items()})
-    verbs = {name: verb for some in made for name, verb in some.items()}
+    verbs = {name: verb for some in world.gather(own_verbs) for name, verb in some.items()}
     report = LoadReport(
         loaded=[name for name in shapes if name in filled],
         missing=[name for name in shapes if name not in filled and name not in found],
@@ -108,10 +101,7 @@ def load_weights(
     def read() -> None:
         fitting = {name: target for name, target in targets.items() if found.get(name) == shapes[name]}
         for name, target in fitting.items():
-            if isinstance(source, Weights) and name not in converted.recipes:
-                source.read_into(name, target)
-            else:
-                fill(target, converted[name])
+            fill(target, source[name])
         hand_over(model, fitting)
 
     world.each(read)

@@ -94,7 +94,7 @@ def _export_folder(args: argparse.Namespace) -> None:
     from imoe.arguments import under_key
     from imoe.builder.trained import load_model, saved_tokenizer
     from imoe.data import load_tokenizer
-    from imoe.models.huggingface import replacing_export
+    from imoe.pretrained.folders import replacing_export
 
     model = load_model(args.checkpoint, ema=args.ema)
     save = getattr(model, 'save_pretrained', None)

@@ -107,10 +107,10 @@ def delete_unused(entry: Entry, paths: list[Path]) -> bool:
         raise RunError(f'Cannot clear {entry.root / entry.kind}: {error}.') from None
 
 
-def remove(path: Path) -> None:
+def remove(path: Path, ignore_errors: bool = False) -> None:
     """Delete a file or folder if it exists. A symlink is not followed."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        shutil.rmtree(path, ignore_errors=ignore_errors)
     else:
         path.unlink(missing_ok=True)
 

@@ -11,7 +11,7 @@ from imoe.builder.plan import describe_run
 from imoe.cli import main
 from imoe.compat import translate_file
 from imoe.errors import UserError
-from imoe.models.uni_perceiver import upstream
+from imoe.models.uni_perceiver import weights
 from imoe.registry import MODELS
 from imoe.solver import build_optimizer, build_schedule, plan_groups
 from tests.compat.checks import assert_every_mapped_key_matters
@@ -170,10 +170,12 @@ def test_the_same_parameters_decay_and_are_frozen_as_in_the_original(shipped, go
     sets = [f'{key}={json.dumps(value)}' for key, value in overrides.items()]
     config = translate_file(shipped / KINETICS, [*sets, 'TASKS.0.DATALOADER.FRAMES_PER_CLIP=4']).config
     tensors = load_file(golden_dir / f'uni_perceiver_{case}.safetensors')
-    names = {name for name, _ in meta_model(config).named_parameters()}
+    model = meta_model(config)
+    names = {name for name, _ in model.named_parameters()}
 
     def renamed(originals):
-        return set(upstream.Weights({name: tensors[f'weights.{name}'] for name in originals}, names)) & names
+        stored = {name: tensors[f'weights.{name}'] for name in originals}
+        return set(weights.UniPerceiverAdapter().from_stored(stored, model)) & names
 
     settings = settings_by_name(config)
     assert names - set(settings) == renamed(facts['frozen'])

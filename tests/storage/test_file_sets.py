@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from imoe.errors import RunError
-from imoe.models.huggingface import replacing_export
+from imoe.pretrained.folders import replacing_export
 
 SHARDS = {f'model-0000{n}-of-00002.safetensors' for n in (1, 2)} | {'model.safetensors.index.json'}
 COMMON = {'config.json', 'tokenizer.json', 'extra/template.jinja'}

@@ -10,7 +10,9 @@ from imoe.compat.context import Context
 from imoe.compat.table import Keys
 from imoe.errors import ConfigError, UserError
 from imoe.models import MoELM
-from imoe.models.moe_lm.huggingface import HUB_PREFIX, NOT_APPLIED, arguments_from
+from imoe.models.moe_lm.weights import NOT_APPLIED, MixtralAdapter
+from imoe.pretrained.adapter import require_supported
+from imoe.pretrained.folders import HUB_PREFIX
 from imoe.storage.reading import read_text
 
 _MIXTRAL = dict(
@@ -84,9 +86,10 @@ def _from_file(keys: Keys, context: Context, key: str, path: str) -> dict[str, A
         if config.get(name):
             keys.refuse(key, f'it has {name}={config[name]!r}, which imoe does not apply')
     try:
-        return arguments_from(config, path)
+        require_supported('model_type', config.get('model_type'), 'mixtral')
+        return MixtralAdapter().arguments(config)
     except UserError as error:
-        raise ConfigError(key, str(error)) from None
+        raise ConfigError(key, f'{path}: {error}') from None
 
 
 def _from_name(keys: Keys, name: str) -> dict[str, Any]:
@@ -102,7 +105,7 @@ def _from_name(keys: Keys, name: str) -> dict[str, Any]:
         f'{name} is taken to have the sizes of Mixtral {size}. A run starts from pre-trained weights, and '
         'stops if theirs differ.'
     )
-    return arguments_from(_RELEASED[size], name)
+    return MixtralAdapter().arguments(_RELEASED[size])
 
 
 def _without_defaults(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -36,8 +35,9 @@ from imoe.layers import (
     build_feed_forwards,
 )
 from imoe.layers.conversion import Conversion, Shapes
-from imoe.models.data2vec2 import fairseq, roberta
 from imoe.models.tokens import check_length, real_tokens
+from imoe.pretrained import save_pretrained
+from imoe.pretrained.loading import read_weights
 from imoe.tensors import on_host, upload
 
 logger = logging.getLogger('imoe')
@@ -240,7 +240,7 @@ class TextEncoder(nn.Module):
 
     def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
         """The weights of a fairseq checkpoint or a Hugging Face RoBERTa folder; None for anything else."""
-        return roberta.read(Path(path), self) if Path(path).is_dir() else fairseq.read(Path(path), self)
+        return read_weights(self, path)
 
     def save_pretrained(
         self,
@@ -258,7 +258,7 @@ class TextEncoder(nn.Module):
             average_experts: The format has no experts. This stores the mean of each layer's instead.
             **config: Further entries of ``config.json``, such as ``eos_token_id``.
         """
-        roberta.save(self, Path(folder), max_shard_size, average_experts, config)
+        save_pretrained(self, folder, max_shard_size, average_experts=average_experts, config=config)
 
 
 def visible_keys(real: Tensor) -> Tensor | None:

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from imoe.errors import UserError
+from imoe.models.data2vec2.encoder import TextEncoder
 from imoe.pickles import read_pickle
-
-if TYPE_CHECKING:
-    from imoe.models.data2vec2.encoder import TextEncoder
+from imoe.pretrained.adapter import FileAdapter
+from imoe.pretrained.lazy import Tensors
+from imoe.registry import ADAPTERS
 
 _TEXT = 'modality_encoders.TEXT.'
 _RULES = {
@@ -28,35 +29,39 @@ _RULES = {
 }
 
 
-def read(path: Path, model: 'TextEncoder') -> dict[str, Tensor] | None:
-    """The weights of such a file under the names of ``model``, or None if it is another kind of file."""
-    if path.suffix not in ('.pt', '.pth') or not path.is_file():
-        return None
-    content = read_pickle(path)
-    state = content.get('model') if isinstance(content, dict) else None
-    if not isinstance(state, dict) or not any(str(name).startswith('modality_encoders.') for name in state):
-        return None
-    if not any(str(name).startswith(_TEXT) for name in state):
-        raise UserError(f'{path} holds a data2vec 2.0 model for images or audio, and none for text.')
-    if any(str(name).startswith(f'{_TEXT}context_encoder.') for name in state):
-        raise UserError(f'{path} was trained with a prenet_depth above 0, and only 0 is supported.')
-    config = content.get('cfg')
-    if isinstance(config, dict) and isinstance(config.get('model'), dict):
-        _check_settings(path, config['model'], model)
-    weights = rename(state)
-    if not hasattr(model, 'teacher'):
-        return {name: t for name, t in weights.items() if not name.startswith(('teacher.', 'decoder.'))}
-    return weights
+@ADAPTERS.register_module('data2vec_multi')
+class FairseqAdapter(FileAdapter):
+    model_class = TextEncoder
+
+    def read_file(self, file: Path, model: TextEncoder) -> Tensors | None:
+        if file.suffix not in ('.pt', '.pth') or not file.is_file():
+            return None
+        content = read_pickle(file)
+        state = content.get('model') if isinstance(content, dict) else None
+        names = [str(name) for name in state] if isinstance(state, dict) else []
+        if not any(name.startswith('modality_encoders.') for name in names):
+            return None
+        if not any(name.startswith(_TEXT) for name in names):
+            raise UserError(f'{file} holds a data2vec 2.0 model for images or audio, and none for text.')
+        if any(name.startswith(f'{_TEXT}context_encoder.') for name in names):
+            raise UserError(f'{file} was trained with a prenet_depth above 0, and only 0 is supported.')
+        config = content.get('cfg')
+        if isinstance(config, dict) and isinstance(config.get('model'), dict):
+            _check_settings(file, config['model'], model)
+        unused = () if hasattr(model, 'teacher') else ('teacher.', 'decoder.')
+        weights = rename(content['model'])
+        return {name: tensor for name, tensor in weights.items() if not name.startswith(unused)}
 
 
 def rename(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """The ``model`` entry of a checkpoint under imoe's names. Its ``_ema`` becomes the teacher."""
     weights = dict(pair for name, value in state.items() for pair in _renamed(str(name), value))
     averages = state.get('_ema')
-    for name, value in averages.items() if isinstance(averages, Mapping) else ():
-        name = str(name).removeprefix('blocks.')  # It has the prefix unless ema_encoder_only was set.
-        if name[:1].isdigit():
-            weights.update(_renamed(f'teacher.{name}', value))
+    if isinstance(averages, Mapping):
+        for name, value in averages.items():
+            name = str(name).removeprefix('blocks.')  # It has the prefix unless ema_encoder_only was set.
+            if name[:1].isdigit():
+                weights.update(_renamed(f'teacher.{name}', value))
     return weights
 
 
@@ -75,7 +80,7 @@ def _renamed(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, value
 
 
-def _check_settings(path: Path, settings: Mapping[str, Any], model: 'TextEncoder') -> None:
+def _check_settings(path: Path, settings: Mapping[str, Any], model: TextEncoder) -> None:
     """Those that change the results without changing any shape."""
     if settings.get('layer_norm_first'):
         raise UserError(f'{path} was trained with layer_norm_first, and only post-norm blocks are supported.')

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 from imoe.arguments import Fraction, LayerCount, PositiveFactor, PositiveFloat, Side, Width
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
-from imoe.models.mae import huggingface
 from imoe.models.mae.patches import pick, seeded_noise, to_pixels
 from imoe.models.mae.transformer import Activation, Decoder, Encoder, Init, Style
+from imoe.pretrained import load_pretrained, save_pretrained
+from imoe.pretrained.loading import read_weights
 from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
@@ -182,7 +182,7 @@ class MAE(nn.Module):
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str]) -> 'MAE':
         """Build the model of a Hugging Face ViTMAE folder, on the CPU and in evaluation mode."""
-        return huggingface.load(cls, Path(folder)).eval()
+        return load_pretrained(folder, model_class=cls)
 
     def save_pretrained(
         self,
@@ -199,11 +199,11 @@ class MAE(nn.Module):
             average_experts: The format has no experts. This stores the mean of each layer's instead of
                 refusing, which changes the predictions as far as the experts have come to differ.
         """
-        huggingface.save_autoencoder(self, Path(folder), max_shard_size, average_experts)
+        save_pretrained(self, folder, max_shard_size, average_experts=average_experts)
 
     def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
         """The weights of a Hugging Face ViTMAE folder under this model's names, or None for anything else."""
-        return huggingface.weights_for(Path(path), huggingface.autoencoder_settings(self))
+        return read_weights(self, path)
 
     def _shuffle(self, pixels: Tensor, seed: Tensor | None, noise: Tensor | None) -> Tensor:
         shape = len(pixels), self.num_patches

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import torch.nn.functional as F
@@ -11,8 +10,9 @@ from torch import Tensor, nn
 from imoe.arguments import Fraction, LayerCount, PositiveFloat, Side, VocabularySize, Width
 from imoe.errors import ConfigError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
-from imoe.models.mae import huggingface
 from imoe.models.mae.transformer import Activation, Encoder, Style
+from imoe.pretrained import save_pretrained
+from imoe.pretrained.loading import read_weights
 from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
@@ -146,10 +146,8 @@ class ViTClassifier(nn.Module):
 
         The arguments are those of ``MAE.save_pretrained``.
         """
-        huggingface.save_classifier(self, Path(folder), max_shard_size, average_experts)
+        save_pretrained(self, folder, max_shard_size, average_experts=average_experts)
 
     def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
         """A folder of ``save_pretrained`` or a ViTMAE's encoder, under this model's names. Otherwise None."""
-        if (whole := huggingface.classifier_weights(Path(path), self)) is not None:
-            return whole
-        return huggingface.weights_for(Path(path), huggingface.encoder_settings(self.encoder))
+        return read_weights(self, path)

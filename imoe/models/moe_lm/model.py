@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -20,7 +19,6 @@ from imoe.arguments import (
     Width,
     at_most,
     check_value,
-    construct,
 )
 from imoe.errors import ConfigError, UserError
 from imoe.layers import (
@@ -40,12 +38,11 @@ from imoe.layers.modules import in_evaluation_mode
 from imoe.layers.norm import RMSNorm
 from imoe.layers.plan import default_plan
 from imoe.limits import MOST_POSITIONS
-from imoe.memory import require_memory
-from imoe.models.huggingface import CONFIG, model_type
-from imoe.models.moe_lm import huggingface
 from imoe.models.moe_lm.sampling import Sampler
 from imoe.models.tokens import check_length, check_shape, real_tokens
 from imoe.ops.reference import IGNORE_INDEX
+from imoe.pretrained import load_pretrained, save_pretrained
+from imoe.pretrained.loading import read_weights
 from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
@@ -279,17 +276,7 @@ class MoELM(nn.Module):
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> 'MoELM':
         """Build the model of a Hugging Face Mixtral folder, on the CPU and in evaluation mode."""
-        file, arguments = Path(folder, CONFIG), huggingface.read_arguments(Path(folder))
-        try:
-            with torch.device('meta'):
-                model = construct(cls, arguments, '')
-        except ConfigError as error:
-            raise UserError(f'{file}: {error}') from None
-        size = dtype.itemsize * sum(parameter.numel() for parameter in model.parameters())
-        require_memory(size, torch.device('cpu'), str(file), f'its weights in {dtype}', 'Check its sizes.')
-        weights = huggingface.MixtralWeights(Path(folder), model)
-        model.load_state_dict({name: tensor.to(dtype) for name, tensor in weights.items()}, assign=True)
-        return model.eval()
+        return load_pretrained(folder, dtype, cls)
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], max_shard_size: int | str = '5GB', **config: Any
@@ -301,16 +288,14 @@ class MoELM(nn.Module):
             max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
             **config: Further entries of ``config.json``, such as ``eos_token_id``.
         """
-        huggingface.save(self, Path(folder), max_shard_size, config)
+        save_pretrained(self, folder, max_shard_size, config=config)
 
     def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
         """The weights of a Hugging Face Mixtral folder under this model's names, each read when asked for.
 
         ``'hub:NAME'`` is downloaded from the Hugging Face hub. Returns None if ``path`` is something else.
         """
-        if str(path).startswith(huggingface.HUB_PREFIX):
-            path = huggingface.download(str(path).removeprefix(huggingface.HUB_PREFIX), self)
-        return huggingface.MixtralWeights(Path(path), self) if model_type(Path(path)) == 'mixtral' else None
+        return read_weights(self, path)
 
 
 def next_tokens(input_ids: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """Uni-Perceiver and Uni-Perceiver-MoE: one encoder, and the tasks that use it."""
 
+from imoe.models.uni_perceiver import weights  # noqa: F401 (it registers the weight adapters)
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.captioning import Captioning
 from imoe.models.uni_perceiver.classification import Classification

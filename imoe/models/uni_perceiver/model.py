@@ -25,7 +25,7 @@ from imoe.arguments import (
 from imoe.errors import ConfigError, UserError, suggest
 from imoe.layers import Block, Condition, PatchEmbedding, Router
 from imoe.layers.placement import routed_layers
-from imoe.models.uni_perceiver import inference, upstream
+from imoe.models.uni_perceiver import inference
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.blocks import ExpertSettings, build_block
 from imoe.models.uni_perceiver.embedding import Embedding, pad
@@ -35,6 +35,7 @@ from imoe.models.uni_perceiver.prompts import Prompts, PromptSettings
 from imoe.models.uni_perceiver.search import Memory
 from imoe.models.uni_perceiver.task import Task
 from imoe.models.uni_perceiver.vocabulary import Vocabulary
+from imoe.pretrained.loading import rename_weights
 from imoe.protocols import ModelOutput
 from imoe.registry import MODELS, TASKS
 from imoe.tensors import upload
@@ -319,7 +320,7 @@ class UniPerceiver(nn.Module):
 
     def rename_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """The tensors of an original Uni-Perceiver file under this model's names; any others as they are."""
-        return upstream.Weights(tensors, set(self.state_dict())) if upstream.recognizes(tensors) else tensors
+        return rename_weights(self, tensors)
 
     def get_extra_state(self) -> dict[str, Any]:
         """The tokenizer and the class names, so that a checkpoint needs no other file."""

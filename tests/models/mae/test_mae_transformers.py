@@ -129,8 +129,8 @@ def test_folders_that_do_not_fit(tmp_path, caplog):
     for change, message in [
         (dict(hidden_act='relu'), "hidden_act='relu'"),
         (dict(hidden_size='wide'), r'config\.json: hidden_size'),
-        (dict(num_hidden_layers=3), r'vit\.encoder\.layer\.2\..* it has none'),
-        (dict(num_hidden_layers=1), r'vit\.encoder\.layer\.1\..* calls for none'),
+        (dict(num_hidden_layers=3), r'vit\.encoder\.layer\.2\..* is missing'),
+        (dict(num_hidden_layers=1), r'vit\.encoder\.layer\.1\..* has no place'),
     ]:
         (tmp_path / 'config.json').write_text(json.dumps(config | change))
         with pytest.raises(UserError, match=message):

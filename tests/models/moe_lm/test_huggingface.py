@@ -134,13 +134,13 @@ def test_an_export_replaces_the_one_before_and_nothing_else(tiny_lm, tmp_path):
 
 
 def test_a_failed_export_keeps_the_one_before(tiny_lm, tmp_path, monkeypatch):
-    def full_disk(tensors, file, metadata):
+    def full_disk(tensors, file):
         file.write_bytes(b'torn')
         raise OSError('No space left on device')
 
     tiny_lm().save_pretrained(tmp_path)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    monkeypatch.setattr('imoe.models.huggingface.save_file', full_disk)
+    monkeypatch.setattr('imoe.pretrained.folders.write_safetensors', full_disk)
     with pytest.raises(RunError, match='No space left'):
         tiny_lm().save_pretrained(tmp_path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from imoe.checkpoint import load_weights
 from imoe.config import load_config
 from imoe.layers import Gate
-from imoe.models.uni_perceiver import upstream
 from imoe.models.uni_perceiver.targets import TargetSet
 from imoe.registry import MODELS
 from imoe.solver import build_optimizer, build_schedule
@@ -78,7 +77,7 @@ class Case:
         return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
 
     def renamed(self, tensors):
-        return dict(upstream.Weights(tensors, set(self.model.state_dict())))
+        return dict(self.model.rename_weights(tensors))
 
     def marked(self, key):
         """True in the entries of those original tensors that the JSON lists under ``key``."""

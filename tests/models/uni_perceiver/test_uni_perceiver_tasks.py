@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from imoe import registry
 from imoe.checkpoint import load_weights
 from imoe.errors import ConfigError, UserError
-from imoe.models.uni_perceiver import Attributes, Segment, TargetSet, Task, upstream
+from imoe.models.uni_perceiver import Attributes, Segment, TargetSet, Task
 from imoe.models.uni_perceiver.search import beam_search
+from imoe.models.uni_perceiver.weights import UniPerceiverAdapter
 from tests.models.uni_perceiver.tiny import MOE, NAMES, clips, logits, tiny
 
 CONDITIONS = ['attribute', 'task', 'modality', 'token', 'context']
@@ -356,7 +357,7 @@ def test_the_original_names_of_prompts(tmp_path, target):
     suffix = '.weight' * (target == 'targets')
     names[f'prompt_embed.target_embedding{suffix}'] = f'prompts.{target}{suffix}'
     file = {old: torch.randn_like(model.get_parameter(new)) for old, new in names.items()}
-    assert upstream.recognizes(file)
+    assert UniPerceiverAdapter().recognizes(file)
     torch.save(file, tmp_path / 'prompts.pth')
     load_weights(model, tmp_path / 'prompts.pth')
     assert all(torch.equal(model.get_parameter(new), file[old]) for old, new in names.items())

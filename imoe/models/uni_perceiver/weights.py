@@ -1,6 +1,5 @@
 """The weights of the original Uni-Perceiver, in its present naming and in that of its DeepSpeed days."""
 
-import functools
 import re
 from collections.abc import Collection, Iterator, Mapping
 
@@ -8,7 +7,10 @@ import torch
 from torch import Tensor
 
 from imoe.errors import UserError
-from imoe.tensors import LazyTensors
+from imoe.models.uni_perceiver.model import UniPerceiver
+from imoe.pretrained.adapter import FileAdapter
+from imoe.pretrained.lazy import Tensors, stack
+from imoe.registry import ADAPTERS
 
 _OLD_TO_NEW = {
     r'^encoder\.': 'fused_encoder.',
@@ -65,44 +67,36 @@ _OPTIONAL = re.compile(r'^visual_embed\.|\.o\.gate\.|\.down_gate\.|\.log_scales\
 _VISUAL_TYPE, _PATCH_BIAS = 'embedding.visual_type', 'embedding.patches.bias'
 
 
-def recognizes(names: Collection[str]) -> bool:
-    """Whether a file with these names comes from the original code."""
-    return any(name.startswith(('token_embed.', 'video_embed.', 'fused_encoder.')) for name in names)
+@ADAPTERS.register_module('uni_perceiver')
+class UniPerceiverAdapter(FileAdapter):
+    model_class = UniPerceiver
 
+    def recognizes(self, names: Collection[str]) -> bool:
+        return any(name.startswith(('token_embed.', 'video_embed.', 'fused_encoder.')) for name in names)
 
-class Weights(LazyTensors):
-    """Such a file under imoe's names. Experts are stacked only when they are looked up.
-
-    Args:
-        tensors: The file.
-        own: The model's names, which tell which of the optional tensors have a use.
-    """
-
-    def __init__(self, tensors: Mapping[str, Tensor], own: Collection[str]) -> None:
-        super().__init__()
+    def from_stored(self, tensors: Tensors, model: UniPerceiver) -> Tensors:
         plain: dict[str, Tensor] = {}
         experts: dict[str, dict[int, Tensor]] = {}
         for original, tensor in tensors.items():
-            for name, part in _pieces(_replace(_replace(original, _OLD_TO_NEW), _NEW_TO_OWN), tensor):
+            for name, part in _pieces(_replace(_replace(original, _OLD_TO_NEW), _NEW_TO_OWN), tensor[...]):
                 if match := _EXPERT.search(name):
                     experts.setdefault(_EXPERT.sub('', name), {})[int(match[1])] = part
                 else:
                     plain[name] = part
+        own = model.state_dict().keys()
         # Old models always added the visual type. Converted files have it in the bias, yet still hold it.
         old = any(name.startswith('encoder.') for name in tensors)
         if old and _VISUAL_TYPE not in own and {_VISUAL_TYPE, _PATCH_BIAS} <= plain.keys():
             plain[_PATCH_BIAS] = plain[_PATCH_BIAS].float() + plain[_VISUAL_TYPE]
 
-        for name, tensor in plain.items():
-            if name in own or not (_OPTIONAL.search(name) and _is_spare(name, plain)):
-                self.offer(name, tensor.shape, tensor.detach)
+        result: Tensors = {name: plain[name] for name in plain if name in own or not _is_spare(name, plain)}
         for name, found in experts.items():
             if sorted(found) != list(range(len(found))) or len({t.shape for t in found.values()}) > 1:
                 raise UserError(
                     f'The file has the experts {sorted(found)} of {name}: some are missing or odd.'
                 )
-            parts = [found[index] for index in sorted(found)]
-            self.offer(name, (len(parts), *parts[0].shape), functools.partial(torch.stack, parts))
+            result[name] = stack([found[index] for index in sorted(found)])
+        return result
 
 
 def _replace(name: str, rules: Mapping[str, str]) -> str:
@@ -125,5 +119,7 @@ def _pieces(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 def _is_spare(name: str, tensors: Mapping[str, Tensor]) -> bool:
     """A visual norm is spare only as a copy of the text's. Otherwise its loss must be reported."""
-    twin = tensors.get(name.replace('.visual_norm.', '.norm.'))
-    return '.visual_norm.' not in name or (twin is not None and torch.equal(twin, tensors[name]))
+    if '.visual_norm.' not in name:
+        return bool(_OPTIONAL.search(name))
+    text_norm = tensors.get(name.replace('.visual_norm.', '.norm.'))
+    return text_norm is not None and torch.equal(text_norm, tensors[name])

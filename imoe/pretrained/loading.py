@@ -1,0 +1,126 @@
+"""Finds the adapter for a folder, a hub name or a file, and reads the weights through it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imoe.errors import UserError
+from imoe.memory import require_memory
+from imoe.pretrained.adapter import FileAdapter, WeightAdapter, adapters, require_supported
+from imoe.pretrained.folders import (
+    CONFIG,
+    HUB_PREFIX,
+    is_pretrained,
+    local_folder,
+    read_object,
+    stored_tensors,
+)
+from imoe.pretrained.lazy import LazyTensors, Tensors
+from imoe.pretrained.names import stored_templates
+
+
+def load_pretrained(
+    path: str | os.PathLike[str],
+    dtype: torch.dtype = torch.float32,
+    model_class: type[nn.Module] | None = None,
+) -> Any:
+    """The model of a Hugging Face folder or of ``'hub:NAME'``, on the CPU and in evaluation mode.
+
+    Args:
+        dtype: Of the floating-point weights.
+        model_class: To build in place of the adapter's ``model_class``, which it must derive from.
+    """
+    path = Path(path)
+    file = local_folder(path) / CONFIG
+    config = read_object(file)
+    known = {
+        model_type: adapter
+        for model_type, adapter in adapters().items()
+        if not isinstance(adapter, FileAdapter)
+        and issubclass(model_class or adapter.model_class, adapter.model_class)
+    }
+    with _naming(file), torch.device('meta'):
+        require_supported('model_type', config.get('model_type'), *known)
+        adapter = known[config['model_type']]
+        model = adapter.build(config, model_class or adapter.model_class)
+    size = dtype.itemsize * sum(parameter.numel() for parameter in model.parameters())
+    require_memory(size, torch.device('cpu'), str(file), f'its weights in {dtype}', 'Check its sizes.')
+    tensors = _exact_weights(adapter, path, model)
+    state = model.state_dict()
+    if any(name not in state for name, _ in model.named_buffers()):  # Only the constructor can fill those.
+        model = adapter.build(config, type(model))
+    for name, tensor in tensors.items():
+        state[name] = tensor[...].to(dtype if state[name].is_floating_point() else state[name].dtype)
+    model.load_state_dict(state, assign=True)
+    return model.eval()
+
+
+def read_weights(model: nn.Module, path: str | os.PathLike[str]) -> LazyTensors | None:
+    """The weights at ``path`` under the names of ``model``, or None if no adapter of its own reads that."""
+    path = Path(path)
+    if not is_pretrained(path):
+        results = (adapter.read_file(path, model) for adapter in _file_adapters(model))
+        return next((LazyTensors(tensors) for tensors in results if tensors is not None), None)
+    file = local_folder(path) / CONFIG  # No weight is downloaded unless the config fits.
+    config = read_object(file)
+    model_type = config.get('model_type')
+    adapter = adapters().get(str(model_type))
+    if adapter is None or not adapter.imports(model):
+        if str(path).startswith(HUB_PREFIX):
+            raise UserError(
+                f'{path} has model_type={model_type!r}, which {type(model).__name__} cannot read.'
+            )
+        return None
+    with _naming(file), torch.device('meta'):
+        adapter.check(config, model)
+        described = adapter.build(config, adapter.model_class) if adapter.strict else None
+    if described is not None:
+        _exact_weights(adapter, path, described)
+    return LazyTensors(_weights(adapter, path, model))
+
+
+def rename_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """A state dict under the names of ``model``, if one of its adapters recognizes it, or else as it is."""
+    for adapter in _file_adapters(model):
+        if adapter.recognizes(tensors):
+            return LazyTensors(adapter.from_stored(dict(tensors), model))
+    return tensors
+
+
+def _file_adapters(model: nn.Module) -> list[FileAdapter]:
+    return [each for each in adapters().values() if isinstance(each, FileAdapter) and each.imports(model)]
+
+
+def _weights(adapter: WeightAdapter, path: Path, model: nn.Module) -> Tensors:
+    stored = stored_tensors(path)
+    with _naming(path):
+        return adapter.from_stored(stored, model)
+
+
+def _exact_weights(adapter: WeightAdapter, path: Path, model: nn.Module) -> Tensors:
+    """The tensors of a folder, whose names and shapes must be those of the model that it describes."""
+    tensors = _weights(adapter, path, model)
+    shapes = {name: list(own.shape) for name, own in model.state_dict().items() if isinstance(own, Tensor)}
+    for name in (*shapes, *tensors):
+        found = list(tensors[name].shape) if name in tensors else None
+        if found == shapes.get(name):
+            continue
+        stored = ' with '.join(stored_templates(adapter.names, name)).replace('{}', '*')
+        if name not in shapes:
+            raise UserError(f'{path}: tensor {stored} has no place in the model of {CONFIG}.')
+        problem = 'is missing' if found is None else f'has shape {found}'
+        raise UserError(f'{path}: tensor {stored} {problem}; {CONFIG} calls for {shapes[name]}.')
+    return tensors
+
+
+@contextmanager
+def _naming(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f'{place}: {error}') from None

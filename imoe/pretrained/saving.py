@@ -1,0 +1,129 @@
+"""Writes a Hugging Face folder through the model's adapter, one tensor at a time."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imoe.data.text import Tokenizer
+from imoe.errors import ConfigError, UserError
+from imoe.layers import MoE
+from imoe.pretrained.adapter import WeightAdapter, adapters
+from imoe.pretrained.folders import replacing_export, write_folder
+from imoe.pretrained.lazy import LazyTensor, Tensors
+
+
+def save_pretrained(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    max_shard_size: int | str = '5GB',
+    *,
+    dtype: torch.dtype | None = None,
+    average_experts: bool = False,
+    config: Mapping[str, Any] | None = None,
+    tokenizer: Tokenizer | None = None,
+    tensors: Tensors | None = None,
+) -> None:
+    """Write a model as the Hugging Face folder that its adapter describes.
+
+    Args:
+        folder: Made if need be. An earlier export in it is replaced.
+        max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
+        dtype: For the floating-point tensors. By default they keep theirs.
+        average_experts: For a format without experts, store the mean of each layer's instead of refusing.
+        config: Further entries of ``config.json``, such as ``eos_token_id``.
+        tokenizer: Its files are replaced in the same step as the weights.
+        tensors: In place of the state dict, so that ``model`` may be on the meta device.
+    """
+    model_type, adapter = find_exporter(model)
+    if adapter is None:
+        raise UserError(f'{type(model).__name__} has no Hugging Face format. Export to a .safetensors file.')
+    own_config: dict[str, Any] = {'architectures': [adapter.architecture]} if adapter.architecture else {}
+    own_config |= {'model_type': model_type, **adapter.config(model)}
+    if tensors is None:
+        tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    if dense_layer := adapter.dense_layer(model):
+        tensors = _without_experts(tensors, model, average_experts, *dense_layer)
+    elif average_experts:
+        raise UserError(f'--average-experts does not apply to a {type(model).__name__}.')
+    stored = cast_floats(adapter.to_stored(dict(tensors), model), dtype)
+    own_config['torch_dtype'] = str(dtype or next(model.parameters()).dtype).removeprefix('torch.')
+    if taken := sorted(own_config.keys() & (config or {}).keys()):
+        raise ConfigError(taken[0], 'is set by the model, and cannot be given.')
+    with replacing_export(Path(folder)) as new:
+        write_folder(new, stored, {**own_config, **adapter.config_defaults, **(config or {})}, max_shard_size)
+        if tokenizer:
+            tokenizer.save(new)
+
+
+def find_exporter(model: nn.Module) -> tuple[str, WeightAdapter] | tuple[None, None]:
+    """The ``model_type`` and the adapter that ``model`` is exported with."""
+    return next((entry for entry in adapters().items() if entry[1].exports(model)), (None, None))
+
+
+def cast_floats(tensors: Tensors, dtype: torch.dtype | None) -> Tensors:
+    """The floating-point tensors are cast as they are read. None leaves them as they are."""
+    return {
+        name: cast(name, tensor, dtype) if dtype and tensor.dtype.is_floating_point else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def cast(name: str, tensor: Tensor | LazyTensor, dtype: torch.dtype) -> Tensor | LazyTensor:
+    """Refuses a value that would become infinite, as one above 65504 does in fp16."""
+
+    def read(index: tuple[slice, ...]) -> Tensor:
+        values = tensor[index]
+        result = values.to(dtype)
+        if not result.isfinite().all() and not torch.equal(result.isfinite(), values.isfinite()):
+            raise UserError(f'{name} has values that are too large for {dtype}. Export in bf16 or fp32.')
+        return result
+
+    return tensor if tensor.dtype == dtype else LazyTensor(tuple(tensor.shape), dtype, read)
+
+
+def _without_experts(
+    tensors: Tensors, model: nn.Module, average_experts: bool, activation: str, ffn_hidden_size: int
+) -> Tensors:
+    """Each ``MoE`` becomes one dense layer, which equals it for as long as all its experts are the same."""
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
+    if layers and not average_experts:
+        advice = "Export to a .safetensors file, or store the mean of each layer's with --average-experts."
+        raise UserError(f"Hugging Face's format has no experts. {advice}")
+    if average_experts and not layers:
+        raise UserError('The model has no experts to average.')
+    prefixes = tuple(f'{prefix}.' for prefix in layers)
+    dense = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
+    for prefix, layer in layers.items():
+        _check_averageable(layer, activation, ffn_hidden_size)
+        for name, _ in layer.experts.named_parameters():
+            stacked = tensors[f'{prefix}.experts.{name}']
+            shape = (
+                stacked.shape[2:] if name.startswith('up') else stacked.shape[1:]
+            )  # Without a gate's axis.
+            mean = functools.partial(_mean, stacked, shape)
+            dense[f'{prefix}.{name.replace("_", ".")}'] = LazyTensor.computed(shape, stacked.dtype, mean)
+    return dense
+
+
+def _mean(stacked: Tensor | LazyTensor, shape: tuple[int, ...]) -> Tensor:
+    return stacked[...].mean(0).view(shape)
+
+
+def _check_averageable(layer: MoE, activation: str, ffn_hidden_size: int) -> None:
+    for key, found, needed in [
+        ('activation', layer.experts.activation, activation),
+        ('ffn_hidden_size', layer.experts.down_weight.shape[-1], ffn_hidden_size),
+        ('bias', layer.experts.up_bias is not None, True),
+        ('num_shared_experts', 0 if layer.shared is None else 'some', 0),
+        ('normalize', layer.router.normalize, True),
+        ('scale', layer.router.scale, 1),
+    ]:
+        if found != needed:
+            raise ConfigError(
+                f'model.moe.{key}', f'found {found!r}, but only {needed!r} averages to a dense layer.'
+            )
