@@ -29,14 +29,14 @@ if [[ ${1:-} == --cpu ]]; then
     op_selection=(-m 'not gpu and not slow' -k cpu)
     training_selection=(-m 'not gpu and not slow')
     layer_options=(--rounds 1 --shape 512 64 32 8 2)
-    update_options=(--rounds 1)
+    update_options=(--rounds 1 --no-compile)
 else
     device=cuda
     title='GPU check'
     op_selection=(-m gpu --hypothesis-profile=few -n "$(nproc)")  # Triton compiles for each new size.
     training_selection=(-m gpu -n $((($(nproc) + 1) / 2)))
     layer_options=(--rounds 15)
-    update_options=()
+    update_options=(--no-compile)  # Compiling the peer would take much of the time limit.
 fi
 pytest=("$PYTHON" -m pytest -q -rfEs --tb=short -p no:cacheprovider)
 # Collecting all of tests/ would import packages that no GPU test needs.

@@ -5,7 +5,6 @@ device, under ``pytest.mark.slow``.
 """
 
 from functools import partial
-from itertools import product
 
 import pytest
 import torch
@@ -37,16 +36,6 @@ TOLERANCES = dict(
     bf16=dict(loss=2e-2, grad_norm=1e-1),
     fp16=dict(loss=1e-2, grad_norm=5e-2),
 )
-
-
-def cases(names, in_every_precision):
-    """Each name in each precision on a card. The simulated device runs the other names in bf16 alone."""
-    found = []
-    for name, precision in product(names, PRECISIONS):
-        found.append(pytest.param('gpu', name, precision, marks=pytest.mark.gpu))
-        if name in in_every_precision or precision == 'bf16':
-            found.append(pytest.param('simulated', name, precision, marks=pytest.mark.slow))
-    return found
 
 
 @pytest.fixture(scope='session')
@@ -86,15 +75,15 @@ def check(results, expected, precision, syncs=1):
         pytest.fail('\n'.join(problems), pytrace=False)
 
 
-@pytest.mark.parametrize(
-    ('kind', 'family', 'precision'), cases(FAMILIES, ['lm', 'mae', 'data2vec', 'uni_perceiver_pairs'])
-)
+@pytest.mark.parametrize('precision', PRECISIONS)
+@pytest.mark.parametrize('family', FAMILIES)
 def test_a_family(on_device, on_cpu, tmp_path, family, precision):
     config = FAMILIES[family](tmp_path / 'run', **PRECISIONS[precision])
     check([on_device(observe_and_resume, config)], on_cpu(family), precision)
 
 
-@pytest.mark.parametrize(('kind', 'layout', 'precision'), cases(LAYOUTS, ['fsdp', 'expert']))
+@pytest.mark.parametrize('precision', PRECISIONS)
+@pytest.mark.parametrize('layout', LAYOUTS)
 def test_a_layout(ranks_of, kind, on_cpu, tmp_path, layout, precision):
     config = runs.lm(tmp_path / 'run', parallel=LAYOUTS[layout], **PRECISIONS[precision])
     syncs = 3 if layout == 'expert' else 1  # Each of the two layers splits its rows on the host.
