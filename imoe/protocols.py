@@ -187,6 +187,13 @@ class BindsDatasets(Protocol):
         """Called before training or testing, once for each ``task`` if there are any. Either may be None."""
 
 
+class ComparesDatasets(Protocol):
+    """A model that can warn when it is tested on other data than it was trained for."""
+
+    def compare_datasets(self, saved: Mapping[str, Any], datasets: Mapping[str | None, Any]) -> None:
+        """Called before a test with the checkpoint's ``get_extra_state()`` and the datasets by task."""
+
+
 class AfterUpdate(Protocol):
     """A model that adjusts itself after the optimizer, such as by clamping a parameter."""
 

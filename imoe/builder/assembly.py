@@ -13,11 +13,10 @@ from imoe.builder.kernels import keeping_backend
 from imoe.builder.memory import check_memory
 from imoe.builder.precision import warn_without_tf32
 from imoe.builder.rates import scaled_optimizer
-from imoe.builder.tasks import check_tasks
+from imoe.builder.settings import RunSettings
 from imoe.checkpoint import Checkpoint, LoadReport
 from imoe.checkpoint.frozen import Base
 from imoe.config import Config
-from imoe.config.settings import Settings
 from imoe.data import Loader
 from imoe.data.loader import BatchSource
 from imoe.data.mixture import Mixture
@@ -29,13 +28,13 @@ from imoe.engine.state import saved_position
 from imoe.layers import count_parameters
 from imoe.logs import logger
 from imoe.parallel import World
-from imoe.parallel.checks import check_layout
+from imoe.protocols import AfterUpdate, offers
 from imoe.seeding import seed_all
 from imoe.solver import build_optimizer, plan_groups
 
 
 def assemble(
-    settings: Settings, config: Config, world: World, checkpoint: Checkpoint | None, resources: ExitStack
+    settings: RunSettings, config: Config, world: World, checkpoint: Checkpoint | None, resources: ExitStack
 ) -> Runner:
     """A Runner at iteration 0, ready for ``checkpoint`` to be restored into it.
 
@@ -43,10 +42,9 @@ def assemble(
         config: As the run saves it, with its seed and work directory.
         resources: Takes what must be undone when the run ends.
     """
-    solver, given = scaled_optimizer(settings, world.data_ranks), ready.object_in(settings.optimizer)
-    network = model.construct_model(settings, config.seed)
-    check_layout(network, world.layout)
-    check_tasks(network, settings, world.layout, world.size)
+    solver = scaled_optimizer(settings, world.data_ranks)
+    given = ready.object_in(settings.optimizer)
+    network = model.build_model(settings, config.seed, world.size)
     if given:
         ready.check_fit(given, network, world)
     if ready.object_in(settings.model) is network:
@@ -59,7 +57,7 @@ def assemble(
 
     loader, evaluator = _build_data(network, settings, config.seed, world)
     world.gather(None)  # A rank may still be preparing data, and placing the model would wait inside NCCL.
-    if isinstance(loader, Mixture):  # A task leaves the parameters of the others without a gradient.
+    if settings.train_tasks:  # A task leaves the parameters of the others without a gradient.
         settings = dataclasses.replace(settings, find_unused_parameters=True)
 
     for_model = hooks_for_model(network)
@@ -79,7 +77,7 @@ def assemble(
     logger.info(f'model: {summary}')
     _log_data(loader, iters)
     if settings.auto_scale_lr:
-        logger.info(f'rate: {solver["lr"]:g}, scaled to that batch size')
+        logger.info(f'learning rate: {solver["lr"]:g}, scaled to that batch size')
     resources.enter_context(keeping_backend(world.device, checkpoint))
 
     seed_all(config.seed, 'hooks')
@@ -87,7 +85,8 @@ def assemble(
         optimizer = resources.enter_context(ready.borrowing(given, executor.model))
     else:
         optimizer = build_optimizer(executor.model, solver, groups=groups)
-    if after_update := getattr(executor.model, 'after_update', None):
+    if offers(executor.model, AfterUpdate):
+        after_update = executor.model.after_update
         resources.enter_context(optimizer.register_step_post_hook(lambda *_: after_update()))
     hooks = build_hooks(settings, loader.accumulation, for_model)
     for hook in hooks:
@@ -107,40 +106,40 @@ def assemble(
 
 
 def _build_data(
-    network: nn.Module, settings: Settings, seed: int, world: World
+    network: nn.Module, settings: RunSettings, seed: int, world: World
 ) -> tuple[BatchSource, Evaluator | None]:
+    assert settings.train
     seed_all(seed, 'data')
     loader = data.build_train_loader(settings, seed, world)
-    data.check_vocabulary(network, loader.datasets, 'train_data')
+    data.check_vocabulary(network, loader, settings.train)
     evaluator = None
-    if key := data.validation_key(settings):
-        evaluator = data.build_evaluator(settings, key, world)
-        data.check_vocabulary(network, evaluator.datasets, key)
-    data.bind_datasets(network, loader.datasets, evaluator.datasets if evaluator else {})
+    if settings.validation:
+        evaluator = data.build_evaluator(settings.validation, world)
+        data.check_vocabulary(network, evaluator, settings.validation)
+    data.bind_datasets(network, loader, evaluator)
     return loader, evaluator
 
 
-def _skipped_parts(network: nn.Module, settings: Settings, checkpoint: Checkpoint | None) -> list[str]:
+def _skipped_parts(network: nn.Module, settings: RunSettings, checkpoint: Checkpoint | None) -> list[str]:
     if checkpoint:
         return first_weights.skipped_for_resuming(network, settings)
     return [] if settings.load_from is None else first_weights.skipped_for_loading(network)
 
 
 def _start_weights(
-    network: nn.Module, settings: Settings, checkpoint: Checkpoint | None, report: LoadReport | None
+    network: nn.Module, settings: RunSettings, checkpoint: Checkpoint | None, report: LoadReport | None
 ) -> Base | None:
     """Finish the start from a checkpoint or ``load_from``. Returns what later checkpoints may leave out."""
     if checkpoint and settings.load_from is not None and not checkpoint.base():
         logger.info('The run is resumed, so load_from is not read again.')
-    tuned_only = (settings.checkpoint_config or {}).get('tuned_only')
-    base = model.base_weights(network, checkpoint or report) if tuned_only else None
+    base = model.base_weights(network, checkpoint or report) if settings.tuned_only else None
     keeps_own = report is None and ready.object_in(settings.model) is not None
     if has_teacher(network) and not (checkpoint or keeps_own):
         start_teacher(network, set(report.loaded if report else ()))
     return base
 
 
-def _count_updates(settings: Settings, loader: BatchSource, checkpoint: Checkpoint | None) -> int:
+def _count_updates(settings: RunSettings, loader: BatchSource, checkpoint: Checkpoint | None) -> int:
     iters, epochs = settings.length()
     if epochs and isinstance(loader, Loader):
         done, position = saved_position(checkpoint, loader) if checkpoint else (0, 0)

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from imoe.arguments import construct
-from imoe.builder.data import check_data, task_names
+from imoe.builder.data import check_data
 from imoe.builder.hooks import check_hooks
-from imoe.builder.model import check_model
+from imoe.builder.model import check_model_settings
 from imoe.builder.rates import check_scaling
 from imoe.builder.ready import check_sections, object_in, recorded
+from imoe.builder.settings import RunSettings, parse_sections
 from imoe.config import Config, dump_config
 from imoe.config.imports import import_modules
 from imoe.config.loading import explain_stray_keys
@@ -18,8 +19,8 @@ from imoe.errors import ConfigError
 from imoe.solver import check_optimizer
 
 
-def check_config(config: Config | Mapping[str, Any], training: bool = True) -> Settings:
-    """Import the user's modules and check every key. Without ``training``, its sections may be absent."""
+def check_config(config: Config | Mapping[str, Any], training: bool = True) -> RunSettings:
+    """Import the user's modules and parse every key. Without ``training``, its sections may be absent."""
     config = as_config(config)
     try:
         return _check(config.to_dict(), training)
@@ -32,12 +33,12 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
     return config if isinstance(config, Config) else Config(dict(config))
 
 
-def _check(values: dict[str, Any], training: bool) -> Settings:
-    settings = Settings.of(values)
+def _check(values: dict[str, Any], training: bool) -> RunSettings:
+    settings = parse_sections(Settings.of(values))
     if settings.custom_imports is not None:
         construct(import_modules, settings.custom_imports, 'custom_imports')
     check_sections(values)
-    check_model(settings)
+    check_model_settings(settings)
     check_data(settings)
     if settings.optimizer is not None and object_in(settings.optimizer) is None:
         check_optimizer(settings.optimizer)
@@ -46,7 +47,7 @@ def _check(values: dict[str, Any], training: bool) -> Settings:
         for key in ('train_data', 'optimizer'):
             if getattr(settings, key) is None:
                 raise ConfigError(key, 'is required for training.')
-        if task_names(settings, 'train_data') and not settings.by_iter:
+        if settings.train_tasks and not settings.by_iter:
             raise ConfigError('by_iter', 'must be True, with total_iters: a mix of tasks has no epochs.')
         settings.length()
         check_scaling(settings)

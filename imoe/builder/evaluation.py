@@ -1,5 +1,6 @@
 """Evaluate saved weights on the data of a config."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,10 +9,9 @@ from typing import Any
 from imoe.builder import data
 from imoe.builder.checking import check_config
 from imoe.builder.kernels import keeping_backend
-from imoe.builder.model import base_path, construct_model, place_for_loading
+from imoe.builder.model import build_model, place_for_loading
 from imoe.builder.precision import warn_without_tf32
 from imoe.builder.remote import with_local_weights
-from imoe.builder.tasks import check_task_names
 from imoe.builder.trained import load_average
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, load_weights, tree
@@ -22,11 +22,10 @@ from imoe.config import Config
 from imoe.config.settings import Settings
 from imoe.engine.hooks import EMAHook
 from imoe.errors import ConfigError
-from imoe.logs import log_to_console, logger
+from imoe.logs import log_to_console
 from imoe.memory import explaining_memory
-from imoe.models import UniPerceiver
-from imoe.parallel.checks import check_layout
 from imoe.parallel.joining import finish_start
+from imoe.protocols import ComparesDatasets, offers
 from imoe.registry import HOOKS
 from imoe.storage import is_url
 
@@ -43,22 +42,23 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
             is used.
     """
     settings = check_config(config, training=False)
-    key = 'test_data' if settings.test_data is not None else 'val_data'
-    if getattr(settings, key) is None:
+    section = settings.test or settings.val
+    if section is None:
         raise ConfigError('val_data', 'is required for evaluation, unless there is test_data.')
     with joining_world(settings, training=False) as world:
         log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
         if settings.tf32:
             warn_without_tf32(world.device)
-        model = construct_model(settings, 0)
-        check_layout(model, world.layout)
-        check_task_names(model, settings, key, world.layout)
+        # The model need not suit the data or the layout of training.
+        val = None if settings.test else settings.val
+        settings = dataclasses.replace(settings, layout=world.layout, train=None, val=val)
+        model = build_model(settings, 0, world.size)
         executor = place_for_loading(model, settings, world)
         if is_url(url := path):
             path = world.each(lambda: fetch_weights(str(url)))
-        if (settings.checkpoint_config or {}).get('tuned_only'):
+        if settings.tuned_only:
             settings = with_local_weights(settings)
-        checkpoint = Checkpoint(path, optimizer=False, base=base_path(settings)) if find(Path(path)) else None
+        checkpoint = Checkpoint(path, optimizer=False, base=settings.base_path) if find(Path(path)) else None
         # With its own class names, the model notices data that has others than it was taught.
         if checkpoint and (hasattr(model, 'class_names') or checkpoint.base()):
             checkpoint.load_model(executor.model)
@@ -66,32 +66,20 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
             load_weights(executor.model, path, strict=True)
         if checkpoint and _evaluates_average(settings):
             load_average(executor.model, path)
-        evaluator = data.build_evaluator(settings, key, world)
-        data.check_vocabulary(executor.model, evaluator.datasets, key)
-        data.bind_datasets(executor.model, {}, evaluator.datasets)
-        if checkpoint and isinstance(model, UniPerceiver):
-            _compare_classes(model, checkpoint, evaluator.datasets)
+        evaluator = data.build_evaluator(section, world)
+        data.check_vocabulary(executor.model, evaluator, section)
+        data.bind_datasets(executor.model, None, evaluator)
+        if checkpoint and offers(model, ComparesDatasets):
+            model.compare_datasets(_extra_state(checkpoint), evaluator.datasets)
         with keeping_backend(world.device):
             finish_start(world)
             return evaluator(executor)
 
 
-def _compare_classes(model: UniPerceiver, checkpoint: Checkpoint, datasets: data.Datasets) -> None:
-    """It can score any names, so other classes are no mistake. They may be an oversight, though."""
+def _extra_state(checkpoint: Checkpoint) -> dict[str, Any]:
     part = Part(checkpoint.path, 'model')
     node = tree.entries(part.tree).get('_extra_state')
-    saved = part.decode(node).get('tasks', {}) if node else {}
-    for task, dataset in datasets.items():
-        name = model.task(task).name
-        trained, tested = (
-            set(saved.get(name, {}).get('class_names', ())),
-            set(getattr(dataset, 'class_names', ())),
-        )
-        if trained and tested and trained != tested:
-            logger.warning(
-                f'The task {name!r} was trained on {len(trained)} classes and is tested on {len(tested)}, of '
-                f'which {len(trained & tested)} are the same. Each file is scored against the latter.'
-            )
+    return part.decode(node) if node else {}
 
 
 def _evaluates_average(settings: Settings) -> bool:

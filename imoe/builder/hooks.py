@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from imoe.arguments import check_value, construct, parameters_of, under_key
-from imoe.builder.data import task_names, validation_key
 from imoe.builder.rates import rate_policy
 from imoe.builder.ready import class_of
-from imoe.config.settings import LogSettings, Section, Settings, refuse_replaced
+from imoe.builder.settings import RunSettings
+from imoe.config.settings import Section, refuse_replaced
 from imoe.engine import Hook, hooks
 from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
 from imoe.engine.hooks.expert_bias import bias_balanced
@@ -22,14 +22,14 @@ from imoe.solver import check_schedule
 _REPLACED = {'prefix': 'Checkpoints are named iter_N; give each run a work_dir of its own.'}
 
 
-def check_hooks(settings: Settings) -> None:
+def check_hooks(settings: RunSettings) -> None:
     """Users' hooks are not built here: their constructors may have effects."""
     _built_in_hooks(settings, accumulation=1, for_model=())
     saving = settings.checkpoint_config or {}
     if saving.get('epoch_period') and settings.by_iter:
         raise ConfigError('checkpoint_config.epoch_period', 'has no effect with by_iter. Use iter_period.')
     for key in ('best_metric', 'best_mode'):
-        if saving.get(key) and not validation_key(settings):
+        if saving.get(key) and not settings.validation:
             raise ConfigError(f'checkpoint_config.{key}', 'has no effect without val_data. Set it to None.')
     names = []
     for index, entry in enumerate(settings.custom_hooks or ()):
@@ -46,7 +46,7 @@ def hooks_for_model(model: nn.Module) -> list[Hook]:
     return [hook() for hook, needed in wanted.items() if needed]
 
 
-def build_hooks(settings: Settings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
+def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
     """Built-in hooks come first, so that each precedes the users' hooks of its priority."""
     built = _built_in_hooks(settings, accumulation, for_model)
     for index, entry in enumerate(settings.custom_hooks or ()):
@@ -55,20 +55,20 @@ def build_hooks(settings: Settings, accumulation: int, for_model: Sequence[Hook]
         vars(built[-1]).update(attributes)
     for hook in built:
         if isinstance(hook, hooks.LoggerHook) and hook.period is None:
-            hook.period = LogSettings(**settings.log_config or {}).period
+            hook.period = settings.log.period
     return built
 
 
-def _built_in_hooks(settings: Settings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
-    log = LogSettings(**settings.log_config or {})
+def _built_in_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
+    log = settings.log
     refuse_replaced(settings.checkpoint_config or {}, 'checkpoint_config', _REPLACED)
-    tasks = task_names(settings, 'train_data')
+    tasks = settings.train_tasks
     return [
         hooks.TimerHook(log.period),
         _lr_updater(settings, accumulation),
         _optimizer_hook(settings),
         *for_model,  # They must know whether the step was skipped.
-        *([hooks.EvalHook(settings.eval_iter_period)] if validation_key(settings) else []),
+        *([hooks.EvalHook(settings.eval_iter_period)] if settings.validation else []),
         *([hooks.TaskMeansHook(tasks, log.period)] if tasks else []),
         hooks.TextLoggerHook(log.period),
         hooks.JSONLoggerHook(log.period),
@@ -79,14 +79,14 @@ def _built_in_hooks(settings: Settings, accumulation: int, for_model: Sequence[H
     ]
 
 
-def _lr_updater(settings: Settings, accumulation: int) -> Hook:
+def _lr_updater(settings: RunSettings, accumulation: int) -> Hook:
     policy, advance_on_skip = rate_policy(settings), (settings.lr_config or {}).get('advance_on_skip', False)
     check_value(advance_on_skip, bool, 'lr_config.advance_on_skip')
     check_schedule(policy)
     return hooks.LrUpdaterHook(policy, advance_on_skip, 1 if settings.is_lr_accumulation else accumulation)
 
 
-def _optimizer_hook(settings: Settings) -> Hook:
+def _optimizer_hook(settings: RunSettings) -> Hook:
     arguments = settings.optimizer_config or {}
     if settings.fp16 is None:
         return construct(hooks.OptimizerHook, arguments, 'optimizer_config')

@@ -1,18 +1,18 @@
 """The model, and all that the config says about how it runs."""
 
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
 
 import torch
 from torch import nn
 
-from imoe.arguments import check_arguments, construct, under_key
+from imoe.arguments import check_arguments, under_key
 from imoe.builder.first_weights import draw_the_rest, skipped_for_loading
-from imoe.builder.world import read_layout
+from imoe.builder.settings import RunSettings
+from imoe.builder.tasks import check_tasks
 from imoe.checkpoint import Checkpoint, LoadReport, load_weights
 from imoe.checkpoint.frozen import Base
-from imoe.config.settings import PathLike, Settings
+from imoe.config.settings import Settings
 from imoe.engine.executor import Executor
 from imoe.errors import ConfigError
 from imoe.layers import recompute
@@ -20,6 +20,7 @@ from imoe.layers.modules import blocks_of
 from imoe.logs import logger
 from imoe.memory import explaining_memory, is_failed_allocation, require_memory
 from imoe.parallel import World
+from imoe.parallel.checks import check_layout
 from imoe.parallel.initialization import Initializer, can_initialize_by_part, move_to_meta
 from imoe.parallel.parallelize import parallelize
 from imoe.parallel.replica import ShardedReplica
@@ -30,25 +31,25 @@ from imoe.seeding import seed_all
 _SMALLER = "Check the model's sizes. `imoe train CONFIG --dry-run` shows what each rank needs."
 
 
-@dataclass(frozen=True)
-class _LoadFrom:
-    path: PathLike
-    allow_missing: Sequence[str] = ()
-    strict: bool = False
-
-
-def check_model(settings: Settings) -> None:
+def check_model_settings(settings: RunSettings) -> None:
     MODELS.check(settings.model, 'model')
-    read_layout(settings)
-    if isinstance(settings.load_from, dict):
-        check_arguments(_LoadFrom, settings.load_from, 'load_from')
     if isinstance(settings.compile, dict):
         check_arguments(torch.compile, settings.compile, 'compile', supplied=['model'])
 
 
+def build_model(settings: RunSettings, seed: int, world_size: int = 1, meta: bool = False) -> nn.Module:
+    """The whole model, checked against the layout and the tasks, for ``place_model`` to shard.
+
+    It is on the meta device if asked, or if its blocks can be initialized one by one.
+    """
+    model = _construct(settings, seed, meta)
+    check_layout(model, settings.layout)
+    check_tasks(model, settings, world_size)
+    return model
+
+
 @explaining_memory('model', 'while it was built', _SMALLER)
-def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Module:
-    """The whole model: on the meta device if asked, or if its parts can be initialised one by one."""
+def _construct(settings: Settings, seed: int, meta: bool) -> nn.Module:
     model = None
     if meta or can_initialize_by_part(MODELS.lookup(settings.model, 'model')[0]):
         seed_all(seed, 'model')
@@ -71,7 +72,7 @@ def construct_model(settings: Settings, seed: int, meta: bool = False) -> nn.Mod
 
 
 def initializer_for(model: nn.Module, seed: int, skipped: Collection[str] = ()) -> Initializer | None:
-    """What gives the result of ``construct_model`` its weights, unless it has them."""
+    """What gives the result of ``build_model`` its weights, unless it has them."""
     unset = any(parameter.is_meta for parameter in model.parameters())
     return Initializer(model, seed, skipped) if unset and can_initialize_by_part(model) else None
 
@@ -80,13 +81,12 @@ def initializer_for(model: nn.Module, seed: int, skipped: Collection[str] = ()) 
 def place_model(
     model: nn.Module, settings: Settings, seed: int, world: World, initializer: Initializer | None = None
 ) -> Executor:
-    """Give the result of ``construct_model`` its weights, and cut it down to this rank's part.
+    """Give the result of ``build_model`` its weights, and cut it down to this rank's part.
 
     Args:
         initializer: In place of one that draws every weight from ``seed``.
     """
-    real, dtype = world.device.type != 'meta', autocast_dtype(settings)
-    if real and any(parameter.is_meta for parameter in model.parameters()):
+    if world.device.type != 'meta' and any(parameter.is_meta for parameter in model.parameters()):
         weights = fair_share(sum(parameter.nbytes for parameter in model.parameters()), world)
         require_memory(weights, world.device, 'model', 'its weights', _SMALLER)
         initializer = initializer or initializer_for(model, seed)
@@ -103,6 +103,7 @@ def place_model(
         if settings.compile is not False and (part or not has_blocks):
             module.compile(**settings.compile if isinstance(settings.compile, dict) else {})
 
+    dtype = autocast_dtype(settings)
     replica = parallelize(model, world, prepare, dtype, settings.find_unused_parameters)
     if initializer and initializer.skips:
         draw_the_rest(model, initializer, world)
@@ -124,26 +125,18 @@ def fair_share(size: int, world: World) -> int:
 
 
 def autocast_dtype(settings: Settings) -> torch.dtype | None:
-    return torch.float16 if settings.fp16 is not None else torch.bfloat16 if settings.bf16 else None
+    if settings.fp16 is not None:
+        return torch.float16
+    return torch.bfloat16 if settings.bf16 else None
 
 
-def _source(settings: Settings) -> _LoadFrom | None:
-    """``load_from``, in either of its forms."""
-    section = settings.load_from if isinstance(settings.load_from, dict) else {'path': settings.load_from}
-    return None if settings.load_from is None else construct(_LoadFrom, section, 'load_from')
-
-
-def load_initial_weights(model: nn.Module, settings: Settings) -> LoadReport | None:
+def load_initial_weights(model: nn.Module, settings: RunSettings) -> LoadReport | None:
     """Read ``load_from``, if there is one."""
-    if (source := _source(settings)) is None:
+    source = settings.initial_weights
+    if source is None:
         return None
     with explaining_memory('load_from', 'while it was read', _SMALLER), under_key('load_from'):
         return load_weights(model, source.path, source.allow_missing, strict=source.strict)
-
-
-def base_path(settings: Settings) -> PathLike | None:
-    """Where a checkpoint of only the tuned weights finds the others, if they have been moved."""
-    return source.path if (source := _source(settings)) else None
 
 
 def base_weights(model: nn.Module, start: Checkpoint | LoadReport | None) -> Base | None:
@@ -166,7 +159,7 @@ def base_weights(model: nn.Module, start: Checkpoint | LoadReport | None) -> Bas
 
 
 def warn_if_slow(dtype: torch.dtype | None, device: torch.device) -> None:
-    """Most CPUs emulate half precision. Timing one product finds that out on any of them."""
+    """Most CPUs emulate half precision. Timing one matmul finds that out on any of them."""
     if dtype is None or device.type != 'cpu':
         return
 
@@ -181,5 +174,5 @@ def warn_if_slow(dtype: torch.dtype | None, device: torch.device) -> None:
     if half > 1.5 * full:
         off = 'fp16=None' if dtype == torch.float16 else 'bf16=False'
         logger.warning(
-            f'On this CPU {dtype} products are {half / full:.0f} times slower than fp32. Try {off}.'
+            f'On this CPU {dtype} matmuls are {half / full:.0f} times slower than fp32. Try {off}.'
         )

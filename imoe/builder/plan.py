@@ -4,18 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from imoe.builder.checking import check_config
-from imoe.builder.data import accumulation_steps, read_parts, read_section
+from imoe.builder.data import accumulation_steps
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.memory import Memory, plan_memory
-from imoe.builder.model import construct_model
+from imoe.builder.model import build_model
 from imoe.builder.rates import rate_policy, scaled_optimizer
-from imoe.builder.tasks import check_tasks
-from imoe.builder.world import read_layout
+from imoe.builder.settings import TrainData, TrainSection
 from imoe.config import Config
-from imoe.config.settings import Settings
 from imoe.engine.hook import arrange
 from imoe.layers import count_parameters
-from imoe.parallel.checks import check_layout
 from imoe.solver import build_optimizer, build_schedule, plan_groups
 
 
@@ -26,13 +23,11 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
         world_size: By default, the fewest ranks that the layout takes.
     """
     settings = check_config(config)
-    assert settings.optimizer is not None
-    layout = read_layout(settings)
+    assert settings.optimizer and settings.train
+    layout = settings.layout
     size = world_size or layout.fewest_ranks
     layout.check_world(size)
-    model = construct_model(settings, 0, meta=True)
-    check_layout(model, layout)
-    check_tasks(model, settings, layout, size)
+    model = build_model(settings, 0, size, meta=True)
     ranks = size // layout.model_ranks
     solver = scaled_optimizer(settings, ranks)
     groups = plan_groups(model, solver)
@@ -47,7 +42,7 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
         'parameters': f'{total:,} in total, {active:,} active',
         'optimizer': f'{settings.optimizer["type"]}, parameter groups: {len(groups)}',
         'layout': layout.describe(size),
-        **_describe_batch(settings, steps, ranks),
+        **_describe_batch(settings.train, steps, ranks),
         'length': f'{iters:,} iterations' if iters else f'{epochs} epochs',
         'hooks': ', '.join(hook.name for hook in hooks),
         'memory': _describe_memory(plan_memory(model, settings, groups, layout, size)),
@@ -55,12 +50,14 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     return '\n'.join(f'{name + ":":<12}{text}' for name, text in rows.items())
 
 
-def _describe_batch(settings: Settings, steps: int, ranks: int) -> dict[str, str]:
-    data, parts = read_section(settings, 'train_data'), read_parts(settings, 'train_data')
+def _describe_batch(section: TrainSection, steps: int, ranks: int) -> dict[str, str]:
+    data = section.options
     split = f'{steps} accumulated x {ranks} data-parallel'
-    if None in parts:
+    if isinstance(data, TrainData):
         return {'batch': f'{data.batch_size * steps * ranks} = {data.batch_size} x {split}'}
-    total, width = sum(part.weight for part in parts.values()), max(map(len, parts)) + 2
+    parts: dict[Any, Any] = section.parts
+    total = sum(part.weight for part in parts.values())
+    width = max(map(len, parts)) + 2
     lines = [
         f'  {task + ":":<{width}}{own.weight / total:6.1%} of the micro-batches, batch size {own.batch_size}'
         for task, own in parts.items()

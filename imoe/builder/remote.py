@@ -11,7 +11,7 @@ from typing import Any
 
 from imoe import storage
 from imoe.arguments import join_keys, under_key
-from imoe.builder.model import base_path
+from imoe.builder.settings import RunSettings
 from imoe.checkpoint import folder, remote, remote_changes
 from imoe.checkpoint.lock import MirrorLock, lock_of
 from imoe.checkpoint.manifest import DamagedError, Manifest
@@ -45,16 +45,14 @@ def check_urls(settings: Settings) -> None:
         visit(getattr(settings, name), name, name in _PLACES)
 
 
-def with_local_weights(settings: Settings) -> Settings:
+def with_local_weights(settings: RunSettings) -> RunSettings:
     """The settings with a copy in the place of a URL in ``load_from``. All ranks must call it."""
-    if not storage.is_url(url := base_path(settings)):
+    source = settings.initial_weights
+    if source is None or not storage.is_url(source.path):
         return settings
     with under_key('load_from'):
-        path = str(current_world().each(lambda: remote.fetch_weights(str(url))))
-    given = settings.load_from
-    return dataclasses.replace(
-        settings, load_from={**given, 'path': path} if isinstance(given, Mapping) else path
-    )
+        path = str(current_world().each(lambda: remote.fetch_weights(str(source.path))))
+    return dataclasses.replace(settings, initial_weights=dataclasses.replace(source, path=path))
 
 
 class Mirror:

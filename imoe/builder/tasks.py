@@ -1,31 +1,33 @@
 """Whether a model, a layout and the tasks that the data sections name fit each other."""
 
 import inspect
+from typing import Any
 
 from torch import nn
 
-from imoe.builder.data import SECTIONS, task_names
-from imoe.config.settings import Settings
+from imoe.builder.settings import DataSection, RunSettings, TrainTasks
 from imoe.errors import ConfigError, suggest
 from imoe.logs import logger
 from imoe.parallel.layout import Layout
+from imoe.protocols import HasTasks, NeedsAllRanks, offers
 
 
-def check_tasks(model: nn.Module, settings: Settings, layout: Layout, size: int) -> None:
-    """For training on ``size`` ranks. It reads no data."""
-    for key in SECTIONS:
-        if getattr(settings, key) is not None:
-            check_task_names(model, settings, key, layout)
-    names, own = task_names(settings, 'train_data'), getattr(model, 'tasks', None)
-    if not (names and own):
+def check_tasks(model: nn.Module, settings: RunSettings, world_size: int) -> None:
+    """It reads no data."""
+    for section in settings.data_sections:
+        _check_names(model, section, settings.layout)
+    names = settings.train_tasks
+    if not (names and offers(model, HasTasks)):
         return
-    if idle := [name for name in own if name not in names]:
+    if idle := [name for name in model.tasks if name not in names]:
         logger.info(f'Not trained, since train_data has no data for them: the tasks {", ".join(idle)}.')
-    assert settings.train_data is not None
-    if len(names) == 1 or size == layout.model_ranks or settings.train_data.get('together'):
+    assert settings.train and isinstance(settings.train.options, TrainTasks)
+    if len(names) == 1 or world_size == settings.layout.model_ranks or settings.train.options.together:
         return
-    for name in names if hasattr(own, 'keys') else ():
-        if getattr(own[name], 'needs_all_ranks', False):
+    tasks: Any = model.tasks
+    for name in names:
+        task = tasks[name] if hasattr(tasks, 'keys') else None  # An nn.ModuleDict is no Mapping.
+        if offers(task, NeedsAllRanks) and task.needs_all_ranks:
             raise ConfigError(
                 'train_data.together',
                 f'must be True, since the task {name!r} exchanges features between the ranks, and would wait '
@@ -33,9 +35,9 @@ def check_tasks(model: nn.Module, settings: Settings, layout: Layout, size: int)
             )
 
 
-def check_task_names(model: nn.Module, settings: Settings, key: str, layout: Layout) -> None:
-    """For one data section."""
-    names, own, kind = task_names(settings, key), getattr(model, 'tasks', None), type(model).__name__
+def _check_names(model: nn.Module, section: DataSection, layout: Layout) -> None:
+    key, names = section.key, section.tasks
+    own = model.tasks if offers(model, HasTasks) else None
     if not names:
         if own and 'task' in inspect.signature(model.forward).parameters and len(own) > 1:
             raise ConfigError(
@@ -49,9 +51,10 @@ def check_task_names(model: nn.Module, settings: Settings, key: str, layout: Lay
             if hasattr(model, method):
                 inspect.signature(getattr(model, method)).bind_partial(task=names[0])
         except TypeError:
-            raise ConfigError(f'{key}.tasks', f'needs a task argument in {kind}.{method}.') from None
+            problem = f'needs a task argument in {type(model).__name__}.{method}.'
+            raise ConfigError(f'{key}.tasks', problem) from None
     if layout.pipeline > 1 or layout.context > 1:
         raise ConfigError(f'{key}.tasks', 'cannot be combined with pipeline or context parallelism.')
     for name in names:
         if own is not None and name not in own:
-            raise ConfigError(f'{key}.tasks.{name}', f'the model has no such task. {suggest(name, own)}')
+            raise ConfigError(section.key_of(name), f'the model has no such task. {suggest(name, own)}')

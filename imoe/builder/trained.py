@@ -10,13 +10,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from imoe.arguments import check_value, parameters_of
-from imoe.builder.model import construct_model, place_for_loading
+from imoe.builder.model import build_model, place_for_loading
 from imoe.builder.ready import recorded_class
+from imoe.builder.settings import RunSettings
 from imoe.builder.world import choose_device
 from imoe.checkpoint import Checkpoint, tree
 from imoe.checkpoint.part import Part
 from imoe.checkpoint.standalone import read_header
-from imoe.config.settings import PathLike, Settings
+from imoe.config.settings import PathLike
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
 from imoe.parallel import World
@@ -66,21 +67,21 @@ def _rebuild(section: dict[str, Any], path: str | os.PathLike, device: torch.dev
             f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
             'Import the module that registers it, or name it with --import MODULE.'
         )
-    return place_for_loading(construct_model(settings, 0), settings, World(device=device)).model
+    return place_for_loading(build_model(settings, 0), settings, World(device=device)).model
 
 
 def model_for_base(path: str | os.PathLike) -> nn.Module | None:
     """An empty model that can read the names in a checkpoint's base, if there is such a base and model."""
     checkpoint = Checkpoint(path, optimizer=False)
     settings = _settings_of(checkpoint.state(at=('config', 'model'))) if checkpoint.base() else None
-    return construct_model(settings, 0, meta=True) if settings else None
+    return build_model(settings, 0, meta=True) if settings else None
 
 
-def _settings_of(section: dict[str, Any]) -> Settings | None:
+def _settings_of(section: dict[str, Any]) -> RunSettings | None:
     """A config may have given a class in place of its name, which was then saved with its module."""
     names = section['type'], section['type'].rpartition('.')[2]
     section = _with_names(section)
-    return next((Settings(model=section | {'type': name}) for name in names if MODELS.get(name)), None)
+    return next((RunSettings(model=section | {'type': name}) for name in names if MODELS.get(name)), None)
 
 
 def _with_names(value: Any) -> Any:

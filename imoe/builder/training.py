@@ -10,17 +10,16 @@ from typing import Any
 
 from imoe.builder.assembly import assemble
 from imoe.builder.checking import as_config, check_config
-from imoe.builder.model import base_path
 from imoe.builder.moved import follow_move, warn_of_shared_mirror
 from imoe.builder.ready import recorded
 from imoe.builder.remote import Mirror, check_urls, with_local_weights
 from imoe.builder.restarts import is_restart, note_launch
+from imoe.builder.settings import RunSettings
 from imoe.builder.work_dir import claiming, rewritten_records, work_dir_of, write_config
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, CheckpointStore
 from imoe.checkpoint.remote import fetch_checkpoint
 from imoe.config import Config
-from imoe.config.settings import Settings
 from imoe.engine import Runner
 from imoe.engine.state import begin_history, restore
 from imoe.errors import ConfigError
@@ -60,7 +59,7 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
         mirror = resources.enter_context(Mirror(saving['mirror'], work_dir)) if saving.get('mirror') else None
         if mirror and resume:
             warn_of_shared_mirror(work_dir, saving['mirror'])
-        if saving.get('tuned_only'):  # Even a resumed run reads load_from then.
+        if settings.tuned_only:  # Even a resumed run reads load_from then.
             settings = with_local_weights(settings)
         checkpoint = _find_checkpoint(store, resume, settings, mirror)
         if not checkpoint:
@@ -102,10 +101,10 @@ _WAYS_ON = 'Add --resume to continue it, or choose another --work-dir.'
 
 
 def _find_checkpoint(
-    store: CheckpointStore, resume: bool | str | os.PathLike, settings: Settings, mirror: Mirror | None
+    store: CheckpointStore, resume: bool | str | os.PathLike, settings: RunSettings, mirror: Mirror | None
 ) -> Checkpoint | None:
     world = current_world()
-    base = base_path(settings)
+    base = settings.base_path
     path = settings.resume_from if isinstance(resume, bool) else resume
     if mirror:
         path = world.first(lambda: mirror.pull(resume is True, path))

@@ -6,37 +6,32 @@ from contextlib import contextmanager
 
 import torch
 
-from imoe.arguments import construct
 from imoe.builder.precision import allowing_tf32
-from imoe.config.settings import DistSettings, Settings
+from imoe.builder.settings import RunSettings
 from imoe.errors import ConfigError
 from imoe.parallel import World
 from imoe.parallel.joining import joining, launched_ranks
 from imoe.parallel.layout import Layout
 
 
-def read_layout(settings: Settings) -> Layout:
-    return construct(Layout, settings.parallel or {}, 'parallel')
-
-
 @contextmanager
-def joining_world(settings: Settings, training: bool = True) -> Iterator[World]:
+def joining_world(settings: RunSettings, training: bool = True) -> Iterator[World]:
     """Join the launched ranks. One process may evaluate a model that trains in any layout."""
-    size, options = launched_ranks(), DistSettings(**settings.dist_params or {})
-    layout = read_layout(settings) if training or size > 1 else Layout()
+    size = launched_ranks()
+    layout = settings.layout if training or size > 1 else Layout()
     layout.check_world(size)
     if size > 1 and ':' in settings.model_device:
         raise ConfigError(
             'model_device', f"found {settings.model_device!r}, but each rank needs its own. Use 'cuda'."
         )
     device = choose_device(settings.model_device, int(os.environ.get('LOCAL_RANK', 0)))
-    backend = options.backend or ('nccl' if device.type == 'cuda' else 'gloo')
+    backend = settings.dist.backend or ('nccl' if device.type == 'cuda' else 'gloo')
     if size > 1 and backend == 'nccl' and device.type != 'cuda':
         raise ConfigError(
             'dist_params.backend', "found 'nccl', which needs CUDA devices. Use 'gloo' or None."
         )
     torch.backends.cudnn.benchmark = settings.CUDNN_BENCHMARK and training
-    with joining(layout, device, backend, options.timeout) as world, allowing_tf32(settings.tf32):
+    with joining(layout, device, backend, settings.dist.timeout) as world, allowing_tf32(settings.tf32):
         yield world
 
 

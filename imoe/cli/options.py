@@ -60,11 +60,11 @@ def plan_config(args: argparse.Namespace, **flags: Any) -> tuple['Config', 'Fore
     config, foreign = read_config(args, args.world_size, **flags)
     if foreign is None or args.world_size:
         return config, foreign
-    from imoe.builder.world import read_layout
+    from imoe.builder.settings import parse_sections
     from imoe.config.settings import Settings
 
     with naming_origins(foreign):
-        fewest = read_layout(Settings.of(config.to_dict())).fewest_ranks
+        fewest = parse_sections(Settings.of(config.to_dict())).layout.fewest_ranks
     return read_config(args, fewest, **flags) if fewest > foreign.world_size else (config, foreign)
 
 

@@ -172,7 +172,7 @@ class Loader(BatchSource):
             batches.close()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {
+        state: dict[str, Any] = {
             'size': self.size,
             'fingerprint': own_fingerprint(self.dataset),
             'global_batch_size': self.global_batch_size,

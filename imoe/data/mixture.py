@@ -87,7 +87,7 @@ class Mixture(BatchSource):
 
     def state_dict(self) -> dict[str, Any]:
         """``mixture`` is all that decides which samples an update gets."""
-        facts = {
+        facts: dict[str, Any] = {
             'tasks': list(self.sources),
             'sampling': self.sampling,
             'together': self.together,

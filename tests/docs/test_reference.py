@@ -9,7 +9,7 @@ import pytest
 
 from imoe import registry
 from imoe.arguments import parameters_of
-from imoe.builder.data import SECTIONS
+from imoe.builder.settings import SECTIONS
 from imoe.cli import main
 from imoe.config.settings import DistSettings, LogSettings, Settings
 from imoe.engine import Hook, hooks

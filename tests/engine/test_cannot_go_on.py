@@ -14,8 +14,7 @@ from imoe import memory
 from imoe.builder import build_runner
 from imoe.builder import memory as planning
 from imoe.builder.checking import check_config
-from imoe.builder.model import construct_model
-from imoe.builder.world import read_layout
+from imoe.builder.model import build_model
 from imoe.data import Loader, reader
 from imoe.engine import Hook
 from imoe.errors import ConfigError, UserError
@@ -178,7 +177,7 @@ def test_a_layout_is_refused_only_below_what_its_fullest_rank_holds(
 ):
     language_model['model'] |= dict(num_layers=2, num_heads=4, moe=dict(num_experts=4, top_k=2))
     settings = check_config(toy_config(tmp_path, parallel=parallel, **language_model))
-    model, layout = construct_model(settings, 0), read_layout(settings)
+    model, layout = build_model(settings, 0), settings.layout
     groups, world = plan_groups(model, settings.optimizer), World(0, ranks, torch.device('cpu'), layout)
     fullest = max(rank.total for rank in planning.plan_memory(model, settings, groups, layout, ranks))
     allow(monkeypatch, fullest)

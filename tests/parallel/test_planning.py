@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from imoe.builder import build_runner
-from imoe.builder.model import construct_model, place_model
+from imoe.builder.model import build_model, place_model
 from imoe.builder.plan import describe_run
+from imoe.builder.settings import RunSettings
 from imoe.cli import main
-from imoe.config.settings import Settings
 from imoe.errors import ConfigError
 from imoe.parallel import World
 from imoe.parallel.initialization import Initializer
@@ -120,9 +120,9 @@ def test_no_rank_ever_holds_the_whole_model(tmp_path):
 
 
 def test_initial_weights_follow_the_seed_and_differ_between_blocks(tmp_path):
-    settings = Settings(model=lm_config(tmp_path)['model'])
+    settings = RunSettings(model=lm_config(tmp_path)['model'])
     first, again, other = (
-        place_model(construct_model(settings, seed), settings, seed, World()).model.state_dict()
+        place_model(build_model(settings, seed), settings, seed, World()).model.state_dict()
         for seed in (1, 1, 2)
     )
     torch.testing.assert_close(first, again, atol=0, rtol=0)

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from imoe.builder import build_runner
-from imoe.builder.model import construct_model, place_model
-from imoe.config.settings import Settings
+from imoe.builder.model import build_model, place_model
+from imoe.builder.settings import RunSettings
 from imoe.layers import MoE
 from imoe.parallel import World
 from imoe.parallel.copies import Copies
@@ -257,8 +257,8 @@ def test_what_four_ranks_send(tmp_path):
     ids=str,
 )
 def test_ranks_have_one_group_together_and_all_lone_dimensions_share_one(tmp_path, layout, size, expected):
-    settings, rank = Settings(model=lm_config(tmp_path)['model']), size - 3
+    settings, rank = RunSettings(model=lm_config(tmp_path)['model']), size - 3
     with pretending(Layout(**layout), rank, size) as world:
-        place_model(construct_model(settings, 0), settings, 0, world)
+        place_model(build_model(settings, 0), settings, 0, world)
         groups = [dist.get_process_group_ranks(group) for group in dist.distributed_c10d._world.pg_map]
     assert sorted(groups) == sorted([list(range(size)), [rank], *expected])

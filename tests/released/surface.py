@@ -19,7 +19,7 @@ from unittest import mock
 import imoe
 from imoe import registry
 from imoe.arguments import parameters_of
-from imoe.builder import data
+from imoe.builder.settings import SECTIONS
 from imoe.cli import main
 
 RECORD = Path(__file__).with_name('surface.json')
@@ -27,11 +27,11 @@ PRIVATE = re.compile(r'imoe\.(api|compat\..+|cli\.__main__)')  # Their `__all__`
 # Sections whose keys no annotation leads to, and the name of the class that takes them.
 SCHEMAS = {
     'config': 'Settings',
-    'config.auto_scale_lr': '_AutoScale',
+    'config.auto_scale_lr': 'AutoScale',
     'config.checkpoint_config': 'CheckpointHook',
     'config.custom_imports': 'import_modules',
     'config.fp16': 'LossScaler',
-    'config.load_from': '_LoadFrom',
+    'config.load_from': 'LoadFrom',
     'config.optimizer': 'Options',
     'config.optimizer_config': 'OptimizerHook',
     'config.parallel': 'Layout',
@@ -163,7 +163,7 @@ def _types():
 def _config_keys(modules):
     for key, name in SCHEMAS.items():
         yield from _keys(next(vars(module)[name] for module in modules if name in vars(module)), key)
-    for key, schemas in data.SECTIONS.items():
+    for key, schemas in SECTIONS.items():
         for suffix, schema in zip(('', ' with tasks', '.tasks.NAME'), schemas, strict=True):
             yield from _keys(schema, f'config.{key}{suffix}')
 

@@ -25,6 +25,7 @@ from imoe.arguments import (
 from imoe.errors import ConfigError, UserError, suggest
 from imoe.layers import Block, Condition, PatchEmbedding, Router
 from imoe.layers.placement import routed_layers
+from imoe.logs import logger
 from imoe.models.uni_perceiver import inference
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.blocks import ExpertSettings, build_block
@@ -36,7 +37,7 @@ from imoe.models.uni_perceiver.search import Memory
 from imoe.models.uni_perceiver.task import Task
 from imoe.models.uni_perceiver.vocabulary import Vocabulary
 from imoe.pretrained.loading import rename_weights
-from imoe.protocols import ModelOutput
+from imoe.protocols import HasClassNames, ModelOutput, offers
 from imoe.registry import MODELS, TASKS
 from imoe.tensors import upload
 
@@ -313,6 +314,19 @@ class UniPerceiver(nn.Module):
         """Let a task read its datasets, such as for their class names. Either may be None."""
         self.task(task).bind_datasets(self, training, evaluation)
         _ = self.vocabulary.tokenizer  # Read now, so that every rank's checkpoints hold it.
+
+    def compare_datasets(self, saved: Mapping[str, Any], datasets: Mapping[str | None, Any]) -> None:
+        """It can score any names, so other classes are no mistake. They may be an oversight, though."""
+        for task, dataset in datasets.items():
+            name = self.task(task).name
+            trained = set(saved.get('tasks', {}).get(name, {}).get('class_names', ()))
+            tested = set(dataset.class_names) if offers(dataset, HasClassNames) else set()
+            if trained and tested and trained != tested:
+                logger.warning(
+                    f'The task {name!r} was trained on {len(trained)} classes and is tested on '
+                    f'{len(tested)}, of which {len(trained & tested)} are the same. Each file is scored '
+                    'against the latter.'
+                )
 
     def after_update(self) -> None:
         """Called after each optimizer update."""
