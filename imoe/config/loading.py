@@ -3,22 +3,21 @@
 import copy
 import difflib
 import os
-import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from mmengine.config import Config
 from mmengine.config.config import RESERVED_KEYS
 
+from imoe.config.evaluation import evaluate
 from imoe.config.imports import locate_imports, searching
-from imoe.config.merging import DELETE, TypeChange, apply_overrides, merge
+from imoe.config.merging import DELETE, TypeChange, apply_overrides
 from imoe.config.nesting import check_nesting
 from imoe.config.settings import KEYS
 from imoe.config.shipped import PREFIX, bare_name, shipped_configs, shipped_path
-from imoe.config.sources import Source, base_path, read_source
-from imoe.errors import ConfigError, UserError, suggest
+from imoe.config.sources import Source, read_source
+from imoe.errors import ConfigError, suggest
 from imoe.logs import logger
 
 
@@ -34,7 +33,8 @@ def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = N
         The config without its helper variables: those that a file reads, and those that start with ``_``.
     """
     path, name = _locate(os.fspath(path))
-    source, overrides = read_source(path), overrides or {}
+    overrides = overrides or {}
+    source = read_source(path)
     files = source.lineage()
     for file in files:
         _refuse_misspelt_base(file)
@@ -44,7 +44,7 @@ def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = N
     folders = [*dict.fromkeys(file.path.resolve().parent for file in reversed(files)), Path.cwd()]
     changes: list[TypeChange] = []
     with searching(folders):
-        values = _evaluate(source, changes)
+        values = evaluate(source, changes)
     helpers = {name for file in files for name in file.read} - KEYS
     values = {key: value for key, value in values.items() if key not in helpers and key[0] != '_'}
     config = make_config(values, overrides, source.path, folders, changes)
@@ -61,7 +61,8 @@ def make_config(
     changes: Sequence[TypeChange] = (),
 ) -> Config:
     """The config of the file that gave ``values``. Its ``custom_imports`` may lie in ``folders``."""
-    changes, overridden = list(changes), {key.split('.')[0] for key in overrides}
+    changes = list(changes)
+    overridden = {key.split('.')[0] for key in overrides}
     check_nesting(values)
     values = apply_overrides(values, overrides, changes)
     if isinstance(values.get('custom_imports'), Mapping):
@@ -77,7 +78,9 @@ def make_config(
 def explain_stray_keys(error: ConfigError, config: Config, check: Callable[[dict], object]) -> ConfigError:
     """If ``error`` is about a key left over from a section's former type, name all such keys and the cure."""
     for change in vars(config).get('_type_changes', []):
-        values, stray, latest = copy.deepcopy(config.to_dict()), [], error
+        values = copy.deepcopy(config.to_dict())
+        stray = []
+        latest = error
         while 'unknown key' in latest.problem and latest.key in [f'{change.key}.{k}' for k in change.kept]:
             section = values
             *parents, name = latest.key.split('.')
@@ -108,50 +111,6 @@ def _locate(text: str) -> tuple[Path, str | None]:
         return path, None
     own = Path(f'{name}.py')
     return own if own.is_file() else shipped_path(name), name
-
-
-def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
-    """Run the files through MMEngine, with four of its steps replaced.
-
-    Its merge fails where a dict replaces None and leaves ``_delete_`` in new sections, it cannot parse
-    a file that starts with a byte-order mark, and it knows ``package::`` only for OpenMMLab's packages.
-    Its scopes serve only those, so the step that sets them, just after a file has run, checks the limits.
-    """
-    stage = Config._substitute_predefined_vars
-
-    def stage_without_bom(filename: str, staged: str) -> None:
-        stage(filename, staged)
-        Path(staged).write_text(Path(staged).read_text(encoding='utf-8-sig'), encoding='utf-8')
-
-    with mock.patch.multiple(
-        Config,
-        _merge_a_into_b=staticmethod(lambda new, old: merge(new, old, changes)),
-        _substitute_predefined_vars=staticmethod(stage_without_bom),
-        _get_cfg_path=staticmethod(lambda name, heir: (str(base_path(name, Path(heir))), None)),
-        _parse_scope=staticmethod(_check_containers),
-    ):
-        try:
-            return Config._file2dict(str(source.path), lazy_import=False)[0]
-        except UserError:
-            raise
-        except Exception as error:
-            paths = {os.path.abspath(file.path) for file in source.lineage()}
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in paths]
-            place = f'{frames[-1].filename}, line {frames[-1].lineno}' if frames else source.path
-            raise UserError(f'{place}: {_describe(error, source)}') from None
-
-
-def _check_containers(variables: dict[str, Any]) -> None:
-    """MMEngine goes on to copy every list and dict, helper variables too, once for each place that it has."""
-    check_nesting({name: v for name, v in variables.items() if isinstance(v, dict | list | tuple)})
-
-
-def _describe(error: Exception, source: Source) -> str:
-    text = error.args[0] if isinstance(error, KeyError) and ' ' in str(error) else error
-    inherited = {name for file in source.lineage()[:-1] for name in file.assigned}
-    if isinstance(error, NameError) and error.name in inherited:
-        text = f'{error}. A value of a base file is written _base_.{error.name}.'
-    return f'{type(error).__name__}: {text}'
 
 
 def _refuse_misspelt_base(file: Source) -> None:

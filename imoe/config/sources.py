@@ -65,7 +65,7 @@ def _read(path: Path, heirs: dict[Path, Path], opened: list[Path]) -> Source:
             f'{path}, line {key.lineno}: the key {key.value!r} is given twice. The last one counts.'
         )
     heirs = heirs | {path.resolve(): path}
-    source.bases = [_read(base_path(name, path), heirs, opened) for name in names]
+    source.bases = [_read(_base_path(name, path), heirs, opened) for name in names]
     return source
 
 
@@ -81,7 +81,7 @@ def repeated_keys(tree: ast.AST) -> Iterator[ast.Constant]:
                 seen.add(key.value)
 
 
-def base_path(name: str, heir: Path) -> Path:
+def _base_path(name: str, heir: Path) -> Path:
     """The file that an item of ``_base_`` in ``heir`` stands for."""
     if name.startswith(PREFIX):
         return shipped_path(name, f' (named in _base_ of {heir})')
