@@ -18,6 +18,21 @@ from typing import Annotated, Any, Literal, TypeVar
 from imoe import limits
 from imoe.errors import ConfigError, UserError, suggest
 
+__all__ = [
+    'Fraction',
+    'NonNegativeFloat',
+    'NonNegativeInt',
+    'Number',
+    'PositiveFactor',
+    'PositiveFloat',
+    'PositiveInt',
+    'Repeats',
+    'arguments_of',
+    'construct',
+    'satisfies',
+    'under_key',
+]
+
 T = TypeVar('T')
 Check = Callable[[Any, str], None]
 

@@ -251,6 +251,7 @@ class HasTeacher(Protocol):
 
     ema: DecaySchedule
     guards: CollapseLimits
+    compares_texts: bool  # The hook sets it for the updates that are logged, which may measure more.
 
     def teacher_pairs(self) -> Sequence[tuple[str, Tensor, Tensor]]:
         """The name of each tensor of the teacher, that tensor, and the student's that it follows."""
@@ -386,3 +387,22 @@ class Denormalizes(Protocol):
 
     def denormalize(self, pixels: Tensor) -> Tensor:
         """Bring ``[..., 3, H, W]`` on the CPU back to the scale of 0 to 255."""
+
+
+# Contracts of a hook.
+
+
+class AveragesWeights(Protocol):
+    """A hook like ``EMAHook``, whose state has ``averages`` by tensor name. ``--ema`` reads them."""
+
+    name: str
+    evaluate: bool
+
+    def swapped_in(self) -> Any:
+        """A context in which the model has the averaged weights."""
+
+
+class HasTarget(Protocol):
+    """A hook like ``EarlyStoppingHook``, by which ``MLPerfLoggerHook`` tells whether a run succeeded."""
+
+    reached_target: bool

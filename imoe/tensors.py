@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+__all__ = ['local', 'upload']
+
 _originals = WeakTensorKeyDictionary()  # For each uploaded tensor, what it is a copy of.
 
 

@@ -22,13 +22,12 @@ from imoe.data.loader import BatchSource
 from imoe.data.mixture import Mixture
 from imoe.engine import Runner
 from imoe.engine.evaluator import Evaluator
-from imoe.engine.hooks import CheckpointHook
-from imoe.engine.hooks.teacher import has_teacher, start_teacher
+from imoe.engine.hooks.teacher import start_teacher
 from imoe.engine.state import saved_position
 from imoe.layers import count_parameters
 from imoe.logs import logger
 from imoe.parallel import World
-from imoe.protocols import AfterUpdate, offers
+from imoe.protocols import AfterUpdate, HasTeacher, offers
 from imoe.seeding import seed_all
 from imoe.solver import build_optimizer, plan_groups
 
@@ -89,9 +88,6 @@ def assemble(
         after_update = executor.model.after_update
         resources.enter_context(optimizer.register_step_post_hook(lambda *_: after_update()))
     hooks = build_hooks(settings, loader.accumulation, for_model)
-    for hook in hooks:
-        if isinstance(hook, CheckpointHook):
-            hook.base = base
     return Runner(
         executor,
         optimizer,
@@ -102,6 +98,8 @@ def assemble(
         evaluator=evaluator,
         seed=config.seed,
         cfg=config,
+        log_period=settings.log.period,
+        base=base,
     )
 
 
@@ -134,7 +132,7 @@ def _start_weights(
         logger.info('The run is resumed, so load_from is not read again.')
     base = model.base_weights(network, checkpoint or report) if settings.tuned_only else None
     keeps_own = report is None and ready.object_in(settings.model) is not None
-    if has_teacher(network) and not (checkpoint or keeps_own):
+    if offers(network, HasTeacher) and not (checkpoint or keeps_own):
         start_teacher(network, set(report.loaded if report else ()))
     return base
 

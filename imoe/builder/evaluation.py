@@ -20,12 +20,11 @@ from imoe.checkpoint.part import Part
 from imoe.checkpoint.remote import fetch_weights
 from imoe.config import Config
 from imoe.config.settings import Settings
-from imoe.engine.hooks import EMAHook
 from imoe.errors import ConfigError
 from imoe.logs import log_to_console
 from imoe.memory import explaining_memory
 from imoe.parallel.joining import finish_start
-from imoe.protocols import ComparesDatasets, offers
+from imoe.protocols import AveragesWeights, ComparesDatasets, offers
 from imoe.registry import HOOKS
 from imoe.storage import is_url
 
@@ -84,7 +83,4 @@ def _extra_state(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _evaluates_average(settings: Settings) -> bool:
     entries = [HOOKS.lookup(entry, 'custom_hooks') for entry in settings.custom_hooks or ()]
-    return any(
-        isinstance(cls, type) and issubclass(cls, EMAHook) and arguments.get('evaluate', True)
-        for cls, arguments in entries
-    )
+    return any(offers(cls, AveragesWeights) and arguments.get('evaluate', True) for cls, arguments in entries)

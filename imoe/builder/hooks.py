@@ -14,8 +14,8 @@ from imoe.engine import Hook, hooks
 from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
 from imoe.engine.hooks.expert_bias import bias_balanced
 from imoe.engine.hooks.optimizer import build_loss_scaler
-from imoe.engine.hooks.teacher import has_teacher
 from imoe.errors import ConfigError
+from imoe.protocols import HasTeacher, offers
 from imoe.registry import HOOKS
 from imoe.solver import check_schedule
 
@@ -42,7 +42,7 @@ def check_hooks(settings: RunSettings) -> None:
 
 def hooks_for_model(model: nn.Module) -> list[Hook]:
     """The hooks that the whole model cannot train without, so that no config has to name them."""
-    wanted = {hooks.ExpertBiasHook: bias_balanced(model), hooks.TeacherHook: has_teacher(model)}
+    wanted = {hooks.ExpertBiasHook: bias_balanced(model), hooks.TeacherHook: offers(model, HasTeacher)}
     return [hook() for hook, needed in wanted.items() if needed]
 
 
@@ -53,9 +53,6 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
         arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
         built.append(HOOKS.build(arguments, f'custom_hooks[{index}]'))
         vars(built[-1]).update(attributes)
-    for hook in built:
-        if isinstance(hook, hooks.LoggerHook) and hook.period is None:
-            hook.period = settings.log.period
     return built
 
 

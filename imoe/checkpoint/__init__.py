@@ -9,6 +9,7 @@ from imoe.checkpoint.export import export_weights
 from imoe.checkpoint.reader import Checkpoint
 from imoe.checkpoint.store import CheckpointStore
 from imoe.checkpoint.tree import check_state
+from imoe.checkpoint.uploader import Uploader
 from imoe.checkpoint.weights import LoadReport, load_weights
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     'CheckpointStore',
     'Contents',
     'LoadReport',
+    'Uploader',
     'check_state',
     'export_weights',
     'load_weights',

@@ -141,7 +141,7 @@ def last_learning_rate(runner: Runner, run: dict[str, Any], changed: Collection[
 
 def compare_learning_rate(runner: Runner, old: float) -> None:
     """Call it after the first update, when the schedule and the user's hooks have all had their say."""
-    new = runner._metrics.get('lr', old)
+    new = runner.metrics.get('lr', old)
     if not math.isclose(old, new, rel_tol=0.01):
         runner.logger.warning(
             f'With the changed settings, the learning rate goes from {old:.4g} at iteration '

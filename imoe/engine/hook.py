@@ -2,8 +2,8 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from imoe.errors import ConfigError, UserError, suggest
 
 if TYPE_CHECKING:
     from imoe.engine.runner import Runner
+
+Method = TypeVar('Method', bound=Callable[..., None])
 
 STAGES = (
     'before_train',
@@ -44,7 +46,7 @@ class Hook:
         for each epoch:                 the epoch stages run only when training by epoch
             before_train_epoch
             for each iteration:
-                before_train_iter       rates are set, gradients cleared
+                before_train_iter       learning rates are set, gradients cleared
                 (forward and backward over the micro-batches)
                 after_backward          the optimizer steps
                 (runner.iter += 1)
@@ -56,11 +58,14 @@ class Hook:
         priority: A name from HIGHEST to LOWEST, or a number from 0 to 100. Lower numbers run first.
         name: The key of its state in a checkpoint. By default the class's name, numbered if it recurs.
         per_rank: Whether its state differs between ranks. If not, rank 0's is saved and given to all.
+        runs_last: Whether it follows the hooks without this, whatever their priority. In ``after_train`` it
+            precedes them, before any has released its state.
     """
 
     priority: str | float = 'NORMAL'
     name: str = ''
     per_rank: bool = False
+    runs_last: bool = False
 
     def prepare(self, runner: 'Runner') -> None:
         """Called once, before saved state is loaded: the place to allocate state and check the setup."""
@@ -96,6 +101,24 @@ class Hook:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what ``state_dict`` gave."""
 
+    def forget_scores(self, runner: 'Runner', is_outdated: Callable[[str], bool]) -> None:
+        """On resuming: drop the earlier values of each validation metric whose name ``is_outdated``."""
+
+    def undo_update(self, runner: 'Runner') -> None:
+        """Memory ran out in forward or backward: restore what they changed, since a last save follows."""
+
+
+def defers_sync(after_backward: Method) -> Method:
+    """Mark an ``after_backward`` that needs none of the update's values before it calls ``step.sync()``."""
+    vars(after_backward)['defers_sync'] = True  # On the method, so that an override does not inherit it.
+    return after_backward
+
+
+def idempotent(before_train_iter: Method) -> Method:
+    """Mark a ``before_train_iter`` that may run again for the same update, as after an out-of-memory save."""
+    vars(before_train_iter)['idempotent'] = True
+    return before_train_iter
+
 
 def priority_number(priority: Any) -> float:
     """The number of an MMEngine priority."""
@@ -105,9 +128,9 @@ def priority_number(priority: Any) -> float:
 def level_to_priority(level: Any) -> float:
     """The priority of an iMIX level: one of its names, or a number from 0 to 60."""
     number = _number(level, 'level', LEVELS, 60)
-    return (
-        number if isinstance(level, str) else float(np.interp(number, range(0, 61, 10), [*LEVELS.values()]))
-    )
+    if isinstance(level, str):
+        return number
+    return float(np.interp(number, range(0, 61, 10), list(LEVELS.values())))
 
 
 def check_hook_class(cls: Any) -> None:
@@ -143,10 +166,7 @@ def arrange(hooks: Iterable[Hook]) -> list[Hook]:
         name = hook.name or type(hook).__name__
         seen[name] += 1
         hook.name = name if seen[name] == 1 else f'{name}#{seen[name]}'
-    # Whatever ran after the save could change state that the checkpoint has already taken.
-    return sorted(
-        hooks, key=lambda hook: (getattr(hook, '_runs_last', False), priority_number(hook.priority))
-    )
+    return sorted(hooks, key=lambda hook: (hook.runs_last, priority_number(hook.priority)))
 
 
 def _number(value: Any, key: str, names: dict[str, int], limit: int) -> float:

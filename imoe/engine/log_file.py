@@ -1,5 +1,6 @@
 """A file of lines that keeps in step with the checkpoints."""
 
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ class LogFile:
     """It is opened anew for each line, so a killed run loses none but the one that it was writing."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._unsynced = path, False
+        self.path = path
+        self._unsynced = False
 
     def append(self, line: str) -> None:
         with self._open('ab') as file:
@@ -32,15 +34,8 @@ class LogFile:
         """Cut JSON lines back to ``iteration``: what follows will be written again. A torn line goes too."""
         with self._open('a+b') as file:
             file.seek(0)
-            end = 0
-            for line in file if iteration else ():
-                try:
-                    if not line.endswith(b'\n') or json.loads(line)['iter'] > iteration:
-                        break
-                except (ValueError, KeyError, TypeError):
-                    pass  # Not ours, so not ours to remove.
-                end += len(line)
-            file.truncate(end)
+            kept = itertools.takewhile(lambda line: not _is_after(line, iteration), file)
+            file.truncate(sum(map(len, kept)) if iteration else 0)
 
     @contextmanager
     def _open(self, mode: str) -> Iterator[IO[bytes]]:
@@ -49,3 +44,10 @@ class LogFile:
                 yield file
         except OSError as error:
             raise RunError(f'Cannot write {self.path}: {error.strerror}.') from error
+
+
+def _is_after(line: bytes, iteration: int) -> bool:
+    try:
+        return not line.endswith(b'\n') or json.loads(line)['iter'] > iteration
+    except (ValueError, KeyError, TypeError):
+        return False  # Not ours, so not ours to remove.

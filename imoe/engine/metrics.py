@@ -1,7 +1,7 @@
 """Add up what a model returns, over micro-batches and ranks."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,6 @@ from imoe.protocols import ModelOutput, Spread
 from imoe.tensors import download
 
 ROWS = '*'  # The key of the count of rows, which serves every term of a model without loss_counts.
-ROUTING_METRICS = ('max_load', 'router_entropy', 'dropped_share', 'expert_load')
 
 
 class ExpertLoad(NamedTuple):
@@ -33,12 +32,12 @@ class StepMetrics(NamedTuple):
     Attributes:
         metrics: The values to log.
         routing: Each token-routed layer's load.
-        usage: By task, or None, and then by such a layer or by gate: each expert's count.
+        expert_counts: As in ``Step``.
     """
 
     metrics: dict[str, Any]
     routing: dict[str, ExpertLoad]
-    usage: Mapping[Any, dict[str, np.ndarray]] = {}
+    expert_counts: Mapping[Any, dict[str, np.ndarray]] = {}
 
 
 def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
@@ -129,19 +128,19 @@ class PendingMetrics(NamedTuple):
     shares: Mapping[Any, float]
 
     def read(
-        self, world: World, others: Sequence[Tensor] = (), reducer: HostReducer | None = None
-    ) -> tuple[StepMetrics, list[Any]]:
-        """The summary, and ``others`` summed over the ranks, for one host sync and one collective in all."""
+        self, world: World, others: Mapping[str, Tensor] = {}, reducer: HostReducer | None = None
+    ) -> tuple[StepMetrics, dict[str, Any]]:
+        """The metrics, and ``others`` summed over the ranks, for one host sync and one collective in all."""
         values = [value for accumulator in self.accumulators.values() for value in accumulator.values()]
-        numbers = iter(download([*values, *others]))
+        numbers = iter(download([*values, *others.values()]))
         own: dict[Any, Any] = {}
         for task, accumulator in self.accumulators.items():
             own |= {(task, key): total for key, total in accumulator.totals(numbers).items()}
         if world.tensor_rank:  # Tensor-parallel ranks repeat each other's metrics.
             own.clear()
-        own |= enumerate(numbers)
+        own |= zip(others, numbers, strict=True)
         totals = (reducer or world).sum(own)
-        other_totals = [totals.pop(index) for index in range(len(others))]
+        other_totals = {key: totals.pop(key) for key in list(totals) if isinstance(key, str)}
         by_task: dict[Any, dict] = {task: {} for task in self.accumulators}
         for (task, key), total in totals.items():
             by_task[task][key] = total
@@ -160,9 +159,9 @@ def _summarize(totals: Mapping[tuple[str, ...], Any], counts: Mapping[str, float
     }
     loss = sum(terms.values())
     metrics = {'loss': loss} | logs | (terms if len(terms) > 1 else {}) | {'loss': loss}
-    usage = {name: load.counts for name, load in routing.items() if load.tokens}
-    usage |= {key[1]: total for key, total in totals.items() if key[0] == 'gate' and total.any()}
-    return StepMetrics(metrics, routing, {None: usage})
+    used = {name: load.counts for name, load in routing.items() if load.tokens}
+    used |= {key[1]: total for key, total in totals.items() if key[0] == 'gate' and total.any()}
+    return StepMetrics(metrics, routing, {None: used})
 
 
 def join_tasks(summaries: Mapping[Any, StepMetrics], shares: Mapping[Any, float]) -> StepMetrics:
@@ -174,20 +173,25 @@ def join_tasks(summaries: Mapping[Any, StepMetrics], shares: Mapping[Any, float]
     for task, summary in summaries.items():
         metrics |= {f'{task}/{name}': value for name, value in summary.metrics.items()}
         for layer, load in summary.routing.items():
-            routing[layer] = (
-                ExpertLoad(*map(operator.add, routing[layer], load)) if layer in routing else load
-            )
-    return StepMetrics(metrics, routing, {task: each.usage.get(None, {}) for task, each in summaries.items()})
+            if layer in routing:
+                load = ExpertLoad(*map(operator.add, routing[layer], load))
+            routing[layer] = load
+    counts = {task: summary.expert_counts.get(None, {}) for task, summary in summaries.items()}
+    return StepMetrics(metrics, routing, counts)
 
 
-def routing_metrics(loads: Mapping[str, ExpertLoad]) -> dict[str, Any]:
-    """The logged view of loads with tokens: three figures over all layers, and each expert's share."""
+def routing_metrics(routing: Mapping[str, ExpertLoad]) -> dict[str, Any]:
+    """Three figures over all layers that routed tokens, and each expert's share of its layer's load."""
+    loads = {name: load for name, load in routing.items() if load.tokens}
+    if not loads:
+        return {}
     shares = {name: load.counts / load.counts.sum() for name, load in loads.items()}
-    greatest = max(float(share.max()) * len(share) for share in shares.values())
-    entropy = sum(load.entropy / load.tokens for load in loads.values()) / len(loads)
-    dropped = sum(load.dropped / float(load.counts.sum()) for load in loads.values()) / len(loads)
-    by_layer = {name: share.tolist() for name, share in shares.items()}
-    return dict(zip(ROUTING_METRICS, (greatest, entropy, dropped, by_layer), strict=True))
+    return {
+        'max_load': max(float(share.max()) * len(share) for share in shares.values()),
+        'router_entropy': sum(load.entropy / load.tokens for load in loads.values()) / len(loads),
+        'dropped_share': sum(load.dropped / float(load.counts.sum()) for load in loads.values()) / len(loads),
+        'expert_load': {name: share.tolist() for name, share in shares.items()},
+    }
 
 
 def _is_scalar(value: Any) -> bool:

@@ -2,29 +2,28 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
-from torch import Tensor
 from torch.optim import Optimizer
 
+from imoe.checkpoint.frozen import Base
 from imoe.data.loader import Batch, BatchSource
-from imoe.engine.evaluator import Evaluator
+from imoe.engine.evaluator import Evaluator, evaluating
 from imoe.engine.executor import Executor
 from imoe.engine.history import History
-from imoe.engine.hook import STAGES, Hook, arrange
-from imoe.engine.metrics import ROUTING_METRICS, ExpertLoad, PendingMetrics, routing_metrics
-from imoe.engine.prefetch import Prefetcher
-from imoe.errors import RunError, UserError
+from imoe.engine.hook import STAGES, Hook, arrange, priority_number
+from imoe.engine.metrics import ExpertLoad, MetricAccumulator
+from imoe.engine.prefetch import Prefetcher, is_on_all_ranks
+from imoe.engine.step import Step
+from imoe.errors import ConfigError, RunError, UserError
 from imoe.logs import logger
 from imoe.memory import ADVICE_FOR_UPDATES, OutOfMemory, explaining_memory
-from imoe.parallel.reducer import HostReducer
 from imoe.seeding import derive_seed, seed_all
 from imoe.signals import catching_signals
-from imoe.tensors import download
 
 
 class Runner:
@@ -38,11 +37,13 @@ class Runner:
         position: The place in the stream of samples at which the next update starts. With tasks, the sum.
         samples: How many the current update has, over all ranks.
         micro_batches: This rank's data for the current update, on the CPU.
-        routing: The current update's load in each token-routed layer.
+        step: Its values, and the host sync that fetches them.
         timing: Recent speed and memory.
         val_metrics: The result of the latest evaluation.
         loss_scale: What the loss is multiplied by before backward.
         skipped: Whether the current update was skipped, since its loss or gradient was not finite.
+        failing: Whether an update has failed since the last good one. No checkpoint is removed meanwhile.
+        evaluation_failed: Whether this iteration's evaluation is still to be made up, after it failed.
         around_val: Functions that each give a context in which every evaluation runs.
         stop_signal: The signal that stopped the run, or 0.
         error: The exception that is ending the run, for ``after_train``.
@@ -62,23 +63,30 @@ class Runner:
         evaluator: Evaluator | None = None,
         seed: int = 0,
         cfg: Config | None = None,
+        log_period: int | None = None,
+        base: Base | None = None,
     ) -> None:
-        self.executor, self.optimizer, self.loader, self.evaluator = executor, optimizer, loader, evaluator
-        self.model, self.world = executor.model, executor.world
-        self.total_iters, self.work_dir, self.seed, self.cfg = total_iters, work_dir, seed, cfg or Config()
+        self.executor = executor
+        self.model = executor.model
+        self.world = executor.world
+        self.optimizer = optimizer
+        self.loader = loader
+        self.evaluator = evaluator
+        self.total_iters = total_iters
+        self.work_dir = work_dir
+        self.seed = seed
+        self.cfg = cfg or Config()
+        self.log_period = log_period
+        self.base = base  # The frozen weights that a checkpoint may leave out.
         self.logger = logger
         self.iter = self.position = self.samples = self.stop_signal = 0
         self.micro_batches: Sequence[Batch] = []
-        self._metrics: dict[str, Any] = {}
-        self._loads: dict[str, ExpertLoad] = {}  # Those that ``_metrics`` does not show yet.
-        self._pending: PendingMetrics | None = None
-        self._reducer = HostReducer(self.world)
-        self.routing: dict[str, ExpertLoad] = {}
-        self._usage: Mapping[Any, dict[str, Any]] = {}  # As in ``StepMetrics``.
-        self._failed = False  # Whether the update was skipped, other than for a routine overflow.
+        self.step = Step(self.world)
         self.timing: dict[str, float] = {}
         self.val_metrics: dict[str, float] = {}
-        self.loss_scale, self.data_time, self.skipped = 1.0, 0.0, False
+        self.loss_scale = 1.0
+        self.data_time = 0.0
+        self.skipped = self.failing = self.evaluation_failed = self.fetching = False
         self.around_val: list[Callable[[], AbstractContextManager]] = []
         self.error: BaseException | None = None
         self.resources = ExitStack()
@@ -88,9 +96,8 @@ class Runner:
         self._training_arrays: str | None = None  # Their fingerprint, as they were at the start.
         self._after_first_update: list[Callable[[], object]] = []
         self._learning_rate: float | None = None  # Of the latest update.
-        self._evaluation_failed = False  # Whether this iteration was saved without its evaluation.
-        self._failure: Exception | None = None  # What ``train`` raises once that checkpoint is written.
-        self._update_abandoned = False  # Whether memory ran out before the update had changed anything.
+        self._failure: Exception | None = None  # Of an evaluation. ``train`` raises it after the save.
+        self._has_run = self._update_undone = False
         self.hooks = arrange(hooks)
         self._calls = {
             stage: [
@@ -98,15 +105,7 @@ class Runner:
             ]
             for stage in STAGES
         }
-        # The last save comes first, before any hook releases the state that it must hold.
-        self._calls['after_train'].sort(key=lambda method: not hasattr(method.__self__, '_runs_last'))
-        # Unless another hook comes first, the logged metrics share the gradient norm's device-to-host copy.
-        self._hook_reads = any(hasattr(method, '_reads') for method in self._calls['after_backward'][:1])
-        self.fetching = self._has_run = False
-        # Built-in hooks and optimizers draw nothing, so a run with only those is spared the seeding.
-        self._reseed = any(
-            type(part).__module__.split('.')[0] not in ('imoe', 'torch') for part in (*self.hooks, optimizer)
-        )
+        self._calls['after_train'].sort(key=lambda method: not method.__self__.runs_last)
         for hook in self.hooks:
             hook.prepare(self)
 
@@ -128,10 +127,12 @@ class Runner:
                 self._finish()
 
     def _loop(self, updates: Prefetcher) -> None:
+        order = ', '.join(f'{hook.name} ({priority_number(hook.priority):g})' for hook in self.hooks)
+        self.logger.info(f'Hooks, in order: {order}')
         self.model.train()
         self._call('before_train')
-        if self._evaluation_failed and self.evaluator:
-            self._evaluation_failed = False
+        if self.evaluation_failed and self.evaluator:
+            self.evaluation_failed = False
             self.evaluate()
         if self.evaluator and self.iter < self.total_iters:
             self.evaluator.sanity_check(self.executor)
@@ -144,26 +145,44 @@ class Runner:
         self._report_stop()
 
     def _iterate(self, updates: Prefetcher) -> None:
-        started, self.fetching = time.perf_counter(), True
+        started = time.perf_counter()
+        self.fetching = True
         self.micro_batches, self.samples, end = next(updates)
-        self.data_time, self.fetching, self.metrics = time.perf_counter() - started, False, {}
+        self.fetching = False
+        self.data_time = time.perf_counter() - started
+        self.step.reset()
         self._call('before_train_iter')
         seed = derive_seed(self.seed, 'forward', self.iter)
         try:
-            self._pending = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
+            self.step.pending = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
         except OutOfMemory:
             updates.put_back()
-            self._update_abandoned = True
+            self._undo_update()
             raise
         self.data_time += updates.read_ahead()
-        if not self._hook_reads:
-            self._read()
-        self._call('after_backward')
-        self.iter, self.position = self.iter + 1, end
-        self._learning_rate, self._evaluation_failed = self._metrics.get('lr'), False
+        self._after_backward()
+        self.iter += 1
+        self.position = end
+        self.evaluation_failed = False
+        self._learning_rate = self.metrics.get('lr')
         while self._after_first_update:
             self._after_first_update.pop(0)()
         self._call('after_train_iter', reseed=False)
+
+    def _after_backward(self) -> None:
+        """The host sync waits as long as the hooks allow, so that the gradient norm can share it."""
+        self._seed_hooks('after_backward')
+        for method in self._calls['after_backward']:
+            if not hasattr(method, 'defers_sync'):
+                self.step.sync()
+            method(self)
+        self.step.sync()
+
+    def _undo_update(self) -> None:
+        if all(hasattr(method, 'idempotent') for method in self._calls['before_train_iter']):
+            for hook in self.hooks:
+                hook.undo_update(self)
+            self._update_undone = True
 
     def evaluate(self) -> dict[str, float]:
         """Evaluate on the validation data, then call ``after_val``. All ranks must call it."""
@@ -175,6 +194,39 @@ class Runner:
             self.val_metrics = self.evaluator(self.executor)
         self._call('after_val', reseed=False)
         return self.val_metrics
+
+    def evaluate_or_stop(self) -> None:
+        """``evaluate`` after an update. If that fails, the run is saved first, and a resume makes it up."""
+        earlier = self.val_metrics
+        try:
+            self.evaluate()
+        except Exception as error:  # Of any kind, since ranks may see one failure as different errors.
+            in_after_val = self.val_metrics is not earlier  # The hooks would be left halfway through it.
+            if in_after_val or not is_on_all_ranks(error, self.world):
+                raise
+            self.evaluation_failed = True
+            self._failure = error
+            self.stop('the evaluation failed', failed=True)
+
+    def val_metric_names(self) -> list[str]:
+        """The keys that ``val_metrics`` will have, found by evaluating one batch. All ranks must call it."""
+        return self.evaluator.names(self.executor) if self.evaluator else []
+
+    def evaluating(self) -> AbstractContextManager:
+        """A context of evaluation mode without gradients, which leaves no trace on the training."""
+        return evaluating(self.executor)
+
+    def predict(self, batch: Batch) -> tuple[Any, Any]:
+        """The model's predictions, and the batch's data on the device. Call it in ``evaluating``."""
+        return self.executor.evaluate(batch, MetricAccumulator()), self.executor.to_device(batch.data)
+
+    def single_datasets(self, hook: Hook) -> tuple[Any, Any]:
+        """The training set, and the validation set or None, for a hook that cannot work with tasks."""
+        training = self.loader.datasets
+        validation = self.evaluator.datasets if self.evaluator else {None: None}
+        if None not in training or None not in validation:
+            raise ConfigError('custom_hooks', f'{hook.name} needs data sections with one dataset, not tasks.')
+        return training[None], validation[None]
 
     def stop(self, reason: str = 'a hook asked for it', failed: bool = False) -> None:
         """End the run after this update, with a checkpoint. One rank's call stops all.
@@ -196,18 +248,23 @@ class Runner:
         """Whether the number of updates done is a multiple of ``period``."""
         return bool(period and self.iter % period == 0)
 
+    def is_due(self, period: int | None) -> bool:
+        """Whether a period ends with this update, or the run does."""
+        return self.every(period) or self.iter == self.total_iters
+
     @property
     def metrics(self) -> dict[str, Any]:
         """The current update's values over all ranks, such as ``loss``, ``lr`` and ``grad_norm``."""
-        # Those of the routing are worked out on demand. Built-in hooks that need none use ``_metrics``.
-        if self._loads:
-            self._metrics.update(routing_metrics(self._loads))
-            self._loads = {}
-        return self._metrics
+        return self.step.metrics
 
     @metrics.setter
     def metrics(self, values: dict[str, Any]) -> None:
-        self._metrics, self._loads = values, {}
+        self.step.metrics = values
+
+    @property
+    def routing(self) -> dict[str, ExpertLoad]:
+        """The latest update's load in each token-routed layer."""
+        return self.step.routing
 
     @property
     def rank(self) -> int:
@@ -223,25 +280,29 @@ class Runner:
         """Whether the run goes by epoch and stands between two."""
         return self.loader.by_epoch and self.position % self.loader.size == 0
 
-    def _is_due(self, period: int | None) -> bool:
-        """Whether a period ends with this update, or the run does."""
-        return self.every(period) or self.iter == self.total_iters
+    @property
+    def ranks_in_step(self) -> bool:
+        """Whether a collective is safe. After most exceptions other ranks are gone, or wait in another."""
+        return self.error is None or is_on_all_ranks(self.error, self.world)
 
-    def _read(self, tensors: Sequence[Tensor] = ()) -> list[Any]:
-        """``tensors`` summed over the ranks. An update's first call also fills the metrics. A collective."""
-        pending, self._pending = self._pending, None
-        if pending is None:
-            return list(self._reducer.sum(dict(enumerate(download(tensors)))).values())
-        (metrics, self.routing, self._usage), numbers = pending.read(self.world, tensors, self._reducer)
-        self._loads = {name: load for name, load in self.routing.items() if load.tokens}
-        self._metrics = metrics | self._metrics | dict.fromkeys(ROUTING_METRICS if self._loads else ())
-        return numbers
+    @property
+    def can_save(self) -> bool:
+        """In ``after_train``: whether the run stands between two updates, as it does after few errors."""
+        if self.error is None:
+            return True
+        data_failed = self.fetching and isinstance(self.error, Exception)
+        opened_epoch = self.at_epoch_boundary and self._calls['before_train_epoch']  # A resume would again.
+        return self.ranks_in_step and (data_failed or self._update_undone) and not opened_epoch
 
     def _call(self, stage: str, reseed: bool = True) -> None:
-        if reseed and self._reseed:  # Hooks then draw the same on every rank, and after a resume.
-            seed_all(self.seed, stage, self.iter, device=self.world.device)
+        if reseed:
+            self._seed_hooks(stage)
         for method in self._calls[stage]:
             method(self)
+
+    def _seed_hooks(self, stage: str) -> None:
+        """Hooks and optimizers then draw the same on every rank, and after a resume."""
+        seed_all(self.seed, stage, self.iter, device=self.world.device)
 
     def _on_signal(self, number: int) -> None:
         self.stop_signal = number

@@ -9,9 +9,9 @@ from imoe.config.dump import to_plain
 from imoe.data.loader import BatchSource
 from imoe.engine import changes
 from imoe.engine.history import Change, History, changed_settings
-from imoe.engine.hooks.ema import EMAHook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError, UserError
+from imoe.protocols import AveragesWeights, offers
 from imoe.solver.trial import Trial
 
 _NEW_RUN = 'To change the optimizer, start a new run from these weights with --load-from.'
@@ -27,7 +27,8 @@ def begin_history(runner: Runner) -> None:
 
 def capture(runner: Runner) -> Contents:
     """Everything that an exact resume needs. Random state is not among it: it follows from the counters."""
-    averaging = sorted((h for h in runner.hooks if isinstance(h, EMAHook)), key=lambda hook: hook.evaluate)
+    averaging = [hook for hook in runner.hooks if offers(hook, AveragesWeights)]
+    averaging.sort(key=lambda hook: hook.evaluate)
     run = {
         'iter': runner.iter,
         'position': runner.position,
@@ -36,7 +37,7 @@ def capture(runner: Runner) -> Contents:
         'val_metrics': runner.val_metrics,
         'average': averaging[-1].name if averaging else None,
         'lr': runner._learning_rate,
-        'evaluation_failed': runner._evaluation_failed,
+        'evaluation_failed': runner.evaluation_failed,
         'ops': {runner.world.device.type: ops.backend(runner.world.device)},
     }
     configs = runner._history.configs_until(runner.iter, _config(runner))
@@ -47,7 +48,7 @@ def capture(runner: Runner) -> Contents:
         'history': vars(runner._history) | {'configs': configs},
         'hooks': _hook_states(runner, per_rank=False),
     }
-    return Contents(runner.model, runner.optimizer, state, _hook_states(runner, per_rank=True))
+    return Contents(runner.model, runner.optimizer, state, _hook_states(runner, per_rank=True), runner.base)
 
 
 def restore(runner: Runner, checkpoint: Checkpoint) -> None:
@@ -62,8 +63,9 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
     state = checkpoint.state(like={'hooks': shared})
     run = state['run']
     runner.iter, runner.position = saved_position(checkpoint, runner.loader)
-    runner.val_metrics, runner._learning_rate = run['val_metrics'], run.get('lr')
-    runner._evaluation_failed = run.get('evaluation_failed', False)
+    runner.val_metrics = run['val_metrics']
+    runner._learning_rate = run.get('lr')
+    runner.evaluation_failed = run.get('evaluation_failed', False)
     runner.logger.info(f'Resuming from {checkpoint.path}, after iteration {runner.iter}.')
 
     changes.compare_training_data(runner, run['data'])
@@ -138,8 +140,7 @@ def _continue_history(runner: Runner, state: dict[str, Any]) -> None:
             history.validation_changed_after = runner.iter
             runner.logger.warning(f'The validation data has changed since the checkpoint ({change}).')
         for hook in runner.hooks:
-            if hasattr(hook, '_forget_scores'):
-                hook._forget_scores(runner, change.affects)
+            hook.forget_scores(runner, change.affects)
     history.validation = present or history.validation
 
 

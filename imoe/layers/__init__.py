@@ -7,7 +7,7 @@ from imoe.layers.experts import Experts, FeedForward
 from imoe.layers.gate import Condition, Gate
 from imoe.layers.head import LMHead
 from imoe.layers.losses import RoutingLoss
-from imoe.layers.modules import count_parameters
+from imoe.layers.modules import copied_modules, count_parameters
 from imoe.layers.moe import MoE
 from imoe.layers.patches import PatchEmbedding
 from imoe.layers.placement import MoESettings, build_feed_forwards
@@ -37,6 +37,7 @@ __all__ = [
     'RoutingLoss',
     'RoutingSums',
     'build_feed_forwards',
+    'copied_modules',
     'count_parameters',
     'recompute',
     'rotary_angles',

@@ -1,3 +1,6 @@
 """Reads a work directory, says what is wrong with its run, and draws it. Nothing here imports torch."""
 
-__all__: list[str] = []  # The command `imoe report` is the way in.
+from imoe.report.health import Monitor
+from imoe.report.records import Record, add_counts, numbers_in, read_log, read_records
+
+__all__ = ['Monitor', 'Record', 'add_counts', 'numbers_in', 'read_log', 'read_records']

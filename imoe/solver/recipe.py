@@ -21,7 +21,7 @@ from imoe.arguments import (
 )
 from imoe.errors import ConfigError, suggest
 from imoe.registry import OPTIMIZER_BUILDERS, OPTIMIZERS
-from imoe.solver.optimizers.base import Betas
+from imoe.solver.optimizers.base import Betas, ShardedOptimizer
 from imoe.solver.optimizers.composite import OwnPolicy
 from imoe.solver.optimizers.muon import Muon
 from imoe.solver.schedule import check_own_policy
@@ -32,8 +32,14 @@ _REFUSED: dict[Any, str] = {
 }
 _WHOLE_ONLY = (torch.optim.Adafactor, torch.optim.Rprop)  # They use ops that DTensor lacks.
 
-for _name, _class in vars(torch.optim).items():
-    if inspect.isclass(_class) and issubclass(_class, Optimizer) and _name not in ('Optimizer', 'Muon'):
+_TORCH_OPTIMIZERS = {
+    name: cls
+    for name, cls in vars(torch.optim).items()
+    if inspect.isclass(cls) and issubclass(cls, Optimizer)
+}
+
+for _name, _class in _TORCH_OPTIMIZERS.items():
+    if _name not in ('Optimizer', 'Muon'):
         OPTIMIZERS.register_module(_name, module=_class)
 
 
@@ -58,14 +64,14 @@ class Recipe:
 
     @property
     def cfg(self) -> dict[str, Any]:
-        """The config that a constructor is given. It always holds the rate, if the class has a default."""
+        """The config that a constructor is given. It always holds ``lr``, if the class has a default."""
         default = parameters_of(self.target)[0].get('lr')
         rate = {'lr': default.default} if default and isinstance(default.default, float) else {}
         return {'type': self.name, **rate, **self.arguments}
 
     def check(self) -> None:
         for refused, reason in _REFUSED.items():
-            if inspect.isclass(self.target) and issubclass(self.target, refused):
+            if self._is_a(refused):
                 raise ConfigError(
                     join_keys(self.key, 'type'), f'{refused.__name__} cannot be used: {reason}.'
                 )
@@ -73,7 +79,7 @@ class Recipe:
         check_arguments(self.target, self.arguments, self.key, supplied=['params', *first])
         if self._is_torchs and 'betas' in self.arguments:
             check_value(self.arguments['betas'], Betas, join_keys(self.key, 'betas'))
-        if self._is_torchs or self.target.__module__.startswith('imoe.'):
+        if self._is_torchs or self._is_a(ShardedOptimizer):
             for name in ('lr', 'weight_decay'):
                 if isinstance(self.arguments.get(name), float):
                     check_value(self.arguments[name], NonNegativeFactor, join_keys(self.key, name))
@@ -116,9 +122,12 @@ class Recipe:
         recipe.check()
         return recipe
 
+    def _is_a(self, base: type) -> bool:
+        return inspect.isclass(self.target) and issubclass(self.target, base)
+
     @property
     def _is_torchs(self) -> bool:
-        return self.target.__module__.startswith('torch.optim')
+        return self.target in _TORCH_OPTIMIZERS.values()
 
     def _fastest(self, params: list[torch.Tensor]) -> dict[str, bool]:
         """The argument that selects torch's fastest implementation, unless the config has chosen."""

@@ -74,7 +74,7 @@ class Schedule:
             self._scheduler.step()
             self._step += 1
 
-    def _check_reaches(self, step: int) -> None:
+    def check_reaches(self, step: int) -> None:
         """Raise ``ConfigError`` if a resumed run would take the schedule further than it can go."""
         for schedule in (self, *self.others):
             scheduler = schedule._scheduler
@@ -87,6 +87,9 @@ class Schedule:
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Take the results of one validation."""
+
+    def forget_best(self) -> None:
+        """Stop comparing validation results with the earlier ones."""
 
     def state_dict(self) -> dict[str, Any]:
         return {'format_version': FORMAT_VERSION}

@@ -1,6 +1,6 @@
 """Atomic writes, files behind URLs, and the cache folder. docs/storage.md is the manual."""
 
-# ruff: noqa: F401 (these names serve the rest of imoe, and none is public)
+# ruff: noqa: F401 (these names serve the rest of imoe, and only those in __all__ are public)
 from imoe.storage.atomic import atomic_write, publish, sync
 from imoe.storage.cache import cached, fetch, keep, make_once, mend, sole_use
 from imoe.storage.checksums import is_intact
@@ -23,4 +23,4 @@ from imoe.storage.files import (
 from imoe.storage.hub import hub_reason
 from imoe.storage.paths import Location, absolute, check_url, expand, is_url, join, parent, redact
 
-__all__: list[str] = []
+__all__ = ['atomic_write', 'check_url', 'is_url']

@@ -121,9 +121,8 @@ def make(name):
     case = STORED / name
     case.mkdir()
     runner = build_runner(COMMON | CASES[name])
-    for hook in runner.hooks:
-        if getattr(hook, 'base', None):  # A run makes this path absolute.
-            hook.base = dataclasses.replace(hook.base, path=CASES[name]['load_from'])
+    if runner.base:  # A run makes this path absolute.
+        runner.base = dataclasses.replace(runner.base, path=CASES[name]['load_from'])
     runner.train()
     shutil.copytree('run/checkpoints/iter_3', case / 'checkpoint')
     expected = dict(torch=torch.__version__.partition('+')[0], losses=losses('run'))

@@ -1,22 +1,17 @@
 """When to save."""
 
-import dataclasses
 import time
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from imoe import storage
 from imoe.arguments import PositiveInt, satisfies, under_key
-from imoe.checkpoint import CheckpointStore, check_state
-from imoe.checkpoint.frozen import Base
-from imoe.checkpoint.uploader import Uploader
-from imoe.engine.goal import Goal, Mode
-from imoe.engine.hook import Hook
-from imoe.engine.hooks.optimizer import OptimizerHook
-from imoe.engine.prefetch import is_on_all_ranks
+from imoe.checkpoint import CheckpointStore, Uploader, check_state
+from imoe.engine.best_metric import BestMetric
+from imoe.engine.hook import Hook, idempotent
 from imoe.engine.runner import Runner
 from imoe.engine.state import capture
 from imoe.errors import ConfigError, UserError
+from imoe.storage import check_url, is_url
 
 _MIRROR_WAIT = 600
 
@@ -38,13 +33,10 @@ class CheckpointHook(Hook):
         tuned_only: Leave out the frozen weights that ``load_from`` gave. That file must then be kept.
         mirror: A URL to which checkpoints are copied while training goes on, and from which a run resumes.
         mirror_wait: The seconds that the end of a run waits for those uploads.
-
-    Attributes:
-        base: With ``tuned_only``, those weights. The builder sets it.
     """
 
     priority = 'LOWEST'
-    _runs_last = True
+    runs_last = True  # A later hook could change state that the checkpoint has already taken.
 
     def __init__(
         self,
@@ -52,7 +44,7 @@ class CheckpointHook(Hook):
         epoch_period: PositiveInt | None = None,
         max_num_checkpoints: PositiveInt | None = None,
         best_metric: str | None = 'loss',
-        best_mode: Mode | None = None,
+        best_mode: Literal['min', 'max'] | None = None,
         background: bool = False,
         tuned_only: bool = False,
         mirror: str | None = None,
@@ -64,35 +56,37 @@ class CheckpointHook(Hook):
             raise ConfigError('mirror_wait', 'has no effect without mirror.')
         if mirror is not None:
             with under_key('mirror'):
-                storage.check_url(mirror)
-            if not (storage.is_url(mirror) and mirror.partition('://')[2].strip('/')):
+                check_url(mirror)
+            if not (is_url(mirror) and mirror.partition('://')[2].strip('/')):
                 raise ConfigError(
                     'mirror', f'found {mirror!r}, expected a URL such as s3://bucket/run or file:///nfs/run.'
                 )
-        self._mirror, self._mirror_wait = mirror and mirror.rstrip('/'), mirror_wait
         if best_mode and not best_metric:
             raise ConfigError('best_mode', 'has no effect without best_metric.')
-        self._iter_period, self._epoch_period, self._keep = iter_period, epoch_period, max_num_checkpoints
-        self._goal = Goal(best_metric, best_mode, 'best_mode') if best_metric else None
-        self._background, self._tuned_only = background, tuned_only
-        self.base: Base | None = None
-        self._is_best = self._can_save = self._awaits_evaluation = False
+        self._iter_period, self._epoch_period = iter_period, epoch_period
+        self._keep = max_num_checkpoints
+        self._mirror = mirror and mirror.rstrip('/')
+        self._mirror_wait = mirror_wait
+        self._best = BestMetric(best_metric, best_mode, 'best_mode') if best_metric else None
+        self._background = background
+        self._tuned_only = tuned_only
+        self._is_best = self._save_follows = self._awaits_evaluation = False
 
     def prepare(self, runner: Runner) -> None:
         self._store = CheckpointStore(runner.work_dir / 'checkpoints', self._keep)
-        if self._goal and (self._goal.metric, self._goal.mode) != ('loss', 'min'):
-            self._goal.check(runner, 'checkpoint_config.best_metric')
+        if self._best and (self._best.metric, self._best.mode) != ('loss', 'min'):
+            self._best.check(runner, 'checkpoint_config.best_metric')
         for hook in runner.hooks:
             _check_state_of(hook)
 
     def before_train(self, runner: Runner) -> None:
         found = [(self._store.directory / name).exists() for name in ('best', f'iter_{runner.iter}')]
         has_best, has_current = runner.world.gather(found)[0]  # A network file system may lag on some ranks.
-        if self._goal and not has_best:
-            self._goal.best = None  # That checkpoint lies in another work directory, or was set aside.
+        if self._best and not has_best:
+            self._best.best = None  # That checkpoint lies in another work directory, or was set aside.
         # A resume from `best`, or from elsewhere, has no checkpoint of its own number yet.
         self._saved = runner.iter if has_current or not runner.iter else None
-        self._can_save = self._awaits_evaluation = runner._evaluation_failed and runner.evaluator is not None
+        self._save_follows = self._awaits_evaluation = runner.evaluation_failed and bool(runner.evaluator)
         if self._mirror:
             self._start_mirror(runner, self._mirror)
 
@@ -104,18 +98,20 @@ class CheckpointHook(Hook):
             self._store.on_saved = lambda: uploader.notify(self._store.keep)
             uploader.notify(self._keep)  # The run that is resumed may have ended in an outage.
 
+    @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         self._store.poll()
 
     def after_backward(self, runner: Runner) -> None:
-        self._can_save = True
+        self._save_follows = True
 
     def after_val(self, runner: Runner) -> None:
         # The weights that a hook evaluates before an update are gone by the time of the next save.
-        if self._goal and self._can_save and self._goal.offer(runner.val_metrics[self._goal.metric]):
+        if self._best and self._save_follows and self._best.update(runner.val_metrics[self._best.metric]):
             self._is_best = True
         if self._awaits_evaluation:  # The checkpoint that was resumed lacks what the hooks have just learnt.
-            self._awaits_evaluation, self._saved = False, None
+            self._awaits_evaluation = False
+            self._saved = None
             self._save(runner, due=True)
 
     def after_train_iter(self, runner: Runner) -> None:
@@ -126,19 +122,13 @@ class CheckpointHook(Hook):
         self._save(runner, runner.every(self._iter_period) or runner.epoch % (self._epoch_period or 1) == 0)
 
     def after_train(self, runner: Runner) -> None:
-        if not _ranks_are_in_step(runner):
-            return
-        if runner.error is None or _is_between_updates(runner):
+        if runner.can_save:
             self._save(runner, due=True)
-        elif _can_undo_update(runner):
-            for hook in runner.hooks:
-                if isinstance(hook, OptimizerHook):
-                    hook._restore_buffers()
-            self._save(runner, due=True)
-        self._store.wait()
+        if runner.ranks_in_step:
+            self._store.wait()
 
     def _save(self, runner: Runner, due: bool) -> None:
-        self._can_save = False
+        self._save_follows = False
         stopping = runner.should_stop() or runner.iter >= runner.total_iters or runner.error is not None
         periodic = (due or stopping) and self._saved != runner.iter
         if not (periodic or self._is_best):
@@ -146,50 +136,29 @@ class CheckpointHook(Hook):
         best, self._is_best = self._is_best, False
         self._store.wait()
         # Weights that give non-finite values may be beyond repair, and must not push out older ones.
-        failing = any(isinstance(hook, OptimizerHook) and hook.failing for hook in runner.hooks)
-        self._store.keep = None if failing else self._keep
+        self._store.keep = None if runner.failing else self._keep
         background = self._background and not stopping
-        contents = dataclasses.replace(capture(runner), base=self.base if self._tuned_only else None)
+        contents = capture(runner)
+        if not self._tuned_only:
+            contents.base = None
         self._store.save(runner.iter, contents, periodic=periodic, best=best, background=background)
         self._saved = runner.iter if periodic else self._saved
         names = [f'checkpoints/iter_{runner.iter}'] * periodic + ['checkpoints/best'] * best
         runner.logger.info(f'{"Saving" if background else "Saved"} {" and ".join(names)}.')
 
     def state_dict(self) -> dict[str, Any]:
-        return {'goal': self._goal and self._goal.state_dict()}
+        return {'goal': self._best and self._best.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._goal and state['goal']:
-            self._goal.load_state_dict(state['goal'])
+        if self._best and state['goal']:
+            self._best.load_state_dict(state['goal'])
 
-    def _forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
-        if self._goal and self._goal.forget(is_outdated):
+    def forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
+        if self._best and self._best.forget(is_outdated):
             runner.logger.warning(
-                f'The best validation {self._goal.metric} starts anew, since earlier scores are not '
+                f'The best validation {self._best.metric} starts anew, since earlier scores are not '
                 'comparable. The next evaluation replaces checkpoints/best.'
             )
-
-
-def _ranks_are_in_step(runner: Runner) -> bool:
-    """After most exceptions other ranks may be gone, or waiting in another collective."""
-    return runner.error is None or is_on_all_ranks(runner.error, runner.world)
-
-
-def _is_between_updates(runner: Runner) -> bool:
-    """After most exceptions the hooks may be halfway through an update or the opening of an epoch."""
-    return isinstance(runner.error, Exception) and runner.fetching and not _has_opened_epoch(runner)
-
-
-def _can_undo_update(runner: Runner) -> bool:
-    """What a user's hook has done in ``before_train_iter`` cannot be undone, and would be done again."""
-    modules = [method.__module__ for method in runner._calls['before_train_iter']]
-    only_built_in = all(module.startswith('imoe.') for module in modules)
-    return runner._update_abandoned and only_built_in and not _has_opened_epoch(runner)
-
-
-def _has_opened_epoch(runner: Runner) -> bool:
-    """Whether hooks have begun an epoch, which a resume from here would begin again."""
-    return runner.at_epoch_boundary and bool(runner._calls['before_train_epoch'])
 
 
 def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) -> None:
@@ -203,7 +172,7 @@ def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) ->
         if busy(1):
             runner.logger.info(f'Waiting up to {seconds:g} s for the upload of the last checkpoint.')
         # The other ranks wait too, in short collectives: a single one might outlast their timeout.
-        while runner.world.max(busy(1)) if _ranks_are_in_step(runner) else busy(1):
+        while runner.world.max(busy(1)) if runner.ranks_in_step else busy(1):
             pass
     finally:
         if uploader:

@@ -11,8 +11,9 @@ from imoe.arguments import Fraction
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
-from imoe.layers.modules import copied_modules
-from imoe.parallel.replica import persistent_buffers
+from imoe.layers import copied_modules
+from imoe.parallel import persistent_buffers
+from imoe.protocols import AveragesWeights, offers
 from imoe.registry import HOOKS
 from imoe.tensors import local
 
@@ -50,7 +51,7 @@ class EMAHook(Hook):
         self.averages = {name: _wide_copy(tensor) for name, tensor in self._tensors().items()}
         self._aliases = self._find_aliases(runner.model)
         if self.evaluate:
-            if sum(isinstance(hook, EMAHook) and hook.evaluate for hook in runner.hooks) > 1:
+            if sum(offers(hook, AveragesWeights) and hook.evaluate for hook in runner.hooks) > 1:
                 problem = 'only one average can be evaluated. Set evaluate=False in the other EMA hooks.'
                 raise ConfigError(f'{self.name}.evaluate', problem)
             runner.around_val.append(self.swapped_in)

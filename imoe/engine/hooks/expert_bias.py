@@ -1,4 +1,4 @@
-"""Balance experts without an auxiliary loss."""
+"""Auxiliary-loss-free load balancing."""
 
 import torch
 from torch import nn

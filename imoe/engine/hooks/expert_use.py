@@ -8,8 +8,8 @@ import numpy as np
 from imoe.engine.hook import Hook
 from imoe.engine.log_file import LogFile
 from imoe.engine.runner import Runner
-from imoe.layers.gate import named_gates
-from imoe.report.records import EXPERTS_FILE, FORMAT_VERSION, Counts, add_counts
+from imoe.layers import Gate
+from imoe.report import add_counts
 
 
 class ExpertUseHook(Hook):
@@ -24,24 +24,25 @@ class ExpertUseHook(Hook):
 
     def __init__(self, period: int) -> None:
         self._period = period
-        self._sums: dict[str, Counts] = {}
-        self.written: dict[str, Counts] = {}
+        self._sums: dict[str, dict[str, np.ndarray]] = {}
+        self.written: dict[str, dict[str, np.ndarray]] = {}
 
     def prepare(self, runner: Runner) -> None:
-        self._file = LogFile(runner.work_dir / EXPERTS_FILE)
-        self.gates: dict[str, str] = {name: g.condition for name, g in named_gates(runner.model).items()}
+        self._file = LogFile(runner.work_dir / 'experts.jsonl')
+        modules = runner.model.named_modules()
+        self.gates = {name: module.condition for name, module in modules if isinstance(module, Gate)}
 
     def before_train(self, runner: Runner) -> None:
         if runner.rank == 0 and self._file.path.exists():
             self._file.rewind(runner.iter)
 
     def after_train_iter(self, runner: Runner) -> None:
-        for task, counts in () if runner.skipped else runner._usage.items():
-            if counts:
+        for task, counts in runner.step.expert_counts.items():
+            if counts and not runner.skipped:
                 add_counts(self._sums.setdefault(task or '', {}), counts)
-        if runner._is_due(self._period):
+        if runner.is_due(self._period):
             if runner.rank == 0 and self._sums:
-                line = {'format_version': FORMAT_VERSION, 'iter': runner.iter, 'tasks': self._plain_sums()}
+                line = {'format_version': 1, 'iter': runner.iter, 'tasks': self._plain_sums()}
                 self._file.append(json.dumps(line | {'gates': self.gates}, separators=(',', ':')))
             self.written, self._sums = self._sums, {}
 

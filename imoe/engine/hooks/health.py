@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.expert_use import ExpertUseHook
 from imoe.engine.runner import Runner
-from imoe.report.health import Finding, Monitor
-from imoe.report.records import Record, numbers_in, read_log, read_records
+from imoe.report import Monitor, Record, numbers_in, read_log, read_records
 
 
 class HealthHook(Hook):
@@ -18,23 +17,26 @@ class HealthHook(Hook):
     priority = 'LOW'
 
     def __init__(self, period: int, experts: ExpertUseHook) -> None:
-        self._period, self._experts = period, experts
+        self._period = period
+        self._experts = experts
         self._monitor: Monitor | None = None  # Only rank 0 has one.
 
     def before_train(self, runner: Runner) -> None:
-        if runner.rank == 0:
-            failed = read_log(runner.work_dir).failed if runner.iter else []
-            self._monitor = Monitor(iteration for iteration in failed if iteration <= runner.iter)
-            for record in read_records(runner.work_dir) if runner.iter else ():
+        if runner.rank:
+            return
+        self._monitor = Monitor()
+        if runner.iter:
+            self._monitor.failed.update(n for n in read_log(runner.work_dir).failed if n <= runner.iter)
+            for record in read_records(runner.work_dir):
                 if record.mode == 'train':
                     self._monitor.add(record)
 
     def after_train_iter(self, runner: Runner) -> None:
         if self._monitor is None:
             return
-        if runner._failed:
+        if runner.step.failed:
             self._monitor.failed.add(runner.iter)
-        if runner._is_due(self._period):
+        if runner.is_due(self._period):
             use = self._experts.written, self._experts.gates
             record = Record('train', runner.iter, numbers_in(runner.metrics), runner.timing, *use)
             _warn(runner, self._monitor.add(record))
@@ -44,6 +46,6 @@ class HealthHook(Hook):
             _warn(runner, self._monitor.close())
 
 
-def _warn(runner: Runner, findings: Iterable[Finding]) -> None:
+def _warn(runner: Runner, findings: Iterable[object]) -> None:
     for finding in findings:
         runner.logger.warning(str(finding))

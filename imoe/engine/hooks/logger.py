@@ -1,15 +1,14 @@
 """What all loggers share: when to write, and in which order."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
 from torch.utils._pytree import tree_map
 
 from imoe.arguments import PositiveInt
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
-
-LogMode = Literal['train', 'val']
 
 
 class LoggerHook(Hook):
@@ -29,9 +28,15 @@ class LoggerHook(Hook):
         self._validations: list[tuple[int, Mapping[str, Any]]] = []
         self._passed = 0  # The last iteration whose training record is written, or was not due.
 
-    def write(self, runner: Runner, mode: LogMode, values: Mapping[str, Any]) -> None:
-        """Record ``values``: ``iter``, then numbers, and lists or dicts of them."""
+    def write(self, runner: Runner, mode: str, values: Mapping[str, Any]) -> None:
+        """Record ``values``: ``iter``, then numbers, and lists or dicts of them. ``mode`` is train or val."""
         raise NotImplementedError
+
+    def write_image(self, runner: Runner, name: str, image: np.ndarray) -> None:
+        """Record a uint8 ``[H, W, 3]`` image, if this logger can show one."""
+
+    def prepare(self, runner: Runner) -> None:
+        self.period = self.period or runner.log_period
 
     def after_val(self, runner: Runner) -> None:
         self._validations.append((runner.iter, runner.val_metrics))
@@ -39,7 +44,8 @@ class LoggerHook(Hook):
             self._write_validations(runner)
 
     def after_train_iter(self, runner: Runner) -> None:
-        if runner._is_due(self.period):
+        LoggerHook.prepare(self, runner)  # A subclass's own need not call it.
+        if runner.is_due(self.period):
             self._write(runner, 'train', runner.iter, runner.metrics)
         self._passed = runner.iter
         self._write_validations(runner)
@@ -51,7 +57,7 @@ class LoggerHook(Hook):
         while self._validations:
             self._write(runner, 'val', *self._validations.pop(0))
 
-    def _write(self, runner: Runner, mode: LogMode, iteration: int, values: Mapping[str, Any]) -> None:
+    def _write(self, runner: Runner, mode: str, iteration: int, values: Mapping[str, Any]) -> None:
         if runner.rank == 0:
             counters = {'iter': iteration}
             if runner.loader.by_epoch:

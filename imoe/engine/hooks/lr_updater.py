@@ -7,22 +7,21 @@ from typing import Any
 from torch import Tensor
 
 from imoe.data import Loader
-from imoe.engine.hook import Hook
+from imoe.engine.hook import Hook, idempotent
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
 from imoe.solver import build_schedule
-from imoe.solver.schedule import PlateauSchedule
 
 
 class LrUpdaterHook(Hook):
-    """Sets every group's rate before each update, and tells a plateau policy of each evaluation.
+    """Sets every group's learning rate before each update, and tells a plateau scheduler of each evaluation.
 
     It also keeps, for a resume, whatever else has changed in the optimizer's groups since they were built.
 
     Args:
-        policy: ``lr_config``, or None to leave the rates alone.
+        policy: ``lr_config``, or None to leave the learning rates alone.
         advance_on_skip: Whether a skipped update moves the schedule on.
-        stride: The policy's steps per update.
+        stride: The LR scheduler's steps per update.
     """
 
     priority = 'HIGH'
@@ -45,8 +44,9 @@ class LrUpdaterHook(Hook):
         if self._schedule.metric is not None:
             if runner.evaluator is None:
                 raise ConfigError('lr_config', 'follows a validation metric, so val_data is required.')
-            self._schedule.check_metrics(runner.evaluator.names(runner.executor))
+            self._schedule.check_metrics(runner.val_metric_names())
 
+    @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         if self._policy:
             self._schedule.apply(self._step)
@@ -66,7 +66,7 @@ class LrUpdaterHook(Hook):
         self._step = state['step']
         if remaining := max(self._runner.total_iters - self._runner.iter, 0):
             # The steps so far may have been made with another stride.
-            self._schedule._check_reaches(self._step + (remaining - 1) * self._stride)
+            self._schedule.check_reaches(self._step + (remaining - 1) * self._stride)
         self._schedule.load_state_dict(state['schedule'])
         for group in self._groups:
             for name in state['groups'].keys() & group.get('param_names', ()):
@@ -74,8 +74,8 @@ class LrUpdaterHook(Hook):
                     item for item in state['groups'][name].items() if not self._is_scheduled(item[0])
                 )
 
-    def _forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
-        if isinstance(self._schedule, PlateauSchedule) and is_outdated(self._schedule.metric):
+    def forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
+        if self._schedule.metric is not None and is_outdated(self._schedule.metric):
             self._schedule.forget_best()
 
     def _changes(self) -> dict[str, dict[str, Any]]:

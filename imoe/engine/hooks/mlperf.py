@@ -5,11 +5,12 @@ import time
 from typing import Any
 
 from imoe.engine.hook import Hook
-from imoe.engine.hooks.early_stopping import EarlyStoppingHook
-from imoe.engine.hooks.evaluation import single_loaders
 from imoe.engine.log_file import LogFile
 from imoe.engine.runner import Runner
+from imoe.protocols import HasTarget, offers
 from imoe.registry import HOOKS
+
+_EVENT_TYPES = {'start': 'INTERVAL_START', 'stop': 'INTERVAL_END'}
 
 
 @HOOKS.register_module()
@@ -38,13 +39,13 @@ class MLPerfLoggerHook(Hook):
         self._started = False
 
     def prepare(self, runner: Runner) -> None:
-        self._training, self._validation = single_loaders(runner, self)
+        self._training, self._validation = runner.single_datasets(self)
         self._file = LogFile(runner.work_dir / 'mlperf_compliance.log')
 
     def before_train(self, runner: Runner) -> None:
         if runner.rank == 0 and not runner.iter:
             self._file.rewind(0)
-        sample = self._training.dataset[0]
+        sample = self._training[0]
         self._row_length = (
             len(sample['input_ids']) if isinstance(sample, dict) and 'input_ids' in sample else 1
         )
@@ -67,7 +68,7 @@ class MLPerfLoggerHook(Hook):
                 self._log(runner, 'block_start', counted=True)
 
     def after_train(self, runner: Runner) -> None:
-        if any(isinstance(hook, EarlyStoppingHook) and hook.reached_target for hook in runner.hooks):
+        if any(offers(hook, HasTarget) and hook.reached_target for hook in runner.hooks):
             status = 'success'
         else:
             status = 'fail' if runner.iter >= runner.total_iters else 'aborted'
@@ -87,8 +88,8 @@ class MLPerfLoggerHook(Hook):
         return {
             **{f'submission_{name}': value for name, value in self._submission.items()},
             'global_batch_size': runner.loader.global_batch_size,
-            'train_samples': self._training.size * self._row_length,
-            'eval_samples': self._validation.size * self._row_length if self._validation else 0,
+            'train_samples': len(self._training) * self._row_length,
+            'eval_samples': 0 if self._validation is None else len(self._validation) * self._row_length,
             'seed': runner.seed,
             'opt_learning_rate_warmup_factor': warmup,
             'opt_learning_rate_training_steps': runner.total_iters,
@@ -105,9 +106,7 @@ class MLPerfLoggerHook(Hook):
             return
         if counted:
             metadata['samples_count'] = runner.position * self._row_length
-        kind = {'start': 'INTERVAL_START', 'stop': 'INTERVAL_END'}.get(
-            key.rpartition('_')[2], 'POINT_IN_TIME'
-        )
+        kind = _EVENT_TYPES.get(key.rpartition('_')[2], 'POINT_IN_TIME')
         event = dict(namespace='', time_ms=int(time.time() * 1000), event_type=kind, key=key, value=value)
         line = ':::MLLOG ' + json.dumps(event | {'metadata': metadata})
         self._file.append(line)

@@ -15,11 +15,10 @@ from imoe.arguments import (
     construct,
     satisfies,
 )
-from imoe.engine.hook import Hook
+from imoe.engine.hook import Hook, defers_sync, idempotent
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
-from imoe.parallel.gradients import total_norm
-from imoe.parallel.replica import persistent_buffers
+from imoe.parallel import persistent_buffers
 from imoe.tensors import local
 
 
@@ -85,7 +84,9 @@ class OptimizerHook(Hook):
             runner.logger.warning('grad_clip.use_scale has no effect: clipping follows unscaling.')
         self._parameters = list(runner.model.parameters())
         self._buffers = persistent_buffers(runner.model)
+        runner.failing = self.failing
 
+    @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         for parameter in self._parameters:
             parameter.grad = None
@@ -93,38 +94,39 @@ class OptimizerHook(Hook):
         buffers = (getattr(module, name) for module, name in self._buffers)
         self._backups = [(buffer, None if buffer is None else buffer.detach().clone()) for buffer in buffers]
 
+    @defers_sync
     def after_backward(self, runner: Runner) -> None:
         gradients = [_coalesced(parameter) for parameter in self._parameters if parameter.grad is not None]
         shards = [gradient.values() if gradient.is_sparse else local(gradient) for gradient in gradients]
         if runner.loss_scale != 1 and shards:
             torch._foreach_mul_(shards, 1 / runner.loss_scale)
-        norm = total_norm(gradients, self._clip.norm_type if self._clip else 2, runner.world, runner._read)
-        runner.skipped = not (math.isfinite(norm) and math.isfinite(runner._metrics['loss']))
+        runner.step.add_norm('grad_norm', gradients, self._clip.norm_type if self._clip else 2)
+        norm = runner.step.sync()['grad_norm']
+        runner.skipped = not (math.isfinite(norm) and math.isfinite(runner.metrics['loss']))
         if runner.skipped:
             self._skipped += 1
-            self._restore_buffers()
+            self.undo_update(runner)
         else:
             self._in_a_row = 0
             if self._clip and shards:
                 self._clip.apply(shards, norm)
             runner.optimizer.step()
-        runner._metrics |= {'lr': float(runner.optimizer.param_groups[0]['lr']), 'grad_norm': norm}
+        runner.metrics |= {'lr': float(runner.optimizer.param_groups[0]['lr']), 'grad_norm': norm}
         if self._skipped:
-            runner._metrics['skipped'] = self._skipped
-        runner._failed = runner.skipped and not self._is_routine(runner)
-        if runner._failed:
+            runner.metrics['skipped'] = self._skipped
+        runner.step.failed = runner.skipped and not self._is_routine_overflow(runner)
+        if runner.step.failed:
             self._count_failure(runner)
+        runner.failing = self.failing
 
-    after_backward._reads = True  # type: ignore[attr-defined]  # On the method, so an override lacks it.
-
-    def _restore_buffers(self) -> None:
+    def undo_update(self, runner: Runner) -> None:
         """Undo what this update's forward passes did to the buffers, such as BatchNorm's statistics."""
         for (module, name), (buffer, values) in zip(self._buffers, self._backups, strict=True):
             setattr(module, name, buffer)
             if values is not None:
                 buffer.detach().copy_(values)
 
-    def _is_routine(self, runner: Runner) -> bool:
+    def _is_routine_overflow(self, runner: Runner) -> bool:
         return False
 
     def _count_failure(self, runner: Runner) -> None:
@@ -174,14 +176,16 @@ class LossScaler:
         if self.scale < self.min_scale:
             raise ConfigError('min_scale', f'found {min_scale}, which is above init_scale ({init_scale}).')
         self._growth_factor, self._backoff_factor = growth_factor, backoff_factor
-        self._interval, self.good_updates = growth_interval, 0
+        self._interval = growth_interval
+        self.good_updates = 0
 
     def update(self, overflow: bool) -> None:
         self.good_updates = 0 if overflow else self.good_updates + 1
         if overflow:
             self.scale = max(self.scale * self._backoff_factor, self.min_scale)
         elif self.dynamic and self.good_updates >= self._interval:
-            self.scale, self.good_updates = min(self.scale * self._growth_factor, 2.0**127), 0
+            self.scale = min(self.scale * self._growth_factor, 2.0**127)
+            self.good_updates = 0
 
 
 class Fp16OptimizerHook(OptimizerHook):
@@ -195,19 +199,19 @@ class Fp16OptimizerHook(OptimizerHook):
         super().__init__(**kwargs)
         self._scaler = build_loss_scaler(fp16)
 
+    @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         super().before_train_iter(runner)
         runner.loss_scale = self._scaler.scale
 
+    @defers_sync
     def after_backward(self, runner: Runner) -> None:
         super().after_backward(runner)
-        runner._metrics['loss_scale'] = runner.loss_scale
-        if math.isfinite(runner._metrics['loss']):  # The scale is not to blame for the forward pass.
+        runner.metrics['loss_scale'] = runner.loss_scale
+        if math.isfinite(runner.metrics['loss']):  # The scale is not to blame for the forward pass.
             self._scaler.update(overflow=runner.skipped)
 
-    after_backward._reads = True  # type: ignore[attr-defined]
-
-    def _is_routine(self, runner: Runner) -> bool:
+    def _is_routine_overflow(self, runner: Runner) -> bool:
         return math.isfinite(runner.metrics['loss']) and runner.loss_scale > self._scaler.min_scale
 
     def state_dict(self) -> dict[str, Any]:
@@ -222,6 +226,8 @@ class Fp16OptimizerHook(OptimizerHook):
 
 def build_loss_scaler(fp16: Mapping[str, Any]) -> LossScaler:
     scaler = construct(LossScaler, fp16, 'fp16')
-    for name in () if scaler.dynamic else fp16.keys() - {'loss_scale'}:
-        raise ConfigError(f'fp16.{name}', "has no effect on a fixed loss_scale. Remove it, or use 'dynamic'.")
+    unused = [name for name in fp16 if name != 'loss_scale']
+    if unused and not scaler.dynamic:
+        problem = "has no effect on a fixed loss_scale. Remove it, or use 'dynamic'."
+        raise ConfigError(f'fp16.{unused[0]}', problem)
     return scaler

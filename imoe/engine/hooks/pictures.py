@@ -10,13 +10,11 @@ from torch import Tensor
 
 from imoe.arguments import PositiveInt, Repeats
 from imoe.data import Loader
-from imoe.engine.evaluator import evaluating
 from imoe.engine.hook import Hook
-from imoe.engine.hooks.evaluation import single_loaders
-from imoe.engine.hooks.tensorboard_logger import TensorboardLoggerHook
-from imoe.engine.metrics import MetricAccumulator
+from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
+from imoe.protocols import Denormalizes, DrawsPictures, offers
 from imoe.registry import HOOKS
 
 _GAP, _SMALLEST = 2, 96  # Pixels between two pictures, and the side to which a smaller one is enlarged.
@@ -38,25 +36,21 @@ class PictureHook(Hook):
         self._period, self._count = period, count
 
     def prepare(self, runner: Runner) -> None:
-        if not hasattr(runner.model, 'pictures'):
+        if not offers(runner.model, DrawsPictures):
             name = type(runner.model).__name__
             raise ConfigError('custom_hooks', f'PictureHook needs a pictures method, and {name} has none.')
-        training, validation = single_loaders(runner, self)
-        self._dataset = (validation or training).dataset
+        self._model: DrawsPictures = runner.model
+        training, validation = runner.single_datasets(self)
+        self._dataset = training if validation is None else validation
 
     def after_train_iter(self, runner: Runner) -> None:
-        if not runner._is_due(self._period):
+        if not runner.is_due(self._period):
             return
-        dataset = self._dataset
-        with evaluating(runner.executor):  # On all ranks, since the weights may be sharded.
-            (((batch,), _, _),) = Loader(dataset, min(self._count, len(dataset))).updates(0, 1)
-            predictions = runner.executor.evaluate(batch, MetricAccumulator())
+        with runner.evaluating():  # On all ranks, since the weights may be sharded.
+            (update,) = Loader(self._dataset, min(self._count, len(self._dataset))).updates(0, 1)
+            predictions, batch = runner.predict(update.micro_batches[0])
             if runner.rank == 0:
-                model: Any = runner.model
-                self._write(
-                    runner,
-                    _sheet(model.pictures(predictions, runner.executor.to_device(batch.data)), dataset),
-                )
+                self._write(runner, _sheet(self._model.pictures(predictions, batch), self._dataset))
 
     def _write(self, runner: Runner, sheet: np.ndarray) -> None:
         from PIL import Image
@@ -66,8 +60,8 @@ class PictureHook(Hook):
             file.parent.mkdir(exist_ok=True)
             Image.fromarray(sheet).save(file)
             for hook in runner.hooks:
-                if isinstance(hook, TensorboardLoggerHook) and hook.writer:
-                    hook.writer.add_image('pictures', sheet, runner.iter, dataformats='HWC')
+                if isinstance(hook, LoggerHook):
+                    hook.write_image(runner, 'pictures', sheet)
         except OSError as error:
             runner.logger.warning(f'Cannot write {file}: {error.strerror}. The run goes on without it.')
 
@@ -75,14 +69,14 @@ class PictureHook(Hook):
 def _sheet(pictures: Mapping[str, Tensor], dataset: Any) -> np.ndarray:
     """uint8 ``[H, W, 3]``, with a row for each entry and a column for each sample."""
     cells = torch.stack(list(pictures.values())).float().cpu().expand(-1, -1, 3, -1, -1)
-    if hasattr(pipeline := getattr(dataset, 'pipeline', None), 'denormalize'):
-        cells = pipeline.denormalize(cells)  # type: ignore[union-attr]
+    pipeline = getattr(dataset, 'pipeline', None)
+    if offers(pipeline, Denormalizes):
+        cells = pipeline.denormalize(cells)
     else:  # The first row, usually the input, then spans black to white.
         low, high = cells[0].aminmax()
         cells = 255 * (cells - low) / (high - low)
     zoom = -(-_SMALLEST // max(cells.shape[-2:]))
     cells = cells.nan_to_num().clamp(0, 255).round().byte()
-    cells = F.pad(
-        cells.repeat_interleave(zoom, -1).repeat_interleave(zoom, -2), (0, _GAP, 0, _GAP), value=255
-    )
+    cells = cells.repeat_interleave(zoom, -1).repeat_interleave(zoom, -2)
+    cells = F.pad(cells, (0, _GAP, 0, _GAP), value=255)
     return cells.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)[:-_GAP, :-_GAP].numpy()

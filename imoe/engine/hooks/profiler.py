@@ -3,7 +3,7 @@
 import torch
 
 from imoe.arguments import NonNegativeInt, PositiveInt
-from imoe.engine.hook import Hook
+from imoe.engine.hook import Hook, idempotent
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
 from imoe.registry import HOOKS
@@ -42,6 +42,7 @@ class ProfilerHook(Hook):
                 f'{self.name}.start', f'found {self._start}, but the run ends at {runner.total_iters}.'
             )
 
+    @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         if self._profile is None and self._start <= runner.iter < self._stop:
             self._profile = torch.profiler.profile(**self._options)

@@ -23,14 +23,14 @@ class TaskMeansHook(Hook):
     def after_train_iter(self, runner: Runner) -> None:
         own = {
             name: value
-            for name, value in runner._metrics.items()
+            for name, value in runner.metrics.items()
             if name.startswith(self._prefixes) and isinstance(value, int | float)
         }
         for name, value in own.items():
             if math.isfinite(value):  # One skipped update would hide all the others.
                 total, count = self._sums.get(name, (0.0, 0))
                 self._sums[name] = (total + value, count + 1)
-        if runner._is_due(self._period):
+        if runner.is_due(self._period):
             means = own | {name: total / count for name, (total, count) in self._sums.items()}
             others = {name: value for name, value in runner.metrics.items() if name not in means}
             runner.metrics = others | dict(sorted(means.items()))

@@ -6,20 +6,15 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from imoe.engine.hook import Hook
+from imoe.engine.hook import Hook, idempotent
 from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
-from imoe.models import Data2VecText
-from imoe.parallel.gradients import total_norm
+from imoe.protocols import HasTeacher
 from imoe.tensors import local
 
 
-def has_teacher(model: nn.Module) -> bool:
-    return hasattr(model, 'teacher_pairs')
-
-
 @torch.no_grad()
-def start_teacher(model: Any, loaded: Collection[str]) -> None:
+def start_teacher(model: HasTeacher, loaded: Collection[str]) -> None:
     """Copy the student into each tensor of the teacher that is not among the ``loaded`` names."""
     for name, average, weight in model.teacher_pairs():
         if name not in loaded:
@@ -29,9 +24,8 @@ def start_teacher(model: Any, loaded: Collection[str]) -> None:
 class TeacherHook(Hook):
     """After each update that is not skipped: teacher = decay * teacher + (1 - decay) * student.
 
-    The builder adds it for a model that has ``teacher_pairs()``, such as ``Data2VecText``, whose ``ema`` and
-    ``guards`` it reads. It logs ``ema_decay`` (in thousandths), ``model_norm`` and ``ema_norm``, and has the
-    model measure ``text_var`` in the updates that are logged.
+    The builder adds it for a model that ``HasTeacher``. It logs ``ema_decay`` (in thousandths),
+    ``model_norm`` and ``ema_norm``, and has the model measure ``text_var`` in the updates that are logged.
 
     Attributes:
         updates: How many steps the teacher has taken.
@@ -43,15 +37,15 @@ class TeacherHook(Hook):
         self.updates = 0
 
     def prepare(self, runner: Runner) -> None:
-        self._model = cast(Data2VecText, runner.model)
+        self._model = cast(HasTeacher, runner.model)
         _, self._averages, self._weights = zip(*self._model.teacher_pairs(), strict=True)
-        self._loggers = [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]
+        self._periods = [h.period or runner.log_period for h in runner.hooks if isinstance(h, LoggerHook)]
 
+    @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         update = runner.iter + 1
-        periods = [hook.period for hook in self._loggers if hook.period]
-        logged = update == runner.total_iters or any(update % period == 0 for period in periods)
-        self._model._compares_texts = logged
+        ends_period = any(update % period == 0 for period in self._periods if period)
+        self._model.compares_texts = ends_period or update == runner.total_iters
 
     @torch.no_grad()
     def after_train_iter(self, runner: Runner) -> None:
@@ -61,18 +55,22 @@ class TeacherHook(Hook):
             # Both are sharded alike, so each rank averages what it holds.
             averages, weights = ([local(t) for t in tensors] for tensors in (self._averages, self._weights))
             torch._foreach_lerp_(averages, weights, 1 - self._model.ema.decay_at(self.updates))
-        runner._metrics['ema_decay'] = 1000 * self._model.ema.decay_at(self.updates)
+        runner.metrics['ema_decay'] = 1000 * self._model.ema.decay_at(self.updates)
         # Each norm reads all the weights again, so they are taken only when they will be written.
-        if any(runner._is_due(hook.period) for hook in self._loggers):
+        if any(map(runner.is_due, self._periods)):
             for key, tensors in (('model_norm', self._weights), ('ema_norm', self._averages)):
-                parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
-                runner.metrics[key] = total_norm(parameters, 2, runner.world)
+                runner.step.add_norm(key, [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)])
+            norms = runner.step.sync()
+            runner.metrics.update(model_norm=norms['model_norm'], ema_norm=norms['ema_norm'])
 
     def _guard(self, runner: Runner) -> None:
         """The metrics are pooled over all ranks, so all decide alike."""
         guards = self._model.guards
-        for key in ('target_var', 'pred_var') if self.updates > guards.after_iters else ():
-            if (value := runner._metrics[key]) < (least := getattr(guards, f'min_{key}')):
+        if self.updates <= guards.after_iters:
+            return
+        for key, least in (('target_var', guards.min_target_var), ('pred_var', guards.min_pred_var)):
+            value = runner.metrics[key]
+            if value < least:
                 reason = f'the features have collapsed: {key} is {value:.3g}, below model.guards.min_{key}'
                 runner.stop(
                     f'{reason} ({least}). Try a lower learning rate or a higher model.ema.decay', failed=True

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from imoe.engine.hooks.logger import LoggerHook, LogMode
+from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
-from imoe.logs import logger
 
 
 class TensorboardLoggerHook(LoggerHook):
@@ -25,6 +24,7 @@ class TensorboardLoggerHook(LoggerHook):
 
     def before_train(self, runner: Runner) -> None:
         self._folder = runner.work_dir / 'tensorboard'
+        self._warn = runner.logger.warning
         if runner.rank == 0:
             from torch.utils.tensorboard import SummaryWriter  # Slow to import.
 
@@ -32,7 +32,7 @@ class TensorboardLoggerHook(LoggerHook):
             with self._giving_up_on_failure():
                 self.writer = SummaryWriter(self._folder, purge_step=runner.iter + 1 if runner.iter else 0)
 
-    def write(self, runner: Runner, mode: LogMode, values: Mapping[str, Any]) -> None:
+    def write(self, runner: Runner, mode: str, values: Mapping[str, Any]) -> None:
         if self.writer is None:
             return
         scalars = {f'{mode}/{name}': value for name, value in values.items() if name != 'iter'}
@@ -47,6 +47,10 @@ class TensorboardLoggerHook(LoggerHook):
             for tag, value in scalars.items():
                 if isinstance(value, int | float):
                     self.writer.add_scalar(tag, value, values['iter'])
+
+    def write_image(self, runner: Runner, name: str, image: np.ndarray) -> None:
+        if self.writer:
+            self.writer.add_image(name, image, runner.iter, dataformats='HWC')
 
     def after_train(self, runner: Runner) -> None:
         try:
@@ -73,4 +77,4 @@ class TensorboardLoggerHook(LoggerHook):
             yield
         except OSError as error:
             self.writer = None
-            logger.warning(f'Cannot write to {self._folder}: {error.strerror}. The run goes on without it.')
+            self._warn(f'Cannot write to {self._folder}: {error.strerror}. The run goes on without it.')

@@ -9,19 +9,16 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from imoe.engine.hook import priority_number
-from imoe.engine.hooks.logger import LoggerHook, LogMode
+from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
 
 
 class TextLoggerHook(LoggerHook):
-    """Logs the hook order and a line per record. A terminal also gets a progress bar."""
+    """Logs a line per record. A terminal also gets a progress bar."""
 
     _bar: Progress | None = None
 
     def before_train(self, runner: Runner) -> None:
-        order = ', '.join(f'{hook.name} ({priority_number(hook.priority):g})' for hook in runner.hooks)
-        runner.logger.info(f'Hooks, in order: {order}')
         if runner.rank == 0 and sys.stdout.isatty() and runner.logger.isEnabledFor(logging.INFO):
             columns = BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn('{task.description}')
             self._bar = Progress(*columns, transient=True, refresh_per_second=4)
@@ -31,10 +28,10 @@ class TextLoggerHook(LoggerHook):
     def after_train_iter(self, runner: Runner) -> None:
         super().after_train_iter(runner)
         if self._bar:
-            status = '  '.join([f'loss {runner._metrics["loss"]:.4f}', *_pace(runner.timing)])
+            status = '  '.join([f'loss {runner.metrics["loss"]:.4f}', *_pace(runner.timing)])
             self._bar.update(self._task, completed=runner.iter, description=status)
 
-    def write(self, runner: Runner, mode: LogMode, values: Mapping[str, Any]) -> None:
+    def write(self, runner: Runner, mode: str, values: Mapping[str, Any]) -> None:
         parts = [f'{mode} iter {values["iter"]}/{runner.total_iters}']
         for name, value in values.items():
             if name != 'iter' and isinstance(value, int | float):

@@ -5,11 +5,11 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from imoe.data.loader import Batch
-from imoe.engine.hook import Hook
+from imoe.engine.hook import Hook, idempotent
 from imoe.engine.runner import Runner
 
 
@@ -23,12 +23,14 @@ class TimerHook(Hook):
     priority = 'HIGH'
 
     def __init__(self, period: int) -> None:
-        self._period, self._next_refresh = period, 0.0
+        self._period = period
+        self._next_refresh = 0.0
         self._window: dict[str, float] = defaultdict(float)
 
     def before_train(self, runner: Runner) -> None:
         self._first_iter, self._run_started = runner.iter, time.perf_counter()
 
+    @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         if runner.every(self._period):
             self._window.clear()
@@ -42,8 +44,8 @@ class TimerHook(Hook):
         window['data_time'] += runner.data_time
         window['samples'] += runner.samples
         # With several ranks, this one's rows stand for all.
-        window['tokens'] += sum(map(count_tokens, runner.micro_batches)) * runner.samples / max(rows, 1)
-        if now < self._next_refresh and not runner._is_due(self._period):
+        window['tokens'] += sum(map(_count_tokens, runner.micro_batches)) * runner.samples / max(rows, 1)
+        if now < self._next_refresh and not runner.is_due(self._period):
             return
         self._next_refresh = now + 0.1  # Often enough for a progress bar.
         pace = (now - self._run_started) / (runner.iter - self._first_iter)
@@ -66,7 +68,7 @@ class TimerHook(Hook):
             )
 
 
-def count_tokens(batch: Batch) -> int:
+def _count_tokens(batch: Any) -> int:
     """The tokens in a batch of text, without padding if it states ``lengths``; 0 for other data.
 
     A mix of tasks is measured in samples, since only some of them may have tokens.

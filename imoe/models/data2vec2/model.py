@@ -39,7 +39,7 @@ class Data2VecText(TextEncoder):
         loss_scale: A factor on the loss, which sums over channels; None for ``1 / sqrt(hidden_size)``.
     """
 
-    _compares_texts = False  # It costs two passes of the teacher, so TeacherHook asks only in logged updates.
+    compares_texts = False  # It costs two passes of the teacher, so TeacherHook asks only in logged updates.
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Data2VecText(TextEncoder):
             'pred_var': Spread.of(predictions),
             'masked_pct': torch.tensor(hidden.shape[1] / input_ids.shape[1]),
         }
-        if self.training and self._compares_texts:
+        if self.training and self.compares_texts:
             logs['text_var'] = self._spread_across_texts(input_ids, real)
         return ModelOutput(losses, logs, routing, {'predictions': predictions, 'targets': targets})
 

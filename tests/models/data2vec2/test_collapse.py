@@ -19,7 +19,7 @@ class EqualTokens(Hook):
 
 def test_it_compares_each_row_with_its_halves_exchanged():
     model = tiny(dropout=0.5).train()
-    model._compares_texts = True
+    model.compares_texts = True
     rows = torch.tensor([[256, 1, 2, 3, 4, 5, 258], [256, 6, 7, 258, 257, 257, 257], [256, 258, *[257] * 5]])
     others = torch.tensor(
         [[256, 3, 4, 5, 1, 2, 258], [256, 7, 6, 258, 257, 257, 257], [256, 258, *[257] * 5]]

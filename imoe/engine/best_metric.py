@@ -7,10 +7,8 @@ from typing import Literal
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError, suggest
 
-Mode = Literal['min', 'max']
 
-
-class Goal:
+class BestMetric:
     """A validation metric, the direction in which it improves, and its best value so far.
 
     Args:
@@ -18,17 +16,18 @@ class Goal:
         mode_key: The argument in which the user gives the mode, for the message.
     """
 
-    def __init__(self, metric: str, mode: Mode | None, mode_key: str) -> None:
+    def __init__(self, metric: str, mode: Literal['min', 'max'] | None, mode_key: str = 'mode') -> None:
         if mode is None and 'loss' not in metric:
             raise ConfigError(mode_key, f"is required for the metric {metric!r}: 'min' or 'max'.")
-        self.metric, self.mode = metric, mode or 'min'
+        self.metric = metric
+        self.mode = mode or 'min'
         self.best: float | None = None
 
     def check(self, runner: Runner, key: str) -> None:
         """Refuse, before training, a metric that evaluation will not give."""
         if runner.evaluator is None:
             raise ConfigError(key, 'follows a validation metric, so val_data is required.')
-        if self.metric != 'loss' and self.metric not in (names := runner.evaluator.names(runner.executor)):
+        if self.metric != 'loss' and self.metric not in (names := runner.val_metric_names()):
             raise ConfigError(
                 key, f'evaluation gives no metric {self.metric!r}. {suggest(self.metric, names)}'
             )
@@ -36,7 +35,7 @@ class Goal:
     def gain(self, value: float, over: float) -> float:
         return over - value if self.mode == 'min' else value - over
 
-    def offer(self, value: float, margin: float = 0.0) -> bool:
+    def update(self, value: float, margin: float = 0.0) -> bool:
         """Whether ``value`` beats the best by more than ``margin``, in which case it becomes the best."""
         improved = math.isfinite(value) and (self.best is None or self.gain(value, self.best) > margin)
         if improved:
