@@ -19,6 +19,7 @@ __all__ = [
     'LR_SCHEDULERS',
     'METRICS',
     'MODELS',
+    'MODEL_TRANSFORMS',
     'OPTIMIZERS',
     'OPTIMIZER_BUILDERS',
     'TASKS',
@@ -95,6 +96,7 @@ def _redefines(new: Any, old: Any) -> bool:
 
 
 MODELS = Registry('model', 'imoe.models')
+MODEL_TRANSFORMS = Registry('model transform', 'imoe.models')
 ADAPTERS = Registry('weight adapter', 'imoe.models')
 TASKS = Registry('task', 'imoe.models')
 DATASETS = Registry('dataset', 'imoe.data')

@@ -60,7 +60,8 @@ def assemble(
         settings = dataclasses.replace(settings, find_unused_parameters=True)
 
     for_model = hooks_for_model(network)
-    initializer = model.initializer_for(network, config.seed, _skipped_parts(network, settings, checkpoint))
+    skipped = _skipped_parts(network, settings, checkpoint)
+    initializer = model.initializer_for(network, settings, config.seed, skipped)
     executor = model.place_model(network, settings, config.seed, world, initializer)
     model.warn_if_slow(executor.dtype, world.device)
     if settings.tf32:

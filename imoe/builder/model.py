@@ -1,5 +1,7 @@
 """The model, and all that the config says about how it runs."""
 
+import contextlib
+import functools
 import time
 from collections.abc import Collection
 
@@ -21,11 +23,12 @@ from imoe.logs import logger
 from imoe.memory import explaining_memory, is_failed_allocation, require_memory
 from imoe.parallel import World
 from imoe.parallel.checks import check_layout
-from imoe.parallel.initialization import Initializer, can_initialize_by_part, move_to_meta
+from imoe.parallel.initialization import Initializer, move_to_meta
 from imoe.parallel.parallelize import parallelize
 from imoe.parallel.replica import ShardedReplica
 from imoe.parallel.world import current_world
-from imoe.registry import MODELS
+from imoe.protocols import InitializesByBlock, offers
+from imoe.registry import MODEL_TRANSFORMS, MODELS
 from imoe.seeding import seed_all
 
 _SMALLER = "Check the model's sizes. `imoe train CONFIG --dry-run` shows what each rank needs."
@@ -33,16 +36,20 @@ _SMALLER = "Check the model's sizes. `imoe train CONFIG --dry-run` shows what ea
 
 def check_model_settings(settings: RunSettings) -> None:
     MODELS.check(settings.model, 'model')
+    for index, entry in enumerate(settings.model_transforms or ()):
+        MODEL_TRANSFORMS.check(entry, f'model_transforms[{index}]', supplied=['model'])
     if isinstance(settings.compile, dict):
         check_arguments(torch.compile, settings.compile, 'compile', supplied=['model'])
 
 
 def build_model(settings: RunSettings, seed: int, world_size: int = 1, meta: bool = False) -> nn.Module:
-    """The whole model, checked against the layout and the tasks, for ``place_model`` to shard.
+    """The whole model, transformed and then checked against the layout and the tasks.
 
     It is on the meta device if asked, or if its blocks can be initialized one by one.
     """
     model = _construct(settings, seed, meta)
+    with torch.device('meta') if _is_meta(model) else contextlib.nullcontext():
+        _transform(model, settings)
     check_layout(model, settings.layout)
     check_tasks(model, settings, world_size)
     return model
@@ -51,7 +58,7 @@ def build_model(settings: RunSettings, seed: int, world_size: int = 1, meta: boo
 @explaining_memory('model', 'while it was built', _SMALLER)
 def _construct(settings: Settings, seed: int, meta: bool) -> nn.Module:
     model = None
-    if meta or can_initialize_by_part(MODELS.lookup(settings.model, 'model')[0]):
+    if meta or offers(MODELS.lookup(settings.model, 'model')[0], InitializesByBlock):
         seed_all(seed, 'model')
         try:
             with torch.device('meta'):
@@ -71,10 +78,28 @@ def _construct(settings: Settings, seed: int, meta: bool) -> nn.Module:
     return model
 
 
-def initializer_for(model: nn.Module, seed: int, skipped: Collection[str] = ()) -> Initializer | None:
+def _transform(model: nn.Module, settings: Settings) -> None:
+    for index, entry in enumerate(settings.model_transforms or ()):
+        key = f'model_transforms[{index}]'
+        result = MODEL_TRANSFORMS.build(entry, key, model=model)
+        if result is not None and result is not model:
+            raise ConfigError(key, f'returned a {type(result).__name__}, but must change the model in place.')
+
+
+def _is_meta(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
+def initializer_for(
+    model: nn.Module, settings: Settings, seed: int, skipped: Collection[str] = ()
+) -> Initializer | None:
     """What gives the result of ``build_model`` its weights, unless it has them."""
-    unset = any(parameter.is_meta for parameter in model.parameters())
-    return Initializer(model, seed, skipped) if unset and can_initialize_by_part(model) else None
+    if not (_is_meta(model) and offers(model, InitializesByBlock)):
+        return None
+    if not settings.model_transforms:
+        return Initializer(model, seed, skipped)
+    original = _construct(settings, seed, meta=True)
+    return Initializer(original, seed, skipped, functools.partial(_transform, settings=settings))
 
 
 @explaining_memory('model', 'while its weights were made', _SMALLER)
@@ -86,10 +111,10 @@ def place_model(
     Args:
         initializer: In place of one that draws every weight from ``seed``.
     """
-    if world.device.type != 'meta' and any(parameter.is_meta for parameter in model.parameters()):
+    if world.device.type != 'meta' and _is_meta(model):
         weights = fair_share(sum(parameter.nbytes for parameter in model.parameters()), world)
         require_memory(weights, world.device, 'model', 'its weights', _SMALLER)
-        initializer = initializer or initializer_for(model, seed)
+        initializer = initializer or initializer_for(model, settings, seed)
     has_blocks = bool(blocks_of(model))
 
     def prepare(part: str) -> None:
@@ -116,7 +141,8 @@ def place_model(
 
 def place_for_loading(model: nn.Module, settings: Settings, world: World) -> Executor:
     """As ``place_model``, for a model whose whole state dict is about to be loaded."""
-    return place_model(model, settings, 0, world, initializer_for(model, 0, skipped_for_loading(model)))
+    initializer = initializer_for(model, settings, 0, skipped_for_loading(model))
+    return place_model(model, settings, 0, world, initializer)
 
 
 def fair_share(size: int, world: World) -> int:

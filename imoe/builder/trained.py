@@ -21,7 +21,7 @@ from imoe.config.settings import PathLike
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
 from imoe.parallel import World
-from imoe.registry import DATASETS, MODELS, TASKS, TRANSFORMS
+from imoe.registry import DATASETS, MODEL_TRANSFORMS, MODELS, TASKS, TRANSFORMS
 
 
 def load_model(
@@ -44,7 +44,7 @@ def load_model(
         raise UserError(f'{path} is an export, and holds no average beside its weights.')
     if model is None:
         config = checkpoint.state(at='config') if checkpoint else read_header(path)['config']
-        model = _rebuild(config['model'], path, choose_device(device))
+        model = _rebuild(config, path, choose_device(device))
     else:
         model.to(choose_device(device))
     if checkpoint is None:
@@ -56,13 +56,14 @@ def load_model(
     return model.eval()
 
 
-def _rebuild(section: dict[str, Any], path: str | os.PathLike, device: torch.device) -> nn.Module:
+def _rebuild(config: dict[str, Any], path: str | os.PathLike, device: torch.device) -> nn.Module:
+    section = config['model']
     if name := recorded_class(section):
         raise UserError(
             f'{path} holds a {name} that was built in Python, so its arguments are unknown. '
             'Build one again, and call imoe.load_model(path, model=...).'
         )
-    if (settings := _settings_of(section)) is None:
+    if (settings := _settings_of(config)) is None:
         raise UserError(
             f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
             'Import the module that registers it, or name it with --import MODULE.'
@@ -73,15 +74,18 @@ def _rebuild(section: dict[str, Any], path: str | os.PathLike, device: torch.dev
 def model_for_base(path: str | os.PathLike) -> nn.Module | None:
     """An empty model that can read the names in a checkpoint's base, if there is such a base and model."""
     checkpoint = Checkpoint(path, optimizer=False)
-    settings = _settings_of(checkpoint.state(at=('config', 'model'))) if checkpoint.base() else None
+    settings = _settings_of(checkpoint.state(at='config')) if checkpoint.base() else None
     return build_model(settings, 0, meta=True) if settings else None
 
 
-def _settings_of(section: dict[str, Any]) -> RunSettings | None:
+def _settings_of(config: dict[str, Any]) -> RunSettings | None:
     """A config may have given a class in place of its name, which was then saved with its module."""
-    names = section['type'], section['type'].rpartition('.')[2]
-    section = _with_names(section)
-    return next((RunSettings(model=section | {'type': name}) for name in names if MODELS.get(name)), None)
+    saved = config['model']['type']
+    for name in saved, saved.rpartition('.')[2]:
+        if MODELS.get(name):
+            section = _with_names(config['model']) | {'type': name}
+            return RunSettings(model=section, model_transforms=_with_names(config.get('model_transforms')))
+    return None
 
 
 def _with_names(value: Any) -> Any:
@@ -93,7 +97,7 @@ def _with_names(value: Any) -> Any:
     section = {key: _with_names(item) for key, item in value.items()}
     if isinstance(saved := section.get('type'), str) and '.' in saved:
         name = saved.rpartition('.')[2]
-        for registry in MODELS, TASKS, DATASETS, TRANSFORMS:
+        for registry in MODELS, MODEL_TRANSFORMS, TASKS, DATASETS, TRANSFORMS:
             # Its module may have moved since, but a built-in class does not stand in for the user's.
             cls = registry.get(name)
             if cls and cls.__module__.startswith('imoe.') == saved.startswith('imoe.'):

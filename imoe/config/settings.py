@@ -37,6 +37,7 @@ class Settings:
     """A config whose top level has been checked. Each section is checked by what it builds."""
 
     model: Section
+    model_transforms: list[Section] | None = None
     train_data: Section | None = None
     val_data: Section | None = None
     test_data: Section | None = None

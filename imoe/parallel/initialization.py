@@ -9,12 +9,7 @@ from torch import Tensor, nn
 
 from imoe.errors import ConfigError
 from imoe.layers.modules import blocks_of
-from imoe.protocols import InitializesByBlock, offers
 from imoe.seeding import seed_all
-
-
-def can_initialize_by_part(model_class: object) -> bool:
-    return offers(model_class, InitializesByBlock)
 
 
 def move_to_meta(model: nn.Module) -> nn.Module:
@@ -35,10 +30,20 @@ class Initializer:
 
     Args:
         skipped: The parts that get zeros instead, because a checkpoint is about to fill them.
+        transform: What the model to be filled has been through, and ``model`` has not. It is applied again
+            to each such copy, so that it sees the part's values and can set its own.
     """
 
-    def __init__(self, model: nn.Module, seed: int, skipped: Collection[str] = ()) -> None:
-        self._template, self._seed = copy.deepcopy(model), seed
+    def __init__(
+        self,
+        model: nn.Module,
+        seed: int,
+        skipped: Collection[str] = (),
+        transform: Callable[[nn.Module], None] | None = None,
+    ) -> None:
+        self._template = copy.deepcopy(model)
+        self._seed = seed
+        self._transform = transform
         self._undrawn: dict[str, set[str]] = {part: set() for part in skipped}
         for name, module in model.named_modules():
             for attribute, value in vars(module).items():
@@ -51,14 +56,17 @@ class Initializer:
 
     def fill(self, model: nn.Module, part: str, device: torch.device) -> None:
         """Fill the block of that name, or with ``''`` all that lies outside the blocks."""
-        values = self._zeros(part, device) if part in self._undrawn else self._draw(part)
-        for name, tensor in _tensors(model):
-            if name in values and tensor.is_meta:
-                if part in self._undrawn:
-                    self._undrawn[part].add(name)
-                else:
-                    _check_is_set(name, values[name])
-                torch.utils.swap_tensors(tensor, _like(tensor, values[name].to(device)))
+        is_skipped = part in self._undrawn
+        values = {} if is_skipped else self._draw(part)
+        for name, tensor in _tensors_of(model, part).items():
+            if not tensor.is_meta:  # It is tied to a part that has been filled.
+                continue
+            if is_skipped:
+                self._undrawn[part].add(name)
+                values[name] = torch.zeros_like(tensor, device=device)
+            else:
+                _check_is_set(name, values[name])
+            torch.utils.swap_tensors(tensor, _like(tensor, values[name].to(device)))
 
     def draw_skipped(
         self, model: nn.Module, is_wanted: Callable[[Tensor], bool]
@@ -74,31 +82,19 @@ class Initializer:
                 yield tensors[name], values[name]
             values.clear()  # Before the next part is drawn.
 
-    def _tensors_of(self, part: str) -> dict[str, Tensor]:
-        blocks = tuple(f'{name}.' for name in blocks_of(self._template))
-        # By identity, since a weight that the block shares may be named after another part.
-        inside = {id(tensor) for _, tensor in _tensors(self._template.get_submodule(part))}
-        return {
-            name: tensor
-            for name, tensor in _tensors(self._template)
-            if (id(tensor) in inside if part else not name.startswith(blocks))
-        }
-
-    def _zeros(self, part: str, device: torch.device) -> dict[str, Tensor]:
-        return {name: torch.zeros_like(like, device=device) for name, like in self._tensors_of(part).items()}
-
     def _draw(self, part: str) -> dict[str, Tensor]:
-        tensors = self._tensors_of(part)
-        blanks = {name: _like(tensor, _blank(tensor)) for name, tensor in tensors.items()}
-        for name, tensor in tensors.items():
-            torch.utils.swap_tensors(tensor, blanks[name])  # In place, so that tied weights stay tied.
+        for tensor in _tensors_of(self._template, part).values():
+            torch.utils.swap_tensors(tensor, _like(tensor, _blank(tensor)))  # In place, to keep weights tied.
         seed_all(self._seed, 'weights', part)
+        drawn = self._template
         with torch.no_grad():
-            self._template.reset_parameters()  # type: ignore[operator]
-        values = {name: tensor.detach() for name, tensor in _tensors(self._template) if name in tensors}
-        for name, tensor in _tensors(self._template):
-            if name in tensors:
-                torch.utils.swap_tensors(tensor, _like(tensor, torch.empty_like(tensor, device='meta')))
+            drawn.reset_parameters()  # type: ignore[operator]
+        if self._transform:
+            drawn = copy.deepcopy(drawn)
+            self._transform(drawn)
+        values = {name: tensor.detach() for name, tensor in _tensors_of(drawn, part).items()}
+        for tensor in _tensors_of(self._template, part).values():
+            torch.utils.swap_tensors(tensor, _like(tensor, torch.empty_like(tensor, device='meta')))
         return values
 
 
@@ -113,6 +109,15 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return itertools.chain(model.named_parameters(), model.named_buffers())
 
 
+def _tensors_of(model: nn.Module, part: str) -> dict[str, Tensor]:
+    if not part:
+        blocks = tuple(f'{name}.' for name in blocks_of(model))
+        return {name: tensor for name, tensor in _tensors(model) if not name.startswith(blocks)}
+    # By identity, since a weight that the block shares may be named after another part.
+    inside = {id(tensor) for _, tensor in _tensors(model.get_submodule(part))}
+    return {name: tensor for name, tensor in _tensors(model) if id(tensor) in inside}
+
+
 def _like(tensor: Tensor, data: Tensor) -> Tensor:
     return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
@@ -122,11 +127,6 @@ def _blank(tensor: Tensor) -> Tensor:
 
 
 def _check_is_set(name: str, value: Tensor) -> None:
-    if _is_blank(value):
+    is_blank = value.isnan().any() if value.is_floating_point() else (value == _UNSET_INTEGER).all()
+    if value.numel() and is_blank:
         raise ConfigError('model', f'reset_parameters() leaves {name} unset. It must set all.')
-
-
-def _is_blank(tensor: Tensor) -> bool:
-    if tensor.is_floating_point():
-        return bool(tensor.isnan().any())
-    return bool(tensor.numel() and (tensor == _UNSET_INTEGER).all())
