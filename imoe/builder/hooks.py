@@ -5,16 +5,17 @@ from typing import Any
 
 from torch import nn
 
-from imoe.arguments import check_value, construct, parameters_of, under_key
-from imoe.builder.rates import rate_policy
+from imoe.arguments import check_arguments, check_value, construct, parameters_of, under_key
+from imoe.builder.rates import scheduler_config
 from imoe.builder.ready import class_of
 from imoe.builder.settings import RunSettings
 from imoe.config.settings import Section, refuse_replaced
 from imoe.engine import Hook, hooks
 from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
+from imoe.engine.hooks.checkpoint import check_saving
 from imoe.engine.hooks.expert_bias import bias_balanced
-from imoe.engine.hooks.optimizer import build_loss_scaler
-from imoe.errors import ConfigError
+from imoe.engine.hooks.optimizer import GradClip, build_loss_scaler
+from imoe.errors import ConfigError, UserError
 from imoe.protocols import HasTeacher, offers
 from imoe.registry import HOOKS
 from imoe.solver import check_schedule
@@ -23,19 +24,17 @@ _REPLACED = {'prefix': 'Checkpoints are named iter_N; give each run a work_dir o
 
 
 def check_hooks(settings: RunSettings) -> None:
-    """Users' hooks are not built here: their constructors may have effects."""
-    _built_in_hooks(settings, accumulation=1, for_model=())
-    saving = settings.checkpoint_config or {}
-    if saving.get('epoch_period') and settings.by_iter:
-        raise ConfigError('checkpoint_config.epoch_period', 'has no effect with by_iter. Use iter_period.')
-    for key in ('best_metric', 'best_mode'):
-        if saving.get(key) and not settings.validation:
-            raise ConfigError(f'checkpoint_config.{key}', 'has no effect without val_data. Set it to None.')
+    """No hook is built here: a user's constructor may have effects."""
+    check_value(_advances_on_skip(settings), bool, 'lr_config.advance_on_skip')
+    check_schedule(scheduler_config(settings))
+    _check_optimizer_hook(settings)
+    _check_checkpoint_hook(settings)
     names = []
     for index, entry in enumerate(settings.custom_hooks or ()):
         arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
         HOOKS.check(arguments, f'custom_hooks[{index}]')
-        if (name := attributes.get('name')) and name in names:
+        name = attributes.get('name')
+        if name and name in names:
             raise ConfigError(f'custom_hooks[{index}].name', f'{name!r} is taken by an earlier hook.')
         names.append(name)
 
@@ -48,7 +47,24 @@ def hooks_for_model(model: nn.Module) -> list[Hook]:
 
 def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
     """Built-in hooks come first, so that each precedes the users' hooks of its priority."""
-    built = _built_in_hooks(settings, accumulation, for_model)
+    period = settings.log.period
+    stride = 1 if settings.is_lr_accumulation else accumulation
+    section, supplied = _optimizer_hook_section(settings)
+    experts = hooks.ExpertUseHook(period)
+    built = [
+        hooks.TimerHook(period),
+        hooks.LrUpdaterHook(scheduler_config(settings), _advances_on_skip(settings), stride),
+        HOOKS.build(section, 'optimizer_config', **supplied),
+        *for_model,  # They must know whether the step was skipped.
+        *([hooks.EvalHook(settings.eval_iter_period)] if settings.validation else []),
+        *([hooks.TaskMeansHook(settings.train_tasks, period)] if settings.train_tasks else []),
+        hooks.TextLoggerHook(period),
+        hooks.JSONLoggerHook(period),
+        *([hooks.TensorboardLoggerHook(period)] if settings.log.tensorboard else []),
+        experts,
+        hooks.HealthHook(period, experts),  # Its warnings follow the record that they are about.
+        hooks.CheckpointHook(**settings.checkpoint_config or {}),
+    ]
     for index, entry in enumerate(settings.custom_hooks or ()):
         arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
         built.append(HOOKS.build(arguments, f'custom_hooks[{index}]'))
@@ -56,39 +72,45 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
     return built
 
 
-def _built_in_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Hook]) -> list[Hook]:
-    log = settings.log
-    refuse_replaced(settings.checkpoint_config or {}, 'checkpoint_config', _REPLACED)
-    tasks = settings.train_tasks
-    return [
-        hooks.TimerHook(log.period),
-        _lr_updater(settings, accumulation),
-        _optimizer_hook(settings),
-        *for_model,  # They must know whether the step was skipped.
-        *([hooks.EvalHook(settings.eval_iter_period)] if settings.validation else []),
-        *([hooks.TaskMeansHook(tasks, log.period)] if tasks else []),
-        hooks.TextLoggerHook(log.period),
-        hooks.JSONLoggerHook(log.period),
-        *([hooks.TensorboardLoggerHook(log.period)] if log.tensorboard else []),
-        experts := hooks.ExpertUseHook(log.period),
-        hooks.HealthHook(log.period, experts),  # Its warnings follow the record that they are about.
-        construct(hooks.CheckpointHook, settings.checkpoint_config or {}, 'checkpoint_config'),
-    ]
+def _advances_on_skip(settings: RunSettings) -> bool:
+    return (settings.lr_config or {}).get('advance_on_skip', False)
 
 
-def _lr_updater(settings: RunSettings, accumulation: int) -> Hook:
-    policy, advance_on_skip = rate_policy(settings), (settings.lr_config or {}).get('advance_on_skip', False)
-    check_value(advance_on_skip, bool, 'lr_config.advance_on_skip')
-    check_schedule(policy)
-    return hooks.LrUpdaterHook(policy, advance_on_skip, 1 if settings.is_lr_accumulation else accumulation)
-
-
-def _optimizer_hook(settings: RunSettings) -> Hook:
-    arguments = settings.optimizer_config or {}
+def _optimizer_hook_section(settings: RunSettings) -> tuple[Section, dict[str, Any]]:
+    """``optimizer_config`` with its ``type``, and the arguments that come from elsewhere in the config."""
+    given = settings.optimizer_config or {}
     if settings.fp16 is None:
-        return construct(hooks.OptimizerHook, arguments, 'optimizer_config')
-    build_loss_scaler(settings.fp16)  # Its mistakes lie under another key.
-    return construct(hooks.Fp16OptimizerHook, arguments, 'optimizer_config', fp16=settings.fp16)
+        return {'type': hooks.OptimizerHook, **given}, {}
+    return {'type': hooks.Fp16OptimizerHook, **given}, {'fp16': settings.fp16}
+
+
+def _check_optimizer_hook(settings: RunSettings) -> None:
+    section, supplied = _optimizer_hook_section(settings)
+    cls: Any = HOOKS.lookup(section, 'optimizer_config')[0]
+    with under_key('optimizer_config.type'):
+        check_hook_class(cls)
+        if priority_number(cls.priority) > priority_number('HIGH'):
+            raise UserError(f'{cls.__name__} needs the priority HIGH, since other hooks follow its step.')
+        if not supplied.keys() <= parameters_of(cls)[0].keys():
+            raise UserError(f'{cls.__name__} takes no fp16 argument. Subclass Fp16OptimizerHook.')
+    if settings.fp16 is not None:
+        build_loss_scaler(settings.fp16)
+    HOOKS.check(section, 'optimizer_config', supplied)
+    if issubclass(cls, hooks.OptimizerHook) and section.get('grad_clip') is not None:
+        construct(GradClip, section['grad_clip'], 'optimizer_config.grad_clip')
+
+
+def _check_checkpoint_hook(settings: RunSettings) -> None:
+    saving = settings.checkpoint_config or {}
+    refuse_replaced(saving, 'checkpoint_config', _REPLACED)
+    check_arguments(hooks.CheckpointHook, saving, 'checkpoint_config')
+    with under_key('checkpoint_config'):
+        check_saving(**saving)
+        if saving.get('epoch_period') and settings.by_iter:
+            raise ConfigError('epoch_period', 'has no effect with by_iter. Use iter_period.')
+        for key in ('best_metric', 'best_mode'):
+            if saving.get(key) and not settings.validation:
+                raise ConfigError(key, 'has no effect without val_data. Set it to None.')
 
 
 def _read_entry(entry: Section, key: str) -> tuple[Section, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The rates: their policy, and ``auto_scale_lr``, by which they follow the batch (Goyal et al., 2017)."""
+"""The learning-rate schedule, and linear LR scaling with the batch size (Goyal et al., 2017)."""
 
 from imoe.builder.data import accumulation_steps
 from imoe.builder.ready import object_in
@@ -7,11 +7,11 @@ from imoe.config.settings import Section
 from imoe.errors import ConfigError
 
 
-def rate_policy(settings: RunSettings) -> Section | None:
+def scheduler_config(settings: RunSettings) -> Section | None:
     """``lr_config`` without the key that belongs to its hook."""
-    return {
-        key: value for key, value in (settings.lr_config or {}).items() if key != 'advance_on_skip'
-    } or None
+    section = dict(settings.lr_config or {})
+    section.pop('advance_on_skip', None)
+    return section or None
 
 
 def check_scaling(settings: RunSettings) -> None:
@@ -23,7 +23,7 @@ def check_scaling(settings: RunSettings) -> None:
 
 
 def scaled_optimizer(settings: RunSettings, data_ranks: int) -> Section:
-    """The ``optimizer`` section, with the rates that this many data-parallel ranks train at."""
+    """The ``optimizer`` section, with the learning rates for this many data-parallel ranks."""
     assert settings.optimizer is not None
     if settings.lr_scaling is None:
         return settings.optimizer

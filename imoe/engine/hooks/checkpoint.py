@@ -52,17 +52,7 @@ class CheckpointHook(Hook):
             float, satisfies(lambda t: 0 <= t <= 86400, 'seconds, up to a day')
         ] = _MIRROR_WAIT,
     ) -> None:
-        if mirror is None and mirror_wait != _MIRROR_WAIT:
-            raise ConfigError('mirror_wait', 'has no effect without mirror.')
-        if mirror is not None:
-            with under_key('mirror'):
-                check_url(mirror)
-            if not (is_url(mirror) and mirror.partition('://')[2].strip('/')):
-                raise ConfigError(
-                    'mirror', f'found {mirror!r}, expected a URL such as s3://bucket/run or file:///nfs/run.'
-                )
-        if best_mode and not best_metric:
-            raise ConfigError('best_mode', 'has no effect without best_metric.')
+        check_saving(best_metric, best_mode, mirror, mirror_wait)
         self._iter_period, self._epoch_period = iter_period, epoch_period
         self._keep = max_num_checkpoints
         self._mirror = mirror and mirror.rstrip('/')
@@ -159,6 +149,28 @@ class CheckpointHook(Hook):
                 f'The best validation {self._best.metric} starts anew, since earlier scores are not '
                 'comparable. The next evaluation replaces checkpoints/best.'
             )
+
+
+def check_saving(
+    best_metric: str | None = 'loss',
+    best_mode: Literal['min', 'max'] | None = None,
+    mirror: str | None = None,
+    mirror_wait: float = _MIRROR_WAIT,
+    **others: Any,
+) -> None:
+    """Refuse the mistakes in ``checkpoint_config`` that its annotations cannot state."""
+    if mirror is not None:
+        with under_key('mirror'):
+            check_url(mirror)
+        if not (is_url(mirror) and mirror.partition('://')[2].strip('/')):
+            examples = 's3://bucket/run or file:///nfs/run'
+            raise ConfigError('mirror', f'found {mirror!r}, expected a URL such as {examples}.')
+    elif mirror_wait != _MIRROR_WAIT:
+        raise ConfigError('mirror_wait', 'has no effect without mirror.')
+    if best_metric:
+        BestMetric(best_metric, best_mode, 'best_mode')
+    elif best_mode:
+        raise ConfigError('best_mode', 'has no effect without best_metric.')
 
 
 def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) -> None:
