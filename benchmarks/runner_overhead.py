@@ -5,6 +5,9 @@ python -m benchmarks.runner_overhead [--periods N] [--rounds N] [--batch-sizes N
 All three train the same tiny model on the same samples with the same optimizer. Both Runners have their
 default hooks and log every 50 iterations. Start-up and the final save are left out, and the data outlasts the
 run, since MMEngine pauses for two seconds where an epoch wraps round.
+
+The target is 1.5 times MMEngine's overhead. The difference pays for seeding each sample and each hook stage,
+which makes a resume exact.
 """
 
 import argparse
@@ -137,7 +140,7 @@ def figures(args: argparse.Namespace) -> Iterator[Row]:
         bare = seconds['bare loop']
         ours, theirs = seconds['imoe'] - bare, seconds['MMEngine'] - bare
         times = duration(ours), f'MMEngine {duration(theirs)}', duration(bare)
-        yield figure(f'batch {batch_size}, time added', *times, ratio=ours / theirs, at_most=1)
+        yield figure(f'batch {batch_size}, time added', *times, ratio=ours / theirs, at_most=1.5)
 
 
 if __name__ == '__main__':

@@ -57,11 +57,11 @@ def first_column(text):
     ('page', 'heading', 'schema'),
     [
         ('config.md', 'Top-level keys', Settings),
-        ('runtime.md', '`optimizer_config`', hooks.OptimizerHook),
-        ('runtime.md', '`grad_clip`', GradClip),
-        ('runtime.md', '`fp16` and `bf16`', LossScaler),
-        ('runtime.md', '`log_config`', LogSettings),
-        ('runtime.md', '`checkpoint_config`', hooks.CheckpointHook),
+        ('built-in-hooks.md', '`optimizer_config`', hooks.OptimizerHook),
+        ('built-in-hooks.md', '`grad_clip`', GradClip),
+        ('mixed-precision.md', '`fp16` and `bf16`', LossScaler),
+        ('built-in-hooks.md', '`log_config`', LogSettings),
+        ('built-in-hooks.md', '`checkpoint_config`', hooks.CheckpointHook),
         ('cluster.md', '`dist_params`', DistSettings),
         ('parallelism.md', 'Layouts', Layout),
     ],
@@ -87,7 +87,7 @@ def test_data_sections_with_tasks(key):
 
 
 def test_hooks_for_custom_hooks():
-    table = rows(section('runtime.md', 'Hooks for `custom_hooks`'))
+    table = rows(section('built-in-hooks.md', 'Hooks for `custom_hooks`'))
     shown = {quoted(row[0])[0]: [text.partition('=') for text in quoted(row['Arguments'])] for row in table}
     assert {
         hook: {
@@ -102,11 +102,11 @@ def test_hooks_that_keys_switch_on():
         name for name, value in vars(hooks).items() if inspect.isclass(value) and issubclass(value, Hook)
     }
     others = classes - built_in(registry.HOOKS).keys() - {'LoggerHook'}  # That one is a base class.
-    assert set(first_column(section('runtime.md', 'Hooks that config keys switch on'))) == others
+    assert set(first_column(section('built-in-hooks.md', 'Hooks that config keys switch on'))) == others
 
 
 def test_stages():
-    assert set(first_column(section('runtime.md', 'Stages'))) == {'prepare', *STAGES}
+    assert set(first_column(section('hooks.md', 'Stages'))) == {'prepare', *STAGES}
 
 
 def test_registered_types():
