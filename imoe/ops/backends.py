@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def backend(device: torch.device | str) -> str:
         if reason := failure(device, fixed):
             raise UserError(f'IMOE_OPS={fixed} is set, but that backend cannot be used, because {reason}')
         return fixed
-    for name in candidates(device)[:-1]:
+    for name in candidates(device):
         is_new = (device.type, name) not in _failures
         if not (reason := failure(device, name)):
             return name
@@ -107,7 +107,9 @@ def holding(device: torch.device, name: str) -> Iterator[None]:
 def _load(device: torch.device, name: str) -> Any:
     is_nvidia = device.type == 'cuda' and torch.version.cuda and torch.cuda.is_available()
     if name == 'torch':
-        return with_grouped_mm(reference, device) if is_nvidia else REFERENCE
+        with suppress(RuntimeError):  # It is the last resort, so a failed check costs only the grouped GEMMs.
+            return with_grouped_mm(reference, device) if is_nvidia else REFERENCE
+        return REFERENCE
     if name == 'cpu':
         _load_library('cpu')
         return torch.ops.imoe_cpu

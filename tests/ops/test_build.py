@@ -8,13 +8,14 @@ import warnings
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from imoe import ops
 from imoe.errors import UserError
-from imoe.ops import backends, build
+from imoe.ops import backends, build, selfcheck
 
 ROOT = Path(__file__).parents[2]
 needs_compiler = pytest.mark.skipif(not shutil.which('c++'), reason='needs a C++ compiler')
@@ -72,6 +73,21 @@ def test_a_fault_warns_once_and_leaves_the_reference_kernels(cache, sources, mon
     (warning,) = (str(w.message) for w in caught if w.category is RuntimeWarning)
     assert ops.fallback_reason() in warning
     assert {'compiler': 'no-such-compiler', 'cache': str(cache), 'library': 'delete it'}[fault] in warning
+
+
+@pytest.mark.parametrize('passes', [True, False])
+def test_the_last_backend_of_a_gpu_groups_its_matmuls_if_it_can_and_never_fails(cache, monkeypatch, passes):
+    def compare(kernels, device):
+        if not passes:
+            raise RuntimeError('differs')
+
+    monkeypatch.setattr(torch.version, 'cuda', '13.0')
+    monkeypatch.setattr(torch.cuda, 'is_available', lambda: True)
+    monkeypatch.setattr(selfcheck, 'compare_with_reference', compare)
+    backends._failures.update({('cuda', 'triton'): 'no C compiler', ('cuda', 'cuda'): 'no nvcc'})
+    on_gpu = SimpleNamespace(dtype=torch.bfloat16, device=torch.device('cuda'))
+    assert backends.kernels_for(on_gpu).grouped == passes
+    assert backends.failure(on_gpu.device, 'torch') is None
 
 
 def test_the_cache_folder_follows_the_environment(monkeypatch):
