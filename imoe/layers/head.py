@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from imoe.ops.backends import kernels_for
+from imoe.ops.permute import check_shape
 from imoe.ops.routing import matmul_dtype
 
 _CPU_CHUNK = 1024
@@ -44,6 +45,7 @@ class LMHead(nn.Linear):
             return super().forward(hidden)
         weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
         hidden, targets = hidden.flatten(0, -2), targets.flatten().long()
+        check_shape('targets', targets, tokens=hidden.shape[0])  # A Triton kernel would read past their end.
         return _CrossEntropy.apply(hidden, weight, targets, matmul_dtype(hidden), self.chunk_size)
 
 

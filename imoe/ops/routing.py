@@ -8,6 +8,7 @@ from torch import Tensor
 
 from imoe.ops import reference
 from imoe.ops.backends import kernels_for
+from imoe.ops.permute import check_devices, check_shape
 
 _HALF = (torch.bfloat16, torch.float16)
 
@@ -35,6 +36,8 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
 
 @torch.library.custom_op('imoe::router_logits', mutates_args=())
 def _router_logits(x: Tensor, weight: Tensor, backward_dtype: torch.dtype) -> Tensor:
+    check_shape('weight', weight, E=None, D=x.shape[1])  # A Triton kernel would read whatever lies there.
+    check_devices(x=x, weight=weight)
     return kernels_for(x).router_logits(x, weight)
 
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from imoe.layers.head import LMHead
 from imoe.ops import routing
 from imoe.ops.backends import kernels_for
 
@@ -110,6 +111,20 @@ def test_router_logits_have_fp32_accuracy_and_a_half_precision_backward(device, 
     grads = torch.autograd.grad(found, inputs, grad), torch.autograd.grad(expected, wide, grad.double())
     for ours, theirs in zip(*grads, strict=True):
         assert (ours - theirs).norm() < 2 * torch.finfo(torch.float16).eps * theirs.norm()
+
+
+@pytest.mark.parametrize('width', [8, 24])
+def test_router_logits_refuse_tokens_of_another_width(device, width):
+    x, weight = torch.ones(3, width, device=device), torch.ones(5, 16, device=device)
+    with pytest.raises(ValueError, match=rf'weight must have shape \[E, D={width}\], not \[5, 16\]'):
+        routing._router_logits(x, weight, torch.float16)
+
+
+@pytest.mark.parametrize('length', [3, 5])
+def test_the_head_refuses_targets_of_another_length(device, length):
+    head, hidden = LMHead(8, 11, chunk_size=4).to(device), torch.ones(2, 4, 8, device=device)
+    with pytest.raises(ValueError, match=r'targets must have shape \[tokens=8\]'):
+        head(hidden, torch.zeros(2, length, dtype=torch.long, device=device))
 
 
 @given(
