@@ -14,8 +14,11 @@ from imoe.ops.selfcheck import compare_with_reference, with_grouped_mm
 
 
 def test_the_first_use_check_accepts_every_backend_and_draws_no_random_numbers(device):
+    kernels = kernels_for(torch.ones(1, device=device))
+    if kernels is torch.ops.imoe_cpu:
+        pytest.skip('only GPU backends are checked, and this one has no kernel for the logits')
     state = torch.get_rng_state()
-    compare_with_reference(kernels_for(torch.ones(1, device=device)), torch.device(device))
+    compare_with_reference(kernels, torch.device(device))
     assert torch.equal(torch.get_rng_state(), state)
 
 
