@@ -9,6 +9,7 @@ import torch
 from imoe.builder.precision import allowing_tf32
 from imoe.builder.settings import RunSettings
 from imoe.errors import ConfigError
+from imoe.ops.backends import fixed_backend
 from imoe.parallel import World
 from imoe.parallel.joining import joining, launched_ranks
 from imoe.parallel.layout import Layout
@@ -20,6 +21,7 @@ def joining_world(settings: RunSettings, training: bool = True) -> Iterator[Worl
     size = launched_ranks()
     layout = settings.layout if training or size > 1 else Layout()
     layout.check_world(size)
+    fixed_backend()  # A misspelt IMOE_OPS is refused before the data is prepared, which can take hours.
     if size > 1 and ':' in settings.model_device:
         raise ConfigError(
             'model_device', f"found {settings.model_device!r}, but each rank needs its own. Use 'cuda'."

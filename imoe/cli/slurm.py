@@ -9,7 +9,7 @@ from pathlib import Path
 
 from imoe.cli import test, train
 from imoe.cli.job import Job, read_number
-from imoe.cli.options import read_config
+from imoe.cli.options import naming_origins, read_config
 from imoe.errors import UserError
 
 _LONGEST_WARNING = 65535  # The seconds that sbatch's --signal takes.
@@ -24,6 +24,8 @@ _VARIABLES = (
     'GLOO_SOCKET_IFNAME',
     'NCCL_SOCKET_IFNAME',
     'PYTHONPATH',
+    'IMOE_OPS',
+    'IMOE_CACHE_DIR',
 )
 
 
@@ -60,7 +62,15 @@ def batch_script(job: Job, command: str, arguments: list[str]) -> str:
 
 def _check_command(command: str, arguments: list[str], world_size: int) -> None:
     """Find a wrong flag or config now, and not after hours in the queue."""
+    from imoe.arguments import construct
+    from imoe.ops.backends import fixed_backend
+    from imoe.parallel.layout import Layout
+
+    fixed_backend()
     parser = argparse.ArgumentParser(f'imoe {command}', allow_abbrev=False)
     (train if command == 'train' else test).add_arguments(parser)
     with redirect_stdout(sys.stderr):  # Whatever a config prints must not end up in the script.
-        read_config(parser.parse_args(arguments), world_size)
+        config, foreign = read_config(parser.parse_args(arguments), world_size)
+    if command == 'train' or world_size > 1:  # One process may evaluate a model that trains in any layout.
+        with naming_origins(foreign):
+            construct(Layout, config.get('parallel') or {}, 'parallel').check_world(world_size)

@@ -86,6 +86,13 @@ def test_the_users_text_stays_text(write, submit, quickstart, tmp_path, monkeypa
         assert b'--nodes=9' not in script.partition(b'\nset -euo')[0]  # sbatch reads no further.
 
 
+def test_the_script_keeps_the_backend_and_the_cache(write, quickstart, monkeypatch):
+    monkeypatch.setenv('IMOE_OPS', 'torch')
+    monkeypatch.setenv('IMOE_CACHE_DIR', '/shared/cache')
+    lines = write('train', 1, quickstart).decode().splitlines()
+    assert {'export IMOE_OPS=torch', 'export IMOE_CACHE_DIR=/shared/cache'} <= set(lines)
+
+
 def test_what_a_config_prints_stays_out_of_the_script(write, tmp_path):
     (tmp_path / 'loud.py').write_text("print('hello')\nmodel = dict(type='MoELM')\n")
     assert write('train', 1, tmp_path / 'loud.py').startswith(b'#!')
@@ -98,7 +105,10 @@ def test_what_a_config_prints_stays_out_of_the_script(write, tmp_path):
         (dict(SAVE_SECONDS='70000'), 'seed=1', 'at most 65535'),
         (dict(MAX_REQUEUES='-1'), 'seed=1', 'MAX_REQUEUES'),
         (dict(CPUS_PER_GPU='0'), 'seed=1', 'CPUS_PER_GPU'),
+        (dict(IMOE_OPS='troch'), 'seed=1', 'IMOE_OPS'),
         ({}, 'sead=1', 'sead'),
+        ({}, 'parallel.expert=16', 'needs a multiple of 16 ranks'),
+        ({}, 'parallel.hybrid_shard=2', 'needs fsdp=True'),
     ],
 )
 def test_a_mistake_is_found_before_the_queue(quickstart, monkeypatch, capsys, variables, option, message):

@@ -65,3 +65,9 @@ def test_a_backend_of_another_device_is_refused(run):
         UserError, match='IMOE_OPS=triton is set, but a run on cpu takes one of auto, cpu, torch'
     ):
         run('triton', 2)
+
+
+def test_a_misspelt_backend_is_refused_before_the_run_is_built(run, tmp_path):
+    with pytest.raises(UserError, match='IMOE_OPS must be one of'):
+        run('troch', 2)
+    assert not (tmp_path / 'train.log').exists()
