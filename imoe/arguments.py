@@ -13,6 +13,7 @@ import types
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Annotated, Any, Literal, TypeVar
 
 from imoe import limits
@@ -78,6 +79,14 @@ SequenceLength = Annotated[PositiveInt, at_most(limits.MOST_POSITIONS)]
 Side = Annotated[PositiveInt, at_most(limits.MOST_SIDE)]  # Of an image in pixels, or of a clip in frames.
 Repeats = Annotated[PositiveInt, at_most(limits.MOST_REPEATS)]  # Of some work on each sample or update.
 RankCount = Annotated[PositiveInt, at_most(limits.MOST_RANKS)]
+
+CALLED_FROM_PYTHON = ContextVar('CALLED_FROM_PYTHON', default=False)  # Set while ``imoe.train`` builds a run.
+_KEYWORDS = {'--resume': 'resume=True', '--work-dir': 'work_dir', '--load-from': 'load_from'}
+
+
+def option_name(flag: str) -> str:
+    """How a message names an option: by its flag, or by its keyword to a caller of ``imoe.train``."""
+    return _KEYWORDS[flag] if CALLED_FROM_PYTHON.get() else flag
 
 
 def join_keys(outer: str, inner: str) -> str:

@@ -12,6 +12,48 @@ from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 import torch
 from torch import Tensor, nn
 
+__all__ = [
+    'AfterUpdate',
+    'AveragesWeights',
+    'BindsDatasets',
+    'ChecksClasses',
+    'CollapseLimits',
+    'Collates',
+    'ComparesDatasets',
+    'ConvertsWeights',
+    'CountsLosses',
+    'DecaySchedule',
+    'Denormalizes',
+    'DrawsPictures',
+    'HasBlocks',
+    'HasClassCount',
+    'HasClassNames',
+    'HasEncoder',
+    'HasFingerprint',
+    'HasParallelPlan',
+    'HasSideBlocks',
+    'HasTarget',
+    'HasTasks',
+    'HasTeacher',
+    'HasVocabulary',
+    'InitializesByBlock',
+    'IsCopy',
+    'ModelOutput',
+    'NeedsAllRanks',
+    'PadsRows',
+    'PreparesFiles',
+    'ReadsWeights',
+    'RenamesWeights',
+    'RenumbersClasses',
+    'RunsInStages',
+    'SkipsUnreadable',
+    'Spread',
+    'Stream',
+    'TrainsAllParameters',
+    'keeps_all_data',
+    'offers',
+]
+
 _Contract = TypeVar('_Contract')
 _Method = TypeVar('_Method', bound=Callable)
 
@@ -172,6 +214,15 @@ class HasSideBlocks(Protocol):
 
     def side_blocks(self) -> Mapping[nn.Module, nn.Module]:
         """Each block that runs beside another, and the block whose depth it shares."""
+
+
+class TrainsAllParameters(Protocol):
+    """A model class, and none of its subclasses, whose every trainable parameter gets a gradient.
+
+    A run is then refused at once if the gradients and the optimizer state cannot fit.
+    """
+
+    trains_all_parameters: bool
 
 
 class HasEncoder(Protocol):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from imoe import builder
-from imoe.arguments import check_value
+from imoe.arguments import CALLED_FROM_PYTHON, check_value
 from imoe.builder.moved import follow_move
 from imoe.builder.ready import wrap_objects
 from imoe.builder.work_dir import work_dir_of
@@ -20,11 +20,10 @@ from imoe.config.loading import make_config
 from imoe.config.merging import merge
 from imoe.config.settings import PathLike, Settings
 from imoe.engine import Runner
-from imoe.errors import ConfigError, UserError
+from imoe.errors import UserError
 
 Source: TypeAlias = PathLike | Config | Mapping[str, Any] | None
 
-_FLAGS = {'--resume': 'resume=True', '--work-dir': 'work_dir', '--load-from': 'load_from'}
 _SERIES = '.series'  # Tells run_2, the second run of run.py, from the first run of run_2.py.
 _untrained: weakref.WeakValueDictionary[Path, Runner] = weakref.WeakValueDictionary()
 
@@ -68,15 +67,16 @@ def build_runner(config: Source = None, *, resume: bool | PathLike = False, **ke
     if not values.get('work_dir') or (is_shipped and 'work_dir' not in keys):
         values.work_dir = str(_numbered(first, resume or values.get('resume_from')))
     place = work_dir_of(values).resolve()
-    if (earlier := _untrained.pop(place, None)) and not earlier._has_run:
+    earlier = _untrained.pop(place, None)
+    if earlier and not earlier._has_run:
         earlier._has_run = True  # A cell that is run again replaces its Runner, which must not train now.
         earlier.resources.close()
+    token = CALLED_FROM_PYTHON.set(True)
     try:
         _untrained[place] = runner = builder.build_runner(values, resume)
-    except ConfigError as error:
-        problem = re.sub('|'.join(_FLAGS), lambda flag: _FLAGS[flag[0]], error.problem)
-        raise ConfigError(error.key, problem) from error.__cause__
-    runner._how_to_resume = _FLAGS['--resume']
+    finally:
+        CALLED_FROM_PYTHON.reset(token)
+    runner._how_to_resume = 'resume=True'
     if work_dir_of(values) != first and runner.rank == 0:
         (place / _SERIES).touch()
     return runner
@@ -87,7 +87,8 @@ def _read(config: Source, keys: dict[str, Any]) -> Config:
         return load_config(config, keys)
     name, changes = 'run', []
     if isinstance(config, Config):
-        name, changes = config.filename or name, vars(config).get('_type_changes', [])
+        name = config.filename or name
+        changes = vars(config).get('_type_changes', [])
         config = config.to_dict()
     if not isinstance(config, Mapping | None):
         raise UserError(
@@ -100,7 +101,7 @@ def _read(config: Source, keys: dict[str, Any]) -> Config:
 def _numbered(first: Path, resume: bool | PathLike | None) -> Path:
     """Of ``first``, ``first_2`` and so on, the one to resume in, or else the one after the last in use."""
     folders = {1: first}
-    for folder in first.parent.iterdir() if first.parent.is_dir() else ():
+    for folder in first.parent.glob('*_*'):
         if match := re.fullmatch(rf'{re.escape(first.name)}_(\d+)', folder.name):
             folders[int(match[1])] = folder
     used = {n: folder for n, folder in folders.items() if CheckpointStore(folder / 'checkpoints').exists()}

@@ -19,7 +19,6 @@ from imoe.checkpoint.frozen import Base
 from imoe.config import Config
 from imoe.data import Loader
 from imoe.data.loader import BatchSource
-from imoe.data.mixture import Mixture
 from imoe.engine import Runner
 from imoe.engine.evaluator import Evaluator
 from imoe.engine.hooks.teacher import start_teacher
@@ -75,7 +74,9 @@ def assemble(
     logger.info(f'work_dir: {config.work_dir}, seed: {config.seed}, device: {world.device}')
     logger.info(f'layout: {world.layout.describe(world.size)}, {torch.get_num_threads()} threads each')
     logger.info(f'model: {summary}')
-    _log_data(loader, iters)
+    logger.info(f'data: {loader.size:,} samples, {loader.global_batch_size} an update, {iters:,} updates')
+    for line in loader.describe_tasks():
+        logger.info(line)
     if settings.auto_scale_lr:
         logger.info(f'learning rate: {solver["lr"]:g}, scaled to that batch size')
     resources.enter_context(keeping_backend(world.device, checkpoint))
@@ -140,21 +141,13 @@ def _start_weights(
 
 def _count_updates(settings: RunSettings, loader: BatchSource, checkpoint: Checkpoint | None) -> int:
     iters, epochs = settings.length()
-    if epochs and isinstance(loader, Loader):
+    if epochs:
+        assert isinstance(loader, Loader)  # ``check_config`` refuses epochs for a mix of tasks.
         done, position = saved_position(checkpoint, loader) if checkpoint else (0, 0)
         iters = done + loader.count_updates(position, epochs)
     assert iters is not None
-    if unused := (settings.total_epochs if settings.by_iter else settings.total_iters or settings.max_iter):
-        ignored = 'total_epochs' if settings.by_iter else 'total_iters'
+    ignored = 'total_epochs' if settings.by_iter else 'total_iters'
+    unused = settings.total_epochs if settings.by_iter else settings.total_iters or settings.max_iter
+    if unused:
         logger.warning(f'{ignored}={unused} has no effect, since by_iter is {settings.by_iter}.')
     return iters
-
-
-def _log_data(loader: BatchSource, iters: int) -> None:
-    logger.info(f'data: {loader.size:,} samples, {loader.global_batch_size} an update, {iters:,} updates')
-    if isinstance(loader, Mixture):
-        for task, source in loader.sources.items():
-            share = f'{loader.shares[task]:.1%} of the micro-batches'
-            logger.info(
-                f'task {task}: {len(source.dataset):,} samples, {source.batch_size} at a time, {share}'
-            )

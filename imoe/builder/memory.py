@@ -9,13 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from imoe.builder.model import fair_share, place_model
-from imoe.builder.ready import class_of
 from imoe.config.settings import Settings
 from imoe.memory import ADVICE_FOR_UPDATES, capacity, require_memory
 from imoe.parallel import World
 from imoe.parallel.joining import pretending
 from imoe.parallel.layout import Layout
-from imoe.registry import HOOKS
 from imoe.seeding import preserving_random_state
 from imoe.solver import build_optimizer
 from imoe.solver.build import Group
@@ -75,10 +73,8 @@ def check_memory(model: nn.Module, settings: Settings, groups: list[Group] | Non
 
 
 def _trains_every_parameter(model: nn.Module, settings: Settings) -> bool:
-    """Whether each that is not frozen is sure to get a gradient. Tasks and users' code may leave some out."""
-    hooks = [HOOKS.lookup(entry, 'custom_hooks')[0] for entry in settings.custom_hooks or ()]
-    modules = [getattr(class_of(part), '__module__', '') for part in (type(model), *hooks)]
-    return all(module.startswith('imoe.') for module in modules) and not hasattr(model, 'tasks')
+    """Whether each that is not frozen is sure to get a gradient. A subclass or a hook may leave some out."""
+    return vars(type(model)).get('trains_all_parameters', False) and not settings.custom_hooks
 
 
 def _state_shapes(

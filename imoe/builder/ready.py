@@ -73,7 +73,9 @@ def check_sections(value: Any, key: str = '') -> None:
     """Refuse arguments for an object, and the record of one that has not been given again."""
     if type(value) in (list, tuple):
         value = dict(enumerate(value))
-    elif isinstance(value, Mapping) and any(re.fullmatch(place, key) for place in _PLACES):
+    if not isinstance(value, Mapping):
+        return
+    if any(re.fullmatch(place, key) for place in _PLACES):
         if name := recorded_class(value):
             problem = f'was a {name} built in Python, which a config file cannot hold.'
             raise ConfigError(
@@ -81,7 +83,7 @@ def check_sections(value: Any, key: str = '') -> None:
             )
         if object_in(value) is not None and (others := sorted(value.keys() - {'type'})):
             raise ConfigError(f'{key}.{others[0]}', f'has no effect, since {key} is an object.')
-    for name, item in value.items() if isinstance(value, Mapping) else ():
+    for name, item in value.items():
         check_sections(item, join_keys(key, str(name)))
 
 
@@ -114,7 +116,9 @@ def class_of(target: Any) -> Any:
 @torch.no_grad()
 def share_weights(model: nn.Module, world: World) -> None:
     """Give every rank the first one's weights. Each has built its own, and sharding compares none."""
-    for tensor in itertools.chain(model.parameters(), model.buffers()) if world.size > 1 else ():
+    if world.size == 1:
+        return
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
         if not tensor.is_meta:
             sent = tensor.to(world.device).contiguous()
             dist.broadcast(sent, 0)
@@ -135,7 +139,7 @@ def check_fit(optimizer: Optimizer, model: nn.Module, world: World) -> None:
 def borrowing(optimizer: Optimizer, model: nn.Module) -> Iterator[Optimizer]:
     """Name the parameters of each group, and afterwards put back its settings.
 
-    A run that is resumed with the same object would otherwise take a scheduled rate for the base rate.
+    A run that is resumed with the same object would otherwise take a scheduled learning rate for the base.
     """
     names = {parameter: name for name, parameter in model.named_parameters()}
     given = [dict(group) for group in optimizer.param_groups]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from imoe import storage
-from imoe.arguments import join_keys, under_key
+from imoe.arguments import join_keys, option_name, under_key
 from imoe.builder.settings import RunSettings
 from imoe.checkpoint import folder, remote, remote_changes
 from imoe.checkpoint.lock import MirrorLock, lock_of
@@ -62,7 +62,9 @@ class Mirror:
     """
 
     def __init__(self, url: str, work_dir: Path) -> None:
-        self._url, self._work_dir, self._directory = url.rstrip('/'), work_dir, work_dir / 'checkpoints'
+        self._url = url.rstrip('/')
+        self._work_dir = work_dir
+        self._directory = work_dir / 'checkpoints'
         self._found: list[RemoteCheckpoint] = []
         self._damaged: dict[str, str] = {}
         self._run = secrets.token_hex(8)
@@ -96,18 +98,20 @@ class Mirror:
             raise RunError(
                 f'{error} The mirror may hold later checkpoints; {_KEY}=None goes without.'
             ) from None
-        ours, has_local = _read_run(self._work_dir / 'mirror.json'), bool(folder.checkpoints(self._directory))
+        ours = _read_run(self._work_dir / 'mirror.json')
+        has_local = bool(folder.checkpoints(self._directory))
         inside = storage.is_url(path) and f'{path}/'.startswith(f'{self._url}/')
         if not self._found:
             return path
         if not (newest or inside or (path and has_local)):
             problem = f'{self._url} holds the checkpoints of an earlier run.'
-            raise ConfigError(_KEY, f'{problem} Add --resume to continue it, or choose another mirror.')
+            advice = f'Add {option_name("--resume")} to continue it, or choose another mirror.'
+            raise ConfigError(_KEY, f'{problem} {advice}')
         if has_local and (theirs is None or ours != theirs):
             raise ConfigError(
                 _KEY,
                 f'{self._url} and {self._work_dir} hold the checkpoints of different runs. Choose another '
-                "mirror, or an empty --work-dir to continue the mirror's run.",
+                f"mirror, or an empty {option_name('--work-dir')} to continue the mirror's run.",
             )
         self._run = theirs or self._run
         if newest:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from imoe.arguments import option_name
 from imoe.builder.assembly import assemble
 from imoe.builder.checking import as_config, check_config
 from imoe.builder.moved import follow_move, warn_of_shared_mirror
@@ -53,7 +54,8 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
         if world.first(lambda: is_restart(work_dir)):
             resume = True
         if store.exists() and not (resume or settings.resume_from):
-            raise ConfigError('work_dir', f'{work_dir} holds the checkpoints of an earlier run. {_WAYS_ON}')
+            advice = 'Add {} to continue it, or choose another {}.'.format(*_ways_on())
+            raise ConfigError('work_dir', f'{work_dir} holds the checkpoints of an earlier run. {advice}')
         if world.rank == 0:
             resources.enter_context(logging_to_file(work_dir / 'train.log'))
         mirror = resources.enter_context(Mirror(saving['mirror'], work_dir)) if saving.get('mirror') else None
@@ -97,7 +99,8 @@ def _record_config(runner: Runner, config: Config, continues: bool) -> None:
         write()
 
 
-_WAYS_ON = 'Add --resume to continue it, or choose another --work-dir.'
+def _ways_on() -> tuple[str, str]:
+    return option_name('--resume'), option_name('--work-dir')
 
 
 def _find_checkpoint(
@@ -119,7 +122,6 @@ def _find_checkpoint(
     checkpoint = Checkpoint(local, base=base)
     if store.exists() and store.directory.resolve() not in checkpoint.path.resolve().parents:
         problem = f'{store.directory} holds other checkpoints than the one to resume from, {checkpoint.path}.'
-        raise ConfigError(
-            'work_dir', f'{problem} Use --resume alone to continue them, or another --work-dir.'
-        )
+        advice = 'Use {} alone to continue them, or another {}.'.format(*_ways_on())
+        raise ConfigError('work_dir', f'{problem} {advice}')
     return checkpoint

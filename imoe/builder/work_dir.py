@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from imoe import storage
+from imoe.arguments import option_name
 from imoe.config import Config, dump_config
 from imoe.config.dump import to_plain
 from imoe.engine.history import History
@@ -41,7 +42,8 @@ def claiming(work_dir: Path) -> Iterator[None]:
     except OSError as error:
         raise ConfigError('work_dir', f'cannot write to {work_dir}: {error.strerror}.') from None
     _held.add(path)
-    had_log, owner = log.exists(), os.getpid()
+    had_log = log.exists()
+    owner = os.getpid()
     try:
         yield
     finally:
@@ -76,8 +78,9 @@ def _lock(path: Path, work_dir: Path) -> BinaryIO:
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     holder = os.pread(file.fileno(), 300, 0).decode(errors='replace')
-                    problem = f'{work_dir} is in use by a live run ({holder}). Choose another --work-dir.'
-                    raise ConfigError('work_dir', problem) from None
+                    problem = f'{work_dir} is in use by a live run ({holder}).'
+                    advice = f'Choose another {option_name("--work-dir")}.'
+                    raise ConfigError('work_dir', f'{problem} {advice}') from None
                 logger.warning(f'{work_dir} cannot be locked, so a second run would go unseen.')
             # A run that ended between the opening and the locking has removed this file: take a new one.
             if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):

@@ -19,8 +19,9 @@ def run(args: argparse.Namespace) -> None:
     config, foreign = read_config(args)
     from imoe.builder import evaluate_checkpoint
 
-    for warning in foreign.translation.report.warnings if foreign else ():
-        logger.warning(warning)  # The checkpoint settles what had to be assumed.
+    if foreign:  # Not its assumptions, which the checkpoint settles.
+        for warning in foreign.translation.report.warnings:
+            logger.warning(warning)
     with naming_origins(foreign):
         values = evaluate_checkpoint(config, args.checkpoint)
     if is_first_rank():

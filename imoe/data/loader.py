@@ -83,6 +83,10 @@ class BatchSource(ABC):
     def load_state_dict(self, state: Mapping[str, Any], iteration: int, position: int) -> None:
         """Go on from there. ``state`` may be that of another kind of source."""
 
+    def describe_tasks(self) -> list[str]:
+        """A line of the log for each task."""
+        return []
+
 
 class Loader(BatchSource):
     """Reads a map-style dataset so that the sample at position p is a function of (seed, p) alone.

@@ -106,6 +106,13 @@ class Mixture(BatchSource):
     def load_state_dict(self, state: Mapping[str, Any], iteration: int, position: int) -> None:
         self.seek(iteration, state.get('positions', {}))
 
+    def describe_tasks(self) -> list[str]:
+        return [
+            f'task {task}: {len(source.dataset):,} samples, {source.batch_size} at a time, '
+            f'{self.shares[task]:.1%} of the micro-batches'
+            for task, source in self.sources.items()
+        ]
+
     def task_at(self, iteration: int, slot: int) -> str:
         """Checkpoints rely on this function: it must never change."""
         if self.sampling == 'round_robin':

@@ -44,6 +44,8 @@ class Data2VecTextClassifier(TextEncoder):
         class_names: Those of the training data, if it has any.
     """
 
+    trains_all_parameters = True
+
     def __init__(
         self,
         *,

@@ -39,6 +39,7 @@ class Data2VecText(TextEncoder):
         loss_scale: A factor on the loss, which sums over channels; None for ``1 / sqrt(hidden_size)``.
     """
 
+    trains_all_parameters = True
     compares_texts = False  # It costs two passes of the teacher, so TeacherHook asks only in logged updates.
 
     def __init__(

@@ -41,6 +41,8 @@ class MAE(nn.Module):
         init_std: The standard deviation of the initial class and mask tokens.
     """
 
+    trains_all_parameters = True
+
     def __init__(
         self,
         *,

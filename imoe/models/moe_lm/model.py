@@ -66,6 +66,8 @@ class MoELM(nn.Module):
         init_std: The standard deviation of the initial weights.
     """
 
+    trains_all_parameters = True
+
     def __init__(
         self,
         vocab_size: VocabularySize,

@@ -12,7 +12,7 @@ from imoe.errors import UserError
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.targets import TargetSet
 from imoe.models.uni_perceiver.task import Task
-from imoe.protocols import ModelOutput
+from imoe.protocols import HasClassNames, ModelOutput, offers
 from imoe.registry import TASKS
 
 if TYPE_CHECKING:
@@ -106,7 +106,8 @@ class Classification(Task):
 
 
 def _names_of(dataset: Any) -> list[str]:
-    if not (names := list(getattr(dataset, 'class_names', ()))):
+    names = list(dataset.class_names) if offers(dataset, HasClassNames) else []
+    if not names:
         raise UserError(
             f'Classification needs labelled data, and this {type(dataset).__name__} has no class_names.'
         )
@@ -126,10 +127,13 @@ def _target_set(model: 'UniPerceiver', names: Sequence[str]) -> TargetSet:
             f"The classes have only numbers, so inputs are compared with the texts '0' to {names[-1]!r}. "
             'To compare them with words, give the dataset class_names.'
         )
-    ids, first = [model.vocabulary.encode(name) for name in names], dict[tuple[int, ...], int]()
-    twins = [(names[j], names[i]) for i, row in enumerate(ids) if (j := first.setdefault(tuple(row), i)) != i]
-    if twins:
-        logger.warning(
-            f'The classes {twins[0][0]!r} and {twins[0][1]!r} read the same, so they score the same.'
-        )
+    ids = [model.vocabulary.encode(name) for name in names]
+    name_of: dict[tuple[int, ...], str] = {}
+    for name, row in zip(names, map(tuple, ids), strict=True):
+        if row in name_of:
+            logger.warning(
+                f'The classes {name_of[row]!r} and {name!r} read the same, so they score the same.'
+            )
+            break
+        name_of[row] = name
     return TargetSet(names, ids)

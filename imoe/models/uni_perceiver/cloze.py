@@ -14,7 +14,7 @@ from imoe.models.uni_perceiver.attributes import TEXT_INPUTS, WORD_TARGETS, Segm
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.targets import TargetSet
 from imoe.models.uni_perceiver.task import Task, check_text_lists
-from imoe.protocols import ModelOutput
+from imoe.protocols import HasClassNames, ModelOutput, RenumbersClasses, offers
 from imoe.registry import TASKS
 from imoe.tensors import upload
 
@@ -93,7 +93,9 @@ class Cloze(Task):
     def bind_datasets(self, model: 'UniPerceiver', training: Any, evaluation: Any) -> None:
         """Each class needs its word. Evaluation numbers its labels as training does."""
         words = self.words.names
-        if not (names := getattr(evaluation if training is None else training, 'class_names', None)):
+        dataset = evaluation if training is None else training
+        names = dataset.class_names if offers(dataset, HasClassNames) else []
+        if not names:
             return
         first_numbers = (
             training is None and names == [str(label) for label in range(len(words))][: len(names)]
@@ -105,7 +107,7 @@ class Cloze(Task):
                 'If the data lacks a class, give it class_names.',
             )
         logger.info(f'task {self.name} answers ' + ', '.join(map('{!r} for {!r}'.format, words, names)))
-        if hasattr(evaluation, 'use_classes'):
+        if offers(evaluation, RenumbersClasses):
             evaluation.use_classes(names)
 
     def fill(self, sentences: Sequence[str]) -> tuple[list[int], int]:

@@ -95,15 +95,18 @@ class Embedding(nn.Module):
     def conversions(self, offered: Shapes) -> dict[str, Conversion]:
         """Position tables for another number of frames or patches are interpolated."""
         frames, width = self.temporal_positions.shape
-        grid, found = self.patches.grid, {}
+        grid = self.patches.grid
+        found = {}
 
         def other_length(name: str, own: int) -> int:
             shape = offered(name) or ()
             return shape[0] if shape[1:] == (width,) and shape[0] != own else 0
 
-        if other_length(name := 'temporal_positions', frames):
+        name = 'temporal_positions'
+        if other_length(name, frames):
             found[name] = Conversion([name], lambda table: resize_positions(table, frames, 1), 'resized')
-        length = other_length(name := 'spatial_positions', grid**2)
+        name = 'spatial_positions'
+        length = other_length(name, grid**2)
         if length and math.isqrt(length) ** 2 == length:
             found[name] = Conversion([name], lambda table: resize_positions(table, grid, 2), 'resized')
             if self._keeps_own_table:
