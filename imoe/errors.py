@@ -1,7 +1,8 @@
 """The errors that the command line reports in a line or two, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 __all__ = ['ConfigError', 'RunError', 'UserError']
 
@@ -28,6 +29,20 @@ class ConfigError(UserError):
 
 class RunError(RuntimeError):
     """A run that cannot go on, such as after a failed write. The command exits with status 1."""
+
+
+@contextmanager
+def reading_file(path: object, error_type: type[UserError] = UserError) -> Iterator[None]:
+    """Report an ``OSError`` in the block as a mistake in the input that names ``path``."""
+    try:
+        yield
+    except OSError as error:
+        raise error_type(f'Cannot read {path}: {error.strerror}.') from None
+
+
+def bad_line(path: object, line: int, found: object, problem: str) -> UserError:
+    """The error for a line of a user's file. ``problem`` usually starts with 'expected'."""
+    return UserError(f'{path}, line {line}: found {found!r:.200}, {problem}.')
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -6,12 +6,13 @@ from imoe.storage.cache import cached, fetch, keep, make_once, mend, sole_use
 from imoe.storage.checksums import is_intact
 from imoe.storage.connection import Denied, Unreachable, connect, patiently
 from imoe.storage.entries import cache_dir, hold
-from imoe.storage.failures import describe, says_denied
+from imoe.storage.failures import describe, hub_reason, says_denied
 from imoe.storage.file_sets import replacing_files
 from imoe.storage.files import (
     Remote,
     below,
     download,
+    files_in,
     find,
     glob_local,
     is_file,
@@ -20,7 +21,6 @@ from imoe.storage.files import (
     look_up,
     read_bytes,
 )
-from imoe.storage.hub import hub_reason
 from imoe.storage.paths import Location, absolute, check_url, expand, is_url, join, parent, redact
 
 __all__ = ['atomic_write', 'check_url', 'is_url']

@@ -13,8 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from imoe.errors import RunError, UserError
-from imoe.storage.failures import describe, says_absent, says_denied
-from imoe.storage.hub import hub_reason
+from imoe.storage.failures import describe, hub_reason, says_absent, says_denied
 from imoe.storage.paths import check_url
 
 logger = logging.getLogger('imoe')
@@ -57,7 +56,7 @@ def connect(url: str) -> tuple[Any, str]:
 
 
 def patiently(url: str, action: Callable[[Any, str], T]) -> T:
-    """``action(file system, path)``, tried again through an outage.
+    """``action(file system, path)``, retried with exponential backoff during an outage.
 
     Raises:
         FileNotFoundError: The store says that there is no such file.

@@ -5,7 +5,6 @@ checksums. A process that uses an entry locks one byte of ``.in-use`` until it e
 serves any number of entries.
 """
 
-import errno
 import fcntl
 import functools
 import os
@@ -13,8 +12,7 @@ import re
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,21 +86,29 @@ def list_entries(kind: str) -> dict[Entry, list[Path]]:
     """The files and folders of each entry of a kind."""
     root, found = cache_root(), defaultdict(list)
     for folder in root / kind, root / 'checksums' / kind:
-        for path in sorted(folder.iterdir()) if folder.is_dir() else []:
-            entry = Entry(root, kind, path.name.partition('.')[0])
+        if not folder.is_dir():
+            continue
+        for path in sorted(folder.iterdir()):
             if re.fullmatch(KINDS[kind], path.name):
-                found[entry].append(path)
+                found[Entry(root, kind, path.name.partition('.')[0])].append(path)
     return dict(found)
 
 
 def delete_unused(entry: Entry, paths: list[Path]) -> bool:
     """Delete an entry unless another process holds it, and say whether it is gone."""
     try:
-        with _exclusive(entry) as granted:
-            if granted:
-                for path in paths:  # The checksums are last, so they expose what a kill here leaves.
-                    remove(path)
-            return granted
+        descriptor = _lock_file(entry.root)
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, entry.slot)
+        except (BlockingIOError, PermissionError):  # Systems differ in how they say that it is taken.
+            return False
+        try:
+            for path in paths:  # The checksums are last, so they expose what a kill here leaves.
+                remove(path)
+        finally:
+            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, entry.slot)
+            _held.discard((os.getpid(), entry.root, entry.slot))
+        return True
     except OSError as error:
         raise RunError(f'Cannot clear {entry.root / entry.kind}: {error}.') from None
 
@@ -113,23 +119,6 @@ def remove(path: Path, ignore_errors: bool = False) -> None:
         shutil.rmtree(path, ignore_errors=ignore_errors)
     else:
         path.unlink(missing_ok=True)
-
-
-@contextmanager
-def _exclusive(entry: Entry) -> Iterator[bool]:
-    descriptor = _lock_file(entry.root)
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, entry.slot)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EAGAIN):
-            raise
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, entry.slot)
-        _held.discard((os.getpid(), entry.root, entry.slot))
 
 
 def _lock_file(root: Path) -> int:

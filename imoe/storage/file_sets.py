@@ -39,13 +39,13 @@ def replacing_files(folder: Path, stale: str, marker: str) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
-            _settle(folder)
+            _resolve_symlinks(folder)
             try:
                 (folder / _WORK / 'new').mkdir(parents=True)
                 yield folder / _WORK / 'new'
                 _switch(folder, stale, marker)
             finally:
-                _settle(folder)
+                _resolve_symlinks(folder)
     except OSError as error:
         raise RunError(f'Could not write {folder}: {error}') from error
 
@@ -79,9 +79,9 @@ def _switch(folder: Path, stale: str, marker: str) -> None:
         return
     sync_tree(work)
     for name in names:
-        _point(folder / name, _way_to_current(name), work)
+        _set_symlink(folder / name, _link_target(name), work)
     sync(folder)
-    _point(work / 'current', 'new', work)
+    _set_symlink(work / 'current', 'new', work)
     sync(work)
 
 
@@ -103,11 +103,11 @@ def _switch_without_links(folder: Path, names: list[str], marker: str) -> None:
         (folder / _WORK / 'new' / name).replace(folder / name)
 
 
-def _settle(folder: Path) -> None:
+def _resolve_symlinks(folder: Path) -> None:
     work = folder / _WORK
     for name in {*_names_in(work / 'old'), *_names_in(work / 'new')}:
         path, current = folder / name, work / 'current' / name
-        if not path.is_symlink() or os.readlink(path) != _way_to_current(name):
+        if not path.is_symlink() or os.readlink(path) != _link_target(name):
             continue
         if os.path.lexists(current):
             current.replace(path)
@@ -118,12 +118,12 @@ def _settle(folder: Path) -> None:
         remove(work)
 
 
-def _point(link: Path, destination: str, work: Path) -> None:
+def _set_symlink(link: Path, destination: str, work: Path) -> None:
     (work / 'link').symlink_to(destination)
     (work / 'link').replace(link)
 
 
-def _way_to_current(name: str) -> str:
+def _link_target(name: str) -> str:
     return f'{"../" * name.count("/")}{_WORK}/current/{name}'
 
 

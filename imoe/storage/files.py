@@ -78,6 +78,13 @@ def below(folder: str, recursive: bool = True) -> dict[str, Remote]:
     return {name: _remote(f'{folder.rstrip("/")}/{name}', found[name]) for name in names}
 
 
+def files_in(folder: str) -> list[str]:
+    """The sorted paths or URLs of what lies directly in a folder."""
+    if is_url(folder):
+        return [file.url for file in below(folder, recursive=False).values()]
+    return sorted(map(str, Path(folder).iterdir()))
+
+
 def find(pattern: str) -> list[Remote]:
     """A file, the files below a folder, or those that match a pattern. Sorted, and without hidden ones."""
     from fsspec.utils import glob_translate
@@ -89,9 +96,8 @@ def find(pattern: str) -> list[Remote]:
     if not found and rest:
         folder = folder.removesuffix('/')
         matches = re.compile(glob_translate(re.sub(r'\*\*(?=[^/])', '*', rest))).match
-        found = {
-            name: file for name, file in below(folder, '/' in rest or '**' in rest).items() if matches(name)
-        }
+        candidates = below(folder, recursive='/' in rest or '**' in rest)
+        found = {name: file for name, file in candidates.items() if matches(name)}
     if not (files := [file for name, file in found.items() if '/.' not in f'/{name}']):
         raise UserError(f'no file matches {pattern!r}.')
     return files
@@ -115,9 +121,10 @@ def _split_pattern(pattern: str) -> tuple[str, str]:
 
 def read_bytes(path: Location) -> bytes:
     """The content of a file, which is not cached. Raises ``OSError`` if there is none."""
-    if not is_url(path):
-        return Path(path).read_bytes()
-    return patiently(str(path), _read_whole)
+    if is_url(path):
+        return patiently(str(path), _read_whole)
+    with open(path, 'rb') as file:  # Path interns each name, and a worker's table of those would grow.
+        return file.read()
 
 
 def _read_whole(store: Any, path: str) -> bytes:

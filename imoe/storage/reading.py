@@ -38,8 +38,8 @@ _NOT_TEXT = {
     rb'ARROW1\0|\xff{4}': "an Arrow file. Convert it to Parquet, or load it as 'datasets:NAME:SPLIT'",
 }
 _SAVE_AS = 'Save it as UTF-8 text.'
-_LFS_POINTER = re.compile(rb'version https://git-lfs\S+\s+oid ')
-_WEB_PAGE = re.compile(rb'\s*(<!doctype html|<html|<\?xml[^>]*>\s*<error>)', re.IGNORECASE)
+_LFS_POINTER = rb'version https://git-lfs\S+\s+oid '
+_WEB_PAGE = rb'(?i)\s*(<!doctype html|<html|<\?xml[^>]*>\s*<error>)'
 _DATA_SUFFIX = re.compile(r'\.(json\w*|ndjson|[ct]sv|parquet|ya?ml|tar|gz|zstd?|xz|bz2)')
 
 
@@ -64,8 +64,8 @@ def open_file(path: Location, only_start: bool = False) -> Iterator[io.BufferedR
 @contextmanager
 def decompressed(file: io.BufferedReader, name: Location) -> Iterator['io.BufferedReader[Any]']:
     """The content of an open file. Its first bytes tell gzip, zstd, xz or bzip2, whatever it is called."""
-    if start_reader := _by_start(file, _DECOMPRESSORS):
-        with io.BufferedReader(_Decompressed(file, name, start_reader)) as content:
+    if start_reader := match_signature(file.peek(512), _DECOMPRESSORS):
+        with io.BufferedReader(_GuardedDecompressor(file, name, start_reader)) as content:
             yield content
     else:
         check_download(file, name)
@@ -77,7 +77,7 @@ def text_blocks(
 ) -> Iterator[str]:
     """The text of an open file, compressed or not, a block at a time. ``newline`` is that of ``open``."""
     with decompressed(file, name) as binary:
-        if advice := _by_start(binary, _NOT_TEXT):
+        if advice := match_signature(binary.peek(512), _NOT_TEXT):
             raise UserError(f'{name} is {advice}.')
         text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)), newline=newline)
         # An array of token ids would pass for UTF-16 or UTF-32 without a byte-order mark.
@@ -104,9 +104,9 @@ def read_text(path: Location, content: bytes | None = None, allow_nul: bool = Fa
 def check_download(file: io.BufferedReader, name: Location) -> None:
     """Refuse what a failed download leaves in the place of a file."""
     start = file.peek(512)[:512]
-    if _LFS_POINTER.match(start):
+    if re.match(_LFS_POINTER, start):
         raise UserError(f'{name} is a Git LFS pointer, without the content. Run: git lfs pull')
-    if _WEB_PAGE.match(start):
+    if re.match(_WEB_PAGE, start):
         problem = 'is a web page, such as a failed download leaves. Check the URL, and that you have access.'
         suffix = os.path.splitext(name)[1].lower()
         if _DATA_SUFFIX.fullmatch(suffix):
@@ -127,7 +127,7 @@ def check_expansion(content_bytes: int, file_bytes: int, name: Location) -> None
         )
 
 
-class _Decompressed(io.RawIOBase):
+class _GuardedDecompressor(io.RawIOBase):
     """Passes on what a library decompresses, and names the file if it is damaged or a decompression bomb."""
 
     def __init__(self, file: io.BufferedReader, name: Location, start_reader: Callable[[Any], Any]) -> None:
@@ -186,8 +186,9 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 }
 
 
-def _by_start(file: io.BufferedReader, table: dict[bytes, Any]) -> Any:
-    start = file.peek(512)[:512]
+def match_signature(content: bytes, table: dict[bytes, Any], length: int = 512) -> Any:
+    """The value of the first pattern in ``table`` that the first ``length`` bytes match, or None."""
+    start = content[:length]
     return next((value for pattern, value in table.items() if re.match(pattern, start, re.DOTALL)), None)
 
 
