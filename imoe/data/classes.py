@@ -1,6 +1,5 @@
 """From labels as they are written to the numbers of classes."""
 
-import logging
 import os
 import re
 import unicodedata
@@ -10,8 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from imoe.errors import UserError, suggest
-
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 Place = tuple[str | os.PathLike, int]
 """A file and a line in it, or a folder and 0."""
@@ -64,7 +62,7 @@ def number_classes(lines: Mapping[str, Place], given: Sequence[str] | None) -> t
     if len(numeric) < len(lines):
         odd = next(label for label in lines if (label in numeric) != (2 * len(numeric) >= len(lines)))
         expected = 'all labels to be numbers or all to be names. For a mixture, set class_names.'
-        raise UserError(f'{_found(lines, odd)}, expected {expected}')
+        raise UserError(f'{found_label(lines[odd], odd)}, expected {expected}')
     classes = _match_numbers(lines, None)
     if min(classes) > 0 and max(classes) > 1:
         source = next(iter(lines.values()))[0]
@@ -104,10 +102,10 @@ def warn_of_contradictions(
         )
 
 
-def _found(lines: Mapping[str, Place], label: str) -> str:
-    source, line = lines[label]
-    place = f'{source}, line {line}' if line else source
-    return f'{place}: found the label {label!r:.200}'
+def found_label(place: Place, label: str) -> str:
+    """The start of a message about a label."""
+    source, line = place
+    return f'{source}{f", line {line}" if line else ""}: found the label {label!r:.200}'
 
 
 def _match_names(lines: Mapping[str, Place], given: Sequence[str], numeric: set[str]) -> list[int] | None:
@@ -120,12 +118,14 @@ def _match_names(lines: Mapping[str, Place], given: Sequence[str], numeric: set[
         if len(numeric) == len(lines):
             return None
         label = next(iter([label for label in unknown if label not in numeric] or unknown))
-        raise UserError(f'{_found(lines, label)}, expected one of class_names. {suggest(label, given):.200}')
+        raise UserError(
+            f'{found_label(lines[label], label)}, expected one of class_names. {suggest(label, given):.200}'
+        )
     # ImageNet has two classes called crane, so a name may be repeated as long as no label uses it.
     exact, plain = Counter(given), Counter(map(plain_name, given))
     for label in lines:
         if (exact[label] or plain[plain_name(label)]) > 1:
-            raise UserError(f'{_found(lines, label)}, which class_names has more than once.')
+            raise UserError(f'{found_label(lines[label], label)}, which class_names has more than once.')
     return list(matches.values())
 
 
@@ -143,7 +143,7 @@ def _match_numbers(lines: Mapping[str, Place], given: Sequence[str] | None) -> l
                 expected += (
                     ". If the labels count from 1, so must class_names: ['1', '2', ...], or a numbered file"
                 )
-            raise UserError(f'{_found(lines, label)}, expected {expected}.')
+            raise UserError(f'{found_label(lines[label], label)}, expected {expected}.')
         classes.append(int(number) - first)
     return classes
 
@@ -180,11 +180,15 @@ def _sort_names(lines: Mapping[str, Place], listed: bool) -> tuple[list[str], li
         other = spellings.setdefault(plain_name(name), name)
         if other != name and listed:
             expected = f'the spelling {other!r}. If they are two classes, set class_names.'
-            raise UserError(f'{_found(lines, label)}, expected {expected}')
+            raise UserError(f'{found_label(lines[label], label)}, expected {expected}')
         if other == name:
             other = _REMARK.sub('', name)
         if other != name and other in places:
-            logger.warning(f'{_found(lines, label)}, which becomes a class of its own beside {other!r}.')
+            logger.warning(
+                f'{found_label(lines[label], label)}, which becomes a class of its own beside {other!r}.'
+            )
         elif label in _MISSING:
-            logger.warning(f'{_found(lines, label)}, which becomes a class but may mark a missing label.')
+            logger.warning(
+                f'{found_label(lines[label], label)}, which becomes a class but may mark a missing label.'
+            )
     return names, [places[name] for name in spaced.values()]

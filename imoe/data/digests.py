@@ -1,4 +1,4 @@
-"""Short names for content. Checkpoints and caches keep them, so they must never change."""
+"""Fingerprints of datasets and names of cached files. Both are stored, so they must never change."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from imoe.errors import UserError
+from imoe.errors import reading_file
 
 _SMALL_FILE_BYTES = 1 << 20
 # How much of a dataset is looked at: bytes of all its arrays, items of each list, and levels of lists.
@@ -78,15 +78,12 @@ def _digest_of_array(array: np.ndarray | torch.Tensor, budget: int) -> bytes:
 
 def fingerprint_of_file(path: Path, budget: int) -> str:
     """That of the whole content, or of the start, middle and end of a file of more than ``budget`` bytes."""
-    try:
-        with path.open('rb') as file:
-            size, piece = path.stat().st_size, budget // 3
-            if size <= budget:
-                return fingerprint_of(file.read())
-            starts = (0, (size - piece) // 2, size - piece)
-            return fingerprint_of(*(os.pread(file.fileno(), piece, start) for start in starts))
-    except OSError as error:
-        raise UserError(f'Cannot read {path}: {error.strerror}.') from None
+    with reading_file(path), path.open('rb') as file:
+        size, piece = path.stat().st_size, budget // 3
+        if size <= budget:
+            return fingerprint_of(file.read())
+        starts = (0, (size - piece) // 2, size - piece)
+        return fingerprint_of(*(os.pread(file.fileno(), piece, start) for start in starts))
 
 
 def cache_name(recipe: object) -> str:
@@ -96,11 +93,9 @@ def cache_name(recipe: object) -> str:
 
 def stamp(source: Path) -> object:
     """Changes when the file does. Reading a large one at every start would take too long."""
-    try:
+    with reading_file(source):
         status = source.stat()
         if status.st_size <= _SMALL_FILE_BYTES:
             return hashlib.sha256(source.read_bytes()).hexdigest()
-    except OSError as error:
-        raise UserError(f'Cannot read {source}: {error.strerror}.') from None
     # The change time catches an edit that kept the size and put the modification time back.
     return str(source.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,6 +1,5 @@
 """Captions made from the names of classes."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -11,17 +10,15 @@ from imoe.arguments import join_keys, satisfies
 from imoe.data.captions.pairs import draw_captions
 from imoe.data.vision import LabelledMedia, Media
 from imoe.errors import ConfigError
+from imoe.logs import logger
 from imoe.registry import DATASETS
-
-logger = logging.getLogger('imoe')
 
 
 def _check_dataset(section: Mapping[str, Any], key: str) -> None:
     target, arguments = DATASETS.lookup(section, key)
     if not (isinstance(target, type) and issubclass(target, LabelledMedia)):
-        raise ConfigError(
-            join_keys(key, 'type'), f'found {section["type"]!r}, expected labelled images or videos.'
-        )
+        problem = f'found {section["type"]!r}, expected labelled images or videos.'
+        raise ConfigError(join_keys(key, 'type'), problem)
     DATASETS.check(section, key, ['training'])
     if not arguments.get('labelled', True):
         raise ConfigError(join_keys(key, 'labelled'), 'found False, but the captions are made from labels.')
@@ -61,7 +58,7 @@ class CaptionedClasses(Media):
     @classmethod
     def without_data(cls, section: Mapping[str, Any]) -> 'CaptionedClasses':
         target: Any = DATASETS.lookup(section['dataset'], 'dataset')[0]
-        empty = {**section, 'dataset': {**section['dataset'], **target._data_keys}}
+        empty = {**section, 'dataset': {**section['dataset'], target._source_key: None}}
         return cls(**{key: value for key, value in empty.items() if key != 'type'})
 
     def prepare(self, path: str | os.PathLike) -> Tensor:

@@ -2,7 +2,6 @@
 
 import bisect
 import hashlib
-import logging
 from array import array
 from collections.abc import Iterable
 
@@ -14,8 +13,7 @@ from imoe.data.digests import fingerprint_of
 from imoe.data.files.sources import check_listed
 from imoe.data.strings import Strings
 from imoe.errors import UserError
-
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 
 class CaptionedFiles:

@@ -2,8 +2,6 @@
 
 import difflib
 import itertools
-import json
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,22 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from imoe.data.classes import plain_name
-from imoe.data.files.records import (
-    RECORD_SUFFIXES,
-    Repeated,
-    check_characters,
-    field_of,
-    holds_records,
-    is_parquet,
-    read_json,
-    read_records,
-    suffix_of,
-)
+from imoe.data.files import records
+from imoe.data.files.records import check_characters, field_of, suffix_of
 from imoe.data.files.tables import read_table
 from imoe.errors import UserError, suggest
+from imoe.logs import logger
 from imoe.storage.reading import open_file, text_blocks
-
-logger = logging.getLogger('imoe')
 
 _KEYS = 'file_key and caption_key'
 _CAPTION_OPTIONS = frozenset({'caption_key', 'join_words'})
@@ -73,14 +61,14 @@ class Reading:
 
 def read_annotations(path: Path, reading: Reading) -> Iterator[Record]:
     """The records of a table, JSON lines, Parquet or a JSON document, whose content tells its kind."""
-    if not holds_records(path):
+    if not records.holds_records(path):
         yield from _read_rows(path, reading)
     elif _is_document(path):
         yield from _read_document(path, reading)
     else:
         fields = [reading.file_key, *reading.caption_keys]
         with open_file(path) as file:
-            yield from read_records(file, path, fields, lambda entry, _: _record(entry, reading))
+            yield from records.read_records(file, path, fields, lambda entry, _: _record(entry, reading))
 
 
 def _read_rows(path: Path, reading: Reading) -> Iterator[Record]:
@@ -100,10 +88,10 @@ def _read_rows(path: Path, reading: Reading) -> Iterator[Record]:
 
 def _is_document(path: Path) -> bool:
     """JSON lines are told by their name, or by a whole object in the first of several lines."""
-    if suffix_of(path) in RECORD_SUFFIXES and suffix_of(path) != '.json':
+    if suffix_of(path) in records.RECORD_SUFFIXES and suffix_of(path) != '.json':
         return False
     with open_file(path) as file:
-        if is_parquet(file):
+        if records.is_parquet(file):
             return False
         # A document may be one line of a gigabyte, so only the start is looked at.
         start = ''.join(itertools.islice(text_blocks(file, path), _BLOCKS_OF_A_FIRST_LINE))
@@ -112,7 +100,7 @@ def _is_document(path: Path) -> bool:
 
 
 def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
-    content = read_json(path, keep_repeats=True)
+    content = records.read_json(path, keep_repeats=True)
     try:
         for section in _SECTIONS:
             if isinstance(content, dict) and section in content:
@@ -167,7 +155,7 @@ def _karpathy(images: Sequence[Any], reading: Reading) -> Iterator[Record]:
     for image in images:
         if _name(image, 'split') in chosen:
             if not isinstance(sentences := _field(image, 'sentences'), list):
-                raise UserError(f"field 'sentences' holds {sentences!r:.80}, expected a list.")
+                raise records.bad_field('sentences', sentences, 'a list')
             captions = _texts([_field(sentence, 'raw') for sentence in sentences], 'raw')
             yield Record(_path(image, 'filepath', 'filename'), captions)
 
@@ -201,7 +189,7 @@ def _name(entry: Any, key: str | int, hint: str = '') -> str:
     if isinstance(value, float) and value.is_integer():  # pandas may write 3 as 3.0.
         value = int(value)
     if type(value) not in (str, int) or not (name := str(value).strip()):
-        raise UserError(f'field {key!r} holds {json.dumps(value, default=repr):.80}, expected a name.')
+        raise records.bad_field(key, value, 'a name')
     return check_characters(name, str(key))
 
 
@@ -211,11 +199,10 @@ def _path(image: Any, folder_key: str, name_key: str) -> str:
 
 
 def _texts(value: Any, key: str | int) -> list[str]:
-    if isinstance(value, Repeated):  # A file that a mapping names twice keeps the captions of both.
+    if isinstance(value, records.Repeated):  # A file that a mapping names twice keeps the captions of both.
         return [text for part in value for text in _texts(part, key)]
-    texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
+    items = value if isinstance(value, list) else [value]
+    texts = [text for text in items if text is not None]
     if not all(isinstance(text, str) for text in texts):
-        raise UserError(
-            f'field {key!r} holds {json.dumps(value, default=repr):.80}, expected a string or a list of them.'
-        )
+        raise records.bad_field(key, value, 'a string or a list of them')
     return [check_characters(text, str(key)) for text in texts]

@@ -1,7 +1,5 @@
 """Datasets of files with captions."""
 
-import logging
-import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,16 +14,15 @@ from imoe.arguments import NonNegativeInt, satisfies, under_key
 from imoe.data.captions.files import CaptionedFiles
 from imoe.data.captions.formats import Reading, Record, read_annotations
 from imoe.data.captions.shards import is_shard, read_member, read_shard, shards_in
-from imoe.data.files.sources import Files, expand_braces, list_files
+from imoe.data.files.sources import Files, entries_of, expand_braces, list_files, location_of
 from imoe.data.files.tables import Column
 from imoe.data.fraction import Share, choose_fraction
 from imoe.data.video.videos import Videos
 from imoe.data.vision import Media
 from imoe.data.vision.images import Images
-from imoe.errors import ConfigError, UserError
+from imoe.errors import ConfigError
+from imoe.logs import logger
 from imoe.registry import DATASETS
-
-logger = logging.getLogger('imoe')
 
 _filled = satisfies(bool, 'at least one')
 _OPEN_END = re.compile(r'(?<=[A-Za-z0-9])$')
@@ -101,7 +98,7 @@ class CaptionedMedia(Media):
         self._set_samples(len(self.files), self.files.fingerprint, shown)
 
     def _open(self, found: Path | storage.Remote, reading: Reading) -> tuple[str, str, Iterable[Record]]:
-        source, name = storage.fetch(found), str(found) if isinstance(found, Path) else found.url
+        source, name = storage.fetch(found), location_of(found)
         if is_shard(source):
             return name, str(source), map(self._tidy, read_shard(source, self.extensions, reading))
         reading.used |= {'root', 'extension'}
@@ -147,9 +144,6 @@ class CaptionedVideos(Videos, CaptionedMedia):
 def _sources(files: Files | None) -> Sequence[Path | storage.Remote]:
     if files is None:
         return []
-    if not files:
-        raise UserError(f'found {files!r}, expected a file, a folder, a pattern or a list of them.')
-    entries = [files] if isinstance(files, str | os.PathLike) else files
-    names = (name for entry in entries for name in expand_braces(os.path.expanduser(entry)))
+    names = (name for entry in entries_of(files) for name in expand_braces(entry))
     # One name at a time, so that a range fails at its first missing file.
     return [source for name in names for source in list_files(shards_in(name) or name)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import re
 import tarfile
@@ -16,10 +15,9 @@ from imoe.data.captions.members import pair_members
 from imoe.data.digests import cache_name, stamp
 from imoe.data.files.records import parse_object
 from imoe.data.vision import Unreadable
-from imoe.errors import UserError
+from imoe.errors import UserError, reading_file
+from imoe.logs import logger
 from imoe.storage.reading import check_download, open_file, read_text
-
-logger = logging.getLogger('imoe')
 
 FORMAT_VERSION = 2  # An index of version 1 may give a picture another's caption, so it is made again.
 _MOST_CAPTION_BYTES = 16 << 20
@@ -31,12 +29,9 @@ def is_shard(path: Path) -> bool:
 
 def shards_in(entry: str) -> list[str] | None:
     """The shards of a folder, or None if ``entry`` is no folder."""
-    if not entry or not storage.is_folder(entry):
+    if not storage.is_folder(entry):
         return None
-    if storage.is_url(entry):
-        paths = [file.url for file in storage.below(entry, recursive=False).values()]
-    else:
-        paths = sorted(map(str, Path(entry).iterdir()))
+    paths = storage.files_in(entry)
     shards = [path for path in paths if path.endswith('.tar') and not Path(path).name.startswith('.')]
     if not shards:
         raise UserError(f'{entry} is a folder without .tar shards. Name the files of captions.')
@@ -60,12 +55,9 @@ def read_shard(path: Path, extensions: Collection[str], reading: Reading) -> Ite
 
 def read_member(shard: str, span: tuple[int, int], name: str) -> bytes:
     storage.mend(shard, span[0], span[0] + span[1])
-    try:
-        with open(shard, 'rb') as file:
-            file.seek(span[0])
-            data = file.read(span[1])
-    except OSError as error:
-        raise Unreadable(f'Cannot read {name}: {error.strerror}.') from None
+    with reading_file(name, Unreadable), open(shard, 'rb') as file:
+        file.seek(span[0])
+        data = file.read(span[1])
     if len(data) < span[1]:
         raise Unreadable(f'Cannot read {name}: the shard was cut short.')
     return data
@@ -73,10 +65,9 @@ def read_member(shard: str, span: tuple[int, int], name: str) -> bytes:
 
 def _load(index: Path) -> list | None:
     storage.hold(index)
-    if not storage.is_intact(index):
-        return None
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(index.read_bytes())['samples']
+        if storage.is_intact(index):
+            return json.loads(index.read_bytes())['samples']
     return None
 
 

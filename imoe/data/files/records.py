@@ -66,6 +66,10 @@ def field_of(record: dict, key: str | int, hint: str = '') -> Any:
     return value
 
 
+def bad_field(key: str | int, value: object, expected: str) -> UserError:
+    return UserError(f'field {key!r} holds {json.dumps(value, default=repr):.80}, expected {expected}.')
+
+
 def read_json(path: Location, keep_repeats: bool = False, text: str = '') -> Any:
     """A whole document. A key with two values is an error, or with ``keep_repeats`` gives a ``Repeated``."""
     text = text or read_text(path)

@@ -1,7 +1,6 @@
 """Turn the ``files`` of a config into an ordered list of paths."""
 
 import hashlib
-import logging
 import math
 import os
 import re
@@ -14,8 +13,7 @@ from imoe import storage
 from imoe.data.files import hub_datasets
 from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.errors import UserError, suggest
-
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 Files = str | os.PathLike | Sequence[str | os.PathLike]
 Source = Path | storage.Remote
@@ -35,17 +33,26 @@ def find_files(files: Files) -> list[Path]:
     return [storage.fetch(source) for source in list_files(files)]
 
 
-def list_files(files: Files) -> list[Source]:
-    """The same files, without fetching any."""
+def entries_of(files: Files) -> list[str]:
+    """The names in ``files``, with ``~`` expanded."""
     entries = [files] if isinstance(files, str | os.PathLike) else files
     if not entries or not all(entries):
         raise UserError(f'found {files!r}, expected a file, a folder, a pattern or a list of them.')
-    sources = [source for entry in entries for source in _expand(os.path.expanduser(entry))]
+    return [os.path.expanduser(entry) for entry in entries]
+
+
+def list_files(files: Files) -> list[Source]:
+    """The files of ``find_files``, without fetching any."""
+    sources = [source for entry in entries_of(files) for source in _expand(entry)]
     names = {name for name in map(name_of, sources) if suffix_of(name) in _FOLDER_SUFFIXES}
     for stem, count in Counter(_ENDING.sub('', str(name)) for name in names).most_common(1):
         if count > 1:
             logger.warning(f'{stem} is read in {count} formats. If they are copies, leave all but one out.')
     return sources
+
+
+def location_of(source: Source) -> str:
+    return str(source) if isinstance(source, Path) else source.url
 
 
 def name_of(source: Source) -> Path:
@@ -60,10 +67,8 @@ def check_listed(source: storage.Location, numbers: range, path_of: Callable[[in
         root: Ends the advice "Set root to the folder that".
     """
     if not any(storage.is_file(path_of(number)) for number in numbers[:: len(numbers) // 50 + 1]):
-        raise UserError(
-            f'{source} lists files that do not exist, such as {path_of(numbers[0])}. '
-            f'Set root to the folder that {root}.'
-        )
+        advice = f'Set root to the folder that {root}.'
+        raise UserError(f'{source} lists files that do not exist, such as {path_of(numbers[0])}. {advice}')
 
 
 def expand_braces(entry: str) -> Iterator[str]:
@@ -170,16 +175,14 @@ def _stdlib_splits() -> dict[str, list[Path]]:
     if not sources:
         raise UserError(f'this Python has no source files in {root}. Name text files of your own.')
 
-    def lot(path: Path) -> bytes:
+    def shuffle_key(path: Path) -> bytes:
         return hashlib.sha256(path.relative_to(root).as_posix().encode()).digest()
 
     held_out, room = set(), _HELD_OUT_BYTES
-    for path in sorted(sources, key=lot):
+    for path in sorted(sources, key=shuffle_key):
         size = path.stat().st_size
         if room > 0 and size <= _HELD_OUT_BYTES // 10:  # No single module may dominate the score.
             held_out.add(path)
             room -= size
-    return {
-        'stdlib:train': [path for path in sources if path not in held_out],
-        'stdlib:val': sorted(held_out),
-    }
+    train = [path for path in sources if path not in held_out]
+    return {'stdlib:train': train, 'stdlib:val': sorted(held_out)}

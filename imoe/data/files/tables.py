@@ -5,7 +5,6 @@ import functools
 import io
 import itertools
 import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,12 +12,18 @@ from typing import NamedTuple
 
 from imoe.arguments import NonNegativeInt
 from imoe.data.classes import plain_name
-from imoe.data.files.records import check_characters, field_of, holds_records, read_records, suffix_of
+from imoe.data.files.records import (
+    bad_field,
+    check_characters,
+    field_of,
+    holds_records,
+    read_records,
+    suffix_of,
+)
 from imoe.errors import UserError, suggest
+from imoe.logs import logger
 from imoe.storage import Location
 from imoe.storage.reading import open_file, read_text
-
-logger = logging.getLogger('imoe')
 
 DELIMITERS = '\t;,|'
 BLANK = DELIMITERS + ' "\n\xa0\x1a\ufeff'
@@ -146,7 +151,8 @@ def _find_delimiter(path: Location, text: str, names: set[str]) -> str:
 
     def fit(delimiter: str) -> tuple[int, int, bool]:
         named = max((_count_names(names, split_line(line, delimiter)) for line in top), default=0)
-        counts = Counter(line.count(delimiter) for line in (top if delimiter == '\t' else unquoted))
+        lines = top if delimiter == '\t' else unquoted
+        counts = Counter(line.count(delimiter) for line in lines)
         agreeing = max((rows for count, rows in counts.items() if count), default=0)
         return named, agreeing, not agreeing and delimiter == ',' and suffix_of(path) == '.csv'
 
@@ -165,8 +171,8 @@ def _row(path: Location, columns: Sequence[str | int], keys: str, record: dict, 
     cells = []
     for column in columns:
         value = field_of(record, column, f' {keys} name the fields.')
-        cell = check_characters(value, str(column)) if type(value) is str else json.dumps(value, default=repr)
         if not isinstance(value, str | int | float):
-            raise UserError(f'field {column!r} holds {cell:.40}, expected a string or a number.')
+            raise bad_field(column, value, 'a string or a number')
+        cell = check_characters(value, str(column)) if type(value) is str else json.dumps(value)
         cells.append(cell.strip())
     return Row(cells, path, line)

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,9 +22,8 @@ from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
 from imoe.data.text.vocabulary import EncoderText, Vocabulary
 from imoe.errors import ConfigError
+from imoe.logs import logger
 from imoe.registry import DATASETS
-
-logger = logging.getLogger('imoe')
 
 
 @DATASETS.register_module()
@@ -39,7 +37,7 @@ class TextBlocks(EncoderText):
         files: Text, as for ``PackedText``, in which a line is a sentence and a blank line ends a document.
             Or fairseq's ``.bin`` files: ``'corpus/train'`` stands for ``train.bin``, ``train1.bin``, ...
         seq_len: The most tokens in a row, the start token included.
-        tokenizer: As for ``PackedText``. By default ``'bytes'``, or the words of ``dictionary``.
+        tokenizer: As for ``PackedText``. By default ``'bytes'``, or the vocabulary of ``dictionary``.
         dictionary: fairseq's ``dict.txt``. For ``.bin`` files it defaults to the one beside the first.
         mode: ``'none'`` cuts anywhere, ``'complete'`` between lines, ``'complete_doc'`` also after each
             document, and ``'eos'`` after each line. The last three leave out lines that fit no row.
@@ -92,9 +90,8 @@ class TextBlocks(EncoderText):
         length = self.seq_len - 1 if self._lengths is None else int(self._lengths[index])
         stop = min(start + length, self._offsets[-1])
         parts = [np.array([self.bos_id])]
-        for number in range(
-            bisect.bisect_right(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)
-        ):
+        first = bisect.bisect_right(self._offsets, start) - 1
+        for number in range(first, bisect.bisect_left(self._offsets, stop)):
             offset = self._offsets[number]
             parts.append(self._shards[number].read(max(0, start - offset), stop - offset))
         ids = torch.from_numpy(np.concatenate(parts, dtype=np.int64, casting='unsafe'))
@@ -115,7 +112,7 @@ class TextBlocks(EncoderText):
         room, total = self.seq_len - 1, self._offsets[-1]
         if mode == 'none':
             return range(0, total, room), None
-        lines = (stretch for shard in self._shards for stretch in shard.line_lengths())
+        lines = (chunk for shard in self._shards for chunk in shard.line_lengths())
         starts, lengths, lost = cut_at_lines(lines, room, mode)
         advice = "A larger seq_len or mode='none' keeps them."
         if lengths.max(initial=0) < 2:

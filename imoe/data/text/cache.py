@@ -7,7 +7,6 @@ source cannot disturb a run that is reading the old tokens.
 import copy
 import functools
 import itertools
-import logging
 import os
 import time
 from collections import deque
@@ -22,19 +21,18 @@ import numpy as np
 
 from imoe import storage
 from imoe.data.digests import cache_name, stamp
-from imoe.data.text.pieces import PIECE_LENGTH, Piece, holds_documents, read_pieces, warn_of_raw_json
+from imoe.data.text.pieces import PIECE_LENGTH, Piece, TextFormat, read_pieces, sniff_format
 from imoe.data.text.progress import byte_progress
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
 from imoe.data.text.tokenizer import Tokenizer
 from imoe.data.text.vocabulary import Vocabulary
 from imoe.errors import UserError
-
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 _MAX_THREADS = 16
 
 
-class _Run(NamedTuple):
+class _TokenChunk(NamedTuple):
     """Consecutive tokens of one source, where documents end among them, and the bytes of it read so far."""
 
     source: Path
@@ -65,8 +63,13 @@ class TokenCache:
 
     def get(self, sources: Sequence[Path]) -> list[TokenFile]:
         """The tokens of each source, made now if they are missing. Many processes may ask at once."""
-        warn_of_raw_json(sources, self.text_key)
-        targets = self._targets(sources)
+        formats = {source: sniff_format(source, self.text_key) for source in sources}
+        if raw := [source for source in sources if formats[source] == 'other JSON']:
+            logger.warning(
+                f'{len(raw):,} file(s), such as {raw[0]}, start as JSON but are read as plain text, braces '
+                f'and all: they are not JSON lines with a field {self.text_key!r}. text_key selects another.'
+            )
+        targets = self._targets(formats)
         found = _whole_files(targets.values())
         if not all(target in found for target in targets.values()):
             job = cache_name(sorted(path.name for path in targets.values()))
@@ -74,7 +77,7 @@ class TokenCache:
                 for source, target in targets.items():
                     if not TokenFile.open(target):
                         storage.mend(source)
-                targets = self._targets(sources)  # Mending a source changes its stamp.
+                targets = self._targets(formats)  # Repairing a source changes its stamp.
                 found = _whole_files(targets.values())
                 # Keyed by target first, since equal sources share one.
                 if todo := {target: source for source, target in targets.items() if target not in found}:
@@ -87,12 +90,12 @@ class TokenCache:
             for source in sources
         ]
 
-    def _targets(self, sources: Iterable[Path]) -> dict[Path, Path]:
+    def _targets(self, formats: dict[Path, TextFormat]) -> dict[Path, Path]:
         folder = storage.cache_dir('text')
-        return {source: folder / self._name(source) for source in sources}
+        return {source: folder / self._name(source, formats[source]) for source in formats}
 
-    def _name(self, source: Path) -> str:
-        text_key = self.text_key if holds_documents(source, self.text_key) else None
+    def _name(self, source: Path, text_format: TextFormat) -> str:
+        text_key = self.text_key if text_format == 'records' else None
         recipe = [FORMAT_VERSION, stamp(source), self.tokenizer._digest, text_key, self.separator]
         return f'{cache_name(recipe)}.{"lines" if self.by_line else "tokens"}'
 
@@ -102,11 +105,11 @@ class TokenCache:
         logger.info(f'Tokenising {len(targets):,} file(s), {sum(sizes) / 1e6:,.1f} MB, into {scratch.parent}')
         made, began = {}, time.monotonic()
 
-        def contents(source: Path, runs: Iterable[_Run]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        def contents(source: Path, runs: Iterable[_TokenChunk]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for run in runs:
                 yield run.ids, run.ends
                 report(starts[source] + run.position)
-            if self._name(source) != targets[source].name:
+            if self._name(source, sniff_format(source, self.text_key)) != targets[source].name:
                 raise UserError(f'{source} changed while it was being read. Start again once it is complete.')
 
         silence = nullcontext(lambda done: None)
@@ -122,7 +125,7 @@ class TokenCache:
         return made
 
     def _batches(self, sources: Iterable[Path]) -> Iterator[tuple[Path, list[Piece]]]:
-        """Even shares of work. Each source opens with an empty one, which tells that the last is complete."""
+        """Batches of about equal size. An empty one opens each source, and so ends the previous source."""
         for source in sources:
             yield source, []
             batch, length = [], 0
@@ -135,14 +138,14 @@ class TokenCache:
             if batch:
                 yield source, batch
 
-    def _encode(self, source: Path, batch: list[Piece]) -> _Run:
+    def _encode(self, source: Path, batch: list[Piece]) -> _TokenChunk:
         parts = self.tokenizer._encode_many([piece.text for piece in batch])
         last = np.array([piece.ends_document for piece in batch], bool)
         ends = np.cumsum([len(part) for part in parts], dtype=np.int64)[last]
         ids = np.concatenate(parts, dtype=np.uint32) if parts else np.empty(0, np.uint32)
         if self.separator is not None:
             ids, ends = np.insert(ids, ends, self.separator), ends + np.arange(1, len(ends) + 1)
-        return _Run(source, ids, ends, batch[-1].position if batch else 0)
+        return _TokenChunk(source, ids, ends, batch[-1].position if batch else 0)
 
 
 def _remake(
@@ -159,12 +162,12 @@ def _whole_files(paths: Iterable[Path]) -> dict[Path, TokenFile]:
     return {path: handle for path in paths if (handle := TokenFile.open(path))}
 
 
-def _in_parallel(work: Callable[..., _Run], jobs: Iterable[tuple]) -> Iterator[_Run]:
+def _in_parallel(work: Callable[..., _TokenChunk], jobs: Iterable[tuple]) -> Iterator[_TokenChunk]:
     """Like ``Executor.map``, which would however read all jobs into memory first."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
     threads = min(cores, _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[_Run]] = deque()
+        running: deque[Future[_TokenChunk]] = deque()
         mistake = None
         try:
             for job in jobs:

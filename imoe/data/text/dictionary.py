@@ -5,7 +5,7 @@ from pathlib import Path
 
 from imoe.data.text import definitions
 from imoe.data.text.tokenizer import Tokenizer
-from imoe.errors import UserError
+from imoe.errors import UserError, bad_line
 from imoe.storage.reading import read_text
 
 BOS, PAD, EOS, UNKNOWN = range(4)
@@ -36,9 +36,7 @@ class Dictionary:
                 continue
             symbol, _, count = line.removesuffix(_OVERWRITE).rpartition(' ')
             if not (symbol and count.isdecimal()):
-                raise UserError(
-                    f'{path}, line {number}: found {line!r:.80}, expected a symbol, a space and a count.'
-                )
+                raise bad_line(path, number, line, 'expected a symbol, a space and a count')
             if symbol in ids and not line.endswith(_OVERWRITE):
                 raise UserError(
                     f'{path}, line {number}: {symbol!r} already has the id {ids[symbol]}. '

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from imoe import storage
-from imoe.data.files.sources import Files, find_files, list_files
-from imoe.errors import UserError
+from imoe.data.files.sources import Files, Source, entries_of, list_files, location_of
+from imoe.errors import UserError, reading_file
 
 SUFFIXES = ('.bin', '.idx')
 LINES_AT_ONCE = 1 << 18
@@ -27,43 +27,30 @@ _SAMPLES, _SAMPLE_LENGTH = 64, 4096
 
 def find_corpus(files: Files) -> list[Path]:
     """As ``find_files``, where ``folder/train`` also stands for ``train.bin``, ``train1.bin``, ... in it."""
-    found: list[Path] = []
-    for entry in [files] if isinstance(files, str | os.PathLike) or not files else files:
-        name = os.path.expanduser(entry) if entry and isinstance(entry, str | os.PathLike) else ''
-        if storage.is_url(name):
-            found += _fetch_corpus(name)
-            continue
-        if os.path.isdir(name) and (indices := sorted(Path(name).glob('*.idx'))):
-            raise UserError(
-                f"{name} holds fairseq's files. Name a split, such as {str(indices[-1].with_suffix(''))!r}."
-            )
-        parts = (f'{name}{number or ""}' for number in itertools.count())
-        split = itertools.takewhile(lambda part: any(os.path.isfile(part + s) for s in SUFFIXES), parts)
-        paths = [Path(f'{part}.bin') for part in split] or find_files(entry)
-        # A pattern may match both files of a pair.
-        found += dict.fromkeys(path.with_suffix('.bin') if path.suffix == '.idx' else path for path in paths)
-    return found
+    return [path for entry in entries_of(files) for path in _files_of(entry)]
 
 
-def _fetch_corpus(url: str) -> list[Path]:
-    parts = (f'{url}{number or ""}' for number in itertools.count())
-    split = itertools.takewhile(lambda part: any(storage.is_file(part + s) for s in SUFFIXES), parts)
-    if stems := list(split):
+def _files_of(entry: str) -> list[Path]:
+    parts = (f'{entry}{number or ""}' for number in itertools.count())
+    stems = list(itertools.takewhile(lambda part: any(storage.is_file(part + s) for s in SUFFIXES), parts))
+    if stems:
         return list(map(_fetch_pair, stems))
-    for file in () if storage.is_file(url) else storage.below(url, recursive=False).values():
-        if file.url.endswith('.idx'):
-            raise UserError(f"{url} holds fairseq's files. Name a split, such as {file.url[:-4]!r}.")
-    found = [
-        _fetch_pair(file.url[:-4])
-        if isinstance(file, storage.Remote) and file.url.endswith(SUFFIXES)
-        else storage.fetch(file)
-        for file in list_files(url)
-    ]
-    return list(dict.fromkeys(found))
+    if storage.is_folder(entry):
+        splits = [name.removesuffix('.idx') for name in storage.files_in(entry) if name.endswith('.idx')]
+        if splits:
+            raise UserError(f"{entry} holds fairseq's files. Name a split, such as {splits[-1]!r}.")
+    return list(dict.fromkeys(map(_fetch, list_files(entry))))  # A pattern may match both files of a pair.
+
+
+def _fetch(source: Source) -> Path:
+    stem, suffix = os.path.splitext(location_of(source))
+    return _fetch_pair(stem) if suffix in SUFFIXES else storage.fetch(source)
 
 
 def _fetch_pair(stem: str) -> Path:
-    """A copy of ``stem.bin``, with its index and any ``dict.txt`` beside it as in the store."""
+    """A local ``stem.bin``, with its index and any ``dict.txt`` beside it."""
+    if not storage.is_url(stem):
+        return Path(f'{stem}.bin')
     files = [storage.fetch(stem + suffix) for suffix in SUFFIXES]
     if dictionary := storage.look_up(storage.join(storage.parent(stem), 'dict.txt')):
         files.append(storage.fetch(dictionary))
@@ -95,11 +82,10 @@ class FairseqFile:
         """Raises ``UserError`` unless the index is whole and agrees with itself and with ``path``."""
         index = path.with_suffix('.idx')
         storage.mend(index)
-        try:
+        with reading_file(index):
             dtype, num_lines = _read_header(index)
+        with reading_file(path):
             size = path.stat().st_size
-        except OSError as error:
-            raise UserError(f'cannot read {error.filename}: {error.strerror}.') from None
         width = np.dtype(dtype).itemsize
         found = cls(path.absolute(), dtype, num_lines, size // width, limit)
         expected = found._check_index(width)
@@ -109,7 +95,7 @@ class FairseqFile:
         return found
 
     def line_lengths(self) -> Iterator[np.ndarray]:
-        """The number of tokens in each line, a stretch at a time."""
+        """The number of tokens in each line, a chunk at a time."""
         return self._column('<i4', _HEADER.size)
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -126,7 +112,7 @@ class FairseqFile:
 
     @property
     def checksum(self) -> int:
-        """Of evenly spread samples, which cover all of a small file."""
+        """A hash of evenly spread samples, which cover all of a small file."""
         digest = hashlib.blake2b(digest_size=8)
         for start in range(0, self.num_tokens, max(_SAMPLE_LENGTH, self.num_tokens // _SAMPLES)):
             digest.update(self.read(start, start + _SAMPLE_LENGTH).astype('<u4').tobytes())

@@ -1,6 +1,5 @@
 """Sentences and pairs of sentences with a class or a score, as in GLUE (Wang et al., 2019)."""
 
-import logging
 import os
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -16,9 +15,8 @@ from imoe.data.fraction import Share
 from imoe.data.strings import Strings
 from imoe.data.text.rows import ClassNames, Columns, LabelledRows
 from imoe.data.text.vocabulary import EncoderText
+from imoe.logs import logger
 from imoe.registry import DATASETS
-
-logger = logging.getLogger('imoe')
 
 _ROWS_AT_ONCE = 4096
 

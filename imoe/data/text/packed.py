@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import logging
 import os
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -20,9 +19,8 @@ from imoe.data.text.token_file import TokenFile, join_checksums
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 from imoe.errors import ConfigError
 from imoe.limits import MOST_POSITIONS
+from imoe.logs import logger
 from imoe.registry import DATASETS
-
-logger = logging.getLogger('imoe')
 
 _IGNORED_LABEL = -100
 

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import logging
 import re
 from typing import Any
 
@@ -17,10 +16,9 @@ from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
 from imoe.data.text.tokenizer import load_tokenizer
 from imoe.errors import ConfigError
+from imoe.logs import logger
 from imoe.registry import DATASETS
 from imoe.storage.checksums import BLOCK_BYTES
-
-logger = logging.getLogger('imoe')
 
 _END_OF_TEXT = '<|endoftext|>'
 # As CLIP's tokenizer splits: a contraction, a run of letters, one digit, or a run of other signs.
@@ -56,7 +54,7 @@ class Passages:
         with under_key('files'):
             # With bytes for tokens, the cache holds the text as plain UTF-8 and the offset of each line.
             cached = TokenCache(load_tokenizer('bytes'), text_key, by_line=True).get(sources)
-        self._files = [_Lines(file) for file in cached if file.num_tokens]
+        self._files = [_NonBlankLines(file) for file in cached if file.num_tokens]
         if not self._files:
             raise ConfigError('files', f'found no text in {files!r:.200}.')
         for source, file in zip(sources, cached, strict=True):
@@ -86,16 +84,15 @@ class Passages:
         return dict(texts=[sample['texts'] for sample in samples], seeds=seeds)
 
 
-class _Lines:
+class _NonBlankLines:
     """The lines of a cached file, without the empty ones that end its paragraphs."""
 
     def __init__(self, file: TokenFile) -> None:
         self.file, ends = file, file.document_ends
+        starts = range(0, len(ends), _LINES_AT_ONCE)
+        is_empty = (np.diff(ends[start : start + _LINES_AT_ONCE + 1]) == 0 for start in starts)
         empty = np.concatenate(
-            [
-                start + 1 + np.flatnonzero(np.diff(ends[start : start + _LINES_AT_ONCE + 1]) == 0)
-                for start in range(0, len(ends), _LINES_AT_ONCE)
-            ]
+            [at + 1 + np.flatnonzero(mask) for at, mask in zip(starts, is_empty, strict=True)]
         )
         self._lines_before_empty = empty - np.arange(len(empty))
 

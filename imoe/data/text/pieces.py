@@ -5,31 +5,19 @@ A file of plain text is one document; JSON lines and Parquet hold one to a recor
 """
 
 import itertools
-import json
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from imoe import storage
 from imoe.arguments import under_key
+from imoe.data.files import records
 from imoe.data.files.lines import split_lines
-from imoe.data.files.records import (
-    RECORD_SUFFIXES,
-    check_characters,
-    field_of,
-    holds_records,
-    is_parquet,
-    parse_object,
-    read_records,
-    suffix_of,
-)
+from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.data.files.sources import Source, name_of
 from imoe.errors import ConfigError, UserError
 from imoe.storage.reading import open_file, text_blocks
-
-logger = logging.getLogger('imoe')
 
 # A tokenizer needs some hundred bytes per character while it works, so it never gets more than this.
 PIECE_LENGTH = 1 << 16
@@ -37,6 +25,9 @@ _MOST_SPACES = 1 << 22
 
 _BLANK_LINES = re.compile(r'\n\s*\n')
 _LAST_WORD_GAP = re.compile(r'.*\w(?= \w)', re.DOTALL)
+
+
+TextFormat = Literal['records', 'other JSON', 'plain']
 
 
 class Piece(NamedTuple):
@@ -53,34 +44,26 @@ def check_text_key(text_key: str, sources: Sequence[Source]) -> None:
         return
     at_hand = [source for source in sources if isinstance(source, Path)] or sources[:1]
     with under_key('files'):
-        is_used = any(holds_documents(storage.fetch(source), text_key) for source in at_hand)
+        is_used = any(sniff_format(storage.fetch(source), text_key) == 'records' for source in at_hand)
     if not is_used:
         raise ConfigError('text_key', f'found {text_key!r}, but no file has records with that field.')
 
 
-def holds_documents(path: Path, text_key: str) -> bool:
-    """Whether each record is a document. Under another name, JSON without that field is code or a log."""
+def sniff_format(path: Path, text_key: str) -> TextFormat:
+    """Each of ``'records'`` is a document. Under another name, JSON without that field is code or a log."""
     if suffix_of(path) in RECORD_SUFFIXES:
-        return True
-    if not holds_records(path):
-        return False
+        return 'records'
+    if not records.holds_records(path):
+        return 'plain'
     with open_file(path) as file:
-        if is_parquet(file):
-            return True
+        if records.is_parquet(file):
+            return 'records'
         lines = filter(None, map(str.strip, split_lines(text_blocks(file, path), path)))
         try:
-            records = [parse_object(line, [text_key]) for line in itertools.islice(lines, 2)]
+            first, *_ = [records.parse_object(line, [text_key]) for line in itertools.islice(lines, 2)]
         except UserError:
-            return False
-    return text_key in records[0]
-
-
-def warn_of_raw_json(paths: Iterable[Path], text_key: str) -> None:
-    if raw := [path for path in paths if holds_records(path) and not holds_documents(path, text_key)]:
-        logger.warning(
-            f'{len(raw):,} file(s), such as {raw[0]}, start as JSON but are read as plain text, braces and '
-            f'all, since they are not JSON lines with the field {text_key!r}. text_key selects another.'
-        )
+            return 'other JSON'
+    return 'records' if text_key in first else 'other JSON'
 
 
 def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Piece]:
@@ -91,14 +74,15 @@ def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Pi
     """
     with open_file(path) as file:
         documents: Iterable[Iterable[str]]
-        if holds_documents(path, text_key):
-            texts = read_records(file, path, [text_key], lambda record, _: _text_of(record, text_key))
+        if sniff_format(path, text_key) == 'records':
+            texts = records.read_records(file, path, [text_key], lambda record, _: _text_of(record, text_key))
             documents = (text.split('\n') if by_line else [text] for text in texts)
         else:
             blocks = text_blocks(file, path)
             documents = [split_lines(blocks, path) if by_line else _plain_blocks(blocks, path)]
+        cut = _cut_lines if by_line else _cut
         for parts in documents:
-            for text, is_last in _cut_lines(parts) if by_line else _cut(parts):
+            for text, is_last in cut(parts):
                 yield Piece(text, is_last, file.tell())
 
 
@@ -123,10 +107,10 @@ def _plain_blocks(blocks: Iterable[str], path: Path) -> Iterator[str]:
 
 
 def _text_of(record: dict[str, Any], text_key: str) -> str:
-    text = field_of(record, text_key, ' text_key selects another.')
+    text = records.field_of(record, text_key, ' text_key selects another.')
     if not isinstance(text, str):
-        raise UserError(f'field {text_key!r} holds {json.dumps(text, default=repr):.40}, expected a string.')
-    return check_characters(text, text_key)
+        raise records.bad_field(text_key, text, 'a string')
+    return records.check_characters(text, text_key)
 
 
 def _cut_lines(lines: Iterable[str]) -> Iterator[tuple[str, bool]]:

@@ -1,6 +1,5 @@
 """Progress through a number of bytes: a bar on a terminal, plain log lines elsewhere."""
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 import rich.console
 import rich.progress
 
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 _SECONDS_BETWEEN_LINES = 10.0
 

@@ -1,6 +1,5 @@
 """What the datasets of labelled sentences share: reading their rows, and numbering their classes."""
 
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -10,14 +9,13 @@ from typing import Annotated
 import numpy as np
 
 from imoe.arguments import satisfies, under_key
-from imoe.data.classes import Place, log_classes, number_classes, warn_of_contradictions
+from imoe.data.classes import Place, found_label, log_classes, number_classes, warn_of_contradictions
 from imoe.data.files.records import holds_records
 from imoe.data.files.sources import Files, find_files
 from imoe.data.files.tables import Column, Row, read_table
 from imoe.data.fraction import choose_fraction
 from imoe.errors import ConfigError, UserError
-
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 Columns = Annotated[Sequence[Column], satisfies(lambda keys: len(keys) in (1, 2), 'one column or two')]
 ClassNames = Annotated[
@@ -91,9 +89,8 @@ class LabelledRows:
         for row in rows:
             self._first_places.setdefault(row.cells[-1], (row.source, row.line))
         if names is None and (score := next(filter(_FRACTION.fullmatch, self._first_places), None)):
-            source, line = self._first_places[score]
             raise UserError(
-                f'{source}, line {line}: found the label {score!r}. For scores, set regression=True.'
+                f'{found_label(self._first_places[score], score)}. For scores, set regression=True.'
             )
         numbers = {label: number for number, label in enumerate(self._first_places)}
         self._spellings = np.array([numbers[row.cells[-1]] for row in rows], np.int32)
@@ -137,7 +134,5 @@ def _score(row: Row) -> float:
     except ValueError:
         score = math.nan
     if not abs(score) <= float(np.finfo(np.float32).max):
-        raise UserError(
-            f'{row.source}, line {row.line}: found the label {label!r:.80}, expected a number such as 3.8.'
-        )
+        raise UserError(f'{found_label((row.source, row.line), label)}, expected a number such as 3.8.')
     return score

@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import json
-import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -20,10 +19,9 @@ from imoe.data.order import SampleOrder
 from imoe.data.text.packed import RowLength, RowsOfTokens
 from imoe.data.text.token_file import TokenFile
 from imoe.errors import ConfigError, UserError
+from imoe.logs import logger
 from imoe.registry import DATASETS
 from imoe.seeding import derive_seed
-
-logger = logging.getLogger('imoe')
 
 _FORMAT_VERSION = 1
 _BYTES_PER_TOKEN = 4  # Usual for English.
@@ -31,7 +29,7 @@ _BYTES_PER_TOKEN = 4  # Usual for English.
 _SAMPLED_BYTES, _LEAST_SAMPLED_BYTES = 64 << 20, 12 << 10
 
 
-class _Turn(NamedTuple):
+class _ShardPass(NamedTuple):
     """One pass through one shard: the positions that it fills, and the order of its rows."""
 
     positions: range
@@ -90,7 +88,7 @@ class StreamedText(RowsOfTokens):
     def set_order(self, seed: int, shuffle: bool) -> None:
         self._seed, self._shuffle = seed, shuffle
         self._shards = SampleOrder(len(self._sources), derive_seed(seed, 'shards'), shuffle)
-        self._turn: _Turn | None = None
+        self._turn: _ShardPass | None = None
         self._starts = [0]  # Of the turns that have been counted, in the pass `_epoch`.
         self._epoch = 0
 
@@ -107,13 +105,11 @@ class StreamedText(RowsOfTokens):
         return self._row([tokens.tokens[row * self.seq_len : (row + 1) * self.seq_len]])
 
     def progress(self) -> dict[str, Any]:
-        """What spares a resumed run the shards that lie behind it."""
-        rows = {self._marks[shard]: rows for shard, rows in sorted(self._counts.items())}
-        checksums = {self._marks[shard]: checksum for shard, checksum in sorted(self._checksums.items())}
+        """The row counts of the shards, with which a resumed run skips those that it has finished."""
         return {
             'format_version': _FORMAT_VERSION,
-            'rows': rows,
-            'checksums': checksums,
+            'rows': self._by_mark(self._counts),
+            'checksums': self._by_mark(self._checksums),
             'versions': dict(self._versions),
         }
 
@@ -121,23 +117,22 @@ class StreamedText(RowsOfTokens):
         """Go on from a checkpoint. A shard with another name or size is counted again."""
         if progress and progress['format_version'] > _FORMAT_VERSION:
             raise UserError('The place in the data was stored by a newer imoe. Upgrade to resume.')
-        rows = progress['rows'] if progress else {}
-        self._counts = {shard: rows[mark] for shard, mark in enumerate(self._marks) if mark in rows}
-        checksums = (progress or {}).get('checksums', {})
-        self._checksums = {
-            shard: checksums[mark] for shard, mark in enumerate(self._marks) if mark in checksums
-        }
-        self._report_edits((progress or {}).get('versions', {}))
+        progress = progress or {}
+        self._counts = self._by_shard(progress.get('rows', {}))
+        self._checksums = self._by_shard(progress.get('checksums', {}))
+        self._report_edits(progress.get('versions', {}))
         self._first = position
         self.set_order(self._seed, self._shuffle)
 
+    def _by_mark(self, by_shard: Mapping[int, int]) -> dict[str, int]:
+        return {self._marks[shard]: value for shard, value in sorted(by_shard.items())}
+
+    def _by_shard(self, by_mark: Mapping[str, int]) -> dict[int, int]:
+        return {shard: by_mark[mark] for shard, mark in enumerate(self._marks) if mark in by_mark}
+
     def _report_edits(self, versions: Mapping[str, str]) -> None:
         """Warn of shards that have kept their names and sizes, and so the fingerprint, but not their text."""
-        edited = [
-            shard
-            for shard, (key, version) in enumerate(self._versions)
-            if versions.get(key, version) != version
-        ]
+        edited = [shard for shard, (key, now) in enumerate(self._versions) if versions.get(key, now) != now]
         for shard in edited:
             self._checksums.pop(shard, None)  # One warning is enough.
         if edited:
@@ -166,7 +161,7 @@ class StreamedText(RowsOfTokens):
         index = bisect.bisect_right(self._starts, position) - 1
         return self._epoch * shards + index, range(*self._starts[index : index + 2])
 
-    def _enter(self, turn: int, positions: range) -> _Turn:
+    def _enter(self, turn: int, positions: range) -> _ShardPass:
         shard = self._shards[turn]
         tokens = self._tokens(shard)
         if (rows := self._rows_in(tokens)) != len(positions):
@@ -178,9 +173,9 @@ class StreamedText(RowsOfTokens):
             name = name_of(self._sources[shard]).name
             logger.warning(f'The text of {name} has changed, so the run will differ from an unbroken one.')
         self._checksums[shard] = tokens.checksum
-        self._start_on(self._shards[turn + 1])
+        self._prefetch(self._shards[turn + 1])
         order = SampleOrder(len(positions), derive_seed(self._seed, 'rows', turn), self._shuffle)
-        return _Turn(positions, tokens, order)
+        return _ShardPass(positions, tokens, order)
 
     def _rows_in(self, tokens: TokenFile) -> int:
         """A last row of one token would have nothing to predict."""
@@ -191,8 +186,8 @@ class StreamedText(RowsOfTokens):
             self._ahead[1].join()
         return self._cache().get([storage.fetch(self._sources[shard])])[0]
 
-    def _start_on(self, shard: int) -> None:
-        """Tokenise a shard beside the training. A run that ends first does not wait for it."""
+    def _prefetch(self, shard: int) -> None:
+        """Tokenise a shard in the background. A run that ends first does not wait for it."""
         cache = self._cache(in_background=True)
 
         def work() -> None:

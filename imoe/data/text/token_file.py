@@ -6,7 +6,6 @@ cache's block checksums.
 """
 
 import functools
-import logging
 import os
 import shutil
 import struct
@@ -20,9 +19,8 @@ import numpy as np
 
 from imoe import storage
 from imoe.errors import RunError
+from imoe.logs import logger
 from imoe.storage.checksums import CheckedFile, can_record, record
-
-logger = logging.getLogger('imoe')
 
 FORMAT_VERSION = 1
 
@@ -117,14 +115,14 @@ class TokenFile:
         return cls(path, dtype.itemsize, num_tokens, num_documents, checksum)
 
     @property
-    def tokens(self) -> 'Column':
+    def tokens(self) -> 'StoredArray':
         """All ids."""
-        return Column(self, np.dtype(f'<u{self.id_size}'), self.num_tokens, _HEADER.size)
+        return StoredArray(self, np.dtype(f'<u{self.id_size}'), self.num_tokens, _HEADER.size)
 
     @property
-    def document_ends(self) -> 'Column':
+    def document_ends(self) -> 'StoredArray':
         """Document ``i`` is ``tokens[document_ends[i - 1]:document_ends[i]]``, and the first starts at 0."""
-        return Column(self, np.dtype('<i8'), self.num_documents, self._size - 8 * self.num_documents)
+        return StoredArray(self, np.dtype('<i8'), self.num_documents, self._size - 8 * self.num_documents)
 
     @property
     def _size(self) -> int:
@@ -198,7 +196,7 @@ class TokenFile:
 
 
 @dataclass(frozen=True)
-class Column:
+class StoredArray:
     """An array in a token file. An index or a slice reads from the file, so ask only for what is needed."""
 
     file: TokenFile

@@ -20,6 +20,7 @@ from imoe.storage.reading import read_text
 _FORMAT_VERSION = 1
 _OLD_LIBRARY = tokenizers.__version__.startswith('0.')  # transformers still needs it.
 _MERGES_FILES = ('.txt', '.gz')
+_JSON_FORM = "a tokenizer in Hugging Face's JSON format"
 _USUAL_BOS = ('<s>', '<|startoftext|>', '<|begin_of_text|>', '<bos>')
 _USUAL_EOS = ('</s>', '<|endoftext|>', '<|end_of_text|>', '<eos>')
 
@@ -126,63 +127,44 @@ def load_tokenizer(name: str | os.PathLike) -> Tokenizer:
     """
     if name == 'bytes':
         return _ByteTokenizer()
-    if storage.is_url(name) and not str(name).endswith(_MERGES_FILES):
-        return _from_files(*_fetch(str(name)))
-    path = storage.fetch(storage.expand(name))
-    if path.name.endswith(_MERGES_FILES) and path.is_file():
-        return _load(path, lambda text: Tokenizer(clip.from_merges(text), {}), "CLIP's merges file")
-    if path.exists():
-        file = path / 'tokenizer.json' if path.is_dir() else path
-        settings = file.with_name('tokenizer_config.json')
-    else:
-        file, settings = _download(name)
-    if not file.is_file():
-        raise UserError(f'{name} holds no tokenizer.json.')
-    return _from_files(file, settings if settings.is_file() else None)
+    location = storage.expand(name)
+    if location.endswith(_MERGES_FILES) and storage.is_file(location):
+        return _parse(location, lambda text: Tokenizer(clip.from_merges(text), {}), "CLIP's merges file")
+    if not (storage.is_url(location) or os.path.exists(location)):
+        location = _download(name)
+    inner = storage.join(location, 'tokenizer.json')
+    candidates = (location, inner) if location.endswith('.json') else (inner, location)
+    file = next(filter(storage.is_file, candidates), None)
+    if file is None:
+        raise UserError(f'{location} holds no tokenizer.json.')
+    config = storage.join(storage.parent(file), 'tokenizer_config.json')
+    settings = _parse(config, lambda text: dict(json.loads(text))) if storage.is_file(config) else {}
+    return _parse(file, lambda text: Tokenizer(text, settings))
 
 
-def _fetch(url: str) -> tuple[Path, Path | None]:
-    """Copies of a ``tokenizer.json`` and of the ``tokenizer_config.json`` beside it, if there is one."""
-    file = storage.look_up(url if url.endswith('.json') else storage.join(url, 'tokenizer.json'))
-    if (file := file or storage.look_up(url)) is None:
-        raise UserError(f'{url} is neither a tokenizer.json nor a folder with one.')
-    settings = storage.look_up(storage.join(storage.parent(file.url), 'tokenizer_config.json'))
-    return storage.fetch(file), storage.fetch(settings) if settings else None
-
-
-def _from_files(file: Path, settings: Path | None) -> Tokenizer:
-    options = _load(settings, lambda text: dict(json.loads(text))) if settings else {}
-    return _load(file, lambda text: Tokenizer(text, options))
-
-
-def _load(
-    path: Path, parse: Callable[[str], Any], form: str = "a tokenizer in Hugging Face's JSON format"
-) -> Any:
-    text = read_text(path)
+def _parse(file: str, parse: Callable[[str], Any], form: str = _JSON_FORM) -> Any:
+    text = read_text(storage.fetch(file))
     try:
         return parse(text)
     except Exception as error:  # The tokenizers library raises nothing more specific.
-        raise UserError(f'{path} is not {form}: {error}') from None
+        raise UserError(f'{file} is not {form}: {error}') from None
 
 
-def _download(name: str | os.PathLike) -> tuple[Path, Path]:
-    """The places of the hub's ``tokenizer.json`` and ``tokenizer_config.json``. The latter may not exist."""
+def _download(name: str | os.PathLike) -> str:
+    """The path of the hub's ``tokenizer.json``, with its ``tokenizer_config.json`` beside it, if any."""
     import huggingface_hub  # Slow to import, and seldom needed.
 
     problem = (
         f"found {str(name)!r}, expected 'bytes', a tokenizer.json, a folder with one, CLIP's merges file, or "
         'a name on the Hugging Face hub. There is no such file'
     )
-    if (
-        not isinstance(name, str)
-        or name.endswith(('.json', *_MERGES_FILES))
-        or name.startswith(('/', '.', '~'))
-    ):
+    is_file_name = str(name).endswith(('.json', *_MERGES_FILES)) or str(name).startswith(('/', '.', '~'))
+    if is_file_name or not isinstance(name, str):
         raise UserError(f'{problem}.')
     try:
-        file = Path(huggingface_hub.hf_hub_download(name, 'tokenizer.json'))
+        file = huggingface_hub.hf_hub_download(name, 'tokenizer.json')
         with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
             huggingface_hub.hf_hub_download(name, 'tokenizer_config.json')
     except Exception as error:  # Each version of the client has its own kinds of network error.
         raise UserError(f'{problem}, and the hub did not give one: {storage.hub_reason(error)}.') from None
-    return file, file.with_name('tokenizer_config.json')
+    return str(file)

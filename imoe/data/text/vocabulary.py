@@ -25,7 +25,7 @@ class Vocabulary:
     """A tokenizer with ids for start, end and padding. Those that it lacks follow its own.
 
     Args:
-        tokenizer: As for ``load_tokenizer``. By default ``'bytes'``, or the words of ``dictionary``.
+        tokenizer: As for ``load_tokenizer``. By default ``'bytes'``, or the vocabulary of ``dictionary``.
         dictionary: fairseq's ``dict.txt``, which then decides all ids. Together with ``tokenizer``, its
             symbols are that tokenizer's ids in decimal, as in RoBERTa's corpora.
 
@@ -40,32 +40,32 @@ class Vocabulary:
             path = None if dictionary is None else storage.fetch(storage.expand(dictionary))
             self.dictionary = None if path is None else Dictionary.read(path)
         if self.dictionary and tokenizer is None:
-            self._splitter = self.dictionary.word_tokenizer()
+            self._base_tokenizer = self.dictionary.word_tokenizer()
         else:
             with under_key('tokenizer'):
-                self._splitter = load_tokenizer('bytes' if tokenizer is None else tokenizer)
+                self._base_tokenizer = load_tokenizer('bytes' if tokenizer is None else tokenizer)
 
         self._table: np.ndarray | None = None
         if self.dictionary:
             self.bos_id, self.pad_id, self.eos_id = BOS, PAD, EOS
             self.vocab_size = self.dictionary.vocab_size
             if tokenizer is not None:
-                self._table = _second_look_up(self._splitter, self.dictionary)
+                self._table = _dictionary_ids(self._base_tokenizer, self.dictionary)
         else:
-            spare = itertools.count(self._splitter.vocab_size)
+            spare = itertools.count(self._base_tokenizer.vocab_size)
             self.bos_id, self.pad_id, self.eos_id = (
-                next(spare) if own is None else own for own in _special_ids(self._splitter)
+                next(spare) if own is None else own for own in _special_ids(self._base_tokenizer)
             )
             self.vocab_size = next(spare)
-        self.tokenizer = self._splitter if self._table is None else None
+        self.tokenizer = self._base_tokenizer if self._table is None else None
 
     @cached_property
     def _digest(self) -> str:
         table = b'' if self._table is None else self._table.tobytes()
-        return hashlib.sha256(self._splitter._digest.encode() + table).hexdigest()
+        return hashlib.sha256(self._base_tokenizer._digest.encode() + table).hexdigest()
 
     def _encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
-        parts = self._splitter._encode_many(texts)
+        parts = self._base_tokenizer._encode_many(texts)
         return parts if self._table is None else [self._table[part] for part in parts]
 
 
@@ -79,13 +79,10 @@ class EncoderText(Dataset[dict[str, Tensor]]):
 
     def __init__(self, tokenizer: str | os.PathLike | None, dictionary: str | os.PathLike | None) -> None:
         self._vocabulary_arguments = tokenizer, dictionary
-        ids = self._vocabulary
-        self.vocab_size, self.bos_id, self.pad_id, self.eos_id = (
-            ids.vocab_size,
-            ids.bos_id,
-            ids.pad_id,
-            ids.eos_id,
-        )
+        self.vocab_size = self._vocabulary.vocab_size
+        self.bos_id = self._vocabulary.bos_id
+        self.pad_id = self._vocabulary.pad_id
+        self.eos_id = self._vocabulary.eos_id
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -122,7 +119,7 @@ def _special_ids(tokenizer: Tokenizer) -> tuple[int | None, int | None, int | No
     return bos, None if pad in (bos, eos) else pad, eos
 
 
-def _second_look_up(tokenizer: Tokenizer, dictionary: Dictionary) -> np.ndarray:
+def _dictionary_ids(tokenizer: Tokenizer, dictionary: Dictionary) -> np.ndarray:
     """The dictionary's id for each id of the tokenizer."""
     if _special_ids(tokenizer) == (BOS, PAD, EOS):
         raise ConfigError(

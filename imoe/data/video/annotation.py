@@ -32,12 +32,10 @@ def read_annotation(
     if storage.is_file(exclusions := storage.join(storage.parent(path), 'exclude_list.txt')):
         excluded = {unquote(line.strip(' \t,;')) for line in filled_lines(read_text(exclusions)).values()}
         labels = {name: label for name, label in labels.items() if not excluded & {name, name + extension}}
-    folders = {
-        label: label
-        if ' ' not in label or storage.is_folder(f'{root}/{subset}/{label}')
-        else label.replace(' ', '_')
-        for label in set(labels.values())
-    }
+    folders = {label: label for label in labels.values()}
+    for label in folders:
+        if ' ' in label and not storage.is_folder(f'{root}/{subset}/{label}'):
+            folders[label] = label.replace(' ', '_')
     entries = ((f'{subset}/{folders[label]}/{name}{extension}', label, 0) for name, label in labels.items())
 
     order = class_names

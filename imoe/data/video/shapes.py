@@ -1,8 +1,7 @@
 """A small set of real video files that needs no download."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -33,7 +32,7 @@ class MovingShapes(LabelledVideos):
         split: ``'train'`` has 128 clips of each class, and ``'val'`` 32 others.
     """
 
-    _data_keys: ClassVar[Mapping[str, Any]] = {'split': None}
+    _source_key = 'split'
 
     def __init__(
         self,

@@ -28,6 +28,10 @@ from imoe.errors import ConfigError
 from imoe.registry import DATASETS
 
 MAX_SAMPLE_FRAMES = 2**13
+_EXTENSIONS = (
+    '.3gp', '.avi', '.flv', '.gif', '.m4v', '.mkv', '.mov', '.mp4', '.mpeg', '.mpg', '.mts', '.ogv', '.ts',
+    '.webm', '.wmv',
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -71,23 +75,7 @@ class Videos(Media):
         square_pixels: Stretch frames whose pixels are not square, which the original recipes do not.
     """
 
-    extensions = (
-        '.3gp',
-        '.avi',
-        '.flv',
-        '.gif',
-        '.m4v',
-        '.mkv',
-        '.mov',
-        '.mp4',
-        '.mpeg',
-        '.mpg',
-        '.mts',
-        '.ogv',
-        '.ts',
-        '.webm',
-        '.wmv',
-    )
+    extensions = _EXTENSIONS
 
     def __init__(
         self,

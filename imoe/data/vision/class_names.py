@@ -1,6 +1,5 @@
 """Files of class names."""
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +10,8 @@ from imoe.data.classes import ClassFile
 from imoe.data.text import Tokenizer, load_tokenizer
 from imoe.data.vision.name_tables import read_names
 from imoe.errors import UserError
+from imoe.logs import logger
 from imoe.pickles import read_pickle
-
-logger = logging.getLogger('imoe')
 
 
 def read_class_names(

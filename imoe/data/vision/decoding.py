@@ -1,7 +1,6 @@
 """From the bytes of an image file to upright 8-bit RGB."""
 
 import io
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from imoe.data.vision.header import Header, read_header
 from imoe.data.vision.media import Notice, Unreadable, Warn
 from imoe.data.vision.opencv import import_mmcv
 from imoe.data.vision.sizes import check_size
+from imoe.storage.reading import match_signature
 
 _CONVERT = 'which OpenCV cannot decode. Convert it to PNG or JPEG'
 _OTHER_FORMATS = {
@@ -44,7 +44,7 @@ class Decoder:
         """Uint8 ``[H, W, 3]``. ``warn`` hears of whatever a viewer would show otherwise."""
         header = read_header(data)
         check_size('it has', header.height, header.width)
-        file = _File(data, name, header)
+        file = _EncodedImage(data, name, header)
         colours, alpha = self._decode_plainly(file, warn), None
         if colours is None:
             colours, alpha = self._decode_with_alpha(file, warn)
@@ -55,7 +55,7 @@ class Decoder:
             return colours
         return self._flatten(colours, alpha, warn)
 
-    def _decode_plainly(self, file: '_File', warn: Warn) -> np.ndarray | None:
+    def _decode_plainly(self, file: '_EncodedImage', warn: Warn) -> np.ndarray | None:
         """OpenCV's own conversion to 8-bit RGB, or None where that would lose something."""
         header = file.header
         if not header.own_range:
@@ -72,7 +72,7 @@ class Decoder:
             warn(Notice.ALPHA, 'has an alpha channel, which is dropped.')
         return top_bytes
 
-    def _decode_with_alpha(self, file: '_File', warn: Warn) -> tuple[np.ndarray, np.ndarray | None]:
+    def _decode_with_alpha(self, file: '_EncodedImage', warn: Warn) -> tuple[np.ndarray, np.ndarray | None]:
         if file.header.top_bytes_only:
             raise Unreadable(
                 f'Cannot read {file.name}: OpenCV garbles a TIFF of more than 8 bits with separate planes, '
@@ -94,7 +94,7 @@ class Decoder:
             colours = np.array(file.by_pillow().convert('RGB'))  # OpenCV has blended them with black.
         return colours, alpha
 
-    def _scale(self, values: np.ndarray, file: '_File', warn: Warn) -> np.ndarray:
+    def _scale(self, values: np.ndarray, file: '_EncodedImage', warn: Warn) -> np.ndarray:
         """Values of any type to uint8."""
         if self.pixel_range is not None and values.dtype != np.uint8:
             black, white = self.pixel_range
@@ -109,7 +109,7 @@ class Decoder:
         levels = to_8_bits(values, black, white)
         return 255 - levels if file.header.inverted else levels
 
-    def _apply_profile(self, colours: np.ndarray, file: '_File', warn: Warn) -> np.ndarray:
+    def _apply_profile(self, colours: np.ndarray, file: '_EncodedImage', warn: Warn) -> np.ndarray:
         profile = file.header.profile
         transform = srgb_transform(profile) if isinstance(profile, bytes) else None
         if transform is None:
@@ -137,7 +137,7 @@ class Decoder:
 
 
 @dataclass(frozen=True)
-class _File:
+class _EncodedImage:
     data: bytes
     name: str
     header: Header
@@ -174,9 +174,8 @@ class _File:
         kind = self.header.format
         if not self.data:
             return 'empty'
-        for signature, description in _OTHER_FORMATS.items():
-            if re.match(signature, self.data[:1024], re.DOTALL):
-                return description
+        if description := match_signature(self.data, _OTHER_FORMATS, length=1024):
+            return description
         if kind == 'TIFF':
             return f'damaged, or has a compression or a number of channels {_CONVERT}'
         if kind and kind not in _OPENCV_FORMATS:

@@ -1,7 +1,6 @@
 """Labelled files of any media: a folder per class, a ``path label`` list or a CSV."""
 
 import itertools
-import logging
 import os
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -18,9 +17,8 @@ from imoe.data.strings import Strings
 from imoe.data.vision.lists import Entry, folder_of, read_list
 from imoe.data.vision.published import names_beside, read_published
 from imoe.errors import UserError
+from imoe.logs import logger
 from imoe.storage.reading import read_text
-
-logger = logging.getLogger('imoe')
 
 
 class LabelledFiles:
@@ -178,7 +176,8 @@ def _compare_with_folders(
 
 def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
     endings = tuple(extensions)
-    for path in _list(folder, endings) if storage.is_url(folder) else _walk(folder, '', endings, frozenset()):
+    paths = _list(folder, endings) if storage.is_url(folder) else _walk(folder, '', endings, frozenset())
+    for path in paths:
         label, nested, _ = path.partition('/')
         if labelled and not nested:
             raise UserError(
@@ -207,7 +206,7 @@ def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozen
     try:
         with os.scandir(folder) as listing:
             entries = sorted((entry.name, entry.is_dir()) for entry in listing)
-    except OSError as error:
+    except OSError as error:  # It may be about one entry, such as a link to itself.
         raise UserError(f'Cannot read {error.filename or folder}: {error.strerror}.') from None
     for name, is_folder in entries:
         if _is_hidden(name):

@@ -3,9 +3,9 @@
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -20,30 +20,20 @@ from imoe.data.vision.display import Colour
 from imoe.data.vision.files import LabelledFiles
 from imoe.data.vision.idx import read_idx
 from imoe.data.vision.labelled import LabelledMedia, MixupSection
-from imoe.data.vision.media import Media, Unreadable, naming_file
+from imoe.data.vision.media import Media, naming_file, read_media
 from imoe.data.vision.opencv import import_mmcv
 from imoe.data.vision.pipeline import Mean, Std, Transforms
 from imoe.errors import ConfigError, UserError
 from imoe.registry import DATASETS
 
+_FASHION_CLASSES = (
+    'T-shirt/top', 'Trouser', 'Pullover', 'Dress', 'Coat', 'Sandal', 'Shirt', 'Sneaker', 'Bag', 'Ankle boot'
+)  # fmt: skip
+
 PixelRange = Annotated[
     Sequence[float],
     satisfies(lambda pair: len(pair) == 2 and 0 < pair[1] - pair[0] < math.inf, '[black, white], ascending'),
 ]
-
-
-def read_image(path: str | os.PathLike) -> np.ndarray:
-    """An upright RGB picture, uint8 ``[H, W, 3]``, as a dataset decodes it by default."""
-    with naming_file(path):
-        return Decoder()(_read_file(path), str(path), warn=lambda notice, problem: None)
-
-
-def _read_file(path: str | os.PathLike) -> bytes:
-    try:
-        with open(path, 'rb') as file:  # Path interns each name, and a worker's table of those would grow.
-            return file.read()
-    except OSError as error:
-        raise Unreadable(f'Cannot read {path}: {error.strerror}.') from None
 
 
 class Images(Media):
@@ -57,19 +47,7 @@ class Images(Media):
         to_srgb: Apply embedded ICC colour profiles, which the original recipes ignore.
     """
 
-    extensions = (
-        '.bmp',
-        '.gif',
-        '.jfif',
-        '.jpeg',
-        '.jpg',
-        '.pgm',
-        '.png',
-        '.ppm',
-        '.tif',
-        '.tiff',
-        '.webp',
-    )
+    extensions = ('.bmp', '.gif', '.jfif', '.jpeg', '.jpg', '.pgm', '.png', '.ppm', '.tif', '.tiff', '.webp')
 
     def __init__(
         self,
@@ -86,7 +64,7 @@ class Images(Media):
 
     def prepare(self, path: str | os.PathLike) -> Tensor:
         with naming_file(path):
-            return self._prepare_bytes(_read_file(path), str(path))
+            return self._prepare_bytes(read_media(path), str(path))
 
     def _prepare_bytes(self, data: bytes, name: str) -> Tensor:
         with naming_file(name):
@@ -116,19 +94,7 @@ class FashionMNIST(LabelledImages):
         root: The folder of the four idx files. The default is that of Debian's ``dataset-fashion-mnist``.
     """
 
-    _data_keys: ClassVar[Mapping[str, Any]] = {'split': None}
-    _NAMES = (
-        'T-shirt/top',
-        'Trouser',
-        'Pullover',
-        'Dress',
-        'Coat',
-        'Sandal',
-        'Shirt',
-        'Sneaker',
-        'Bag',
-        'Ankle boot',
-    )
+    _source_key = 'split'
 
     def __init__(
         self,
@@ -152,7 +118,7 @@ class FashionMNIST(LabelledImages):
                 raise ConfigError('root', f'has {len(self._images)} images for {len(self._labels)} labels.')
         options = dict[str, Any](transforms=transforms, mean=mean, std=std, mixup=mixup, training=training)
         super().__init__(split, labelled=labelled, fraction=fraction, fraction_seed=fraction_seed, **options)
-        self.class_names = list(self._NAMES) if labelled else []
+        self.class_names = list(_FASHION_CLASSES) if labelled else []
 
     def _prepare_image(self, image: np.ndarray) -> Tensor:
         """Any picture is first made grey and 28 x 28, like those of the dataset."""
@@ -163,7 +129,7 @@ class FashionMNIST(LabelledImages):
         self, files: str | Path, root: str | Path | None, class_names: Sequence[str] | None, labelled: bool
     ) -> LabelledFiles:
         entries = (('', str(label), 0) for label in self._labels.tolist())
-        return LabelledFiles(entries, class_names=self._NAMES, source=files, labelled=labelled)
+        return LabelledFiles(entries, class_names=_FASHION_CLASSES, source=files, labelled=labelled)
 
     def _read(self, index: int) -> Tensor:
         return self._transform(self._images[index])

@@ -1,17 +1,15 @@
 """Which part of a row of a list of images or videos is the path, and which is the label."""
 
 import itertools
-import logging
 import re
 from collections.abc import Collection, Iterator
 
 from imoe import storage
 from imoe.data.files import tables
 from imoe.data.files.tables import Record
-from imoe.errors import UserError
+from imoe.errors import UserError, bad_line
+from imoe.logs import logger
 from imoe.storage import Location
-
-logger = logging.getLogger('imoe')
 
 Entry = tuple[str, str, int]
 """A path, its label as written, and the number of its line (0 if it has none)."""
@@ -74,9 +72,9 @@ def read_list(
             raise UserError(f'{source}, line {start}: found no label, though line {number} has one.')
         if not path or (has_labels and not label):
             between = repr(delimiter) if delimiter else 'a space'
-            raise _refuse(source, (number, cells), f'expected a path and a label with {between} between them')
+            raise bad_line(source, number, cells, f'expected a path and a label with {between} between them')
         if '.' not in path and has_endings and not _exists(root, path):
-            raise _refuse(source, (number, cells), 'which names no file')
+            raise bad_line(source, number, cells, 'which names no file')
         yield path.replace('\\', '/'), label, number
 
 
@@ -126,21 +124,20 @@ def _columns(
             has_row_number = label > 0 and cells[0].isdigit() and titles[0] not in ('', 'id', 'index')
             expected = f'the {len(titles)} columns that line {header[0]} names'
             if has_row_number or path == label or path >= len(titles):
-                raise _refuse(source, first, f'expected {expected}')
+                raise bad_line(source, *first, f'expected {expected}')
             logger.warning(f'{source}, line {first[0]}: found {cells!r:.200}. Only {expected} are read.')
         return path, label
     if len(others) == 1 and others[0] < len(titles) and titles[others[0]] in _SPLIT_TITLES:
-        raise _refuse(source, first, f'a split and no label. {_ADD_LABELS}')
+        raise bad_line(source, *first, f'a split and no label. {_ADD_LABELS}')
     if 0 < path < len(titles) and cells[0].isdigit() and _INDEX_TITLE.fullmatch(titles[0]):
         others.remove(0)
         if not others:
-            raise _refuse(source, first, f'a row index and no label. {_ADD_LABELS}')
+            raise bad_line(source, *first, f'a row index and no label. {_ADD_LABELS}')
     if len(others) > 1:  # As in Moments in Time, whose further columns count votes.
         others = [i for i in others if cells[i] == folder_of(cells[path]) and not cells[i].isdigit()]
         if len(others) != 1:
-            raise _refuse(
-                source, first, "expected a path and a label, or a header that calls one column 'label'"
-            )
+            expected = "expected a path and a label, or a header that calls one column 'label'"
+            raise bad_line(source, *first, expected)
     return path, others[0] if others else path + 1
 
 
@@ -161,7 +158,3 @@ def _split_at_spaces(text: str, start: int, ending: re.Pattern) -> Iterator[Reco
 
 def _exists(root: Location, path: str) -> bool:
     return bool(path) and storage.is_file(storage.join(root, path))
-
-
-def _refuse(source: Location, record: Record, problem: str) -> UserError:
-    return UserError(f'{source}, line {record[0]}: found {record[1]!r:.200}, {problem}.')

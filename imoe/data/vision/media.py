@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import functools
-import logging
 import os
 import random
 import tempfile
@@ -22,10 +21,9 @@ from imoe.data.digests import fingerprint_of
 from imoe.data.vision.pipeline import IMAGENET_MEAN, IMAGENET_STD, Mean, Pipeline, Std, Transforms
 from imoe.data.vision.sizes import TooLarge
 from imoe.data.vision.transforms import CropError
-from imoe.errors import UserError
+from imoe.errors import UserError, reading_file
+from imoe.logs import logger
 from imoe.protocols import keeps_all_data
-
-logger = logging.getLogger('imoe')
 
 M = TypeVar('M', bound='Media')
 
@@ -63,6 +61,12 @@ def naming_file(name: str | os.PathLike) -> Iterator[None]:
         ) from None
 
 
+def read_media(path: str | os.PathLike) -> bytes:
+    """The bytes of a local file or a URL. An outage of the store is not ``Unreadable``, and ends the run."""
+    with reading_file(path, Unreadable):
+        return storage.read_bytes(path)
+
+
 class Media(ABC):
     """A dataset whose samples are the ``pixels`` of a file, and something said about them.
 
@@ -82,7 +86,7 @@ class Media(ABC):
 
     extensions: ClassVar[Collection[str]]
     skips_unreadable = True
-    _data_keys: ClassVar[Mapping[str, Any]] = {'files': None}
+    _source_key = 'files'  # The argument that names the data. With None there are no samples.
 
     def __init__(
         self,
@@ -103,7 +107,7 @@ class Media(ABC):
     def without_data(cls: type[M], section: Mapping[str, Any]) -> M:
         """The dataset of a config section, for its ``prepare`` alone. None of its files need exist."""
         arguments = {key: value for key, value in section.items() if key not in ('type', 'mixup')}
-        return cls(**arguments | dict(cls._data_keys))
+        return cls(**arguments | {cls._source_key: None})
 
     @abstractmethod
     def prepare(self, path: str | os.PathLike) -> Tensor:
@@ -122,14 +126,8 @@ class Media(ABC):
         """The sample of that number."""
 
     def _prepare_any(self, path: str) -> Tensor:
-        """``prepare`` for a path or a URL. An outage of the store is not ``Unreadable``, and ends the run."""
-        if not storage.is_url(path):
-            return self.prepare(path)
-        try:
-            data = storage.read_bytes(path)
-        except OSError as error:
-            raise Unreadable(f'Cannot read {path}: {error.strerror}.') from None
-        return self._prepare_bytes(data, path)
+        """``prepare`` for a path or a URL."""
+        return self._prepare_bytes(read_media(path), path) if storage.is_url(path) else self.prepare(path)
 
     def _prepare_bytes(self, data: bytes, name: str) -> Tensor:
         """``prepare`` for a file inside an archive, or from a store."""

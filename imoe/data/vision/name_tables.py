@@ -1,6 +1,5 @@
 """Class names as text or JSON, with or without their numbers. See docs/tables.md."""
 
-import logging
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -9,23 +8,14 @@ from imoe.data.classes import ClassFile, plain_name
 from imoe.data.files import tables
 from imoe.data.files.records import check_characters, read_json, suffix_of
 from imoe.data.vision.lists import unquote
-from imoe.errors import UserError
+from imoe.errors import UserError, bad_line
+from imoe.logs import logger
 from imoe.storage import Location
 from imoe.storage.reading import read_text
 
-logger = logging.getLogger('imoe')
-
 _NAME_TITLES = (
-    'name',
-    'names',
-    'class name',
-    'class names',
-    'class',
-    'classes',
-    'label',
-    'labels',
-    'category',
-)
+    'name', 'names', 'class name', 'class names', 'class', 'classes', 'label', 'labels', 'category'
+)  # fmt: skip
 _NUMBER_TITLES = ('id', 'class id', 'index', 'idx', 'number', 'label', '')  # pandas' index has no title.
 _FORMS = "a name in each line, a name and its number in each line, a table with a column 'name', or JSON"
 
@@ -39,7 +29,7 @@ _NOT_A_NAME = re.compile(r'^```|^[-*] |\w:$|^"x"$|\t')
 Lines = dict[int, str]
 
 
-class _Entry(NamedTuple):
+class _ClassRow(NamedTuple):
     line: int
     name: str
     number: str | None = None
@@ -84,18 +74,19 @@ def filled_lines(text: str) -> Lines:
     return lines
 
 
-def _json_entries(path: Location, content: object) -> list[_Entry]:
+def _json_entries(path: Location, content: object) -> list[_ClassRow]:
     if isinstance(content, dict):
         content = content.get('id2label', content)  # The config of a Hugging Face model.
     if isinstance(content, dict):
         content = list(content.items())
     entries = []
-    for item in content if isinstance(content, list) else [content]:
+    items = content if isinstance(content, list) else [content]
+    for item in items:
         match item:
             case str(name):
-                entries.append(_Entry(0, name.strip()))
+                entries.append(_ClassRow(0, name.strip()))
             case (str(number), [str(synset), str(name)]) if re.fullmatch(r'n\d{8}', synset):
-                entries.append(_Entry(0, name, number, synset))
+                entries.append(_ClassRow(0, name, number, synset))
             case (str(key), str() | int() as value):
                 entries.append(_pair(0, [key.strip(), str(value).strip()]))
             case _:
@@ -106,7 +97,7 @@ def _json_entries(path: Location, content: object) -> list[_Entry]:
     return entries
 
 
-def _table_entries(path: Location, lines: Lines) -> list[_Entry]:
+def _table_entries(path: Location, lines: Lines) -> list[_ClassRow]:
     """Empty unless a header or a number shows that the delimiter is not part of a name."""
     for delimiter in tables.DELIMITERS:
         rows = [(number, tables.split_line(line, delimiter)) for number, line in lines.items()]
@@ -125,7 +116,7 @@ def _table_entries(path: Location, lines: Lines) -> list[_Entry]:
     return []
 
 
-def _columns(path: Location, titles: list[str], rows: list[tables.Record]) -> list[_Entry]:
+def _columns(path: Location, titles: list[str], rows: list[tables.Record]) -> list[_ClassRow]:
     if not rows:
         return []
     line, cells = rows[0]
@@ -134,20 +125,20 @@ def _columns(path: Location, titles: list[str], rows: list[tables.Record]) -> li
     numbers = [title for title in _NUMBER_TITLES if title in numeric]
     is_unexplained = any(numeric) and not any(numbers)  # Such as 'code', which may be the class or a count.
     if not names or is_unexplained:
-        raise UserError(f"{path}, line {line}: found {cells!r:.200}, expected the columns 'name' and 'id'.")
+        raise bad_line(path, line, cells, "expected the columns 'name' and 'id'")
     name = titles.index(names[0])
     number = titles.index(numbers[0]) if numbers else None
-    return [_Entry(line, cells[name], None if number is None else cells[number]) for line, cells in rows]
+    return [_ClassRow(line, cells[name], None if number is None else cells[number]) for line, cells in rows]
 
 
-def _pair(line: int, cells: list[str]) -> _Entry:
+def _pair(line: int, cells: list[str]) -> _ClassRow:
     first, second = cells[:2]
     if _is_number(first) and not _is_number(second):
-        return _Entry(line, second, first)
-    return _Entry(line, first, second)
+        return _ClassRow(line, second, first)
+    return _ClassRow(line, first, second)
 
 
-def _numbered_entries(path: Location, lines: Lines) -> list[_Entry]:
+def _numbered_entries(path: Location, lines: Lines) -> list[_ClassRow]:
     """Numbers beside a space count the lines, or else are text, as in ``Boeing 737`` and ``2 stars``."""
     below_first = {number: lines[number] for number in list(lines)[1:]}
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
@@ -161,12 +152,12 @@ def _numbered_entries(path: Location, lines: Lines) -> list[_Entry]:
     return []
 
 
-def _plain_entries(path: Location, lines: Lines) -> list[_Entry]:
+def _plain_entries(path: Location, lines: Lines) -> list[_ClassRow]:
     names = {number: _trimmed(line) for number, line in lines.items()}
     (top, first), *others = names.items()
     if not others:
         rows = (tables.split_line(first, delimiter) for delimiter in tables.DELIMITERS)
-        return [_Entry(top, unquote(name)) for name in max(rows, key=len) if name]
+        return [_ClassRow(top, unquote(name)) for name in max(rows, key=len) if name]
     for number, name in names.items():
         follows_title = top + 1 not in names and number == others[0][0] and plain_name(name) in _NAME_TITLES
         if follows_title or _NOT_A_NAME.search(name):
@@ -177,7 +168,7 @@ def _plain_entries(path: Location, lines: Lines) -> list[_Entry]:
         raise _refuse(path, lines, top)
     if top + 1 not in names and len(others) > 1:
         logger.warning(f'{path}: {first!r:.80} is taken for class 0. Remove it if it is a title.')
-    return [_Entry(number, unquote(name) or name) for number, name in names.items()]
+    return [_ClassRow(number, unquote(name) or name) for number, name in names.items()]
 
 
 def _trimmed(line: str) -> str:
@@ -185,11 +176,11 @@ def _trimmed(line: str) -> str:
     return line.strip().rstrip(';,|') or line
 
 
-def _in_order(path: Location, entries: list[_Entry]) -> ClassFile:
+def _in_order(path: Location, entries: list[_ClassRow]) -> ClassFile:
     numbers = [float(e.number) if e.number and _is_number(e.number) else -1 for e in entries]
     is_numbered = any(entry.number is not None for entry in entries)
     first = int(0 not in numbers and 1 in numbers)
-    classes = dict[float, _Entry]()
+    classes = dict[float, _ClassRow]()
     for index, entry in enumerate(entries):
         position = numbers[index] - first if is_numbered else index
         if not entry.name or position in classes or not 0 <= position < len(entries):
@@ -208,14 +199,14 @@ def _in_order(path: Location, entries: list[_Entry]) -> ClassFile:
     return names
 
 
-def _matching(pattern: re.Pattern, lines: Lines) -> list[_Entry]:
+def _matching(pattern: re.Pattern, lines: Lines) -> list[_ClassRow]:
     """Empty unless every line matches."""
     entries = []
     for number, line in lines.items():
         match = pattern.fullmatch(line.strip())
         if not match:
             return []
-        entries.append(_Entry(number, unquote(match['name']), match['number'], match['alias']))
+        entries.append(_ClassRow(number, unquote(match['name']), match['number'], match['alias']))
     return entries
 
 
@@ -224,4 +215,4 @@ def _is_number(cell: str) -> bool:
 
 
 def _refuse(path: Location, lines: Lines, number: int) -> UserError:
-    return UserError(f'{path}, line {number}: found {lines[number]!r:.200}, expected {_FORMS}.')
+    return bad_line(path, number, lines[number], f'expected {_FORMS}')

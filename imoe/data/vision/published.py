@@ -11,7 +11,7 @@ from imoe.data.classes import ClassFile
 from imoe.data.files.tables import lines_of, read_table
 from imoe.data.vision.lists import Entry, read_list
 from imoe.data.vision.name_tables import read_names
-from imoe.errors import UserError
+from imoe.errors import UserError, bad_line
 from imoe.storage import Location
 
 _IMAGENET_22K = re.compile(r'(?m)^[ \t]*(n[0-9]{8})[ \t]+([0-9]+)[ \t]+(?=[0-9]+[ \t]*$)')  # Then the class.
@@ -62,9 +62,7 @@ def _kinetics(source: Location, root: Location, has_labels: bool) -> Iterator[En
     for cells, _, line in read_table(source, columns if has_labels else columns[:3], header=True):
         video, *times = cells[:3]
         if not all(cells) or not all(re.fullmatch(r'[0-9]+(\.0*)?', time) for time in times):
-            raise UserError(
-                f'{source}, line {line}: found {cells}, expected an id, whole seconds and a label.'
-            )
+            raise bad_line(source, line, cells, 'expected an id, whole seconds and a label')
         start, end = (time.partition('.')[0].zfill(6) for time in times)
         label = cells[3] if has_labels else ''
         folder = folder_for(label) if has_labels else ''
@@ -76,8 +74,6 @@ def _imagenet_solution(source: Location) -> Iterator[Entry]:
     for (image, boxes), _, line in read_table(source, ['ImageId', 'PredictionString'], header=True):
         synset = boxes.partition(' ')[0]
         if not re.fullmatch('n[0-9]{8}', synset):
-            raise UserError(
-                f'{source}, line {line}: found {boxes!r:.80}, expected a synset such as n01440764.'
-            )
+            raise bad_line(source, line, boxes, 'expected a synset such as n01440764')
         folder = f'{synset}/' if image.startswith(f'{synset}_') else ''
         yield f'{folder}{image}.JPEG', synset, line

@@ -1,9 +1,9 @@
 """A small set of pictures that needs no download."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 from torch import Tensor
@@ -34,7 +34,7 @@ class Stripes(LabelledImages):
         split: ``'train'`` has 8,192 pictures, and ``'val'`` 512 others.
     """
 
-    _data_keys: ClassVar[Mapping[str, Any]] = {'split': None}
+    _source_key = 'split'
 
     def __init__(
         self,

@@ -145,8 +145,8 @@ def test_a_range_may_number_folders(write, tmp_path):
 def test_tokens_of_json_that_was_read_as_plain_text_are_not_reused(write, text_of, monkeypatch):
     path = write('a.jsonline', ['one'])
     with monkeypatch.context() as earlier:
-        earlier.setattr(token_cache, 'holds_documents', lambda path, text_key: False)
-        earlier.setattr(pieces, 'holds_documents', lambda path, text_key: False)
+        earlier.setattr(token_cache, 'sniff_format', lambda path, text_key: 'plain')
+        earlier.setattr(pieces, 'sniff_format', lambda path, text_key: 'plain')
         assert text_of(PackedText(path, 8)) == '{"text": "one"}\n'
     assert text_of(PackedText(path, 8)) == 'one'
 

@@ -66,7 +66,7 @@ def test_what_a_store_lacks_is_named(write, upload, tmp_path, golden_dir):
         PackedText(f'{root}/absent.txt', 8)
     with pytest.raises(UserError, match=r'images.* holds no \.txt'):
         PackedText(f'{root}/images', 8)
-    with pytest.raises(UserError, match='images is neither a tokenizer'):
+    with pytest.raises(UserError, match='images holds no tokenizer'):
         load_tokenizer(f'{root}/images')
     with pytest.raises(UserError, match='Name a split'):
         TextBlocks(f'{root}/bin', 8)

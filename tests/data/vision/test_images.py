@@ -13,7 +13,8 @@ from PIL import Image
 from imoe.builder import build_runner
 from imoe.builder.checking import check_config
 from imoe.data import FashionMNIST, LabelledImages, Loader
-from imoe.data.vision.images import read_image
+from imoe.data.vision.decoding import Decoder
+from imoe.data.vision.media import read_media
 from imoe.data.vision.opencv import import_mmcv
 from imoe.errors import UserError
 from imoe.registry import DATASETS, MODELS
@@ -23,6 +24,11 @@ RAW = dict(mean=[0, 0, 0], std=[1, 1, 1])
 SMALL = [dict(type='Resize', size=[4, 4])]
 AUGMENT = [dict(type='RandomResizedCrop', size=4), dict(type='RandAugment'), dict(type='RandomErasing')]
 COLOURS = {'blue': (0, 0, 200), 'green': (0, 200, 0), 'red': (200, 0, 0)}
+
+
+def read_image(path):
+    """The pixels as a dataset decodes them by default."""
+    return Decoder()(read_media(path), str(path), warn=lambda notice, problem: None)
 
 
 @MODELS.register_module()
