@@ -9,7 +9,7 @@ from imoe.builder.ready import class_of
 from imoe.builder.settings import Data, DataSection, RunSettings, TrainData, TrainTask, TrainTasks, ValData
 from imoe.config.settings import Section
 from imoe.data.loader import BatchSource, Loader, check_dataset
-from imoe.data.mixture import Mixture, Source
+from imoe.data.mixture import Mixture, TaskData
 from imoe.engine.evaluator import Evaluator, ValidationSet
 from imoe.errors import ConfigError
 from imoe.evaluation.unreadable import UnreadableCount
@@ -123,7 +123,7 @@ def build_train_loader(settings: RunSettings, seed: int, world: World) -> BatchS
         assert task and isinstance(part, TrainTask)
         seed_all(seed, 'data', task)
         dataset = _build_dataset(part.dataset, settings.train.key_of(task))
-        sources[task] = Source(dataset, part.batch_size, part.weight, part.shuffle)
+        sources[task] = TaskData(dataset, part.batch_size, part.weight, part.shuffle)
     return Mixture(sources, sampling=options.sampling, together=options.together, **shared)
 
 

@@ -135,7 +135,7 @@ class Mirror:
                 self._lock.take()
             theirs = _read_run(f'{self._url}/mirror.json')
             if not self._found or theirs is None:
-                storage.patiently(self._url, write)
+                storage.with_retries(self._url, write)
         except (FileNotFoundError, NotADirectoryError):
             raise ConfigError(_KEY, f'cannot write to {self._url}. Does its bucket exist?') from None
         if theirs and lock_of(self._url):
@@ -153,9 +153,9 @@ class Mirror:
 
     def _set_aside(self, found: RemoteCheckpoint) -> None:
         try:
-            storage.patiently(found.url, remote_changes.copy_aside)
-            denial = storage.patiently(found.url, remote_changes.withdraw)
-        except storage.Denied as error:
+            storage.with_retries(found.url, remote_changes.copy_aside)
+            denial = storage.with_retries(found.url, remote_changes.withdraw)
+        except storage.AccessDenied as error:
             raise RunError(
                 f'{error} That checkpoint cannot be set aside, and a later resume would take it. Choose '
                 f'another {_KEY}.'

@@ -84,7 +84,7 @@ class MirrorLock:
             raise self._refusal(owner)
         holder = {'host': socket.gethostname(), 'machine': _machine(), 'pid': self._pid}
         try:
-            storage.patiently(self._url, lambda store, root: self._write(store, root, 'owner', holder))
+            storage.with_retries(self._url, lambda store, root: self._write(store, root, 'owner', holder))
         except storage.Unreachable as error:
             logger.warning(f'{error} The mirror cannot be locked, so a second run would go unseen.')
             return
@@ -125,7 +125,7 @@ class MirrorLock:
         store.pipe_file(f'{root}/lock/{name}.json', json.dumps(note).encode())
 
     def _read(self, name: str) -> dict[str, Any]:
-        return storage.patiently(self._url, lambda store, root: _load(store, f'{root}/lock/{name}.json'))
+        return storage.with_retries(self._url, lambda store, root: _load(store, f'{root}/lock/{name}.json'))
 
     def _refusal(self, owner: dict[str, Any]) -> UserError:
         return UserError(

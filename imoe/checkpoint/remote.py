@@ -82,14 +82,14 @@ def group(directory: str, files: Mapping[str, Remote]) -> list[RemoteCheckpoint]
 
 
 def in_folder(directory: str) -> list[RemoteCheckpoint]:
-    return group(directory, storage.below(directory))
+    return group(directory, storage.list_remote(directory))
 
 
 def find_remote(url: str) -> list[RemoteCheckpoint]:
     """The checkpoints that ``url`` may mean, newest first: as for a path, one or those of a run."""
     url = url.rstrip('/')
     if storage.is_file(f'{url}/{MANIFEST}'):
-        found = RemoteCheckpoint(url, storage.below(url))
+        found = RemoteCheckpoint(url, storage.list_remote(url))
         return [found] if found.counts else []
     if url.endswith('/checkpoints/best'):
         return [found for found in in_folder(storage.parent(url)) if found.is_best]
@@ -107,11 +107,11 @@ def fetch_weights(url: str) -> Path:
     """A copy in the cache of whatever ``load_weights`` reads: a file, a checkpoint or a model's folder."""
     if file := storage.look_up(url):
         copy = storage.fetch(file)
-        storage.mend(copy)
+        storage.repair(copy)
         return copy
     if candidates := find_remote(url):
         return _fetch_first(url, candidates, optimizer=False)
-    if not (files := storage.below(url, recursive=False)):
+    if not (files := storage.list_remote(url, recursive=False)):
         raise UserError(f'Cannot load weights from {url}: there is no such file, folder or checkpoint.')
 
     def make(partial: Path) -> None:

@@ -46,7 +46,7 @@ def _delete(store: Any, path: str, verify: bool) -> None:
     except FileNotFoundError:
         return
     except Exception as error:
-        if storage.says_denied(error):
+        if storage.is_access_denied(error):
             raise DeleteDenied(storage.describe(error)) from None
         raise
     if verify and store.exists(path):

@@ -7,7 +7,7 @@ import numpy as np
 from imoe.arguments import satisfies
 from imoe.errors import ConfigError
 
-Share = Annotated[float, satisfies(lambda x: 0 < x <= 1, 'a number above 0, up to 1')]
+KeptFraction = Annotated[float, satisfies(lambda x: 0 < x <= 1, 'a number above 0, up to 1')]
 
 
 def choose_fraction(count: int, fraction: float, seed: int, labels: np.ndarray | None) -> np.ndarray | None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from imoe.data.reader import Job, Reader
-from imoe.data.workers import read_jobs
+from imoe.data.reader import BatchReader, BatchRequest
+from imoe.data.workers import read_batches
 from imoe.errors import ConfigError
 from imoe.protocols import Stream, offers
 
@@ -142,10 +142,10 @@ class Loader(BatchSource):
         self._drop_last = drop_last
         self._num_workers, self._pin_memory = num_workers, pin_memory
         self._rank, self._ranks = rank, ranks
-        self._held = accumulation  # The micro-batches that this rank holds at once.
+        self._resident_batches = accumulation  # The micro-batches that this rank holds at once.
         if by_epoch:  # An epoch may end before the accumulation does.
-            self._held = min(accumulation, max(1, self.size // (batch_size * ranks)))
-        self._reader = Reader(dataset, seed, shuffle, key, self._held)
+            self._resident_batches = min(accumulation, max(1, self.size // (batch_size * ranks)))
+        self._reader = BatchReader(dataset, seed, shuffle, key, self._resident_batches)
 
     def count_updates(self, start: int, epochs: int) -> int:
         """How many updates lead from position ``start`` to the end of epoch number ``epochs``."""
@@ -158,14 +158,16 @@ class Loader(BatchSource):
         """Read ``count`` updates from position ``start`` on. Nothing before it is touched."""
         failures: list[Exception] = []
 
-        def jobs() -> Iterator[Job]:
+        def requests() -> Iterator[BatchRequest]:
             try:
                 for first, stop, _ in self._spans(start, count):
-                    yield from self._jobs(first, stop)
+                    yield from self._requests(first, stop)
             except Exception as error:  # Workers ask ahead, and the updates before a bad shard are good.
                 failures.append(error)
 
-        batches = read_jobs(self._read, jobs(), self._num_workers, self._held, self._pin_memory, self.key)
+        batches = read_batches(
+            self._read, requests(), self._num_workers, self._resident_batches, self._pin_memory, self.key
+        )
         try:
             for first, stop, end in self._spans(start, count):
                 own = list(itertools.islice(batches, len(self._slots(stop - first))))
@@ -189,8 +191,8 @@ class Loader(BatchSource):
         if self.stream is not None:
             self.stream.seek(position, state.get('stream'))
 
-    def _read(self, job: Job) -> MicroBatch:
-        return MicroBatch(self._reader(job), job.rows, job.slot)
+    def _read(self, request: BatchRequest) -> MicroBatch:
+        return MicroBatch(self._reader(request), request.rows, request.slot)
 
     def _updates_in(self, samples: int) -> int:
         full, rest = divmod(samples, self.global_batch_size)
@@ -211,13 +213,13 @@ class Loader(BatchSource):
         rounds = -(-samples // (self.batch_size * self._ranks))
         return range(self._rank, rounds * self._ranks, self._ranks)
 
-    def _jobs(self, start: int, stop: int) -> Iterator[Job]:
+    def _requests(self, start: int, stop: int) -> Iterator[BatchRequest]:
         # Each rank locates the whole update, so that any one knows enough for the checkpoint after it.
         places = [] if self.stream is None else list(map(self.stream.locate, range(start, stop)))
         for slot in self._slots(stop - start):
             share = slice(slot * self.batch_size, (slot + 1) * self.batch_size)
             positions = range(start, stop)[share]
-            yield Job(
+            yield BatchRequest(
                 positions or range(start, stop)[: self.batch_size], len(positions), slot, '', places[share]
             )
 

@@ -6,14 +6,14 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from imoe.data.loader import BatchSource, TaskBatch, Update, own_fingerprint
-from imoe.data.reader import Job, Reader
-from imoe.data.workers import read_jobs
+from imoe.data.reader import BatchReader, BatchRequest
+from imoe.data.workers import read_batches
 from imoe.seeding import derive_seed
 
 Sampling = Literal['weighted', 'round_robin']
 
 
-class Source(NamedTuple):
+class TaskData(NamedTuple):
     """The training data of one task."""
 
     dataset: Any
@@ -43,7 +43,7 @@ class Mixture(BatchSource):
 
     def __init__(
         self,
-        sources: Mapping[str, Source],
+        sources: Mapping[str, TaskData],
         *,
         sampling: Sampling = 'weighted',
         together: bool = False,
@@ -70,7 +70,7 @@ class Mixture(BatchSource):
         self._rank, self._ranks = rank, ranks
         self._num_workers, self._pin_memory = num_workers, pin_memory
         self._readers = {
-            name: Reader(
+            name: BatchReader(
                 source.dataset, derive_seed(seed, 'task', name), source.shuffle, f'train_data.tasks.{name}'
             )
             for name, source in sources.items()
@@ -125,33 +125,33 @@ class Mixture(BatchSource):
         """Read the next ``count`` updates. ``start`` is the number of samples that all tasks have had."""
         first, _ = self.cursor
         iterations = range(first, first + count)
-        # Workers read ahead, so their jobs are planned apart from the positions that a checkpoint takes.
+        # Workers read ahead, so their requests are planned apart from the positions that a checkpoint takes.
         ahead = self._plan(iterations, dict(self.positions))
-        jobs = (job for update in ahead for job in update[self._rank :: self._ranks])
-        batches = read_jobs(
-            self._read, jobs, self._num_workers, self.accumulation, self._pin_memory, 'train_data'
+        requests = (request for update in ahead for request in update[self._rank :: self._ranks])
+        batches = read_batches(
+            self._read, requests, self._num_workers, self.accumulation, self._pin_memory, 'train_data'
         )
         positions = dict(self.positions)
         try:
             for iteration, update in enumerate(self._plan(iterations, positions), first):
                 own = list(itertools.islice(batches, self.accumulation))
-                samples = sum(job.rows for job in update)
+                samples = sum(request.rows for request in update)
                 start += samples
                 self.seek(iteration + 1, positions)
                 yield Update(own, samples, start)
         finally:
             batches.close()
 
-    def _plan(self, iterations: range, positions: dict[str, int]) -> Iterator[list[Job]]:
+    def _plan(self, iterations: range, positions: dict[str, int]) -> Iterator[list[BatchRequest]]:
         """All slots of each update. It moves ``positions`` on."""
         for iteration in iterations:
-            jobs = []
+            requests = []
             for slot in range(self.slots):
                 task = self.task_at(iteration, slot)
                 first, rows = positions[task], self.sources[task].batch_size
-                jobs.append(Job(range(first, first + rows), rows, slot, task))
+                requests.append(BatchRequest(range(first, first + rows), rows, slot, task))
                 positions[task] += rows
-            yield jobs
+            yield requests
 
-    def _read(self, job: Job) -> TaskBatch:
-        return TaskBatch(self._readers[job.task](job), job.rows, job.slot, job.task)
+    def _read(self, request: BatchRequest) -> TaskBatch:
+        return TaskBatch(self._readers[request.task](request), request.rows, request.slot, request.task)

@@ -17,10 +17,10 @@ from imoe.memory import explaining_memory, is_failed_allocation, require_memory
 from imoe.protocols import Collates, offers
 
 _LARGE_BATCH = 4096
-_SMALLER = 'Lower it or the gradient accumulation, or make the samples smaller.'
+_BATCH_SIZE_ADVICE = 'Lower it or the gradient accumulation, or make the samples smaller.'
 
 
-class Job(NamedTuple):
+class BatchRequest(NamedTuple):
     """A micro-batch that is yet to be read. ``places`` are those that a ``Stream`` gave for its positions."""
 
     positions: range
@@ -30,7 +30,7 @@ class Job(NamedTuple):
     places: Sequence[Any] = ()
 
 
-class Reader:
+class BatchReader:
     """Turns positions into collated samples, here or in a worker.
 
     Seeding Python and NumPy costs more than reading a cheap sample. It stops once the first samples have
@@ -38,49 +38,51 @@ class Reader:
 
     Args:
         key: The config section that errors name.
-        held: How many micro-batches are kept at once.
+        resident_batches: How many micro-batches are kept at once.
     """
 
-    def __init__(self, dataset: Any, seed: int, shuffle: bool, key: str = '', held: int = 1) -> None:
+    def __init__(
+        self, dataset: Any, seed: int, shuffle: bool, key: str = '', resident_batches: int = 1
+    ) -> None:
         self._dataset = dataset
         self._order = SampleOrder(len(dataset), seed, shuffle)
         self._seed = seed
         self._first_seed = seeding.derive_seed(seed, 'sample') % 2**32
-        self._on_trial = 64.0  # Samples still to be watched; infinite once one has drawn.
+        self._samples_to_probe = 64.0  # Samples still to be watched; infinite once one has drawn.
         self._key = join_keys(key, 'batch_size')
-        self._held = held
+        self._resident_batches = resident_batches
         self._is_measured = False
 
-    def __call__(self, job: Job) -> Any:
-        with explaining_memory(self._key, 'while a batch was read', _SMALLER):
-            return self._batch(job)
+    def __call__(self, request: BatchRequest) -> Any:
+        with explaining_memory(self._key, 'while a batch was read', _BATCH_SIZE_ADVICE):
+            return self._batch(request)
 
-    def _batch(self, job: Job) -> Any:
-        if job.places:
-            return self._collate((self._dataset.read(place) for place in job.places), job)
-        if self._on_trial < math.inf and len(job.positions) > _LARGE_BATCH:
-            self._finish_trial(job)
-        if self._on_trial <= 0:
+    def _batch(self, request: BatchRequest) -> Any:
+        if request.places:
+            return self._collate((self._dataset.read(place) for place in request.places), request)
+        if self._samples_to_probe < math.inf and len(request.positions) > _LARGE_BATCH:
+            self._probe_rng_use(request)
+        if self._samples_to_probe <= 0:
             seeding.mark_python_and_numpy()
-            batch = self._collate(self._read(job.positions), job)
+            batch = self._collate(self._read(request.positions), request)
             if seeding.still_marked():
                 return batch
-            self._on_trial = math.inf
-        return self._collate((self._read_seeded(position) for position in job.positions), job)
+            self._samples_to_probe = math.inf
+        return self._collate((self._read_seeded(position) for position in request.positions), request)
 
-    def _finish_trial(self, job: Job) -> None:
+    def _probe_rng_use(self, request: BatchRequest) -> None:
         """Watch the first samples alone. Seeding a huge batch throughout would take minutes."""
-        for position in job.positions:
-            if not 0 < self._on_trial < math.inf:
+        for position in request.positions:
+            if not 0 < self._samples_to_probe < math.inf:
                 return
-            self._check_size(self._read_seeded(position), job)
+            self._check_size(self._read_seeded(position), request)
 
     def _read_seeded(self, position: int) -> Any:
         seeding.seed_all(self._seed, 'sample', position)
-        before = seeding.python_and_numpy_state() if self._on_trial < math.inf else None
+        before = seeding.python_and_numpy_state() if self._samples_to_probe < math.inf else None
         (sample,) = self._read(range(position, position + 1))
         unused = before and seeding.python_and_numpy_state() == before
-        self._on_trial = self._on_trial - 1 if unused else math.inf
+        self._samples_to_probe = self._samples_to_probe - 1 if unused else math.inf
         return sample
 
     def _read(self, positions: range) -> list[Any]:
@@ -91,24 +93,24 @@ class Reader:
             samples.append(self._dataset[index])
         return samples
 
-    def _check_size(self, sample: Any, job: Job) -> None:
+    def _check_size(self, sample: Any, request: BatchRequest) -> None:
         """Tell from one sample that a batch cannot fit. Reading it all would take long, and end in a kill."""
         if self._is_measured:
             return
         self._is_measured = True
-        rows = len(job.positions)
+        rows = len(request.positions)
         if offers(self._dataset, Collates):
             if not hasattr(self._dataset.collate, 'keeps_all_data'):
                 return
         elif rows > 1:  # The samples are all of one shape, so other micro-batches are alike.
-            rows *= self._held
+            rows *= self._resident_batches
         size = sum(leaf.nbytes for leaf in tree_leaves(sample) if is_dense(leaf))
-        require_memory(rows * size, torch.device('cpu'), self._key, f'{rows:,} samples', _SMALLER)
+        require_memory(rows * size, torch.device('cpu'), self._key, f'{rows:,} samples', _BATCH_SIZE_ADVICE)
 
-    def _collate(self, reading: Iterable[Any], job: Job) -> Any:
+    def _collate(self, reading: Iterable[Any], request: BatchRequest) -> Any:
         samples = []
         for sample in reading:
-            self._check_size(sample, job)
+            self._check_size(sample, request)
             samples.append(sample)
         if offers(self._dataset, Collates):
             return self._dataset.collate(samples)

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 
 
-class Strings:
+class PackedStrings:
     """A list of strings in two arrays. Reading a Python object writes to it, so workers would copy those."""
 
     def __init__(self, strings: Iterable[str] = ()) -> None:

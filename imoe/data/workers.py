@@ -12,33 +12,33 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
 
 from imoe.arguments import join_keys
-from imoe.data.reader import Job, is_dense
+from imoe.data.reader import BatchRequest, is_dense
 from imoe.errors import ConfigError, RunError, UserError
 from imoe.memory import explaining_memory
 from imoe.signals import STOP_SIGNALS
 
 T = TypeVar('T')
 
-_FEWER = 'Lower it or batch_size, or give the job more memory, or more shared memory (/dev/shm).'
+_WORKERS_ADVICE = 'Lower it or batch_size, or give the job more memory, or more shared memory (/dev/shm).'
 
 
-def read_jobs(
-    read: Callable[[Job], T],
-    jobs: Iterable[Job],
+def read_batches(
+    read: Callable[[BatchRequest], T],
+    requests: Iterable[BatchRequest],
     num_workers: int,
     accumulation: int,
     pin_memory: bool,
     section: str = '',
 ) -> Generator[T, None, None]:
-    """``read(job)`` for each, in order. Workers keep about two updates ahead. Errors name ``section``."""
+    """``read(request)`` for each, in order. Workers keep about two updates ahead. Errors name ``section``."""
     if not num_workers:
-        yield from map(read, jobs)
+        yield from map(read, requests)
         return
     key = join_keys(section, 'num_workers')
     loader: DataLoader = DataLoader(
-        _Guarded(read, key),  # type: ignore[arg-type]
+        _WorkerDataset(read, key),  # type: ignore[arg-type]
         batch_size=None,
-        sampler=jobs,
+        sampler=requests,
         collate_fn=_unchanged,
         num_workers=num_workers,
         prefetch_factor=max(2, -(-2 * accumulation // num_workers)),
@@ -56,7 +56,7 @@ def read_jobs(
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
         while True:
-            with _watching(results, key):
+            with _detecting_dead_workers(results, key):
                 result = next(results, None)
             if result is None:
                 return
@@ -70,7 +70,7 @@ def read_jobs(
 
 
 @contextmanager
-def _watching(results: Any, key: str) -> Iterator[None]:
+def _detecting_dead_workers(results: Any, key: str) -> Iterator[None]:
     """Notice the death of a worker inside, and nowhere else.
 
     torch raises it from a signal handler, wherever the process then is. In the middle of an optimizer step,
@@ -80,29 +80,29 @@ def _watching(results: Any, key: str) -> Iterator[None]:
         if not results._worker_pids_set:
             signal_handling._set_worker_pids(id(results), tuple(worker.pid for worker in results._workers))
             results._worker_pids_set = True
-        _refuse_dead_workers(results, key)
+        _check_workers(results, key)
         yield
     except Exception as error:
-        _stop_watching(results)
+        _unregister_workers(results)
         if isinstance(error, ConnectionError | EOFError):  # A dying worker's sockets close before it ends.
             time.sleep(1)
-        _refuse_dead_workers(results, key)
+        _check_workers(results, key)
         raise
     finally:
-        _stop_watching(results)
+        _unregister_workers(results)
 
 
-def _stop_watching(results: Any) -> None:
+def _unregister_workers(results: Any) -> None:
     if results._worker_pids_set:
         signal_handling._remove_worker_pids(id(results))
         results._worker_pids_set = False
 
 
-def _refuse_dead_workers(results: Any, key: str) -> None:
+def _check_workers(results: Any, key: str) -> None:
     for worker in results._workers:
         if worker.exitcode in (-signal.SIGKILL, -signal.SIGBUS):
             name = signal.Signals(-worker.exitcode).name
-            problem = f'a worker was killed by {name}, most likely since memory ran out. {_FEWER}'
+            problem = f'a worker was killed by {name}, most likely since memory ran out. {_WORKERS_ADVICE}'
         elif worker.exitcode is not None:
             ending = f'signal {-worker.exitcode}' if worker.exitcode < 0 else f'status {worker.exitcode}'
             problem = f'a worker ended with {ending}. Set it to 0 to see what the dataset does.'
@@ -111,23 +111,23 @@ def _refuse_dead_workers(results: Any, key: str) -> None:
         raise ConfigError(key, problem) from None
 
 
-class _Guarded:
+class _WorkerDataset:
     """Carries a user's mistake out of a worker as it is; torch would wrap it in a traceback."""
 
-    def __init__(self, read: Callable[[Job], Any], key: str) -> None:
+    def __init__(self, read: Callable[[BatchRequest], Any], key: str) -> None:
         self._read, self._key = read, key
 
-    def __getitem__(self, job: Job) -> Any:
+    def __getitem__(self, request: BatchRequest) -> Any:
         try:
-            batch = self._read(job)
-            with explaining_memory(self._key, 'while a worker handed over a batch', _FEWER):
-                _share(batch)
+            batch = self._read(request)
+            with explaining_memory(self._key, 'while a worker handed over a batch', _WORKERS_ADVICE):
+                _to_shared_memory(batch)
             return batch
         except (UserError, RunError) as error:
             return error
 
 
-def _share(batch: Any) -> None:
+def _to_shared_memory(batch: Any) -> None:
     """Left to the queue, a failure would only be printed, and the run would wait for that batch for ever."""
     for leaf in tree_leaves(batch):
         if isinstance(leaf, torch.Tensor) and is_dense(leaf):

@@ -128,7 +128,7 @@ def _load(device: torch.device, name: str) -> Any:
 
 def _load_library(kind: str) -> None:
     # Otherwise `imoe cache clear` could delete the library, even while it is being built.
-    storage.hold(build.cache_dir() / build.library_name(kind))
+    storage.mark_in_use(build.cache_dir() / build.library_name(kind))
     library = build.find_or_build(kind)
     try:
         torch.ops.load_library(str(library))

@@ -2,21 +2,21 @@
 
 # ruff: noqa: F401 (these names serve the rest of imoe, and only those in __all__ are public)
 from imoe.storage.atomic import atomic_write, publish, sync
-from imoe.storage.cache import cached, fetch, keep, make_once, mend, sole_use
+from imoe.storage.cache import add_to_cache, cached, fetch, locked_scratch, make_once, repair
 from imoe.storage.checksums import is_intact
-from imoe.storage.connection import Denied, Unreachable, connect, patiently
-from imoe.storage.entries import cache_dir, hold
-from imoe.storage.failures import describe, hub_reason, says_denied
+from imoe.storage.connection import AccessDenied, Unreachable, connect, with_retries
+from imoe.storage.entries import cache_dir, mark_in_use
+from imoe.storage.failures import describe, hub_reason, is_access_denied
 from imoe.storage.file_sets import replacing_files
 from imoe.storage.files import (
     Remote,
-    below,
     download,
     files_in,
     find,
     glob_local,
     is_file,
     is_folder,
+    list_remote,
     listing,
     look_up,
     read_bytes,

@@ -29,7 +29,7 @@ def atomic_write(target: Location, durable: bool = True) -> Iterator[Path]:
     """
     path = Path(target)
     try:
-        with _through_copy(path) if _is_stream(path) else _through_rename(path, durable) as partial:
+        with _through_copy(path) if _is_pipe_or_device(path) else _through_rename(path, durable) as partial:
             yield partial
     except BrokenPipeError:  # As with `| head`, which the command line takes for no failure.
         raise
@@ -62,7 +62,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _is_stream(path: Path) -> bool:
+def _is_pipe_or_device(path: Path) -> bool:
     """Whether a rename would cut off a reader. That includes a file to which the shell sends our output."""
     if not path.exists() or path.is_dir():
         return False

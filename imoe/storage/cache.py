@@ -12,26 +12,26 @@ import filelock
 from imoe.errors import RunError, UserError
 from imoe.storage import files
 from imoe.storage.atomic import publish
-from imoe.storage.checksums import CheckedFile, checksums_of, is_intact, record
-from imoe.storage.connection import patiently
-from imoe.storage.entries import Entry, cache_dir, hold, remove
+from imoe.storage.checksums import CheckedFile, checksums_of, is_intact, write_checksums
+from imoe.storage.connection import with_retries
+from imoe.storage.entries import CacheEntry, cache_dir, mark_in_use, remove
 from imoe.storage.files import Remote, download, look_up
 from imoe.storage.paths import Location, is_url
 
 logger = logging.getLogger('imoe')
 
 # A file up to this size is verified each time it is asked for. A larger one would slow the start of a run,
-# so its reader calls `mend` on what it reads.
+# so its reader calls `repair` on what it reads.
 _SMALL_FILE_BYTES = 1 << 20
 
 
 @contextmanager
-def sole_use(scratch: Path) -> Iterator[Path]:
+def locked_scratch(scratch: Path) -> Iterator[Path]:
     """A name in the cache for unfinished work. Nothing is there at the start, and nothing is left at the end.
 
     The lock is the kernel's, so it ends with a killed owner. Whoever had it before may have done the work.
     """
-    hold(scratch)
+    mark_in_use(scratch)
     try:
         scratch.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(f'{scratch}.lock')
@@ -57,7 +57,7 @@ def _remove(path: Path) -> None:
         remove(path)
 
 
-def keep(partial: Path, target: Path, origin: Remote | None = None) -> None:
+def add_to_cache(partial: Path, target: Path, origin: Remote | None = None) -> None:
     """Put a finished file or folder in the cache, with its checksums. ``origin`` is a file's source."""
     if partial.is_dir():
         _remove(target)
@@ -65,9 +65,9 @@ def keep(partial: Path, target: Path, origin: Remote | None = None) -> None:
             _remove(sums)
         for file in partial.rglob('*'):
             if file.is_file() and not file.is_symlink():
-                record(file, target / file.relative_to(partial))
+                write_checksums(file, target / file.relative_to(partial))
     else:
-        record(partial, target, origin)
+        write_checksums(partial, target, origin)
     publish(partial, target)
 
 
@@ -80,17 +80,17 @@ def make_once(
         target: A path in the cache.
         make: Writes to the path that it is given.
         read_whole: The caller will read all of it, so large files are worth verifying here.
-        origin: As for ``keep``.
+        origin: As for ``add_to_cache``.
     """
-    hold(target)
+    mark_in_use(target)
     up_to = float('inf') if read_whole else _SMALL_FILE_BYTES
     if not is_intact(target, up_to):
-        with sole_use(target.with_name('.partial')) as partial:
+        with locked_scratch(target.with_name('.partial')) as partial:
             if not is_intact(target, up_to):
                 if target.exists():
                     logger.warning(f'{target} is damaged, so it is made again.')
                 make(partial)
-                keep(partial, target, origin)
+                add_to_cache(partial, target, origin)
     return target
 
 
@@ -124,13 +124,13 @@ def fetch(source: Location | Remote) -> Path:
     return make_once(_folder_of(tuple(file)) / os.path.basename(file.url), make, origin=file)
 
 
-def mend(path: Location, start: int = 0, stop: int | None = None) -> bool:
+def repair(path: Location, start: int = 0, stop: int | None = None) -> bool:
     """Verify the bytes of a fetched file that are about to be read, and fetch damaged blocks again.
 
     A file outside the cache is left alone. Returns whether anything was changed.
     """
     path = Path(path)
-    if Entry.of(path) is None:
+    if CacheEntry.of(path) is None:
         return False
     if path.is_symlink():
         path = Path(os.path.normpath(path.parent / path.readlink()))
@@ -150,7 +150,7 @@ def _fetch_block(path: Path, file: CheckedFile, span: range) -> bool:
     if file.origin is None:
         return False
     try:
-        block = patiently(
+        block = with_retries(
             file.origin.url, lambda store, inner: store.cat_file(inner, start=span.start, end=span.stop)
         )
         if not file.matches(span, block):  # The store has another version by now.

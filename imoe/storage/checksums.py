@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imoe.storage.atomic import atomic_write
-from imoe.storage.entries import Entry
+from imoe.storage.entries import CacheEntry
 from imoe.storage.files import Remote
 
 FORMAT_VERSION = 1
@@ -21,17 +21,17 @@ BLOCK_BYTES = 16 << 10
 
 def checksums_of(path: Path) -> Path | None:
     """Where the checksums of a cached file or folder belong. None outside the cache."""
-    entry = Entry.of(path)
+    entry = CacheEntry.of(path)
     return None if entry is None else entry.checksums.joinpath(*path.parts[len(entry.root.parts) + 1 :])
 
 
-def can_record(path: Path) -> bool:
+def can_write_checksums(path: Path) -> bool:
     """Whether ``path`` lies in a cache that this process may write to."""
-    entry = Entry.of(path)
+    entry = CacheEntry.of(path)
     return entry is not None and os.access(entry.root, os.W_OK) and os.access(path.parent, os.W_OK)
 
 
-def record(content: Path, path: Path, origin: Remote | None = None) -> None:
+def write_checksums(content: Path, path: Path, origin: Remote | None = None) -> None:
     """Store the checksums of the file ``content``, which is ``path`` or is about to be."""
     if (target := checksums_of(path)) is None:
         return

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from imoe.errors import RunError, UserError
-from imoe.storage.failures import describe, hub_reason, says_absent, says_denied
+from imoe.storage.failures import describe, hub_reason, is_access_denied, is_not_found
 from imoe.storage.paths import check_url
 
 logger = logging.getLogger('imoe')
@@ -30,7 +30,7 @@ class Unreachable(RunError):
     """A store that does not answer, or refuses to. That says nothing about the file that was asked for."""
 
 
-class Denied(Unreachable):
+class AccessDenied(Unreachable):
     """A store that refuses."""
 
 
@@ -55,33 +55,33 @@ def connect(url: str) -> tuple[Any, str]:
     return _clients.setdefault(id(store), store), path
 
 
-def patiently(url: str, action: Callable[[Any, str], T]) -> T:
+def with_retries(url: str, action: Callable[[Any, str], T]) -> T:
     """``action(file system, path)``, retried with exponential backoff during an outage.
 
     Raises:
         FileNotFoundError: The store says that there is no such file.
         Unreachable: It refused, or stayed away for ``IMOE_STORE_WAIT`` seconds.
     """
-    patience, started, pause, warned = _patience(), time.monotonic(), 0.1, False
+    max_wait, started, pause, warned = _max_wait(), time.monotonic(), 0.1, False
     while True:
         try:
             result = action(*connect(url))
         except (UserError, RunError):
             raise
         except Exception as error:  # Each backend has errors of its own.
-            if says_absent(error):
+            if is_not_found(error):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
-            if says_denied(error):
+            if is_access_denied(error):
                 raise _denial(url, error) from None
             if type(error) in (TypeError, ValueError) or 'Validation' in type(error).__name__:
                 raise UserError(f'Cannot use {url} ({describe(error)}).') from None
-            if (left := started + patience - time.monotonic()) <= 0:
+            if (left := started + max_wait - time.monotonic()) <= 0:
                 raise Unreachable(
-                    f'Cannot reach {url} ({describe(error)}). Gave up after IMOE_STORE_WAIT={patience:g} '
+                    f'Cannot reach {url} ({describe(error)}). Gave up after IMOE_STORE_WAIT={max_wait:g} '
                     'seconds. Once the store is back, --resume continues a run.'
                 ) from None
             if not warned:
-                logger.warning(f'Cannot reach {url} ({describe(error)}). Trying for up to {patience:g} s.')
+                logger.warning(f'Cannot reach {url} ({describe(error)}). Trying for up to {max_wait:g} s.')
             time.sleep(min(pause, left))
             pause, warned = min(2 * pause, 15), True
         else:
@@ -90,13 +90,13 @@ def patiently(url: str, action: Callable[[Any, str], T]) -> T:
             return result
 
 
-def _denial(url: str, error: Exception) -> Denied:
+def _denial(url: str, error: Exception) -> AccessDenied:
     if url.startswith('hf://'):
-        return Denied(f'No access to {url}: {hub_reason(error)}.')
-    return Denied(f'No access to {url} ({describe(error)}). Check the credentials.')
+        return AccessDenied(f'No access to {url}: {hub_reason(error)}.')
+    return AccessDenied(f'No access to {url} ({describe(error)}). Check the credentials.')
 
 
-def _patience() -> float:
+def _max_wait() -> float:
     given = os.environ.get('IMOE_STORE_WAIT') or '300'
     if not re.fullmatch(r'[0-9]+(\.[0-9]*)?', given):
         raise UserError(f'IMOE_STORE_WAIT: found {given!r}, expected a number of seconds.')

@@ -45,7 +45,7 @@ def cache_dir(kind: str) -> Path:
     return cache_root() / kind
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """What is used, and deleted, as one."""
 
     root: Path
@@ -53,7 +53,7 @@ class Entry(NamedTuple):
     stem: str
 
     @classmethod
-    def of(cls, path: Path) -> 'Entry | None':
+    def of(cls, path: Path) -> 'CacheEntry | None':
         """The entry that a path belongs to, or None outside the cache."""
         root = cache_root()
         if path.parts[: len(root.parts)] != root.parts:
@@ -72,9 +72,9 @@ class Entry(NamedTuple):
         return zlib.crc32(f'{self.kind}/{self.stem}'.encode()) % _SLOTS
 
 
-def hold(path: Path) -> None:
+def mark_in_use(path: Path) -> None:
     """Keep ``imoe cache clear`` away from a path in the cache, for as long as this process lives."""
-    entry = Entry.of(path)
+    entry = CacheEntry.of(path)
     if entry is None or (os.getpid(), entry.root, entry.slot) in _held:
         return
     with suppress(OSError):  # A cache may be read-only, or on a file system without locks.
@@ -82,7 +82,7 @@ def hold(path: Path) -> None:
         _held.add((os.getpid(), entry.root, entry.slot))
 
 
-def list_entries(kind: str) -> dict[Entry, list[Path]]:
+def list_entries(kind: str) -> dict[CacheEntry, list[Path]]:
     """The files and folders of each entry of a kind."""
     root, found = cache_root(), defaultdict(list)
     for folder in root / kind, root / 'checksums' / kind:
@@ -90,11 +90,11 @@ def list_entries(kind: str) -> dict[Entry, list[Path]]:
             continue
         for path in sorted(folder.iterdir()):
             if re.fullmatch(KINDS[kind], path.name):
-                found[Entry(root, kind, path.name.partition('.')[0])].append(path)
+                found[CacheEntry(root, kind, path.name.partition('.')[0])].append(path)
     return dict(found)
 
 
-def delete_unused(entry: Entry, paths: list[Path]) -> bool:
+def delete_unused(entry: CacheEntry, paths: list[Path]) -> bool:
     """Delete an entry unless another process holds it, and say whether it is gone."""
     try:
         descriptor = _lock_file(entry.root)

@@ -36,7 +36,7 @@ def _one_line(text: str) -> str:
     return redact(' '.join(text.split()))[:600].rstrip('.: ')
 
 
-def says_absent(error: Exception) -> bool:
+def is_not_found(error: Exception) -> bool:
     if not isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
         return False
     cause = error.__cause__  # The HTTP and hub backends report other failures as a missing file too.
@@ -47,7 +47,7 @@ def says_absent(error: Exception) -> bool:
     return isinstance(cause, FileNotFoundError) or not isinstance(cause, OSError)
 
 
-def says_denied(error: Exception) -> bool:
+def is_access_denied(error: Exception) -> bool:
     """Whether the store answered and refused, so that waiting is of no use."""
     if isinstance(error, PermissionError) or 'Credentials' in type(error).__name__:
         return True

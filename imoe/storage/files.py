@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from imoe.errors import RunError, UserError
-from imoe.storage.connection import patiently
-from imoe.storage.failures import says_absent
+from imoe.storage.connection import with_retries
+from imoe.storage.failures import is_not_found
 from imoe.storage.paths import Location, is_url
 
 CHUNK_BYTES = 32 << 20
@@ -34,7 +34,7 @@ def look_up(url: str) -> Remote | None:
     # The hub's backend ignores use_listings_cache, and a fresh answer has blob_id only if it is expanded.
     options = {'refresh': True, 'expand_info': True} if url.startswith('hf://') else {}
     try:
-        details = patiently(url, lambda store, path: store.info(path, **options))
+        details = with_retries(url, lambda store, path: store.info(path, **options))
     except FileNotFoundError:
         return None
     return None if details['type'] == 'directory' else _remote(url, details)
@@ -48,7 +48,7 @@ def is_folder(path: Location) -> bool:
     if not is_url(path):
         return os.path.isdir(path)
     try:
-        return patiently(str(path), lambda store, inner: store.info(inner))['type'] == 'directory'
+        return with_retries(str(path), lambda store, inner: store.info(inner))['type'] == 'directory'
     except FileNotFoundError:
         return False
 
@@ -64,16 +64,16 @@ def listing(store: Any, path: str, recursive: bool = True) -> dict[str, dict[str
         else:  # These walk from folder to folder, and would pass over one that they cannot read.
             found = store.find(path, detail=True, on_error='raise').values()
     except (FileNotFoundError, NotADirectoryError) as error:
-        if not says_absent(error):
+        if not is_not_found(error):
             raise
         return {}
     files = (entry for entry in found if entry['type'] != 'directory' and not entry['name'].endswith('/'))
     return {entry['name'][len(start) :]: entry for entry in files if entry['name'].startswith(start)}
 
 
-def below(folder: str, recursive: bool = True) -> dict[str, Remote]:
+def list_remote(folder: str, recursive: bool = True) -> dict[str, Remote]:
     """The files below a folder by relative name, in the order of a sorted walk."""
-    found = patiently(folder, lambda store, path: listing(store, path, recursive))
+    found = with_retries(folder, lambda store, path: listing(store, path, recursive))
     names = sorted(found, key=lambda name: name.split('/'))
     return {name: _remote(f'{folder.rstrip("/")}/{name}', found[name]) for name in names}
 
@@ -81,7 +81,7 @@ def below(folder: str, recursive: bool = True) -> dict[str, Remote]:
 def files_in(folder: str) -> list[str]:
     """The sorted paths or URLs of what lies directly in a folder."""
     if is_url(folder):
-        return [file.url for file in below(folder, recursive=False).values()]
+        return [file.url for file in list_remote(folder, recursive=False).values()]
     return sorted(map(str, Path(folder).iterdir()))
 
 
@@ -91,12 +91,12 @@ def find(pattern: str) -> list[Remote]:
 
     if file := look_up(pattern):  # A name that exists is never taken for a pattern.
         return [file]
-    found = below(pattern)
+    found = list_remote(pattern)
     folder, rest = _split_pattern(pattern)
     if not found and rest:
         folder = folder.removesuffix('/')
         matches = re.compile(glob_translate(re.sub(r'\*\*(?=[^/])', '*', rest))).match
-        candidates = below(folder, recursive='/' in rest or '**' in rest)
+        candidates = list_remote(folder, recursive='/' in rest or '**' in rest)
         found = {name: file for name, file in candidates.items() if matches(name)}
     if not (files := [file for name, file in found.items() if '/.' not in f'/{name}']):
         raise UserError(f'no file matches {pattern!r}.')
@@ -122,7 +122,7 @@ def _split_pattern(pattern: str) -> tuple[str, str]:
 def read_bytes(path: Location) -> bytes:
     """The content of a file, which is not cached. Raises ``OSError`` if there is none."""
     if is_url(path):
-        return patiently(str(path), _read_whole)
+        return with_retries(str(path), _read_whole)
     with open(path, 'rb') as file:  # Path interns each name, and a worker's table of those would grow.
         return file.read()
 
@@ -139,7 +139,7 @@ def download(file: Remote, target: Path) -> None:
 
     def piece(start: int) -> bytes:
         span = (start, min(start + CHUNK_BYTES, file.size)) if file.size > CHUNK_BYTES else (None, None)
-        return patiently(file.url, lambda store, path: store.cat_file(path, start=span[0], end=span[1]))
+        return with_retries(file.url, lambda store, path: store.cat_file(path, start=span[0], end=span[1]))
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

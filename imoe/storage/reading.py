@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from imoe.errors import UserError
-from imoe.storage.cache import mend
+from imoe.storage.cache import repair
 from imoe.storage.files import read_bytes
 from imoe.storage.paths import Location, is_url
 
@@ -51,7 +51,7 @@ def open_file(path: Location, only_start: bool = False) -> Iterator[io.BufferedR
     """
     try:
         if not is_url(path):
-            mend(path, 0, BLOCK_LENGTH if only_start else None)
+            repair(path, 0, BLOCK_LENGTH if only_start else None)
         cannot_seek = is_url(path) or Path(path).is_fifo()
         with _in_memory(read_bytes(path)) if cannot_seek else open(path, 'rb') as file:
             yield file

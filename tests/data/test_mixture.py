@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imoe.data.mixture import Mixture, Source
+from imoe.data.mixture import Mixture, TaskData
 
 
 class Numbers:
@@ -21,7 +21,9 @@ class Numbers:
 
 
 def mixture(**options):
-    sources = dict(a=Source(Numbers(7), 3, 5), b=Source(Numbers(7), 2, 2), c=Source(Numbers(4), 1, 1, False))
+    sources = dict(
+        a=TaskData(Numbers(7), 3, 5), b=TaskData(Numbers(7), 2, 2), c=TaskData(Numbers(4), 1, 1, False)
+    )
     return Mixture(sources, **options)
 
 

@@ -10,7 +10,7 @@ import torch
 from imoe import storage
 from imoe.checkpoint import Checkpoint
 from imoe.checkpoint.remote import fetch_checkpoint, fetch_weights
-from imoe.data.captions.formats import Reading
+from imoe.data.captions.formats import CaptionOptions
 from imoe.data.captions.shards import read_member, read_shard
 from imoe.data.text import PackedText
 from imoe.errors import RunError
@@ -62,7 +62,7 @@ def test_a_block_of_another_version_is_not_patched_in(stored):
     zero(copy, 70_000)
     stored('large', LARGE[::-1])
     with pytest.raises(RunError, match='was damaged, and has been deleted'):
-        storage.mend(copy)
+        storage.repair(copy)
     assert not copy.exists()
 
 
@@ -88,7 +88,7 @@ def test_a_shard_index_that_is_still_valid_json_is_made_again(tmp_path, cache):
             archive.addfile(member, io.BytesIO(b'a cat'))
 
     def captions():
-        return [record.captions for record in read_shard(tmp_path / 'a.tar', ['.jpg'], Reading())]
+        return [record.captions for record in read_shard(tmp_path / 'a.tar', ['.jpg'], CaptionOptions())]
 
     assert captions() == [['a cat']]
     (index,) = cache.glob('shards/*.json')

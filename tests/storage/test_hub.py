@@ -78,7 +78,7 @@ def test_a_file_that_changes_at_the_same_size_is_fetched_again(endpoint, monkeyp
 
 @pytest.mark.parametrize(('name', 'cause'), [('gated', 'gated.*is restricted'), ('private', 'it is private')])
 def test_a_closed_repository_gives_its_cause_and_names_the_token(endpoint, tmp_path, caplog, name, cause):
-    with pytest.raises(storage.Denied, match=f'{cause}.*HF_TOKEN'):
+    with pytest.raises(storage.AccessDenied, match=f'{cause}.*HF_TOKEN'):
         storage.fetch(f'hf://org/{name}/a.txt')
     assert 'Trying for up to' not in caplog.text
     with pytest.raises(Exception, match='401') as caught:

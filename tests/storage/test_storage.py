@@ -47,7 +47,7 @@ def test_a_fetched_file_is_kept_until_it_changes(tree, flaky, monkeypatch):
     assert storage.fetch(tree) == tree
 
 
-@pytest.mark.parametrize('call', [storage.read_bytes, storage.is_file, storage.below, storage.find])
+@pytest.mark.parametrize('call', [storage.read_bytes, storage.is_file, storage.list_remote, storage.find])
 def test_an_outage_is_not_a_missing_file(tree, flaky, monkeypatch, call):
     monkeypatch.setenv('IMOE_STORE_WAIT', '0')
     flaky.trouble = outage()
@@ -123,7 +123,7 @@ def test_a_refusal_in_the_manner_of_gcsfs_fails_at_once_with_its_reason(tree, fl
         raise error
 
     flaky.trouble = refuse
-    with pytest.raises(storage.Denied, match=reason):
+    with pytest.raises(storage.AccessDenied, match=reason):
         storage.read_bytes(f'flaky://{tree}/a/1.txt')
     assert len(asked) == 1
 

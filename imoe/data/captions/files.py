@@ -8,10 +8,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from imoe import storage
-from imoe.data.captions.formats import Record
+from imoe.data.captions.formats import CaptionRecord
 from imoe.data.digests import fingerprint_of
 from imoe.data.files.sources import check_listed
-from imoe.data.strings import Strings
+from imoe.data.strings import PackedStrings
 from imoe.errors import UserError
 from imoe.logs import logger
 
@@ -31,13 +31,13 @@ class CaptionedFiles:
     """
 
     def __init__(
-        self, sources: Iterable[tuple[storage.Location, storage.Location, Iterable[Record]]]
+        self, sources: Iterable[tuple[storage.Location, storage.Location, Iterable[CaptionRecord]]]
     ) -> None:
-        self._names, self._texts, self._spans = Strings(), Strings(), array('q')
+        self._names, self._texts, self._spans = PackedStrings(), PackedStrings(), array('q')
         self._roots, self._root_ends = list[str](), list[int]()
         keys, counts = bytearray(), array('q')
         for source, root, records in sources:
-            start, bare = len(self._names), Strings()
+            start, bare = len(self._names), PackedStrings()
             self._roots.append(storage.absolute(root))
             for name, captions, span in records:
                 if not captions:
@@ -83,7 +83,7 @@ class CaptionedFiles:
     def _path(self, record: int) -> str:
         return storage.join(self._root(record), self._names.file_name(record))
 
-    def _check(self, source: storage.Location, records: range, bare: Strings) -> None:
+    def _check(self, source: storage.Location, records: range, bare: PackedStrings) -> None:
         if not records:
             raise UserError(f'{source} holds no captions.')
         if len(bare):

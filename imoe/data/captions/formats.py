@@ -24,7 +24,7 @@ _CAPTION_NUMBER = re.compile(r'(?<=\.jpg)#[0-9]$')  # Flickr's token files have 
 _LIST_AS_TEXT = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 
 
-class Record(NamedTuple):
+class CaptionRecord(NamedTuple):
     """A file and its captions. ``span`` is the offset and size of a file inside an archive."""
 
     file: str
@@ -33,7 +33,7 @@ class Record(NamedTuple):
 
 
 @dataclass
-class Reading:
+class CaptionOptions:
     """The dataset's arguments that only some formats have a use for, and which of them have been used."""
 
     file_key: str | int = 'file'
@@ -59,7 +59,7 @@ class Reading:
         return captions
 
 
-def read_annotations(path: Path, reading: Reading) -> Iterator[Record]:
+def read_annotations(path: Path, reading: CaptionOptions) -> Iterator[CaptionRecord]:
     """The records of a table, JSON lines, Parquet or a JSON document, whose content tells its kind."""
     if not records.holds_records(path):
         yield from _read_rows(path, reading)
@@ -71,7 +71,7 @@ def read_annotations(path: Path, reading: Reading) -> Iterator[Record]:
             yield from records.read_records(file, path, fields, lambda entry, _: _record(entry, reading))
 
 
-def _read_rows(path: Path, reading: Reading) -> Iterator[Record]:
+def _read_rows(path: Path, reading: CaptionOptions) -> Iterator[CaptionRecord]:
     reading.used |= {'file_key', 'caption_key', 'header'}
     rows = read_table(path, [reading.file_key, *reading.caption_keys], reading.header, _KEYS)
     for index, row in enumerate(rows):
@@ -83,7 +83,7 @@ def _read_rows(path: Path, reading: Reading) -> Iterator[Record]:
                 f'{path}, line {row.line}: found a list in one cell, {captions[0]:.80}. Give each caption a '
                 "row, as pandas' explode does, or save the table as JSON lines."
             )
-        yield Record(_CAPTION_NUMBER.sub('', file) if '#' in file else file, captions)
+        yield CaptionRecord(_CAPTION_NUMBER.sub('', file) if '#' in file else file, captions)
 
 
 def _is_document(path: Path) -> bool:
@@ -99,7 +99,7 @@ def _is_document(path: Path) -> bool:
     return bool(first) and not (rest and first.startswith('{') and first.rstrip().endswith('}'))
 
 
-def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
+def _read_document(path: Path, reading: CaptionOptions) -> Iterator[CaptionRecord]:
     content = records.read_json(path, keep_repeats=True)
     try:
         for section in _SECTIONS:
@@ -111,30 +111,36 @@ def _read_document(path: Path, reading: Reading) -> Iterator[Record]:
             case {'images': list(images)}:
                 yield from _karpathy(images, reading)
             case {'phrase': dict(phrases), 'subset': dict(files)}:  # Uni-Perceiver's Visual Genome.
-                yield from (Record(_name(files, key), _texts(texts, key)) for key, texts in phrases.items())
+                yield from (
+                    CaptionRecord(_name(files, key), _texts(texts, key)) for key, texts in phrases.items()
+                )
             case list():
                 yield from (_record(entry, reading) for entry in content)
             case dict() if {reading.file_key, *reading.caption_keys} & content.keys():  # A single JSON line.
                 yield _record(content, reading)
             case dict():
-                yield from (Record(file.strip(), _texts(texts, file)) for file, texts in content.items())
+                yield from (
+                    CaptionRecord(file.strip(), _texts(texts, file)) for file, texts in content.items()
+                )
             case _:
                 raise UserError(f'found {content!r:.80}, expected an object or a list of them.')
     except (UserError, RecursionError) as error:
         raise UserError(f'{path}: {error}') from None
 
 
-def _record(entry: Any, reading: Reading) -> Record:
+def _record(entry: Any, reading: CaptionOptions) -> CaptionRecord:
     reading.used.add('file_key')
     if type(entry) is dict and type(reading.caption_key) is str:  # A short cut for the usual record.
         file, caption = entry.get(reading.file_key), entry.get(reading.caption_key)
         if type(file) is type(caption) is str and file.isascii() and (file := file.strip()):
             reading.used |= _CAPTION_OPTIONS
-            return Record(file, [check_characters(caption, reading.caption_key)])
-    return Record(_name(entry, reading.file_key, ' file_key selects another.'), reading.captions_of(entry))
+            return CaptionRecord(file, [check_characters(caption, reading.caption_key)])
+    return CaptionRecord(
+        _name(entry, reading.file_key, ' file_key selects another.'), reading.captions_of(entry)
+    )
 
 
-def _coco(images: Iterable[Any], annotations: Iterable[Any]) -> Iterator[Record]:
+def _coco(images: Iterable[Any], annotations: Iterable[Any]) -> Iterator[CaptionRecord]:
     files: dict[str, str] = {}
     for image in images:
         key, file = _name(image, 'id'), _path(image, 'file_path', 'file_name')
@@ -145,10 +151,10 @@ def _coco(images: Iterable[Any], annotations: Iterable[Any]) -> Iterator[Record]
         if (key := _name(annotation, 'image_id')) not in files:
             raise UserError(f"no entry of 'images' has the id that {annotation!r:.200} names.")
         captions[key] += _texts(_field(annotation, 'caption'), 'caption')
-    return map(Record, files.values(), captions.values())
+    return map(CaptionRecord, files.values(), captions.values())
 
 
-def _karpathy(images: Sequence[Any], reading: Reading) -> Iterator[Record]:
+def _karpathy(images: Sequence[Any], reading: CaptionOptions) -> Iterator[CaptionRecord]:
     reading.used.add('splits')
     found = {_name(image, 'split', " COCO's form needs 'annotations'.") for image in images}
     chosen = _choose_splits(found, reading.splits)
@@ -157,7 +163,7 @@ def _karpathy(images: Sequence[Any], reading: Reading) -> Iterator[Record]:
             if not isinstance(sentences := _field(image, 'sentences'), list):
                 raise records.bad_field('sentences', sentences, 'a list')
             captions = _texts([_field(sentence, 'raw') for sentence in sentences], 'raw')
-            yield Record(_path(image, 'filepath', 'filename'), captions)
+            yield CaptionRecord(_path(image, 'filepath', 'filename'), captions)
 
 
 def _choose_splits(found: set[str], splits: Sequence[str] | None) -> set[str]:
@@ -199,7 +205,7 @@ def _path(image: Any, folder_key: str, name_key: str) -> str:
 
 
 def _texts(value: Any, key: str | int) -> list[str]:
-    if isinstance(value, records.Repeated):  # A file that a mapping names twice keeps the captions of both.
+    if isinstance(value, records.Duplicates):  # A file that a mapping names twice keeps the captions of both.
         return [text for part in value for text in _texts(part, key)]
     items = value if isinstance(value, list) else [value]
     texts = [text for text in items if text is not None]

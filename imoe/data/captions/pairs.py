@@ -12,11 +12,11 @@ from torch import Tensor
 from imoe import storage
 from imoe.arguments import NonNegativeInt, satisfies, under_key
 from imoe.data.captions.files import CaptionedFiles
-from imoe.data.captions.formats import Reading, Record, read_annotations
+from imoe.data.captions.formats import CaptionOptions, CaptionRecord, read_annotations
 from imoe.data.captions.shards import is_shard, read_member, read_shard, shards_in
 from imoe.data.files.sources import Files, entries_of, expand_braces, list_files, location_of
 from imoe.data.files.tables import Column
-from imoe.data.fraction import Share, choose_fraction
+from imoe.data.fraction import KeptFraction, choose_fraction
 from imoe.data.video.videos import Videos
 from imoe.data.vision import Media
 from imoe.data.vision.images import Images
@@ -70,20 +70,20 @@ class CaptionedMedia(Media):
         clean: bool = False,
         default_caption: Annotated[str, satisfies(str.strip, 'some text')] | None = None,
         per_caption: bool = False,
-        fraction: Share = 1,
+        fraction: KeptFraction = 1,
         fraction_seed: NonNegativeInt = 0,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self._root, self._extension, self._clean, self._default = root, extension, clean, default_caption
-        reading = Reading(file_key, caption_key, header, splits, join_words)
+        reading = CaptionOptions(file_key, caption_key, header, splits, join_words)
         if file_key in reading.caption_keys:
             raise ConfigError('caption_key', f'found {caption_key!r}, which is also file_key.')
         with under_key('files'):
             self.files = CaptionedFiles(self._open(source, reading) for source in _sources(files))
         if files is not None:
             given = vars(reading) | dict(root=root, extension=extension)
-            for key, default in (vars(Reading()) | dict(root=None, extension='')).items():
+            for key, default in (vars(CaptionOptions()) | dict(root=None, extension='')).items():
                 if key not in {'used', *reading.used} and given[key] != default:
                     raise ConfigError(key, f'has no effect on files of this format. Set it to {default!r}.')
 
@@ -97,23 +97,25 @@ class CaptionedMedia(Media):
             shown = self.files.bounds.searchsorted(self._caption_of, 'right') - 1
         self._set_samples(len(self.files), self.files.fingerprint, shown)
 
-    def _open(self, found: Path | storage.Remote, reading: Reading) -> tuple[str, str, Iterable[Record]]:
+    def _open(
+        self, found: Path | storage.Remote, reading: CaptionOptions
+    ) -> tuple[str, str, Iterable[CaptionRecord]]:
         source, name = storage.fetch(found), location_of(found)
         if is_shard(source):
             return name, str(source), map(self._tidy, read_shard(source, self.extensions, reading))
         reading.used |= {'root', 'extension'}
         records = (
-            Record(file.replace('\\', '/') + self._extension, captions)
+            CaptionRecord(file.replace('\\', '/') + self._extension, captions)
             for file, captions, _ in read_annotations(source, reading)
         )
         root = storage.parent(name) if self._root is None else storage.expand(self._root)
         return name, root, map(self._tidy, records)
 
-    def _tidy(self, record: Record) -> Record:
+    def _tidy(self, record: CaptionRecord) -> CaptionRecord:
         captions = [caption for caption in map(str.strip, record.captions) if caption]
         if self._clean:
             captions = [_OPEN_END.sub('.', caption).replace('<PERSON>', 'person') for caption in captions]
-        return Record(record.file, captions or ([self._default] if self._default else []), record.span)
+        return CaptionRecord(record.file, captions or ([self._default] if self._default else []), record.span)
 
     def _read(self, index: int) -> Tensor:
         path, member = self.files.path(index), self.files.member(index)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from imoe import storage
-from imoe.data.captions.formats import Reading, Record
+from imoe.data.captions.formats import CaptionOptions, CaptionRecord
 from imoe.data.captions.members import pair_members
 from imoe.data.digests import cache_name, stamp
 from imoe.data.files.records import parse_object
@@ -38,23 +38,23 @@ def shards_in(entry: str) -> list[str] | None:
     return shards
 
 
-def read_shard(path: Path, extensions: Collection[str], reading: Reading) -> Iterator[Record]:
+def read_shard(path: Path, extensions: Collection[str], reading: CaptionOptions) -> Iterator[CaptionRecord]:
     """The samples of a shard, from an index that is made on first use. Many processes may ask at once."""
     reading.used |= {'caption_key', 'join_words'}
     recipe = [FORMAT_VERSION, stamp(path), sorted(extensions), reading.caption_keys, reading.join_words]
     index = storage.cache_dir('shards') / f'{cache_name(recipe)}.json'
     if (samples := _load(index)) is None:
-        with storage.sole_use(index.with_suffix('')) as partial:
+        with storage.locked_scratch(index.with_suffix('')) as partial:
             if (samples := _load(index)) is None:
                 logger.info(f'Indexing {path}')
                 samples = _scan(path, extensions, reading)
                 partial.write_text(json.dumps(dict(format_version=FORMAT_VERSION, samples=samples)))
-                storage.keep(partial, index)
-    return (Record(*sample) for sample in samples)
+                storage.add_to_cache(partial, index)
+    return (CaptionRecord(*sample) for sample in samples)
 
 
 def read_member(shard: str, span: tuple[int, int], name: str) -> bytes:
-    storage.mend(shard, span[0], span[0] + span[1])
+    storage.repair(shard, span[0], span[0] + span[1])
     with reading_file(name, Unreadable), open(shard, 'rb') as file:
         file.seek(span[0])
         data = file.read(span[1])
@@ -64,19 +64,19 @@ def read_member(shard: str, span: tuple[int, int], name: str) -> bytes:
 
 
 def _load(index: Path) -> list | None:
-    storage.hold(index)
+    storage.mark_in_use(index)
     with contextlib.suppress(OSError, ValueError):
         if storage.is_intact(index):
             return json.loads(index.read_bytes())['samples']
     return None
 
 
-def _scan(path: Path, extensions: Collection[str], reading: Reading) -> list[Record]:
+def _scan(path: Path, extensions: Collection[str], reading: CaptionOptions) -> list[CaptionRecord]:
     records = []
     for members in _samples(path):
         for media, caption in pair_members(members, extensions, reading.caption_key == 'caption', path):
             captions = _captions(path, caption, reading) if caption else []
-            records.append(Record(media.name, captions, (media.offset_data, media.size)))
+            records.append(CaptionRecord(media.name, captions, (media.offset_data, media.size)))
     if not records:
         raise UserError(f'{path} holds no file that ends in {", ".join(sorted(extensions))}.')
     return records
@@ -103,7 +103,7 @@ def _samples(path: Path) -> Iterable[list[tarfile.TarInfo]]:
     return samples.values()
 
 
-def _captions(path: Path, member: tarfile.TarInfo, reading: Reading) -> list[str]:
+def _captions(path: Path, member: tarfile.TarInfo, reading: CaptionOptions) -> list[str]:
     name = f'{path}/{member.name}'
     if member.size > _MOST_CAPTION_BYTES:
         raise UserError(f'{name} has {member.size:,} bytes. The limit is {_MOST_CAPTION_BYTES >> 20} MiB.')

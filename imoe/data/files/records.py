@@ -20,7 +20,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _SURROGATE = re.compile('[\ud800-\udfff]')
 
 
-class Repeated(tuple):
+class Duplicates(tuple):
     """The different values that a JSON object gives to one key. Python's parser would keep only the last."""
 
 
@@ -61,7 +61,7 @@ def field_of(record: dict, key: str | int, hint: str = '') -> Any:
     """The one value of a field. ``hint`` names the option that selects another."""
     if key not in record:
         raise UserError(f'no field {key!r} in {record!r:.120}.{hint} {suggest(str(key), record):.200}')
-    if type(value := record[key]) is Repeated:
+    if type(value := record[key]) is Duplicates:
         raise UserError(f'the key {key!r} is repeated, with {value[0]!r:.60} and {value[1]!r:.60}. Keep one.')
     return value
 
@@ -71,7 +71,7 @@ def bad_field(key: str | int, value: object, expected: str) -> UserError:
 
 
 def read_json(path: Location, keep_repeats: bool = False, text: str = '') -> Any:
-    """A whole document. A key with two values is an error, or with ``keep_repeats`` gives a ``Repeated``."""
+    """A whole document. A key with two values is an error, or with ``keep_repeats`` gives ``Duplicates``."""
     text = text or read_text(path)
     try:
         return (_DECODER if keep_repeats else _STRICT_DECODER).decode(text)
@@ -114,7 +114,7 @@ def _keep_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, dict[str, Any]] = {key: {} for key in record}
         for key, value in pairs:
             values[key][repr(value)] = value
-        record |= {key: Repeated(found.values()) for key, found in values.items() if len(found) > 1}
+        record |= {key: Duplicates(found.values()) for key, found in values.items() if len(found) > 1}
     return record
 
 

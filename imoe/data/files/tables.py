@@ -35,7 +35,7 @@ _TSV_CELL = re.compile(r'(?:"(?:[^"\t]|"")*"|"(?:[^"\n]|"")*"|[^"\t\n]*)(?:[\t\n
 _TOTAL = re.compile(r'(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?(\t[-+\d.,% ]*)+')
 
 Column = str | NonNegativeInt
-Record = tuple[int, list[str]]  # The line on which a row starts, and its cells.
+RawRow = tuple[int, list[str]]  # The line on which a row starts, and its cells.
 
 
 class Row(NamedTuple):
@@ -76,7 +76,7 @@ def lines_of(text: str) -> Iterator[str]:
     return itertools.chain.from_iterable(io.StringIO(block[0]) for block in blocks)
 
 
-def split_rows(path: Location, text: str, delimiter: str, start: int = 1) -> Iterator[Record]:
+def split_rows(path: Location, text: str, delimiter: str, start: int = 1) -> Iterator[RawRow]:
     """The rows that are not blank, from the line ``start`` on."""
     if '" ' in text and delimiter != '\t':
         # The csv module refuses spaces after a closing quote, which is the last of an odd number of quotes.
@@ -105,8 +105,8 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def data_rows(
-    path: Location, records: Iterable[Record], first: Record, is_header: bool, needed: int
-) -> Iterator[Record]:
+    path: Location, records: Iterable[RawRow], first: RawRow, is_header: bool, needed: int
+) -> Iterator[RawRow]:
     """The rows less headers and totals. Each has ``needed`` cells or more, and no more than ``first``."""
     titles, width, last = first[1], width_of(first[1]), None
     for record in records:
@@ -126,7 +126,7 @@ def data_rows(
         yield last
 
 
-def find_column(path: Location, header: Record, column: str | int, keys: str) -> int:
+def find_column(path: Location, header: RawRow, column: str | int, keys: str) -> int:
     place, titles = f'{path}, line {header[0]}', header[1]
     if isinstance(column, int):
         if column >= len(titles):

@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
-Mode = Literal['none', 'complete', 'complete_doc', 'eos']
+BreakMode = Literal['none', 'complete', 'complete_doc', 'eos']
 
 
 def cut_at_lines(
-    line_lengths: Iterable[np.ndarray], room: int, mode: Mode
+    line_lengths: Iterable[np.ndarray], room: int, mode: BreakMode
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Blocks of whole lines: starts, lengths, and the tokens lost in lines that exceed ``room``.
 

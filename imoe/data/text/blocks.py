@@ -14,13 +14,13 @@ import torch
 from imoe.arguments import under_key
 from imoe.data.digests import fingerprint_of
 from imoe.data.files.sources import Files
-from imoe.data.text.blocking import Mode, cut_at_lines
+from imoe.data.text.blocking import BreakMode, cut_at_lines
 from imoe.data.text.cache import TokenCache
 from imoe.data.text.fairseq_file import LINES_AT_ONCE, FairseqFile, find_corpus
 from imoe.data.text.packed import RowLength
 from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
-from imoe.data.text.vocabulary import EncoderText, Vocabulary
+from imoe.data.text.vocabulary import EncoderText, EncoderVocabulary
 from imoe.errors import ConfigError
 from imoe.logs import logger
 from imoe.registry import DATASETS
@@ -54,7 +54,7 @@ class TextBlocks(EncoderText):
         seq_len: RowLength,
         tokenizer: str | os.PathLike | None = None,
         dictionary: str | os.PathLike | None = None,
-        mode: Mode | None = 'none',
+        mode: BreakMode | None = 'none',
         text_key: str = 'text',
     ) -> None:
         self.seq_len = seq_len
@@ -102,12 +102,12 @@ class TextBlocks(EncoderText):
         return [FairseqFile.open(source, self._vocabulary.dictionary.size) for source in sources]
 
     def _tokenise(self, sources: Sequence[Path], text_key: str) -> Sequence['FairseqFile | _CachedLines']:
-        reload = functools.partial(Vocabulary, *self._vocabulary_arguments)
+        reload = functools.partial(EncoderVocabulary, *self._vocabulary_arguments)
         files = TokenCache(self._vocabulary, text_key, self.eos_id, by_line=True, reload=reload).get(sources)
         last = max((number for number, file in enumerate(files) if file.num_tokens), default=-1)
         return [_CachedLines(file, number == last) for number, file in enumerate(files)]
 
-    def _cut(self, mode: Mode) -> tuple[range | np.ndarray, np.ndarray | None]:
+    def _cut(self, mode: BreakMode) -> tuple[range | np.ndarray, np.ndarray | None]:
         """The starts and lengths of the blocks. Those that are cut anywhere need no index."""
         room, total = self.seq_len - 1, self._offsets[-1]
         if mode == 'none':

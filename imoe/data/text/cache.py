@@ -25,7 +25,7 @@ from imoe.data.text.pieces import PIECE_LENGTH, Piece, TextFormat, read_pieces, 
 from imoe.data.text.progress import byte_progress
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
 from imoe.data.text.tokenizer import Tokenizer
-from imoe.data.text.vocabulary import Vocabulary
+from imoe.data.text.vocabulary import EncoderVocabulary
 from imoe.errors import UserError
 from imoe.logs import logger
 
@@ -54,12 +54,12 @@ class TokenCache:
         reload: Gives ``tokenizer`` again. Handles then pickle without it, and can still remake their files.
     """
 
-    tokenizer: Tokenizer | Vocabulary
+    tokenizer: Tokenizer | EncoderVocabulary
     text_key: str = 'text'
     separator: int | None = None
     by_line: bool = False
     in_background: bool = False
-    reload: Callable[[], Tokenizer | Vocabulary] | None = None
+    reload: Callable[[], Tokenizer | EncoderVocabulary] | None = None
 
     def get(self, sources: Sequence[Path]) -> list[TokenFile]:
         """The tokens of each source, made now if they are missing. Many processes may ask at once."""
@@ -73,10 +73,10 @@ class TokenCache:
         found = _whole_files(targets.values())
         if not all(target in found for target in targets.values()):
             job = cache_name(sorted(path.name for path in targets.values()))
-            with storage.sole_use(storage.cache_dir('text') / job) as scratch:
+            with storage.locked_scratch(storage.cache_dir('text') / job) as scratch:
                 for source, target in targets.items():
                     if not TokenFile.open(target):
-                        storage.mend(source)
+                        storage.repair(source)
                 targets = self._targets(formats)  # Repairing a source changes its stamp.
                 found = _whole_files(targets.values())
                 # Keyed by target first, since equal sources share one.
@@ -118,7 +118,7 @@ class TokenCache:
             for source, runs in itertools.groupby(all_runs, lambda run: run.source):
                 target, partial = targets[source], scratch / 'tokens.partial'
                 written = TokenFile.write(partial, self.tokenizer.vocab_size, contents(source, runs))
-                storage.keep(partial, target)
+                storage.add_to_cache(partial, target)
                 made[target] = replace(written, path=target)
         count = sum(handle.num_tokens for handle in made.values())
         logger.info(f'Made {count:,} tokens in {time.monotonic() - began:.1f} s')
@@ -149,11 +149,11 @@ class TokenCache:
 
 
 def _remake(
-    load: Callable[[], Tokenizer | Vocabulary], settings: tuple, source: Path, path: Path
+    load: Callable[[], Tokenizer | EncoderVocabulary], settings: tuple, source: Path, path: Path
 ) -> TokenFile:
     """Tokenise one source again, in whichever process found its tokens damaged."""
     cache = TokenCache(load(), *settings)
-    storage.mend(source)
+    storage.repair(source)
     runs = _in_parallel(cache._encode, cache._batches([source]))
     return TokenFile.write(path, cache.tokenizer.vocab_size, ((run.ids, run.ends) for run in runs))
 

@@ -81,7 +81,7 @@ class FairseqFile:
     def open(cls, path: Path, limit: int) -> 'FairseqFile':
         """Raises ``UserError`` unless the index is whole and agrees with itself and with ``path``."""
         index = path.with_suffix('.idx')
-        storage.mend(index)
+        storage.repair(index)
         with reading_file(index):
             dtype, num_lines = _read_header(index)
         with reading_file(path):
@@ -101,7 +101,7 @@ class FairseqFile:
     def read(self, start: int, stop: int) -> np.ndarray:
         """Checks the ids as they are read, since to read them all at each start would take too long."""
         width = np.dtype(self.dtype).itemsize
-        storage.mend(self.path, start * width, stop * width)
+        storage.repair(self.path, start * width, stop * width)
         ids = self._tokens[start:stop]
         if (wrong := np.flatnonzero((ids < 0) | (ids >= self.limit))).size:
             raise UserError(

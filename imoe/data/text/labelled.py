@@ -11,8 +11,8 @@ from imoe.arguments import NonNegativeInt, satisfies
 from imoe.data.digests import fingerprint_of
 from imoe.data.files.sources import Files
 from imoe.data.files.tables import Column
-from imoe.data.fraction import Share
-from imoe.data.strings import Strings
+from imoe.data.fraction import KeptFraction
+from imoe.data.strings import PackedStrings
 from imoe.data.text.rows import ClassNames, Columns, LabelledRows
 from imoe.data.text.vocabulary import EncoderText
 from imoe.logs import logger
@@ -58,7 +58,7 @@ class LabelledText(LabelledRows, EncoderText):
         regression: bool = False,
         class_names: ClassNames | None = None,
         header: bool | None = None,
-        fraction: Share = 1,
+        fraction: KeptFraction = 1,
         fraction_seed: NonNegativeInt = 0,
     ) -> None:
         self.seq_len = seq_len
@@ -118,13 +118,13 @@ class LabelledSentences(LabelledRows):
         label_key: Column = 'label',
         class_names: ClassNames | None = None,
         header: bool | None = None,
-        fraction: Share = 1,
+        fraction: KeptFraction = 1,
         fraction_seed: NonNegativeInt = 0,
     ) -> None:
         rows = self._read_rows(
             files, text_key, label_key, False, class_names, header, fraction, fraction_seed
         )
-        self._columns = [Strings(column) for column in zip(*rows, strict=True)]
+        self._columns = [PackedStrings(column) for column in zip(*rows, strict=True)]
 
     @property
     def fingerprint(self) -> str:

@@ -27,7 +27,7 @@ _IGNORED_LABEL = -100
 RowLength = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more'), at_most(MOST_POSITIONS)]
 
 
-class RowsOfTokens(Dataset[dict[str, torch.Tensor]]):
+class CausalLMRows(Dataset[dict[str, torch.Tensor]]):
     """What ``PackedText`` and ``StreamedText`` share: how text is tokenised, and the form of a sample."""
 
     def __init__(
@@ -75,7 +75,7 @@ class RowsOfTokens(Dataset[dict[str, torch.Tensor]]):
 
 
 @DATASETS.register_module()
-class PackedText(RowsOfTokens):
+class PackedText(CausalLMRows):
     """The tokens of all documents, end to end, cut into rows.
 
     A sample has three int64 tensors: ``input_ids``, ``labels`` (the same, since the model shifts them) and

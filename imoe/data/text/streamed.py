@@ -16,7 +16,7 @@ from imoe.arguments import under_key
 from imoe.data.digests import fingerprint_of, fingerprint_of_file
 from imoe.data.files.sources import Files, Source, list_files, name_of
 from imoe.data.order import SampleOrder
-from imoe.data.text.packed import RowLength, RowsOfTokens
+from imoe.data.text.packed import CausalLMRows, RowLength
 from imoe.data.text.token_file import TokenFile
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
@@ -38,7 +38,7 @@ class _ShardPass(NamedTuple):
 
 
 @DATASETS.register_module()
-class StreamedText(RowsOfTokens):
+class StreamedText(CausalLMRows):
     """As ``PackedText``, but a file is fetched and tokenised only when the run is about to reach it.
 
     Each pass takes the files, or shards, in a seeded order, and the rows of each in a seeded order. No row

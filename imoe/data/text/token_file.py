@@ -20,7 +20,7 @@ import numpy as np
 from imoe import storage
 from imoe.errors import RunError
 from imoe.logs import logger
-from imoe.storage.checksums import CheckedFile, can_record, record
+from imoe.storage.checksums import CheckedFile, can_write_checksums, write_checksums
 
 FORMAT_VERSION = 1
 
@@ -77,7 +77,7 @@ class TokenFile:
     @classmethod
     def open(cls, path: Path) -> 'TokenFile | None':
         """The handle, or None unless ``path`` is a whole file of this format."""
-        storage.hold(path)
+        storage.mark_in_use(path)
         try:
             with path.open('rb') as file:
                 magic, version, *fields = _HEADER.unpack(file.read(_HEADER.size))
@@ -132,7 +132,7 @@ class TokenFile:
         """Those bytes as they were written. A damaged file is made again first."""
         try:
             if _open(self) is None:
-                if not can_record(self.path):
+                if not can_write_checksums(self.path):
                     return self._read_unverified(start, stop)
                 self._add_checksums()
             data = self._read_verified(start, stop)
@@ -153,13 +153,13 @@ class TokenFile:
 
     def _add_checksums(self) -> None:
         """For a file that an earlier release made, or that was copied without them."""
-        with storage.sole_use(storage.cache_dir('checksums') / 'text' / self.path.stem / 'verifying'):
+        with storage.locked_scratch(storage.cache_dir('checksums') / 'text' / self.path.stem / 'verifying'):
             if CheckedFile.open(self.path) is None and self._agrees_with_header():
-                record(self.path, self.path)
+                write_checksums(self.path, self.path)
         _open.cache_clear()
 
     def _read_repaired(self, start: int, stop: int) -> bytes:
-        with storage.sole_use(self.path.with_suffix('')) as scratch:
+        with storage.locked_scratch(self.path.with_suffix('')) as scratch:
             _open.cache_clear()  # Another process may have done the work meanwhile.
             if self._read_verified(start, stop) is None:
                 self._repair(scratch)
@@ -178,7 +178,7 @@ class TokenFile:
                 f'The cached tokens in {self.path} were damaged, and their source has changed since. '
                 '--resume continues the run on the text as it is now.'
             )
-        storage.keep(made.path, self.path)
+        storage.add_to_cache(made.path, self.path)
 
     def _agrees_with_header(self) -> bool:
         """Read the whole file. The header has no checksum of the document ends, but they can only rise."""

@@ -21,7 +21,7 @@ from imoe.errors import ConfigError, UserError
 from imoe.protocols import keeps_all_data
 
 
-class Vocabulary:
+class EncoderVocabulary:
     """A tokenizer with ids for start, end and padding. Those that it lacks follow its own.
 
     Args:
@@ -85,8 +85,8 @@ class EncoderText(Dataset[dict[str, Tensor]]):
         self.eos_id = self._vocabulary.eos_id
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(*self._vocabulary_arguments)
+    def _vocabulary(self) -> EncoderVocabulary:
+        return EncoderVocabulary(*self._vocabulary_arguments)
 
     @property
     def tokenizer(self) -> Tokenizer | None:

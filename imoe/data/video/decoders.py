@@ -31,7 +31,7 @@ _ALPHA_DECODERS = {'vp8': 'libvpx', 'vp9': 'libvpx-vp9'}  # FFmpeg's own ignore 
 _HDR_TRANSFERS = {16, 18}  # PQ and HLG, as ITU-T H.273 numbers them.
 
 
-class Damaged(Exception):
+class DamagedVideo(Exception):
     """The file is not a whole video, or is past a limit."""
 
 
@@ -59,7 +59,7 @@ class Video:
         self.frame_pixels = stream.width * stream.height
         self.tags = {'pixel_aspect': self._pixel_aspect, 'hdr': self._codec.color_trc in _HDR_TRANSFERS}
         self.length, self.rate = len(shown), float(stream.average_rate or stream.guessed_rate or 30)
-        self.seconds = self._timetable(stream, shown)
+        self.seconds = self._timestamps(stream, shown)
         self._packet_of_frame = self._order(stream, shown)
         if _has_separate_alpha(stream):
             self._codec = av.CodecContext.create(_ALPHA_DECODERS[self._codec.name], 'r')
@@ -72,7 +72,7 @@ class Video:
         frames = None
         if self._packet_of_frame:
             # Whether a failure means damage is for the plain way to say.
-            with suppress(av.FFmpegError, Damaged):
+            with suppress(av.FFmpegError, DamagedVideo):
                 frames = self._read_with_decord(numbers) if backend == 'decord' else None
                 frames = frames or self._read_needed_packets(numbers)
         return frames or self._read_from_start(numbers)
@@ -93,7 +93,7 @@ class Video:
         best = container.streams.best('video')
         streams = [stream for stream in container.streams.video if stream.codec_context is not None]
         if not streams:
-            raise Damaged('it has no video stream that can be decoded')
+            raise DamagedVideo('it has no video stream that can be decoded')
         streams = [stream for stream in streams if not stream.disposition & Disposition.attached_pic]
         streams.sort(key=lambda stream: stream.index != best.index)
         for tried, stream in enumerate(streams):
@@ -105,12 +105,12 @@ class Video:
             is_last = tried == len(streams) - 1
             if len(shown) > 1 or (is_last and not is_still):
                 return stream, shown
-        raise Damaged('it has a cover picture, but no video')
+        raise DamagedVideo('it has a cover picture, but no video')
 
     def _list_packets(self, stream: Any) -> list[int]:
         """Make the table of a stream. Returns the numbers of the packets that are shown."""
         if stream.width * stream.height > self._max_frame_pixels:
-            raise Damaged(
+            raise DamagedVideo(
                 f'its frames have {stream.height:,} x {stream.width:,} pixels, '
                 f'and the limit is {self._max_frame_pixels:,} in all'
             )
@@ -122,7 +122,7 @@ class Video:
         self._closed_groups = self._codec.name in ('h264', 'vp9')
         for number, packet in enumerate(_packets_of(stream)):
             if number == MAX_FRAMES:
-                raise Damaged(
+                raise DamagedVideo(
                     f'it has more frames than the limit of {MAX_FRAMES:,}. Cut it into shorter files'
                 )
             self._times.append(packet.pts)
@@ -135,15 +135,15 @@ class Video:
             if self._kept is not None:
                 self._kept.append(packet)
         if not shown:
-            raise Damaged('it has no frames')
+            raise DamagedVideo('it has no frames')
         if not stream.width:
-            raise Damaged(
+            raise DamagedVideo(
                 f'its frames are damaged, or have more pixels than the limit of {self._max_frame_pixels:,}'
             )
         self._last_duration = packet.duration or 0
         return shown
 
-    def _timetable(self, stream: Any, shown: list[int]) -> list[float]:
+    def _timestamps(self, stream: Any, shown: list[int]) -> list[float]:
         """The value of ``seconds``."""
         times = self._decode_times if None in self._times else self._times
         if None in times or len(shown) == 1:
@@ -181,7 +181,7 @@ class Video:
     def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         frames = self._codec.decode(packet)
         if any(frame.is_corrupt for frame in frames):
-            raise Damaged('a frame is damaged')
+            raise DamagedVideo('a frame is damaged')
         return frames
 
     def _read_needed_packets(self, numbers: Sequence[int]) -> list[np.ndarray] | None:
@@ -217,7 +217,7 @@ class Video:
             if len(found) == len(wanted):
                 return found
         if number < 0:
-            raise Damaged('none of its frames can be decoded')
+            raise DamagedVideo('none of its frames can be decoded')
         self.length, self._packet_of_frame = number + 1, []  # Some packets held no picture.
         self.seconds = self.seconds[-self.length - 1 :]  # Those are the first, whose references were cut off.
         return None
@@ -260,7 +260,7 @@ def _packets_of(stream: Any) -> Iterator[av.Packet]:
     started = False
     for packet in stream.container.demux(stream):
         if packet.is_corrupt:
-            raise Damaged('it is cut short or has lost data')
+            raise DamagedVideo('it is cut short or has lost data')
         started |= packet.is_keyframe
         if started and packet.size:
             yield packet
@@ -292,7 +292,7 @@ def _check_whole(stream: Any, times: list[Any]) -> None:
             pause = np.diff(sorted(times)).max(initial=0) if len(times) > 1 else np.inf
             cut = (max(times) + 2 * pause) * float(stream.time_base) < 0.9 * promised
     if cut:
-        raise Damaged('it is cut short')
+        raise DamagedVideo('it is cut short')
 
 
 def _is_idr(packet: av.Packet, header: bytes | None) -> bool:
@@ -323,13 +323,13 @@ def _answer(pipe: BinaryIO, backend: str, path: str, max_frame_pixels: int, max_
                 _send(pipe, length=video.length, rate=video.rate, seconds=video.seconds)
                 numbers = json.loads(pipe.readline())
                 if len(numbers) * video.frame_pixels > max_clip_pixels:
-                    raise Damaged(
+                    raise DamagedVideo(
                         f'{len(numbers):,} of its frames exceed the limit of {max_clip_pixels:,} pixels'
                     )
                 frames = video.read(numbers, backend)
         shape = np.shape(frames[0])
         if any(frame.shape != shape for frame in frames):
-            raise Damaged('its frames differ in shape')
+            raise DamagedVideo('its frames differ in shape')
     except Exception as error:  # A damaged file can make a library raise anything.
         _send(pipe, error=getattr(error, 'strerror', None) or str(error) or type(error).__name__)
     else:

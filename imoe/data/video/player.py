@@ -12,7 +12,7 @@ from imoe.data.vision.media import Notice, Warn
 from imoe.data.vision.opencv import import_mmcv
 from imoe.data.vision.sizes import check_size
 
-Chooser = Callable[[int, float], np.ndarray]
+FrameSampler = Callable[[int, float], np.ndarray]
 
 _ROUNDING_SECONDS = 0.004  # GIF stores hundredths of a second, and Matroska thousandths.
 
@@ -25,7 +25,7 @@ class Player:
     background: Sequence[int] | None = None
     square_pixels: bool = False
 
-    def choose_by_time(self, choose: Chooser, seconds: Sequence[float]) -> np.ndarray:
+    def choose_by_time(self, choose: FrameSampler, seconds: Sequence[float]) -> np.ndarray:
         """Choose as if the video had a constant frame rate, and take the frames on screen at those times.
 
         Args:

@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from imoe.data.video.player import Chooser, Player
+from imoe.data.video.player import FrameSampler, Player
 from imoe.data.vision import Unreadable
 from imoe.data.vision.sizes import MAX_CLIP_PIXELS, MAX_FRAME_PIXELS
 from imoe.errors import RunError
@@ -33,7 +33,7 @@ _START_SECONDS = 300  # Imports from a cold network disk are slow, and are no fa
 
 def read_frames(
     path: str | os.PathLike,
-    choose: Chooser,
+    choose: FrameSampler,
     backend: Backend = 'pyav',
     timeout: float = 60,
     player: Player | None = None,
@@ -54,7 +54,7 @@ def read_frames(
         if backend in _decoders and _decoders[backend].process.poll() is not None:
             _decoders.pop(backend).stop()
         if backend not in _decoders:
-            _decoders[backend] = _Decoder(backend)
+            _decoders[backend] = _DecoderProcess(backend)
         decoder = _decoders[backend]
         try:
             frames, places, tags = decoder.read(os.fspath(path), choose, timeout, player)
@@ -72,7 +72,7 @@ def read_frames(
     return frames, places
 
 
-class _Decoder:
+class _DecoderProcess:
     """A process that runs decoders.py, and the socket to it: lines of JSON, then raw pixels."""
 
     def __init__(self, backend: Backend) -> None:
@@ -101,7 +101,7 @@ class _Decoder:
             raise RunError(f'the {backend} decoder process did not start; see its message above.') from None
 
     def read(
-        self, path: str, choose: Chooser, timeout: float, player: Player | None
+        self, path: str, choose: FrameSampler, timeout: float, player: Player | None
     ) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
         self.socket.settimeout(timeout)
         reply = self._ask([os.path.abspath(path), MAX_FRAME_PIXELS, MAX_CLIP_PIXELS])
@@ -137,7 +137,7 @@ class _Decoder:
             self.process.wait(1)
 
 
-def _disown() -> None:
+def _forget_after_fork() -> None:
     """A forked process must neither talk to its parent's decoders nor keep them alive."""
     global _lock
     _lock = threading.Lock()
@@ -148,5 +148,5 @@ def _disown() -> None:
 
 
 _lock = threading.Lock()
-_decoders: dict[str, _Decoder] = {}
-os.register_at_fork(after_in_child=_disown)
+_decoders: dict[str, _DecoderProcess] = {}
+os.register_at_fork(after_in_child=_forget_after_fork)

@@ -7,7 +7,7 @@ import numpy as np
 
 from imoe import storage
 from imoe.arguments import NonNegativeInt
-from imoe.data.fraction import Share
+from imoe.data.fraction import KeptFraction
 from imoe.data.video.reader import Backend
 from imoe.data.video.videos import LabelledVideos
 from imoe.data.vision.labelled import MixupSection
@@ -43,7 +43,7 @@ class MovingShapes(LabelledVideos):
         labelled: bool = True,
         transforms: Transforms = ({'type': 'Resize', 'size': (SIZE, SIZE)},),
         mixup: MixupSection | None = None,
-        fraction: Share = 1,
+        fraction: KeptFraction = 1,
         fraction_seed: NonNegativeInt = 0,
         training: bool = False,
     ) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from imoe.arguments import Fraction, NonNegativeFloat, Repeats, satisfies
 from imoe.data.vision.display import Colour
-from imoe.data.vision.transforms import Range, Shares, random_box
+from imoe.data.vision.transforms import AreaRange, Range, random_box
 from imoe.registry import TRANSFORMS
 
 
@@ -103,7 +103,7 @@ class RandomErasing:
     after_normalization = True
 
     def __init__(
-        self, prob: Fraction = 0.25, scale: Shares = (0.02, 1 / 3), ratio: Range = (0.3, 1 / 0.3)
+        self, prob: Fraction = 0.25, scale: AreaRange = (0.02, 1 / 3), ratio: Range = (0.3, 1 / 0.3)
     ) -> None:
         self.prob, self.scale, self.ratio = prob, scale, ratio
 

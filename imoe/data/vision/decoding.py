@@ -33,7 +33,7 @@ _OUT_OF_MEMORY = -4  # OpenCV's StsNoMem.
 
 
 @dataclass(frozen=True)
-class Decoder:
+class ImageDecoder:
     """Decodes with OpenCV. ``Images`` describes the arguments."""
 
     background: Sequence[int] | None = None

@@ -13,8 +13,8 @@ from imoe.data.classes import number_classes, plain_name, warn_of_contradictions
 from imoe.data.digests import fingerprint_of
 from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.data.files.sources import check_listed
-from imoe.data.strings import Strings
-from imoe.data.vision.lists import Entry, folder_of, read_list
+from imoe.data.strings import PackedStrings
+from imoe.data.vision.lists import ListEntry, folder_of, read_list
 from imoe.data.vision.published import names_beside, read_published
 from imoe.errors import UserError
 from imoe.logs import logger
@@ -40,14 +40,14 @@ class LabelledFiles:
 
     def __init__(
         self,
-        entries: Iterable[Entry],
+        entries: Iterable[ListEntry],
         root: str | os.PathLike = '',
         class_names: Sequence[str] | None = None,
         source: str | os.PathLike = '',
         labelled: bool = True,
     ) -> None:
         self.root = storage.absolute(root)
-        self._paths = Strings()
+        self._paths = PackedStrings()
         codes, found, lines = array('i'), dict[str, int](), dict[str, int]()
         hashes, folders = array('q'), list[str]()
         for path, label, line in entries:
@@ -118,7 +118,7 @@ def read_labelled(
 
 def _read_entries(
     source: str, root: storage.Location, extensions: Collection[str], labelled: bool, has_names: bool
-) -> Iterator[Entry]:
+) -> Iterator[ListEntry]:
     if suffix_of(source) in RECORD_SUFFIXES:
         raise UserError(
             f'{source} is JSON or Parquet, expected a folder, a list of paths and labels, or a CSV.'
@@ -134,7 +134,7 @@ def _read_entries(
     return entries
 
 
-def _labelled_by_folder(source: str, entries: Iterable[Entry], has_names: bool) -> Iterator[Entry]:
+def _labelled_by_folder(source: str, entries: Iterable[ListEntry], has_names: bool) -> Iterator[ListEntry]:
     """The entries of a list of bare paths, such as UCF101's test list."""
     advice = 'Give each path a label, or set labelled=False if the files have no classes.'
     folders = set()
@@ -174,7 +174,7 @@ def _compare_with_folders(
     logger.warning(f'{problem} Check the order of class_names, and whether labels count from 0 or 1.')
 
 
-def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[Entry]:
+def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[ListEntry]:
     endings = tuple(extensions)
     paths = _list(folder, endings) if storage.is_url(folder) else _walk(folder, '', endings, frozenset())
     for path in paths:
@@ -193,7 +193,7 @@ def _is_hidden(name: str) -> bool:
 
 def _list(url: str, extensions: tuple[str, ...]) -> Iterator[str]:
     """What ``_walk`` would find in a local copy."""
-    for path in storage.below(url):
+    for path in storage.list_remote(url):
         if path.lower().endswith(extensions) and not any(map(_is_hidden, path.split('/'))):
             yield path
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from imoe import storage
 from imoe.arguments import NonNegativeInt, satisfies
 from imoe.data.files.sources import Files
-from imoe.data.fraction import Share
-from imoe.data.vision.decoding import Decoder
+from imoe.data.fraction import KeptFraction
+from imoe.data.vision.decoding import ImageDecoder
 from imoe.data.vision.display import Colour
 from imoe.data.vision.files import LabelledFiles
 from imoe.data.vision.idx import read_idx
@@ -58,7 +58,7 @@ class Images(Media):
         to_srgb: bool = False,
         **options: Any,
     ) -> None:
-        self._decoder = Decoder(background, pixel_range, to_srgb)
+        self._decoder = ImageDecoder(background, pixel_range, to_srgb)
         options['files'] = files  # For the other parent, which lists them.
         super().__init__(**options)
 
@@ -106,7 +106,7 @@ class FashionMNIST(LabelledImages):
         mean: Mean = (0.286, 0.286, 0.286),
         std: Std = (0.353, 0.353, 0.353),
         mixup: MixupSection | None = None,
-        fraction: Share = 1,
+        fraction: KeptFraction = 1,
         fraction_seed: NonNegativeInt = 0,
         training: bool = False,
     ) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imoe.arguments import NonNegativeInt, arguments_of, construct, under_key
 from imoe.data.classes import log_classes, plain_name
-from imoe.data.fraction import Share, choose_fraction
+from imoe.data.fraction import KeptFraction, choose_fraction
 from imoe.data.vision.class_names import read_class_file, read_class_names
 from imoe.data.vision.files import LabelledFiles, read_labelled
 from imoe.data.vision.media import Media
@@ -51,7 +51,7 @@ class LabelledMedia(Media):
         class_names: Sequence[str] | str | Path | NamesSection | None = None,
         labelled: bool = True,
         mixup: MixupSection | None = None,
-        fraction: Share = 1,
+        fraction: KeptFraction = 1,
         fraction_seed: NonNegativeInt = 0,
         training: bool = False,
         **options: Any,

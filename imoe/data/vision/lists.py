@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 
 from imoe import storage
 from imoe.data.files import tables
-from imoe.data.files.tables import Record
+from imoe.data.files.tables import RawRow
 from imoe.errors import UserError, bad_line
 from imoe.logs import logger
 from imoe.storage import Location
 
-Entry = tuple[str, str, int]
+ListEntry = tuple[str, str, int]
 """A path, its label as written, and the number of its line (0 if it has none)."""
 
 _LABEL_TITLES = ('label', 'labels', 'class', 'category', 'target')
@@ -22,7 +22,7 @@ _INDEX_TITLE = re.compile(r'|index|unnamed: \d+')  # What pandas and R write abo
 
 def read_list(
     source: Location, text: str, root: Location, extensions: Collection[str], labelled: bool
-) -> Iterator[Entry]:
+) -> Iterator[ListEntry]:
     """The entries of a list. Its form is taken from the first line that names a file.
 
     Args:
@@ -108,7 +108,7 @@ def _without_trailing_comments(text: str, delimiter: str, ending: re.Pattern) ->
 
 
 def _columns(
-    source: Location, header: Record, first: Record, ending: re.Pattern, labelled: bool
+    source: Location, header: RawRow, first: RawRow, ending: re.Pattern, labelled: bool
 ) -> tuple[int, int]:
     """Those of the path and the label."""
     titles, cells = [title.casefold() for title in header[1]], first[1]
@@ -141,7 +141,7 @@ def _columns(
     return path, others[0] if others else path + 1
 
 
-def _split_at_spaces(text: str, start: int, ending: re.Pattern) -> Iterator[Record]:
+def _split_at_spaces(text: str, start: int, ending: re.Pattern) -> Iterator[RawRow]:
     for number, line in enumerate(itertools.islice(tables.lines_of(text), start - 1, None), start):
         cells = line.split()
         if len(cells) != 2 or not cells[1].isdigit():

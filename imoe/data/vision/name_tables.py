@@ -116,7 +116,7 @@ def _table_entries(path: Location, lines: Lines) -> list[_ClassRow]:
     return []
 
 
-def _columns(path: Location, titles: list[str], rows: list[tables.Record]) -> list[_ClassRow]:
+def _columns(path: Location, titles: list[str], rows: list[tables.RawRow]) -> list[_ClassRow]:
     if not rows:
         return []
     line, cells = rows[0]

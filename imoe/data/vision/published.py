@@ -9,7 +9,7 @@ from pathlib import Path
 from imoe import storage
 from imoe.data.classes import ClassFile
 from imoe.data.files.tables import lines_of, read_table
-from imoe.data.vision.lists import Entry, read_list
+from imoe.data.vision.lists import ListEntry, read_list
 from imoe.data.vision.name_tables import read_names
 from imoe.errors import UserError, bad_line
 from imoe.storage import Location
@@ -21,7 +21,7 @@ _HMDB51_LIST = re.compile(r'\w+_test_split[123]\.txt')
 
 def read_published(
     source: Location, text: str, root: Location, extensions: Collection[str], labelled: bool
-) -> Iterator[Entry] | None:
+) -> Iterator[ListEntry] | None:
     """The entries, or None for an ordinary list."""
     top = ''.join(itertools.islice(filter(str.strip, lines_of(text)), 5))
     if _IMAGENET_22K.match(top):
@@ -49,7 +49,7 @@ def names_beside(source: Location) -> ClassFile | None:
     return read_names(names) if _UCF101_LIST.fullmatch(Path(source).name) and storage.is_file(names) else None
 
 
-def _kinetics(source: Location, root: Location, has_labels: bool) -> Iterator[Entry]:
+def _kinetics(source: Location, root: Location, has_labels: bool) -> Iterator[ListEntry]:
     """A clip is named for its video and its seconds, and lies in ``root`` or in the folder of its class."""
 
     @functools.cache
@@ -69,7 +69,7 @@ def _kinetics(source: Location, root: Location, has_labels: bool) -> Iterator[En
         yield f'{folder}{video}_{start}_{end}.mp4', label, line
 
 
-def _imagenet_solution(source: Location) -> Iterator[Entry]:
+def _imagenet_solution(source: Location) -> Iterator[ListEntry]:
     """Kaggle's ``LOC_val_solution.csv`` and ``LOC_train_solution.csv``. A synset stands before each box."""
     for (image, boxes), _, line in read_table(source, ['ImageId', 'PredictionString'], header=True):
         synset = boxes.partition(' ')[0]

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from imoe.arguments import NonNegativeInt
-from imoe.data.fraction import Share
+from imoe.data.fraction import KeptFraction
 from imoe.data.vision.files import LabelledFiles
 from imoe.data.vision.images import LabelledImages
 from imoe.data.vision.labelled import MixupSection
@@ -43,7 +43,7 @@ class Stripes(LabelledImages):
         labelled: bool = True,
         transforms: Transforms = (),
         mixup: MixupSection | None = None,
-        fraction: Share = 1,
+        fraction: KeptFraction = 1,
         fraction_seed: NonNegativeInt = 0,
         training: bool = False,
     ) -> None:

@@ -18,10 +18,10 @@ from imoe.errors import UserError
 from imoe.registry import TRANSFORMS
 
 _is_range = satisfies(lambda pair: len(pair) == 2 and pair[0] <= pair[1], '[lowest, highest]')
-Side = Annotated[PositiveInt, at_most(MAX_CONFIGURED_SIDE)]
-Size = Side | Annotated[Sequence[Side], satisfies(lambda s: len(s) == 2, '[height, width]')]
+OutputSide = Annotated[PositiveInt, at_most(MAX_CONFIGURED_SIDE)]
+Size = OutputSide | Annotated[Sequence[OutputSide], satisfies(lambda s: len(s) == 2, '[height, width]')]
 Range = Annotated[Sequence[PositiveFloat], _is_range]
-Shares = Annotated[Range, satisfies(lambda pair: pair[1] <= 1, 'shares of at most 1')]
+AreaRange = Annotated[Range, satisfies(lambda pair: pair[1] <= 1, 'shares of at most 1')]
 
 
 class CropError(UserError):
@@ -94,7 +94,7 @@ class Resize(_Resampling):
 class RandomResize(_Resampling):
     """Resize the short side to a length drawn evenly from ``sizes=[lowest, highest]``, and rounded."""
 
-    def __init__(self, sizes: Annotated[Sequence[Side], _is_range], **resampling: Any) -> None:
+    def __init__(self, sizes: Annotated[Sequence[OutputSide], _is_range], **resampling: Any) -> None:
         super().__init__(**resampling)
         self.sizes = sizes
 
@@ -112,7 +112,7 @@ class RandomResizedCrop(_Resampling):
     """
 
     def __init__(
-        self, size: Size, scale: Shares = (0.08, 1.0), ratio: Range = (3 / 4, 4 / 3), **resampling: Any
+        self, size: Size, scale: AreaRange = (0.08, 1.0), ratio: Range = (3 / 4, 4 / 3), **resampling: Any
     ) -> None:
         super().__init__(**resampling)
         self.size, self.scale, self.ratio = _both_sides(size), scale, ratio

@@ -12,7 +12,7 @@ import pytest
 
 from imoe.data import CaptionedImages
 from imoe.data.captions import shards
-from imoe.data.captions.formats import Record
+from imoe.data.captions.formats import CaptionRecord
 from imoe.errors import ConfigError
 
 
@@ -82,7 +82,7 @@ def test_an_index_of_the_first_version_is_made_again(shard, pairs, monkeypatch):
     path = shard('day.01.png=1 day.01.txt=one')
     with monkeypatch.context() as earlier:
         earlier.setattr(shards, 'FORMAT_VERSION', 1)
-        earlier.setattr(shards, '_scan', lambda *_: [Record('day.01.png', ['wrong'], (512, 1))])
+        earlier.setattr(shards, '_scan', lambda *_: [CaptionRecord('day.01.png', ['wrong'], (512, 1))])
         assert CaptionedImages(path).files.caption(0) == 'wrong'
     assert pairs(CaptionedImages(path)) == [(1, ['one'])]
 

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from imoe.data import LabelledText, TextBlocks, load_tokenizer
-from imoe.data.text.vocabulary import Vocabulary
+from imoe.data.text.vocabulary import EncoderVocabulary
 from imoe.errors import ConfigError
 
 
@@ -27,7 +27,7 @@ def tokenizer_with(write):
 
 
 def test_bytes_get_three_more_ids():
-    assert specials(Vocabulary()) == specials(Vocabulary('bytes')) == (256, 257, 258, 259)
+    assert specials(EncoderVocabulary()) == specials(EncoderVocabulary('bytes')) == (256, 257, 258, 259)
 
 
 @pytest.mark.parametrize(
@@ -41,16 +41,16 @@ def test_bytes_get_three_more_ids():
     ],
 )
 def test_a_tokenizers_own_special_tokens_are_used(tokenizer_with, special, settings, expected):
-    assert specials(Vocabulary(tokenizer_with(special, **settings))) == expected
+    assert specials(EncoderVocabulary(tokenizer_with(special, **settings))) == expected
 
 
 def test_symbols_of_a_dictionary(write):
     path = write('dict.txt', '\ufeffa 9\r\nb c 8\r\n#1 7\r\na 1 #fairseq:overwrite\r\n\r\n')
-    words = Vocabulary(dictionary=path)
+    words = EncoderVocabulary(dictionary=path)
     assert specials(words) == (0, 1, 2, 9)
     assert words.tokenizer.encode('a  #1\tz') == [7, 6, 3]
     assert words.tokenizer.token_id('b c') == 5
-    assert Vocabulary(dictionary=write('masked.txt', 'a 9\n<mask> 0\n')).vocab_size == 6
+    assert EncoderVocabulary(dictionary=write('masked.txt', 'a 9\n<mask> 0\n')).vocab_size == 6
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_symbols_of_a_dictionary(write):
 )
 def test_bad_dictionaries(write, content, message):
     with pytest.raises(ConfigError, match=f'dictionary: .*dict.txt.*{message}'):
-        Vocabulary(dictionary=write('dict.txt', content))
+        EncoderVocabulary(dictionary=write('dict.txt', content))
 
 
 def test_fine_tuning_sees_the_ids_of_a_corpus_that_was_encoded_for_fairseq(write, bpe_file):
@@ -93,8 +93,8 @@ def test_another_dictionary_is_not_served_from_the_cache(write):
 
 def test_a_tokenizer_that_does_not_suit_the_dictionary(write, golden_dir, tokenizer_with):
     with pytest.raises(ConfigError, match=r'tokenizer: .*are words'):
-        Vocabulary('bytes', golden_dir / 'fairseq_bin' / 'dict.txt')
+        EncoderVocabulary('bytes', golden_dir / 'fairseq_bin' / 'dict.txt')
     with pytest.raises(ConfigError, match=r'tokenizer: has 256 tokens.* 50256'):
-        Vocabulary('bytes', write('dict.txt', '13 9\n50256 1\n'))
+        EncoderVocabulary('bytes', write('dict.txt', '13 9\n50256 1\n'))
     with pytest.raises(ConfigError, match="dictionary: the tokenizer already gives fairseq's ids"):
-        Vocabulary(tokenizer_with(['<s>', '<pad>', '</s>']), write('dict.txt', '3 9\n'))
+        EncoderVocabulary(tokenizer_with(['<s>', '<pad>', '</s>']), write('dict.txt', '3 9\n'))

@@ -229,7 +229,7 @@ def test_the_number_of_frames_is_limited(tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, 'MAX_FRAMES', 4)
     with ExitStack() as files:
         assert decoders.Video(str(write(tmp_path / 'a.mp4', 4)), files).length == 4
-        with pytest.raises(decoders.Damaged, match='more frames than the limit of 4'):
+        with pytest.raises(decoders.DamagedVideo, match='more frames than the limit of 4'):
             decoders.Video(str(write(tmp_path / 'b.mp4', 5)), files)
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from imoe.builder import build_runner
 from imoe.builder.checking import check_config
 from imoe.data import FashionMNIST, LabelledImages, Loader
-from imoe.data.vision.decoding import Decoder
+from imoe.data.vision.decoding import ImageDecoder
 from imoe.data.vision.media import read_media
 from imoe.data.vision.opencv import import_mmcv
 from imoe.errors import UserError
@@ -28,7 +28,7 @@ COLOURS = {'blue': (0, 0, 200), 'green': (0, 200, 0), 'red': (200, 0, 0)}
 
 def read_image(path):
     """The pixels as a dataset decodes them by default."""
-    return Decoder()(read_media(path), str(path), warn=lambda notice, problem: None)
+    return ImageDecoder()(read_media(path), str(path), warn=lambda notice, problem: None)
 
 
 @MODELS.register_module()
