@@ -18,7 +18,7 @@ from imoe.layers.gate import counting, named_gates
 from imoe.memory import explaining_memory
 from imoe.parallel.reducer import HostReducer
 from imoe.parallel.replica import Replica
-from imoe.protocols import ModelOutput
+from imoe.protocols import CountsLosses, ModelOutput, offers
 from imoe.seeding import seed_all
 
 _SMALLER = (
@@ -36,10 +36,13 @@ class Executor:
     """
 
     def __init__(self, replica: Replica, dtype: torch.dtype | None = None) -> None:
-        self.replica, self.dtype = replica, dtype
-        self.model, self.world = replica.model, replica.world
+        self.replica = replica
+        self.dtype = dtype
+        self.model = replica.model
+        self.world = replica.world
         self.uploads = Uploads(self.world.device)
         self._checked: set[str | None] = set()
+        self._loss_counts = self.model.loss_counts if offers(self.model, CountsLosses) else None
         self._gates = named_gates(self.model)
         self._reducer = HostReducer(self.world)
 
@@ -84,11 +87,12 @@ class Executor:
     def count(self, micro_batches: Sequence[Batch]) -> dict[str, float]:
         """This rank's contribution to what each loss term sums over."""
         counts: dict[str, float] = defaultdict(float)
-        loss_counts = getattr(self.model, 'loss_counts', None)
         for batch in micro_batches:
-            if batch.rows and self.world.leads_data_rank:
-                counts[ROWS] += batch.rows
-                for name, count in _call(loss_counts, batch.data, batch.task).items() if loss_counts else ():
+            if not (batch.rows and self.world.leads_data_rank):
+                continue
+            counts[ROWS] += batch.rows
+            if self._loss_counts:
+                for name, count in _call(self._loss_counts, batch.data, batch.task).items():
                     counts[name] += float(count)
         return counts
 
@@ -109,22 +113,19 @@ class Executor:
         for (task, term), total in self._reducer.sum(own).items():
             counts[task][term] = total
         slots = {task: counts[task].pop(None) for task in sorted(counts)}
-        return {task: counts[task] for task in slots}, {
-            task: n / sum(slots.values()) for task, n in slots.items()
-        }
+        shares = {task: count / sum(slots.values()) for task, count in slots.items()}
+        return {task: counts[task] for task in slots}, shares
 
     def _check_arguments(self, batch: Batch) -> None:
-        data, task = batch.data, batch.task
-        self._checked.add(task)
+        self._checked.add(batch.task)
+        bind = functools.partial(inspect.signature(type(self.model).forward).bind, self.model)
         try:
-            _call(functools.partial(inspect.signature(type(self.model).forward).bind, self.model), data, task)
+            _call(bind, batch.data, batch.task)
         except TypeError as error:
-            given = f'the keys {", ".join(map(str, data))}' if isinstance(data, Mapping) else 'no keys'
-            name = type(self.model).__name__
-            key = f'{_section(batch)}.dataset'
-            raise ConfigError(
-                key, f'its samples, with {given}, do not fit {name}.forward: {error}.'
-            ) from None
+            data = batch.data
+            keys = f'the keys {", ".join(map(str, data))}' if isinstance(data, Mapping) else 'no keys'
+            problem = f'its samples, with {keys}, do not fit {type(self.model).__name__}.forward: {error}.'
+            raise ConfigError(f'{_section(batch)}.dataset', problem) from None
 
     def _forward(self, batch: Batch) -> tuple[ModelOutput, int]:
         forward: Callable[..., Any] = self.replica
@@ -136,10 +137,10 @@ class Executor:
 
 def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: float) -> Tensor:
     """One micro-batch's share of the global batch's loss, times ``scale``."""
-    weights = [scale / count_of(name, counts) for name in losses]
-    terms = [
-        term if weight == 1 else term * weight for term, weight in zip(losses.values(), weights, strict=True)
-    ]
+    terms = []
+    for name, term in losses.items():
+        weight = scale / count_of(name, counts)
+        terms.append(term if weight == 1 else term * weight)
     return sum(terms[1:], terms[0])
 
 

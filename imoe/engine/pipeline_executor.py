@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import pipelining
+from torch.distributed.pipelining import PipelineStage
 
 from imoe.data.loader import Batch
 from imoe.engine.executor import Executor, objective
@@ -38,7 +39,8 @@ class PipelineExecutor(Executor):
     def forward_backward(
         self, micro_batches: Sequence[Batch], loss_scale: float, seed: int
     ) -> PendingMetrics:
-        counts, accumulator = self._reducer.sum(self.count(micro_batches)), MetricAccumulator()
+        counts = self._reducer.sum(self.count(micro_batches))
+        accumulator = MetricAccumulator()
         shape = self._queue(
             micro_batches,
             accumulator,
@@ -87,14 +89,9 @@ class PipelineExecutor(Executor):
         chunks = cut_tokens(self.model, data, self._context_rank, self.world.layout.context)
         for stage in self._stages:
             stage.part.training = self.model.training
-            stage.jobs.extend(
-                Job(
-                    tokens,
-                    functools.partial(context, batch.slot, stage.index),
-                    functools.partial(finish, batch.rows),
-                )
-                for tokens, batch in zip(chunks, micro_batches, strict=True)
-            )
+            for tokens, batch in zip(chunks, micro_batches, strict=True):
+                around = functools.partial(context, batch.slot, stage.index)
+                stage.jobs.append(Job(tokens, around, functools.partial(finish, batch.rows)))
         return chunks[0].ids.shape
 
     def _build_schedule(self, count: int, shape: torch.Size, training: bool) -> Any:
@@ -103,18 +100,15 @@ class PipelineExecutor(Executor):
         def blank(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.empty(size, dtype=dtype, device='meta', requires_grad=training)
 
-        group, stages = self.replica.meshes.pipeline, []
+        group = self.replica.meshes.pipeline
+        device = self.world.device
+        stages = []
         for stage in self._stages:
             passed = (blank(*shape, stage.part.hidden_size, dtype=stage.dtype), blank(stage.carry_size))
-            inputs, outputs = (
-                passed if stage.index else (),
-                passed if stage.index < stage.count - 1 else (blank(),),
-            )
-            device = self.world.device
+            inputs = passed if stage.index else ()
+            outputs = passed if stage.index < stage.count - 1 else (blank(),)
             stages.append(
-                pipelining.PipelineStage(
-                    stage, stage.index, stage.count, device, inputs, outputs, group=group
-                )
+                PipelineStage(stage, stage.index, stage.count, device, inputs, outputs, group=group)
             )
 
         # 1F1B holds the fewest activations, but only fits some numbers of micro-batches.

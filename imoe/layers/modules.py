@@ -1,4 +1,4 @@
-"""What can be asked of any model as a whole: its blocks, its size, and a spell in evaluation mode."""
+"""What can be asked of any model as a whole: its blocks, its size, and running in evaluation mode."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,10 +7,11 @@ from torch import nn
 
 from imoe.layers.conditional import ExpertLinear
 from imoe.layers.moe import MoE
+from imoe.protocols import IsCopy, offers
 
 
 def list_blocks(model: nn.Module) -> list[nn.Module]:
-    """What ``model.blocks()`` gives. A model without that method has none, even with a submodule so named."""
+    """The blocks of a model that ``HasBlocks``, or none. They are FSDP's units, and their order is depth."""
     method = getattr(model, 'blocks', None)
     if isinstance(method, nn.Module) or not callable(method):
         return []
@@ -26,7 +27,7 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def copied_modules(model: nn.Module) -> set[nn.Module]:
     """The modules that set ``is_copy``, such as a teacher that averages the student, and all within them."""
-    copies = [module for module in model.modules() if getattr(module, 'is_copy', False)]
+    copies = [module for module in model.modules() if offers(module, IsCopy) and module.is_copy]
     return {part for copy in copies for part in copy.modules()}
 
 

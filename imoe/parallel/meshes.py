@@ -14,19 +14,20 @@ from imoe.parallel.world import World
 class Meshes:
     """Views of the same ranks, whose order is always pipeline, data, context, tensor.
 
-    Neighbouring ranks, which share a machine, thus exchange the most. Each NCCL communicator costs GPU memory
-    and time at the start, so dimensions with the same ranks share one, and those of size 1 have none.
+    Neighbouring ranks, which share a machine, thus communicate the most. Each NCCL communicator costs GPU
+    memory and time at the start, so dimensions with the same ranks share one, and those of size 1 have none.
 
     Attributes:
         dense: (pipeline, replicate, shard, tensor): who holds which weights.
         experts: (pipeline, replicate, shard, expert, tensor): the same for experts.
         holders: The ranks with different tokens for the same weights.
-        context: The ranks that divide a sequence.
-        pipeline: The ranks that divide the layers.
+        context: The ranks that split a sequence.
+        pipeline: The ranks that split the layers.
     """
 
     def __init__(self, world: World) -> None:
-        layout, self._world = world.layout, world
+        self._world = world
+        layout = world.layout
         self._groups: dict[tuple[int, int], ProcessGroup] = {}
         holders, shards = world.data_ranks * layout.context, layout.fsdp_shards(world.size)
         self.dense = self.experts = self._mesh(replicate=holders // shards, shard=shards)

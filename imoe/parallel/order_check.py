@@ -23,15 +23,16 @@ class CollectiveOrderCheck:
     After that the two are trusted.
 
     Args:
-        parts: The modules that exchange weights or tokens, by name.
+        parts: The modules that all-gather weights or dispatch tokens, by name.
     """
 
     def __init__(self, parts: Mapping[str, nn.Module], world: World) -> None:
-        self._world, self._task = world, ''  # The task is set only while calls are compared.
+        self._world = world
+        self._task = ''  # It is set only while calls are compared.
         self._trusted: set[tuple[str, str]] = set()
         self._tasks = HostReducer(world)
         self._in_backward = False
-        for name, part in parts.items():  # Ahead of FSDP's hooks, which start the exchanges.
+        for name, part in parts.items():  # Ahead of FSDP's hooks, which start the collectives.
             before, after = (
                 torch.compiler.disable(functools.partial(hook, name or 'the model'))
                 for hook in (self._before, self._after)
@@ -43,7 +44,8 @@ class CollectiveOrderCheck:
     def running(self, task: str) -> Iterator[None]:
         """Goes around one micro-batch's two passes. A collective."""
         pairs = set(itertools.combinations(sorted(self._tasks.sum({task: 1})), 2))
-        self._task, self._in_backward = '' if pairs <= self._trusted else task, False
+        self._task = '' if pairs <= self._trusted else task
+        self._in_backward = False
         try:
             yield
         finally:
@@ -64,7 +66,7 @@ class CollectiveOrderCheck:
             )
 
     def _backward(self, name: str, gradient: Any) -> None:
-        if not self._in_backward:  # FSDP ends the pass with exchanges, in a callback that is queued later.
+        if not self._in_backward:  # FSDP ends the pass with collectives, in a callback that is queued later.
             self._in_backward = True
             Variable._execution_engine.queue_callback(lambda: self._agree('ends its backward pass'))
         self._agree(f'goes backward through {name}')

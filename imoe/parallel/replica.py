@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from imoe.errors import ConfigError, UserError
@@ -53,7 +54,9 @@ class DataParallelReplica(Replica):
 
     def __init__(self, model: nn.Module, world: World, find_unused: bool) -> None:
         super().__init__(model, world)
-        self._parameters, self._find_unused, self._summed = list(model.parameters()), find_unused, 0
+        self._parameters = list(model.parameters())
+        self._find_unused = find_unused
+        self._summed = 0
         self._wrap()
 
     def _wrap(self) -> None:
@@ -88,7 +91,8 @@ class DataParallelReplica(Replica):
     def _sum(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         # DDP regroups its buckets after the first update, which changes the order of gloo's additions. One
         # all-reduce per tensor keeps a resumed run identical to an unbroken one.
-        buffer, self._summed = bucket.buffer(), self._summed + len(bucket.parameters())
+        buffer = bucket.buffer()
+        self._summed += len(bucket.parameters())
         if buffer.is_cuda or buffer.is_sparse:
             return dist.all_reduce(buffer, async_op=True).get_future().then(lambda done: done.value()[0])
         parts = buffer.split([parameter.numel() for parameter in bucket.parameters()])
@@ -122,7 +126,8 @@ class ShardedReplica(Replica):
         self.roots = roots
         self.meshes = meshes
         self._whole = whole
-        self._units: list[Any] = [m for root in roots for m in root.modules() if hasattr(m, 'reshard')]
+        modules = [module for root in roots for module in root.modules()]
+        self._units: list[Any] = [module for module in modules if isinstance(module, FSDPModule)]
         self._usage = UnusedParameterTracker(self._units)
         self._order_check: CollectiveOrderCheck | None = None
 

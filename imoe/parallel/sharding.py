@@ -32,7 +32,8 @@ class Sharder:
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
-        self._dtype, self._tied = dtype, _tied_across_blocks(model)
+        self._dtype = dtype
+        self._tied = _tied_across_blocks(model)
         self._ignored: set[nn.Parameter] = set()
         self.whole: list[nn.Parameter] = []
 
@@ -42,11 +43,11 @@ class Sharder:
         if replicas * shards == 1:  # Experts of which no other rank has a copy.
             self._ignored.update(module.parameters())
             return
-        tied = [parameter for parameter in module.parameters() if parameter in self._tied]
-        for parameter in (*_small_parameters(module), *tied) if keep_small else ():
-            if parameter not in self._ignored:
-                self._ignored.add(parameter)
-                self.whole.append(parameter)
+        if keep_small:
+            tied = [parameter for parameter in module.parameters() if parameter in self._tied]
+            small = dict.fromkeys([*_small_parameters(module), *tied])
+            self.whole += [parameter for parameter in small if parameter not in self._ignored]
+            self._ignored.update(small)
         # Autocast converts the inputs where it helps. FSDP would round rotary angles and labels too.
         policy = MixedPrecisionPolicy(self._dtype, self._dtype and torch.float32, cast_forward_inputs=False)
         unit = fully_shard(
@@ -62,8 +63,8 @@ class Sharder:
 
     def keep_stream_in_fp32(self, model: nn.Module) -> None:
         """Autocast leaves embeddings, and so the residual stream, in fp32. Do the same for sharded ones."""
-        for module in model.modules() if self._dtype else ():
-            if isinstance(module, nn.Embedding):
+        for module in model.modules():
+            if self._dtype and isinstance(module, nn.Embedding):
                 module.register_forward_hook(_output_to_fp32)
 
 

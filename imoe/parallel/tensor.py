@@ -46,7 +46,7 @@ class TensorSharder:
 
 
 def _cross_entropy(head: Any, mesh: DeviceMesh, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The sum over the targets that are not negative. Ranks exchange two numbers a token, and no logits."""
+    """The sum over the targets that are not negative. Ranks all-reduce two numbers a token, and no logits."""
     group = mesh.get_group()
     weight = head.weight.to_local()
     first_token = group.rank() * -(-head.out_features // group.size())

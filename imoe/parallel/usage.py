@@ -12,7 +12,7 @@ _Place = tuple[nn.Module, str, nn.Parameter]
 class UnusedParameterTracker:
     """Watches the gathered copies of the parameters of FSDP ``units``.
 
-    FSDP has to exchange zeros for an unused one, since another rank may have used it. If none has, its
+    FSDP has to reduce zeros for an unused one, since another rank may have used it. If none has, its
     gradient must become None again, or momentum and weight decay would move it as they do not on one process.
 
     Attributes:

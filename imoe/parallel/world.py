@@ -1,4 +1,4 @@
-"""The processes of a run, and the small exchanges by which they agree."""
+"""The processes of a run, and the small collectives by which they agree."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

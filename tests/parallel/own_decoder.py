@@ -1,12 +1,16 @@
 """A decoder as a user would write it, with its own attention and only public names."""
 
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from imoe.errors import UserError
 from imoe.layers import LMHead, MoE, ParallelPlan, RoutingLoss
 from imoe.models import ModelOutput
-from imoe.registry import MODELS
+from imoe.pretrained import WeightAdapter
+from imoe.registry import ADAPTERS, MODELS
 
 
 class WindowCore(nn.Module):
@@ -56,7 +60,7 @@ class ParallelBlock(nn.Module):
 
 @MODELS.register_module()
 class WindowLM(nn.Module):
-    def __init__(self, vocab_size=23, hidden_size=16, depth=2, heads=4, window=8):
+    def __init__(self, vocab_size=257, hidden_size=16, depth=2, heads=4, window=8):
         super().__init__()
         self.vocab_size, self.hidden_size = vocab_size, hidden_size
         self.depth, self.heads, self.window = depth, heads, window
@@ -115,3 +119,36 @@ class WindowLM(nn.Module):
         if self.training:
             losses |= self.routing_loss(routing.values())
         return ModelOutput(losses, routing=routing)
+
+    @torch.no_grad()
+    def generate(self, ids, max_new_tokens, *, temperature, top_k, top_p, generator, eos_token_id):
+        if top_k or top_p:
+            raise UserError('WindowLM has neither top_k nor top_p.')
+        for _ in range(max_new_tokens):
+            logits = self.head(self.features(ids)[0][:, -1])
+            if temperature:
+                token = (logits / temperature).softmax(-1).multinomial(1, generator=generator)
+            else:
+                token = logits.argmax(-1, keepdim=True)
+            ids = torch.cat([ids, token], 1)
+            if token.item() == eos_token_id:
+                break
+        return ids
+
+
+@ADAPTERS.register_module('window')
+class WindowAdapter(WeightAdapter):
+    model_class = WindowLM
+    architecture = 'WindowForCausalLM'
+    config_keys: ClassVar = {
+        'vocab_size': 'vocab_size',
+        'hidden_size': 'n_embd',
+        'depth': 'n_layer',
+        'heads': 'n_head',
+        'window': 'sliding_window',
+    }
+    names: ClassVar = {
+        'head': 'lm_head',
+        'h.{}.attn.query': 'transformer.h.{}.attn.q_proj',
+        'h.{}.moe.experts.down_weight': 'transformer.h.{}.experts.{}.down.weight',
+    }

@@ -14,10 +14,22 @@ from imoe.models import MoELM
 from imoe.parallel.checks import check_layout
 from imoe.parallel.layout import Layout
 from imoe.registry import MODELS
+from tests.engine.test_model_transforms import TRANSFORMS
 from tests.parallel.own_decoder import WindowAttention, WindowLM
 from tests.parallel.runs import assert_same_run, lm_config, on_ranks, train_all
 
 IMPORTS = dict(imports=[__name__])
+TENSOR, CONTEXT, PIPELINE = dict(tensor=2), dict(context=2), dict(pipeline=2)
+CASES = {
+    'own': (dict(model=dict(type='WindowLM')), [TENSOR, CONTEXT, PIPELINE]),
+    'parts': (dict(model=dict(type='PlanlessLM', change='parts')), [TENSOR, CONTEXT]),
+    'foreign': (dict(model=dict(type='ChangedLM', change='foreign attention')), [TENSOR]),
+    'tied': (dict(model=dict(type='ChangedLM', change='tied')), [TENSOR]),
+    'transformed': (
+        dict(model=dict(type='ChangedLM', change=None), model_transforms=TRANSFORMS),
+        [dict(fsdp=True)],
+    ),
+}
 
 
 class ForeignAttention(WindowAttention):
@@ -82,7 +94,13 @@ class PlanlessLM(ChangedLM):
 
 
 def config_of(work_dir, model, parallel=None, **changes):
-    common = dict(custom_imports=IMPORTS, custom_hooks=None, total_iters=2, train_data__batch_size=4)
+    common = dict(
+        custom_imports=IMPORTS,
+        custom_hooks=None,
+        total_iters=2,
+        eval_iter_period=None,
+        train_data__batch_size=4,
+    )
     return lm_config(work_dir, model=model, parallel=parallel, **common | changes)
 
 
@@ -92,25 +110,29 @@ def train_and_bypass(configs, bypassing):
         build_runner(bypassing).train()
 
 
+@pytest.fixture(scope='module')
+def runs(tmp_path_factory):
+    """The work directories of each case: that of one process, and then one for each layout."""
+    folder = tmp_path_factory.mktemp('runs')
+    configs = {
+        case: [
+            config_of(folder / f'{case}{i}', parallel=each, **keys) for i, each in enumerate([None, *layouts])
+        ]
+        for case, (keys, layouts) in CASES.items()
+    }
+    train_all(alone for alone, *_ in configs.values())
+    sharded = [config for _, *others in configs.values() for config in others]
+    bypassing = config_of(folder / 'bypassing', dict(type='ChangedLM', change='bypassed core'), CONTEXT)
+    on_ranks(2, train_and_bypass, sharded, bypassing)
+    return {case: [config['work_dir'] for config in group] for case, group in configs.items()}
+
+
 @pytest.mark.slow
-def test_each_matches_one_process(tmp_path):
-    tensor, context, pipeline = dict(tensor=2), dict(context=2), dict(pipeline=2)
-    cases = [
-        (dict(type='WindowLM'), [tensor, context, pipeline]),
-        (dict(type='PlanlessLM', change='parts'), [tensor, context]),
-        (dict(type='ChangedLM', change='foreign attention'), [tensor, pipeline]),
-        (dict(type='ChangedLM', change='tied'), [tensor]),
-    ]
-    runs = []
-    for index, (model, layouts) in enumerate(cases):
-        alone = tmp_path / f'one{index}'
-        train_all([config_of(alone, model)])
-        runs += [(config_of(tmp_path / f'{index}{min(each)}', model, each), alone) for each in layouts]
-    bypassing = config_of(tmp_path / 'bypassing', dict(type='ChangedLM', change='bypassed core'), context)
-    on_ranks(2, train_and_bypass, [config for config, _ in runs], bypassing)
-    for config, alone in runs:
-        print(config['model'], config['parallel'])
-        assert_same_run(config['work_dir'], alone)
+@pytest.mark.parametrize('case', CASES)
+def test_each_layout_matches_one_process(runs, case):
+    alone, *others = runs[case]
+    for work_dir in others:
+        assert_same_run(work_dir, alone)
 
 
 @pytest.mark.parametrize(

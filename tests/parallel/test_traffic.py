@@ -18,7 +18,7 @@ from imoe.builder.settings import RunSettings
 from imoe.layers import MoE
 from imoe.parallel import World
 from imoe.parallel.copies import Copies
-from imoe.parallel.experts import overlap_shared_expert, split_experts
+from imoe.parallel.experts import split_experts
 from imoe.parallel.joining import pretending
 from imoe.parallel.layout import Layout
 from imoe.parallel.reducer import HostReducer
@@ -62,10 +62,7 @@ def test_sums_of_copies_are_rounded_once_and_without_bias():
 
 def split_layer(whole):
     layer = copy.deepcopy(whole)
-    split_experts(
-        layer.experts, init_device_mesh('cpu', (dist.get_world_size(),), mesh_dim_names=('expert',))
-    )
-    overlap_shared_expert(layer)
+    split_experts(layer, init_device_mesh('cpu', (dist.get_world_size(),), mesh_dim_names=('expert',)))
     return layer
 
 
