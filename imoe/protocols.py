@@ -25,6 +25,8 @@ __all__ = [
     'DecaySchedule',
     'Denormalizes',
     'DrawsPictures',
+    'Folds',
+    'GeneratesText',
     'HasBlocks',
     'HasClassCount',
     'HasClassNames',
@@ -41,11 +43,14 @@ __all__ = [
     'ModelOutput',
     'NeedsAllRanks',
     'PadsRows',
+    'Prediction',
+    'Predicts',
     'PreparesFiles',
     'ReadsWeights',
     'RenamesWeights',
     'RenumbersClasses',
     'RunsInStages',
+    'SavesPretrained',
     'SkipsUnreadable',
     'Spread',
     'Stream',
@@ -312,6 +317,52 @@ class IsCopy(Protocol):
     """A submodule. True says that it copies another, so parameter counts and LR decay leave it out."""
 
     is_copy: bool
+
+
+class SavesPretrained(Protocol):
+    """A model that writes its own folder. ``imoe export`` loads it whole, and calls this, not an adapter."""
+
+    def save_pretrained(self, folder: str, max_shard_size: int | str, **config: Any) -> None:
+        """``config`` has the tokenizer's ``eos_token_id``, and ``average_experts`` if that was asked for."""
+
+
+class Folds(HasTasks, Protocol):
+    """A model for ``imoe export --fold``. ``arguments`` are those that it was built with."""
+
+    arguments: dict[str, Any]
+
+    def fold(self, task: str | None) -> Any:
+        """A dense model of the same class, for one task."""
+
+
+class GeneratesText(Protocol):
+    """A language model, for ``imoe generate`` and ``Predictor.generate``."""
+
+    def generate(self, input_ids: Tensor, max_new_tokens: int, **sampling: Any) -> Tensor:
+        """The prompts and new tokens, given ``temperature, top_k, top_p, generator, eos_token_id``."""
+
+
+class Prediction(NamedTuple):
+    """How a model answers one question about images or videos.
+
+    Attributes:
+        compute: From a batch of pixels to logits or, without ``candidates``, to captions.
+        candidates: The classes or texts that the logits are for.
+        task: Whose dataset prepares the files.
+    """
+
+    compute: Callable[[Tensor], Any]
+    candidates: Sequence[str] | None
+    task: str | None = None
+
+
+class Predicts(Protocol):
+    """A model of images or videos, for ``imoe predict`` and ``Predictor.predict``."""
+
+    def prediction(
+        self, task: str | None, classes: Sequence[str] | None, texts: Sequence[str] | None
+    ) -> Prediction:
+        """For the user's options. A string as ``classes`` is the path of a file of names."""
 
 
 class ConvertsWeights(Protocol):

@@ -1,4 +1,4 @@
-"""Which part of a model answers a question about an image or video, and how."""
+"""Turns a model's prediction for an image or video into the result of ``Predictor.predict``."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from imoe.arguments import under_key
-from imoe.data import read_class_names
 from imoe.data.files.records import holds_records, suffix_of
 from imoe.data.files.tables import lines_of, read_table
 from imoe.data.vision.lists import unquote
 from imoe.errors import UserError
-from imoe.models import UniPerceiver, ViTClassifier
-from imoe.models.uni_perceiver import Captioning, Classification, Retrieval, Task
+from imoe.protocols import Predicts, offers
 from imoe.storage.reading import read_text
 
 Names = tuple[str, ...] | str  # Or the file that holds them.
@@ -38,31 +36,19 @@ class Answer(NamedTuple):
 
 def answer_to(question: Question, model: nn.Module, path: str) -> Answer:
     """``path`` is where the model came from, for messages."""
-    _, classes, texts, top_k = question
+    task, classes, texts, top_k = question
     if classes is not None and texts is not None:
         raise UserError('Give `classes` or `texts`, not both.')
-    if isinstance(model, ViTClassifier):
-        if question != Question(None, None, None, top_k):
-            raise UserError(f'{path} holds a ViTClassifier, whose classes are fixed by its training.')
-        names = model.class_names or [str(index) for index in range(model.num_classes)]
-        return Answer(
-            _ranking(lambda x: model(pixels=x).predictions['logits'], 'classes', names, top_k), None
-        )
-    if not isinstance(model, UniPerceiver):
+    if not offers(model, Predicts):
         raise UserError(f'{path} holds a {type(model).__name__}, which labels no images or videos.')
-    task = _task(question, model, path)
-    if texts is not None:
-        with under_key('texts'):
-            lines = read_texts(texts) if isinstance(texts, str) else [*texts]
-        return Answer(_ranking(lambda x: model.rank(x, lines, task.name), 'texts', lines, top_k), task.name)
-    if isinstance(task, Captioning):
-        if top_k:
-            raise UserError(f'`top_k` does not apply to the task {task.name!r}, which writes one caption.')
-        return Answer(lambda x: {'caption': model.caption(x, task.name)[0]}, task.name)
-    assert isinstance(task, Classification)
-    if classes is not None and (model.prompts.settings.fc or model.prompts.settings.labels):
-        raise UserError(f'{path} has prompts for each of its trained classes, and can score no others.')
-    return Answer(_classifying(model, task, classes, top_k), task.name)
+    with under_key('texts'):
+        lines = read_texts(texts) if isinstance(texts, str) else texts
+    compute, candidates, task = model.prediction(task, classes, lines)
+    if candidates is not None:
+        return Answer(_ranking(compute, 'classes' if texts is None else 'texts', candidates, top_k), task)
+    if top_k:
+        raise UserError(f'`top_k` does not apply to the task {task!r}, which writes one caption.')
+    return Answer(lambda pixels: {'caption': compute(pixels)[0]}, task)
 
 
 def read_texts(path: str) -> list[str]:
@@ -75,49 +61,6 @@ def read_texts(path: str) -> list[str]:
             return [row.cells[0] for row in read_table(path, ['text'], header=True) if row.cells[0]]
         return [unquote(line) for line in lines]
     return lines
-
-
-def _classifying(
-    model: UniPerceiver, task: Classification, names: Names | None, top_k: int | None
-) -> Compute:
-    """The task has other classes only for the length of a call, since the next may ask for its own."""
-    kept = task.trained, task.evaluated
-    if names is not None:
-        with under_key('classes'):
-            tokenizer = model.vocabulary.tokenizer
-            task.set_classes(model, read_class_names(names, tokenizer) if isinstance(names, str) else names)
-    classes = task.classes
-    task.trained, task.evaluated = kept
-
-    def logits(pixels: Tensor) -> Tensor:
-        before, task.evaluated = task.evaluated, classes
-        try:
-            return model(pixels=pixels, task=task.name).predictions['logits']
-        finally:
-            task.evaluated = before
-
-    return _ranking(logits, 'classes', classes.names, top_k)
-
-
-def _task(question: Question, model: UniPerceiver, path: str) -> Task:
-    """The one that is named, or else the only one that suits the other options."""
-    choices: list[tuple[type, ...]] = [(Classification, Captioning)]
-    wanted = 'a Classification or Captioning task. A Retrieval task needs `texts`'
-    if question.texts is not None:
-        choices, wanted = [(Retrieval,), (Classification,)], 'a Retrieval or Classification task for `texts`'
-    elif question.classes is not None:
-        choices, wanted = [(Classification,)], 'a Classification task for `classes`'
-    tasks = [model.task(name) for name in ([question.task] if question.task else model.tasks)]
-    for kinds in choices:
-        if len(found := [task for task in tasks if isinstance(task, kinds)]) == 1:
-            return found[0]
-        if found:
-            raise UserError(f'Choose a task with `task`: {_listed(found)}.')
-    raise UserError(f'{path}: found {_listed(tasks)}, expected {wanted}.')
-
-
-def _listed(tasks: list[Task]) -> str:
-    return ', '.join(f'{task.name} ({type(task).__name__})' for task in tasks)
 
 
 def _ranking(

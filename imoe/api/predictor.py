@@ -14,14 +14,17 @@ from imoe.builder.precision import allowing_tf32, warn_without_tf32
 from imoe.builder.ready import recorded_class
 from imoe.builder.trained import load_model, saved_config, saved_tokenizer
 from imoe.builder.world import choose_device
+from imoe.checkpoint import Checkpoint
 from imoe.config.settings import PathLike
 from imoe.data import load_tokenizer
 from imoe.data.text import Tokenizer
-from imoe.data.vision import Media
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
 from imoe.memory import explaining_memory
-from imoe.models import MoELM
+from imoe.pretrained import load_pretrained
+from imoe.pretrained.folders import is_pretrained, local_folder, naming
+from imoe.pretrained.images import image_preparation
+from imoe.protocols import GeneratesText, PreparesFiles, offers
 from imoe.registry import DATASETS
 from imoe.seeding import preserving_random_state, seed_all
 
@@ -30,7 +33,7 @@ class Predictor:
     """A trained model, with the tokenizer, the transforms and the ``tf32`` of its run.
 
     Args:
-        path: A checkpoint, a work directory, a folded export or a Hugging Face Mixtral folder.
+        path: A checkpoint, a work directory, a folded export, a Hugging Face folder or ``'hub:NAME'``.
         ema: Take the average that ``EMAHook`` kept instead of the weights.
         device: As ``model_device``.
         model: Fill this one instead of building one. A run that was given its model as an object needs it.
@@ -43,12 +46,13 @@ class Predictor:
         self, path: PathLike, *, ema: bool = False, device: str = 'auto', model: nn.Module | None = None
     ) -> None:
         check_value(path, PathLike, 'path')
-        self._path, self._device = os.path.expanduser(path), choose_device(device)
-        self._is_folder = Path(self._path, 'config.json').is_file()
+        self._path = os.path.expanduser(path)
+        self._device = choose_device(device)
+        self._is_folder = is_pretrained(self._path)
         if self._is_folder and (ema or model is not None):
             raise ConfigError('ema' if ema else 'model', f'{path} is an export, and holds one whole model.')
         self.model: nn.Module = (
-            MoELM.from_pretrained(self._path).to(self._device).eval()
+            load_pretrained(self._path).to(self._device)
             if self._is_folder
             else load_model(self._path, ema=ema, device=device, model=model)
         )
@@ -56,7 +60,7 @@ class Predictor:
         if self._tf32:
             warn_without_tf32(self._device)
         self._tokenizers: dict[PathLike | None, Tokenizer] = {}
-        self._datasets: dict[str | None, Media] = {}
+        self._datasets: dict[str | None, PreparesFiles] = {}
         self._last: tuple[Question, Answer] | None = None  # It keeps the features of its class names.
 
     @explaining_memory('max_new_tokens', 'in generation', 'Lower it, or shorten the prompt.')
@@ -79,7 +83,7 @@ class Predictor:
             top_p: Draw from the likeliest tokens that sum to this.
             tokenizer: Instead of the one that the model was trained with.
         """
-        if not isinstance(self.model, MoELM):
+        if not offers(self.model, GeneratesText):
             raise UserError(f'{self._path} holds a {type(self.model).__name__}, not a language model.')
         check_value(prompt, str, 'prompt')
         if not 0 <= seed < 2**64:
@@ -87,7 +91,8 @@ class Predictor:
         if prompt.encode(errors='ignore').decode() != prompt:
             raise UserError('`prompt` is not UTF-8 text.')
         coder = self._tokenizer(tokenizer)
-        if not (start := coder.encode(prompt)):
+        start = coder.encode(prompt)
+        if not start:
             raise UserError('`prompt` must hold at least one token.')
         with allowing_tf32(self._tf32):
             ids = self.model.generate(
@@ -140,15 +145,20 @@ class Predictor:
 
     def _tokenizer(self, name: PathLike | None) -> Tokenizer:
         if name not in self._tokenizers:
-            if not (source := name or (self._path if self._is_folder else saved_tokenizer(self._path))):
+            if not name and self._is_folder:
+                source: PathLike | None = local_folder(self._path, 'tokenizer.json', 'tokenizer_config.json')
+            else:
+                source = name or saved_tokenizer(Checkpoint(self._path, optimizer=False))
+            if not source:
                 raise UserError(f'`tokenizer` is required: the config in {self._path} names none.')
             with under_key('tokenizer'):
                 self._tokenizers[name] = load_tokenizer(source)
         return self._tokenizers[name]
 
-    def _dataset(self, task: str | None) -> Media:
+    def _dataset(self, task: str | None) -> PreparesFiles:
         if task not in self._datasets:
-            self._datasets[task] = _dataset_without_data(self._path, task)
+            prepare = _dataset_of_folder if self._is_folder else _dataset_of_run
+            self._datasets[task] = prepare(self._path, task)
         return self._datasets[task]
 
 
@@ -161,7 +171,13 @@ def _names(given: Sequence[str] | PathLike | None, key: str) -> Names | None:
     return tuple(given)
 
 
-def _dataset_without_data(path: str, task: str | None) -> Media:
+def _dataset_of_folder(path: str, task: str | None) -> PreparesFiles:
+    section = image_preparation(path)
+    with naming(Path(path)):
+        return DATASETS.build(dict(type='LabelledImages', files=None, **section), '')
+
+
+def _dataset_of_run(path: str, task: str | None) -> PreparesFiles:
     """What prepares a file as the run's evaluation did. None of the run's data is read."""
     config = saved_config(path)
     for key in 'test_data', 'val_data', 'train_data':
@@ -179,7 +195,7 @@ def _dataset_without_data(path: str, task: str | None) -> Media:
         raise UserError(
             f'{path} was trained on a {section["type"]}. Import its module, or name it with --import MODULE.'
         )
-    if not hasattr(cls, 'without_data'):
+    if not offers(cls, PreparesFiles):
         raise UserError(f'{path} was trained on a {section["type"]}, which is not a built-in set of files.')
     if key == 'train_data':
         logger.warning('The run had no val_data for this, so files go through its training transforms.')

@@ -64,7 +64,7 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
         else:
             load_weights(executor.model, path, strict=True)
         if checkpoint and _evaluates_average(settings):
-            load_average(executor.model, path)
+            load_average(executor.model, checkpoint)
         evaluator = data.build_evaluator(section, world)
         data.check_vocabulary(executor.model, evaluator, section)
         data.bind_datasets(executor.model, None, evaluator)

@@ -1,11 +1,9 @@
 """What a finished run has left: its model, its average, its config and its tokenizer."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -15,12 +13,17 @@ from imoe.builder.ready import recorded_class
 from imoe.builder.settings import RunSettings
 from imoe.builder.world import choose_device
 from imoe.checkpoint import Checkpoint, tree
-from imoe.checkpoint.part import Part
+from imoe.checkpoint.contents import all_shapes
+from imoe.checkpoint.part import Part, Weights
+from imoe.checkpoint.reader import check_fit
+from imoe.checkpoint.shards import fill
 from imoe.checkpoint.standalone import read_header
 from imoe.config.settings import PathLike
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
 from imoe.parallel import World
+from imoe.pretrained.lazy import Tensors
+from imoe.pretrained.saving import cast
 from imoe.registry import DATASETS, MODEL_TRANSFORMS, MODELS, TASKS, TRANSFORMS
 
 
@@ -44,7 +47,9 @@ def load_model(
         raise UserError(f'{path} is an export, and holds no average beside its weights.')
     if model is None:
         config = checkpoint.state(at='config') if checkpoint else read_header(path)['config']
-        model = _rebuild(config, path, choose_device(device))
+        settings = _settings_of(config, path)
+        world = World(device=choose_device(device))
+        model = place_for_loading(build_model(settings, 0), settings, world).model
     else:
         model.to(choose_device(device))
     if checkpoint is None:
@@ -52,40 +57,52 @@ def load_model(
         return model.eval()
     checkpoint.load_model(model)
     if ema:
-        load_average(model, checkpoint.path)
+        load_average(model, checkpoint)
     return model.eval()
 
 
-def _rebuild(config: dict[str, Any], path: str | os.PathLike, device: torch.device) -> nn.Module:
+def empty_model(checkpoint: Checkpoint) -> nn.Module:
+    """Its model, on the meta device."""
+    settings = _settings_of(checkpoint.state(at='config'), checkpoint.path)
+    return build_model(settings, 0, meta=True)
+
+
+def lazy_weights(checkpoint: Checkpoint, model: nn.Module, ema: bool) -> Tensors:
+    """What ``load_model`` would put into an empty model, still unread. The model gets its extra state."""
+    part = Part(checkpoint.path, 'model')
+    nodes = tree.entries(part.tree)
+    weights = checkpoint.weights(model)
+    state = model.state_dict(keep_vars=True)
+    shapes = all_shapes(state, World())
+    check_fit(checkpoint.path, nodes, weights, shapes)
+    extra_state = {name: part.decode(nodes[name]) for name in state if shapes[name] is None}
+    model.load_state_dict(extra_state, strict=False)
+    averages = averaged_weights(checkpoint) if ema else {}
+    # By identity, since a tied weight has an average under one of its names only.
+    average_of = {id(state[name]): averages[name] for name in averages if name in state}
+    return {
+        name: cast(name, average_of.get(id(own), weights.entries[name]), own.dtype)
+        for name, own in state.items()
+        if name not in extra_state
+    }
+
+
+def _settings_of(config: dict[str, Any], path: str | os.PathLike) -> RunSettings:
     section = config['model']
     if name := recorded_class(section):
         raise UserError(
             f'{path} holds a {name} that was built in Python, so its arguments are unknown. '
             'Build one again, and call imoe.load_model(path, model=...).'
         )
-    if (settings := _settings_of(config)) is None:
-        raise UserError(
-            f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
-            'Import the module that registers it, or name it with --import MODULE.'
-        )
-    return place_for_loading(build_model(settings, 0), settings, World(device=device)).model
-
-
-def model_for_base(path: str | os.PathLike) -> nn.Module | None:
-    """An empty model that can read the names in a checkpoint's base, if there is such a base and model."""
-    checkpoint = Checkpoint(path, optimizer=False)
-    settings = _settings_of(checkpoint.state(at='config')) if checkpoint.base() else None
-    return build_model(settings, 0, meta=True) if settings else None
-
-
-def _settings_of(config: dict[str, Any]) -> RunSettings | None:
-    """A config may have given a class in place of its name, which was then saved with its module."""
-    saved = config['model']['type']
-    for name in saved, saved.rpartition('.')[2]:
+    # A config may have given a class in place of its name, which was then saved with its module.
+    for name in section['type'], section['type'].rpartition('.')[2]:
         if MODELS.get(name):
-            section = _with_names(config['model']) | {'type': name}
-            return RunSettings(model=section, model_transforms=_with_names(config.get('model_transforms')))
-    return None
+            transforms = _with_names(config.get('model_transforms'))
+            return RunSettings(model=_with_names(section) | {'type': name}, model_transforms=transforms)
+    raise UserError(
+        f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
+        'Import the module that registers it, or name it with --import MODULE.'
+    )
 
 
 def _with_names(value: Any) -> Any:
@@ -112,9 +129,9 @@ def saved_config(path: str | os.PathLike) -> dict[str, Any]:
     return _with_names(Checkpoint(path, optimizer=False).state(at='config'))
 
 
-def saved_tokenizer(path: str | os.PathLike) -> str | None:
+def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
     """The tokenizer that a checkpoint's training data names, or else the default of its dataset class."""
-    section = Checkpoint(path, optimizer=False).state(at=('config', 'train_data')).get('dataset')
+    section = checkpoint.state(at=('config', 'train_data')).get('dataset')
     # Tasks may each have their own, and a dictionary renumbers the tokens.
     if section is None or section.get('dictionary'):
         return None
@@ -124,14 +141,13 @@ def saved_tokenizer(path: str | os.PathLike) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def averaged_weights(path: str | os.PathLike, like: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """The average that ``EMAHook`` kept, by the name in the model: whole, or sharded as ``like`` is."""
-    checkpoint = Checkpoint(path, optimizer=False)
+def averaged_weights(checkpoint: Checkpoint) -> Tensors:
+    """The average that ``EMAHook`` kept, by the name in the model, and still unread."""
     name = checkpoint.state(at='run')['average']
     if name is None:
         raise UserError(f'{checkpoint.path} holds no average of the weights: its run had no EMAHook.')
     logger.info(f'Using the average of the weights that {name} kept.')
-    averages = checkpoint.state(like, at=('hooks', name, 'averages'))
+    averages = Weights(checkpoint.path, 'state', at=('hooks', name, 'averages')).entries
     saved = tree.entries(Part(checkpoint.path, 'model').tree)
     if any(key.endswith('running_mean') and key not in averages for key in saved):
         logger.warning(
@@ -141,10 +157,10 @@ def averaged_weights(path: str | os.PathLike, like: Mapping[str, Tensor] | None 
     return averages
 
 
-@torch.no_grad()
-def load_average(model: nn.Module, path: str | os.PathLike) -> None:
+def load_average(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Put the average that ``EMAHook`` kept in the place of the weights and buffers."""
     tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     tensors.update(model.named_buffers(remove_duplicate=False))
-    for name, average in averaged_weights(path, tensors).items():
-        tensors[name].copy_(average)
+    for name, average in averaged_weights(checkpoint).items():
+        if name in tensors:  # The others belong to other pipeline stages.
+            fill(tensors[name], average)

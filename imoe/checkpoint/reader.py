@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +67,9 @@ class Checkpoint:
                 problems.append(str(error))
         else:
             raise DamagedError('\n'.join([f'Every checkpoint in {given} is damaged.', *problems]))
-        for problem in problems if world.rank == 0 else []:
-            logger.warning('%s Skipping it.', problem)
+        if world.rank == 0:
+            for problem in problems:
+                logger.warning('%s Skipping it.', problem)
         self.path: Path = candidate
         self.iteration = manifest.iteration
         self.world_size = manifest.world_size
@@ -97,22 +98,10 @@ class Checkpoint:
         """Fills the model in place. Its names, over all ranks, and its shapes must be the checkpoint's."""
         world = current_world()
         part, targets = world.each(lambda: (Part(self.path, 'model'), model_tree(model)))
-        nodes, weights = tree.entries(part.tree), world.each(lambda: self.weights(model))
-        saved = dict.fromkeys([*nodes, *weights])
+        nodes = tree.entries(part.tree)
+        weights = world.each(lambda: self.weights(model))
         shapes = all_shapes(targets, world)
-        reshaped = [
-            f'{name} (saved {weights.shape(name) if name in weights else None}, model {shape})'
-            for name, shape in shapes.items()
-            if name in saved and shape is not None and (name not in weights or weights.shape(name) != shape)
-        ]
-        differences = {
-            'Not in the checkpoint': [name for name in shapes if name not in saved],
-            'Not in the model': [name for name in saved if name not in shapes],
-            'Of another shape': reshaped,
-        }
-        if any(differences.values()):
-            lines = [f'{title}: {listed(names)}' for title, names in differences.items() if names]
-            raise UserError('\n'.join([f'The checkpoint {self.path} does not fit the model.', *lines]))
+        check_fit(self.path, nodes, weights, shapes)
 
         def fill() -> None:
             for name, target in targets.items():
@@ -200,6 +189,26 @@ class Checkpoint:
             return part.decode(part.tree)
 
         return world.each(read)
+
+
+def check_fit(
+    path: Path, nodes: Iterable[str], weights: Weights, shapes: Mapping[str, tuple[int, ...] | None]
+) -> None:
+    """Refuse a model, given by ``all_shapes``, that has other names or shapes than a checkpoint."""
+    saved = dict.fromkeys([*nodes, *weights])
+    reshaped = [
+        f'{name} (saved {weights.shape(name) if name in weights else None}, model {shape})'
+        for name, shape in shapes.items()
+        if name in saved and shape is not None and (name not in weights or weights.shape(name) != shape)
+    ]
+    differences = {
+        'Not in the checkpoint': [name for name in shapes if name not in saved],
+        'Not in the model': [name for name in saved if name not in shapes],
+        'Of another shape': reshaped,
+    }
+    if any(differences.values()):
+        lines = [f'{title}: {listed(names)}' for title, names in differences.items() if names]
+        raise UserError('\n'.join([f'The checkpoint {path} does not fit the model.', *lines]))
 
 
 def listed(names: Iterable[str], limit: int = 8) -> str:

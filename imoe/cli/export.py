@@ -1,13 +1,16 @@
 """Write a checkpoint's weights as one safetensors file, or as a Hugging Face folder."""
 
 import argparse
-import functools
 import inspect
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from imoe.cli.trained import add_model_arguments, using_model
-from imoe.errors import ConfigError, UserError
+from imoe.errors import UserError
+
+_DTYPES = {'fp32': 'float32', 'bf16': 'bfloat16', 'fp16': 'float16'}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--fold', action='store_true', help='merge conditional experts into a dense model')
     parser.add_argument('--task', metavar='NAME', help='the one to fold, of a model with several')
     parser.add_argument('--average-experts', action='store_true', help='for a format that has no experts')
+    parser.add_argument(
+        '--dtype', choices=[*_DTYPES, *_DTYPES.values()], help='of the floating-point tensors'
+    )
     parser.add_argument('--max-shard-size', metavar='SIZE', help="of a folder's weight files (5GB)")
 
 
@@ -30,46 +36,90 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(
             f'--fold writes one file: found {args.output}, expected a name ending in .safetensors.'
         )
+    if is_file and (args.max_shard_size or args.average_experts):
+        option = '--max-shard-size' if args.max_shard_size else '--average-experts'
+        raise UserError(f'{option} applies to a folder, not to a single file.')
+    import torch
+
+    dtype = args.dtype and getattr(torch, _DTYPES.get(args.dtype, args.dtype))
+    export = _export_folded if args.fold else _export_file if is_file else _export_folder
     with using_model(args):
-        if is_file:
-            _export_file(args)
-        else:
-            _check_folder(Path(args.output), args.max_shard_size)
-            _export_folder(args)
+        export(args, dtype)
     print(f'Wrote {args.output}.')
 
 
-def _export_file(args: argparse.Namespace) -> None:
-    if args.max_shard_size or args.average_experts:
-        option = '--max-shard-size' if args.max_shard_size else '--average-experts'
-        raise UserError(f'{option} applies to a folder, not to a single file.')
-    from imoe.builder.trained import averaged_weights, model_for_base
-    from imoe.checkpoint import export_weights
+def _export_file(args: argparse.Namespace, dtype: Any) -> None:
+    from imoe.builder.trained import averaged_weights, empty_model
+    from imoe.checkpoint import Checkpoint, export_weights
 
-    if args.fold:
-        _export_folded(args)
-    else:
-        averages = averaged_weights(args.checkpoint) if args.ema else {}
-        try:
-            model = model_for_base(args.checkpoint)
-        except ConfigError:  # It has a part of the user's own. A base under imoe's names needs no model.
-            model = None
-        export_weights(args.checkpoint, args.output, averages, model)
+    checkpoint = Checkpoint(args.checkpoint, optimizer=False)
+    averages = averaged_weights(checkpoint) if args.ema else {}
+    model = None
+    if checkpoint.base():  # It may be stored under other names, which only the model's adapters know.
+        with suppress(UserError):  # The model is the user's own, and a base under imoe's names needs none.
+            model = empty_model(checkpoint)
+    export_weights(checkpoint.path, args.output, averages, model, dtype)
 
 
-def _export_folded(args: argparse.Namespace) -> None:
+def _export_folded(args: argparse.Namespace, dtype: Any) -> None:
     from imoe.builder.trained import load_model, saved_config
     from imoe.checkpoint.standalone import save_standalone
-    from imoe.models import UniPerceiver
+    from imoe.protocols import Folds, offers
 
     model = load_model(args.checkpoint, ema=args.ema)
-    if not isinstance(model, UniPerceiver):
+    if not offers(model, Folds):
         raise UserError(f'--fold: {args.checkpoint} holds a {type(model).__name__}, not a UniPerceiver.')
     if args.task is None and len(model.tasks) > 1:
         raise UserError(f'--fold keeps one task. Choose it with --task: {", ".join(model.tasks)}.')
-    dense, config = model.fold(args.task), saved_config(args.checkpoint)
-    config['model'] |= {key: dense.arguments[key] for key in ('moe', 'tasks', 'target_layers')}
-    save_standalone(dense, config, args.output)
+    dense = model.fold(args.task)
+    config = saved_config(args.checkpoint)
+    config['model'] |= {key: value for key, value in dense.arguments.items() if value != model.arguments[key]}
+    save_standalone(dense, config, args.output, dtype)
+
+
+def _export_folder(args: argparse.Namespace, dtype: Any) -> None:
+    from imoe.arguments import under_key
+    from imoe.builder.trained import empty_model, lazy_weights, saved_tokenizer
+    from imoe.checkpoint import Checkpoint
+    from imoe.data import load_tokenizer
+    from imoe.pretrained.saving import has_own_export, save_pretrained
+
+    _check_folder(Path(args.output), args.max_shard_size)
+    checkpoint = Checkpoint(args.checkpoint, optimizer=False)
+    model = empty_model(checkpoint)
+    name = saved_tokenizer(checkpoint)
+    with under_key('train_data.dataset.tokenizer'):
+        tokenizer = load_tokenizer(name) if name else None
+    config = {'eos_token_id': tokenizer.eos_id} if tokenizer else {}
+    if has_own_export(model):
+        _export_by_method(args, dtype, config, tokenizer)
+        return
+    save_pretrained(
+        model,
+        args.output,
+        args.max_shard_size or '5GB',
+        dtype=dtype,
+        average_experts=args.average_experts,
+        config=config,
+        tokenizer=tokenizer,
+        tensors=lazy_weights(checkpoint, model, args.ema),
+    )
+
+
+def _export_by_method(args: argparse.Namespace, dtype: Any, config: dict[str, Any], tokenizer: Any) -> None:
+    """A model's own ``save_pretrained`` needs all its weights in memory."""
+    from imoe.builder.trained import load_model
+    from imoe.pretrained.folders import replacing_export
+
+    model: Any = load_model(args.checkpoint, ema=args.ema).to(dtype=dtype)
+    if args.average_experts:
+        if 'average_experts' not in inspect.signature(model.save_pretrained).parameters:
+            raise UserError(f'--average-experts does not apply to a {type(model).__name__}.')
+        config = config | {'average_experts': True}
+    with replacing_export(Path(args.output)) as new:  # The tokenizer must change with the weights.
+        model.save_pretrained(str(new), args.max_shard_size or '5GB', **config)
+        if tokenizer:
+            tokenizer.save(new)
 
 
 def _check_folder(folder: Path, max_shard_size: str | None) -> None:
@@ -88,27 +138,3 @@ def _check_folder(folder: Path, max_shard_size: str | None) -> None:
         and not any(folder.glob('model*.safetensors'))
     ):
         raise UserError(f"Cannot export to {folder}: that would overwrite {config}, which is not a model's.")
-
-
-def _export_folder(args: argparse.Namespace) -> None:
-    from imoe.arguments import under_key
-    from imoe.builder.trained import load_model, saved_tokenizer
-    from imoe.data import load_tokenizer
-    from imoe.pretrained.folders import replacing_export
-
-    model = load_model(args.checkpoint, ema=args.ema)
-    save = getattr(model, 'save_pretrained', None)
-    if save is None:
-        raise UserError(f'{type(model).__name__} has no Hugging Face format. Export to a .safetensors file.')
-    if args.average_experts:
-        if 'average_experts' not in inspect.signature(save).parameters:
-            raise UserError(f'--average-experts does not apply to a {type(model).__name__}.')
-        save = functools.partial(save, average_experts=True)
-    name = saved_tokenizer(args.checkpoint)
-    with under_key('train_data.dataset.tokenizer'):
-        tokenizer = load_tokenizer(name) if name else None
-    special_tokens = {'eos_token_id': tokenizer.eos_id} if tokenizer else {}
-    with replacing_export(Path(args.output)) as new:  # The tokenizer must change with the weights.
-        save(str(new), args.max_shard_size or '5GB', **special_tokens)
-        if tokenizer:
-            tokenizer.save(new)

@@ -11,7 +11,7 @@ from imoe.logs import show_any_character
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        'model', metavar='MODEL', help='a checkpoint, work directory or Hugging Face Mixtral folder'
+        'model', metavar='MODEL', help='a checkpoint, work directory, Hugging Face folder or hub:NAME'
     )
     parser.add_argument(
         '--prompt', action=Collect, default='\n', help='the text to continue (a line break); may be repeated'

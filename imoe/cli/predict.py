@@ -11,7 +11,11 @@ from imoe.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('model', metavar='MODEL', help='a checkpoint, a work directory or a folded export')
+    parser.add_argument(
+        'model',
+        metavar='MODEL',
+        help='a checkpoint, work directory, folded export, Hugging Face folder or hub:NAME',
+    )
     parser.add_argument('files', metavar='FILE', nargs='+', help='of the kind that the model was trained on')
     parser.add_argument('--task', metavar='NAME', help="which of the model's tasks to run")
     names = parser.add_mutually_exclusive_group()

@@ -3,8 +3,8 @@
 import functools
 import json
 import math
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,15 @@ def read_object(file: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise UserError(f'{file} holds no JSON object.')
     return document
+
+
+@contextmanager
+def naming(place: Path) -> Iterator[None]:
+    """Put the name of a file or folder before the errors about its content."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f'{place}: {error}') from None
 
 
 def stored_tensors(path: str | Path) -> Tensors:

@@ -1,8 +1,7 @@
 """Finds the adapter for a folder, a hub name or a file, and reads the weights through it."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from imoe.pretrained.folders import (
     HUB_PREFIX,
     is_pretrained,
     local_folder,
+    naming,
     read_object,
     stored_tensors,
 )
@@ -44,7 +44,7 @@ def load_pretrained(
         if not isinstance(adapter, FileAdapter)
         and issubclass(model_class or adapter.model_class, adapter.model_class)
     }
-    with _naming(file), torch.device('meta'):
+    with naming(file), torch.device('meta'):
         require_supported('model_type', config.get('model_type'), *known)
         adapter = known[config['model_type']]
         model = adapter.build(config, model_class or adapter.model_class)
@@ -76,7 +76,7 @@ def read_weights(model: nn.Module, path: str | os.PathLike[str]) -> LazyTensors 
                 f'{path} has model_type={model_type!r}, which {type(model).__name__} cannot read.'
             )
         return None
-    with _naming(file), torch.device('meta'):
+    with naming(file), torch.device('meta'):
         adapter.check(config, model)
         described = adapter.build(config, adapter.model_class) if adapter.strict else None
     if described is not None:
@@ -98,7 +98,7 @@ def _file_adapters(model: nn.Module) -> list[FileAdapter]:
 
 def _weights(adapter: WeightAdapter, path: Path, model: nn.Module) -> Tensors:
     stored = stored_tensors(path)
-    with _naming(path):
+    with naming(path):
         return adapter.from_stored(stored, model)
 
 
@@ -116,11 +116,3 @@ def _exact_weights(adapter: WeightAdapter, path: Path, model: nn.Module) -> Tens
         problem = 'is missing' if found is None else f'has shape {found}'
         raise UserError(f'{path}: tensor {stored} {problem}; {CONFIG} calls for {shapes[name]}.')
     return tensors
-
-
-@contextmanager
-def _naming(place: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f'{place}: {error}') from None

@@ -15,6 +15,7 @@ from imoe.layers import MoE
 from imoe.pretrained.adapter import WeightAdapter, adapters
 from imoe.pretrained.folders import replacing_export, write_folder
 from imoe.pretrained.lazy import LazyTensor, Tensors
+from imoe.protocols import SavesPretrained, offers
 
 
 def save_pretrained(
@@ -39,7 +40,7 @@ def save_pretrained(
         tokenizer: Its files are replaced in the same step as the weights.
         tensors: In place of the state dict, so that ``model`` may be on the meta device.
     """
-    model_type, adapter = find_exporter(model)
+    model_type, adapter = _find_exporter(model)
     if adapter is None:
         raise UserError(f'{type(model).__name__} has no Hugging Face format. Export to a .safetensors file.')
     own_config: dict[str, Any] = {'architectures': [adapter.architecture]} if adapter.architecture else {}
@@ -60,7 +61,14 @@ def save_pretrained(
             tokenizer.save(new)
 
 
-def find_exporter(model: nn.Module) -> tuple[str, WeightAdapter] | tuple[None, None]:
+def has_own_export(model: nn.Module) -> bool:
+    """Whether it has a ``save_pretrained`` other than that of the class which its adapter was written for."""
+    adapter = _find_exporter(model)[1]
+    expected = getattr(adapter.model_class, 'save_pretrained', None) if adapter else None
+    return offers(model, SavesPretrained) and type(model).save_pretrained is not expected
+
+
+def _find_exporter(model: nn.Module) -> tuple[str, WeightAdapter] | tuple[None, None]:
     """The ``model_type`` and the adapter that ``model`` is exported with."""
     return next((entry for entry in adapters().items() if entry[1].exports(model)), (None, None))
 

@@ -2,18 +2,14 @@
 
 import hashlib
 import json
-import os
 import re
-import socket
-import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import fsspec
 import huggingface_hub
 import pytest
-from huggingface_hub import constants
 
 from imoe import storage
+from tests.storage.hub import serving_the_hub
 
 RESTRICTED = 'Access to model org/gated is restricted. You must have access to it and be authenticated.'
 
@@ -50,24 +46,8 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def endpoint(monkeypatch):
-    def only_loopback(host, *rest, resolve=socket.getaddrinfo, **options):
-        assert host == '127.0.0.1', 'the client has missed the stand-in'
-        return resolve(host, *rest, **options)
-
-    monkeypatch.setattr(socket, 'getaddrinfo', only_loopback)
-    with HTTPServer(('127.0.0.1', 0), Hub) as server:
-        real, url = constants.ENDPOINT, f'http://127.0.0.1:{server.server_port}'
-        for name in [name for name in os.environ if 'proxy' in name.lower()]:
-            monkeypatch.delenv(name)
-        monkeypatch.setattr(constants, 'ENDPOINT', url)
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(real, url)
-        monkeypatch.setattr(constants, 'HUGGINGFACE_CO_URL_TEMPLATE', template)
-        monkeypatch.setattr(constants, 'HF_HUB_OFFLINE', False)
-        monkeypatch.setattr(constants, 'HF_HUB_DISABLE_TELEMETRY', True)
-        monkeypatch.setitem(fsspec.config.conf, 'hf', dict(endpoint=url, token=False))
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with HTTPServer(('127.0.0.1', 0), Hub) as server, serving_the_hub(server, monkeypatch) as url:
         yield url
-        server.shutdown()
 
 
 def test_a_file_that_changes_at_the_same_size_is_fetched_again(endpoint, monkeypatch):

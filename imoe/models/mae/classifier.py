@@ -1,19 +1,19 @@
 """MAE's encoder with a linear head: for fine-tuning, and as a linear probe."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from imoe.arguments import Fraction, LayerCount, PositiveFloat, Side, VocabularySize, Width
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, UserError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae.transformer import Activation, Encoder, Style
 from imoe.pretrained import save_pretrained
 from imoe.pretrained.loading import read_weights
-from imoe.protocols import ModelOutput
+from imoe.protocols import ModelOutput, Prediction
 from imoe.registry import MODELS
 
 
@@ -128,6 +128,15 @@ class ViTClassifier(nn.Module):
                 raise ConfigError(f'{key}.dataset.labelled', 'must be True, since a classifier needs labels.')
         if len(names := getattr(training, 'class_names', ())) == self.num_classes:
             self.class_names = list(names)
+
+    def prediction(
+        self, task: str | None, classes: Sequence[str] | None, texts: Sequence[str] | None
+    ) -> Prediction:
+        """For ``Predictor``: the logits of the trained classes."""
+        if (task, classes, texts) != (None, None, None):
+            raise UserError('The model is a ViTClassifier, whose classes are fixed by its training.')
+        names = self.class_names or [str(index) for index in range(self.num_classes)]
+        return Prediction(lambda pixels: self(pixels=pixels).predictions['logits'], names)
 
     def get_extra_state(self) -> dict[str, Any]:
         return {'format_version': 1, 'class_names': self.class_names}

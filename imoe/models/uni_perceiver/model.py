@@ -26,7 +26,7 @@ from imoe.errors import ConfigError, UserError, suggest
 from imoe.layers import Block, Condition, PatchEmbedding, Router
 from imoe.layers.placement import routed_layers
 from imoe.logs import logger
-from imoe.models.uni_perceiver import inference
+from imoe.models.uni_perceiver import inference, predict
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.blocks import ExpertSettings, build_block
 from imoe.models.uni_perceiver.embedding import Embedding, pad
@@ -37,7 +37,7 @@ from imoe.models.uni_perceiver.search import Memory
 from imoe.models.uni_perceiver.task import Task
 from imoe.models.uni_perceiver.vocabulary import Vocabulary
 from imoe.pretrained.loading import rename_weights
-from imoe.protocols import HasClassNames, ModelOutput, offers
+from imoe.protocols import HasClassNames, ModelOutput, Prediction, offers
 from imoe.registry import MODELS, TASKS
 from imoe.tensors import upload
 
@@ -309,6 +309,12 @@ class UniPerceiver(nn.Module):
     def rank(self, pixels: Tensor, texts: Sequence[str], task: str | None = None) -> Tensor:
         """Logits ``[batch, texts]``, by default of the one ``Retrieval``, or else ``Classification``."""
         return inference.rank(self, pixels, texts, task)
+
+    def prediction(
+        self, task: str | None, classes: Sequence[str] | None, texts: Sequence[str] | None
+    ) -> Prediction:
+        """For ``Predictor``: the logits of classes or texts, or a caption."""
+        return predict.prediction(self, task, classes, texts)
 
     def bind_datasets(self, training: Any, evaluation: Any, task: str | None = None) -> None:
         """Let a task read its datasets, such as for their class names. Either may be None."""

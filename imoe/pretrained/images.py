@@ -1,0 +1,40 @@
+"""How a Hugging Face folder says that images are prepared for its model."""
+
+from typing import Any
+
+from imoe.errors import UserError
+from imoe.pretrained.adapter import require_supported
+from imoe.pretrained.folders import local_folder, naming, read_object
+
+_FILE = 'preprocessor_config.json'
+_FILTERS = {0: 'nearest', 2: 'bilinear', 3: 'bicubic'}  # By Pillow's numbers.
+_FIXED = {'do_resize': True, 'do_rescale': True, 'rescale_factor': 1 / 255, 'do_normalize': True}
+
+
+def image_preparation(path: str) -> dict[str, Any]:
+    """The ``transforms``, ``mean`` and ``std`` of a dataset that does what ViT's and BEiT's processors do."""
+    file = local_folder(path, _FILE) / _FILE
+    if not file.is_file():
+        raise UserError(
+            f'{path} has no {_FILE}, so nothing says how to prepare a file. Use the checkpoint that it was '
+            'exported from, or give Predictor.predict the pixels.'
+        )
+    config = read_object(file)
+    with naming(file):
+        for key, value in _FIXED.items():
+            require_supported(key, config.get(key, value), value)
+        require_supported('resample', config.get('resample'), *_FILTERS)
+        interpolation = _FILTERS[config['resample']]
+        transforms = [dict(type='Resize', size=_size(config, 'size'), interpolation=interpolation)]
+        if config.get('do_center_crop'):
+            transforms.append(dict(type='CenterCrop', size=_size(config, 'crop_size')))
+    mean, std = (config.get(key, [0.5] * 3) for key in ('image_mean', 'image_std'))
+    return dict(transforms=transforms, mean=mean, std=std)
+
+
+def _size(config: dict[str, Any], key: str) -> list[Any]:
+    size = config.get(key, 224)
+    if not isinstance(size, dict):
+        return [size, size]
+    require_supported(key, sorted(size), ['height', 'width'])
+    return [size['height'], size['width']]
