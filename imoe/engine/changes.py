@@ -38,7 +38,8 @@ def compare_training_data(runner: Runner, old: dict[str, Any]) -> None:
     new = describe_training_data(runner)
     if 'mixture' in old or 'mixture' in new:
         then, now = (data.get('mixture', {'tasks': []}) for data in (old, new))
-        if changes := [f'{k} was {then[k]} and is {now[k]}' for k in now if k in then and then[k] != now[k]]:
+        changes = [f'{k} was {then[k]} and is {now[k]}' for k in now if k in then and then[k] != now[k]]
+        if changes:
             runner.logger.warning(
                 f'The mix of tasks has changed since the checkpoint: {"; ".join(changes)}. Each task goes on '
                 'where it stopped, but the run will differ from an unbroken one.'

@@ -29,26 +29,7 @@ from imoe.signals import catching_signals
 class Runner:
     """Owns time: it fetches data, has the executor run it, and calls the hooks, which do all the rest.
 
-    ``imoe.builder.build_runner`` makes one from a config.
-
-    Attributes:
-        model: The model, without any wrapper.
-        iter: Updates done, skipped ones included.
-        position: The place in the stream of samples at which the next update starts. With tasks, the sum.
-        samples: How many the current update has, over all ranks.
-        micro_batches: This rank's data for the current update, on the CPU.
-        step: Its values, and the host sync that fetches them.
-        timing: Recent speed and memory.
-        val_metrics: The result of the latest evaluation.
-        loss_scale: What the loss is multiplied by before backward.
-        skipped: Whether the current update was skipped, since its loss or gradient was not finite.
-        failing: Whether an update has failed since the last good one. No checkpoint is removed meanwhile.
-        evaluation_failed: Whether this iteration's evaluation is still to be made up, after it failed.
-        around_val: Functions that each give a context in which every evaluation runs.
-        stop_signal: The signal that stopped the run, or 0.
-        error: The exception that is ending the run, for ``after_train``.
-        fetching: Whether data is being read. In ``after_train``, that means that reading it failed.
-        resources: Closed when training ends. Close it yourself to free the work directory without training.
+    ``imoe.builder.build_runner`` makes one from a config. ``docs/hooks.md`` lists what a hook may use of it.
     """
 
     def __init__(
@@ -79,32 +60,29 @@ class Runner:
         self.log_period = log_period
         self.base = base  # The frozen weights that a checkpoint may leave out.
         self.logger = logger
-        self.iter = self.position = self.samples = self.stop_signal = 0
+        # Updates done, and the place in the stream of samples at which the next one starts.
+        self.iter = self.position = 0
+        self.samples = self.stop_signal = 0
         self.micro_batches: Sequence[Batch] = []
         self.step = Step(self.world)
         self.timing: dict[str, float] = {}
         self.val_metrics: dict[str, float] = {}
         self.loss_scale = 1.0
         self.data_time = 0.0
-        self.skipped = self.failing = self.evaluation_failed = self.fetching = False
+        self.skipped = self.failing = self.evaluation_failed = False
         self.around_val: list[Callable[[], AbstractContextManager]] = []
         self.error: BaseException | None = None
-        self.resources = ExitStack()
-        self._stop: tuple[str, bool] | None = None
+        self.resources = ExitStack()  # Close it yourself to free the work directory without training.
+        self._stop: tuple[str, bool] | None = None  # The reason, and whether it is a failure.
         self._how_to_resume = '--resume'
         self._history = History()
         self._training_arrays: str | None = None  # Their fingerprint, as they were at the start.
         self._after_first_update: list[Callable[[], object]] = []
         self._learning_rate: float | None = None  # Of the latest update.
         self._failure: Exception | None = None  # Of an evaluation. ``train`` raises it after the save.
-        self._has_run = self._update_undone = False
+        self._has_run = self._fetching = self._update_undone = False
         self.hooks = arrange(hooks)
-        self._calls = {
-            stage: [
-                getattr(h, stage) for h in self.hooks if getattr(type(h), stage) is not getattr(Hook, stage)
-            ]
-            for stage in STAGES
-        }
+        self._calls = {stage: self._overrides_of(stage) for stage in STAGES}
         self._calls['after_train'].sort(key=lambda method: not method.__self__.runs_last)
         for hook in self.hooks:
             hook.prepare(self)
@@ -146,9 +124,9 @@ class Runner:
 
     def _iterate(self, updates: Prefetcher) -> None:
         started = time.perf_counter()
-        self.fetching = True
+        self._fetching = True
         self.micro_batches, self.samples, end = next(updates)
-        self.fetching = False
+        self._fetching = False
         self.data_time = time.perf_counter() - started
         self.step.reset()
         self._call('before_train_iter')
@@ -287,12 +265,17 @@ class Runner:
 
     @property
     def can_save(self) -> bool:
-        """In ``after_train``: whether the run stands between two updates, as it does after few errors."""
+        """In ``after_train``: whether the run stands between two updates, which most errors prevent."""
         if self.error is None:
             return True
-        data_failed = self.fetching and isinstance(self.error, Exception)
-        opened_epoch = self.at_epoch_boundary and self._calls['before_train_epoch']  # A resume would again.
+        data_failed = self._fetching and isinstance(self.error, Exception)
+        # A resume would call ``before_train_epoch`` a second time.
+        opened_epoch = self.at_epoch_boundary and self._calls['before_train_epoch']
         return self.ranks_in_step and (data_failed or self._update_undone) and not opened_epoch
+
+    def _overrides_of(self, stage: str) -> list[Any]:
+        default = getattr(Hook, stage)
+        return [getattr(hook, stage) for hook in self.hooks if getattr(type(hook), stage) is not default]
 
     def _call(self, stage: str, reseed: bool = True) -> None:
         if reseed:

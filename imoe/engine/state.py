@@ -54,7 +54,8 @@ def capture(runner: Runner) -> Contents:
 def restore(runner: Runner, checkpoint: Checkpoint) -> None:
     """Load ``checkpoint``, and say what has changed since it was written."""
     changed = changed_settings(checkpoint.state(at='config'), _config(runner))
-    if other := changed.get('optimizer.type'):
+    if 'optimizer.type' in changed:
+        other = changed['optimizer.type']
         problem = f'found {other.new!r}, but {checkpoint.path} holds the state of {other.old!r}.'
         raise ConfigError('optimizer.type', f'{problem} {_NEW_RUN}')
     checkpoint.load_model(runner.model)

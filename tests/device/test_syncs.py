@@ -11,6 +11,7 @@ from tests.device import runs
 from tests.device.syncs import recording_syncs
 from tests.engine.probes import probe
 from tests.engine.task_toys import tasks_config
+from tests.engine.test_step import Measuring, assert_measured
 from tests.models.data2vec2 import tiny as data2vec
 from tests.models.uni_perceiver import tiny as uni_perceiver
 from tests.toys import records
@@ -87,6 +88,18 @@ def test_a_hook_before_the_optimizer_has_the_values_for_a_second_sync(on_device,
     seen, syncs = on_device(updates_with_a_reader, runs.lm, tmp_path, 'VERY_HIGH', changes)
     assert len(syncs) == 2, '\n'.join(syncs)
     assert seen[-1]['loss'] == records(tmp_path)[-1]['loss']
+
+
+def updates_with_added_tensors(work_dir):
+    changes = dict(total_iters=3, val_data=None, eval_iter_period=None, **ON_DEVICE)
+    hooks = [dict(type='Observer'), dict(type=Measuring.__name__)]
+    return runs.observe(runs.lm(work_dir, custom_hooks=hooks, **changes)).syncs[2]
+
+
+def test_what_a_hook_adds_to_the_step_shares_the_sync(on_device, tmp_path):
+    syncs = on_device(updates_with_added_tensors, tmp_path)
+    assert len(syncs) == 1, '\n'.join(syncs)
+    assert_measured(tmp_path, [2, 0])
 
 
 def download_all_kinds():

@@ -9,6 +9,7 @@ from imoe.engine import Hook, defers_sync, idempotent
 from imoe.engine.hooks import Fp16OptimizerHook, LoggerHook
 from imoe.errors import ConfigError
 from imoe.registry import HOOKS
+from imoe.tensors import upload
 from tests.engine.probes import assert_identical, probe, spoil
 from tests.engine.task_toys import tasks_config
 from tests.engine.test_cannot_go_on import fail_in_forward
@@ -27,7 +28,7 @@ class Measuring(Hook):
         gradients = [p.grad for p in runner.model.parameters() if p.grad is not None]
         runner.step.add_norm('own_norm', gradients)
         for _ in range(2):
-            runner.step.add('ranks', torch.tensor([1, runner.rank], device=runner.world.device))
+            runner.step.add('ranks', upload(torch.tensor([1, runner.rank]), runner.world.device))
 
     def after_train_iter(self, runner):
         values = runner.step.sync()

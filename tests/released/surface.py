@@ -21,6 +21,9 @@ from imoe import registry
 from imoe.arguments import parameters_of
 from imoe.builder.settings import SECTIONS
 from imoe.cli import main
+from imoe.engine import Runner, Step
+from tests.docs.pages import quoted, rows
+from tests.docs.pages import read as read_page
 
 RECORD = Path(__file__).with_name('surface.json')
 PRIVATE = re.compile(r'imoe\.(api|compat\..+|cli\.__main__)')  # Their `__all__` serves the package itself.
@@ -41,7 +44,7 @@ SCHEMAS = {
 def survey():
     names = ['imoe', *(module.name for module in pkgutil.walk_packages(imoe.__path__, 'imoe.'))]
     modules = [importlib.import_module(name) for name in names if not PRIVATE.fullmatch(name)]
-    return dict(sorted([*_names(modules), *_types(), *_config_keys(modules), *_commands()]))
+    return dict(sorted([*_names(modules), *_attributes(), *_types(), *_config_keys(modules), *_commands()]))
 
 
 def breaks(record, found):
@@ -135,6 +138,17 @@ def _members(cls, key):
             yield f'{key}.{name}', _signature(value) if inspect.isroutine(value) and _is_ours(value) else None
 
 
+def _attributes():
+    """Those that the page on hooks promises. An instance gets them, so its class does not show them."""
+    for prefix, cls in ('`runner.`', Runner), ('`runner.step.`', Step):
+        methods = filter(inspect.isfunction, vars(cls).values())
+        assigned = {name for method in methods for name in method.__code__.co_names}
+        for row in rows(read_page('hooks.md')):
+            for name in quoted(row.get(prefix, '')):
+                if name in assigned and not hasattr(cls, name):
+                    yield f'imoe.engine.{cls.__name__}.{name}', None
+
+
 def _keys(target, key):
     """The keys of a config section, and those of the sections inside it."""
     parameters = parameters_of(target)[0].values()
@@ -196,8 +210,8 @@ def update():
     found = survey()
     if RECORD.exists() and (lines := breaks(read(), found)):
         sys.exit('\n'.join(['These would break programs, so the record is unchanged:', *lines]))
-    rows = ',\n'.join(f'{json.dumps(name)}: {json.dumps(parameters)}' for name, parameters in found.items())
-    RECORD.write_text(f'{{\n{rows}\n}}\n', encoding='utf-8')
+    lines = ',\n'.join(f'{json.dumps(name)}: {json.dumps(parameters)}' for name, parameters in found.items())
+    RECORD.write_text(f'{{\n{lines}\n}}\n', encoding='utf-8')
 
 
 if __name__ == '__main__':
