@@ -12,7 +12,7 @@ from imoe.engine.history import Change, History, changed_settings
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError, UserError
 from imoe.protocols import AveragesWeights, offers
-from imoe.solver.trial import Trial
+from imoe.solver.state_check import OptimizerStateCheck
 
 _NEW_RUN = 'To change the optimizer, start a new run from these weights with --load-from.'
 
@@ -104,7 +104,7 @@ def _load_optimizer(runner: Runner, checkpoint: Checkpoint, changed: dict[str, C
     # OneCycleLR and CyclicLR can switch an optimizer's momentum on.
     keys = [key for key in changed if key.startswith(('optimizer.', 'lr_config'))]
     is_object = str(_config(runner)['optimizer'].get('type')).startswith('ready ')  # Its settings are unseen.
-    trial = Trial(runner.optimizer) if keys or is_object else None
+    trial = OptimizerStateCheck(runner.optimizer) if keys or is_object else None
     checkpoint.load_optimizer(runner.model, runner.optimizer)
 
     def check() -> None:

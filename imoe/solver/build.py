@@ -3,7 +3,6 @@
 Groups are planned by name on the whole model, then filled with whichever parameters a rank holds.
 """
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +12,11 @@ from torch.optim import Optimizer
 
 from imoe.arguments import join_keys, under_key
 from imoe.errors import ConfigError
+from imoe.logs import logger
+from imoe.protocols import HasEncoder, offers
 from imoe.solver.optimizers.composite import CompositeOptimizer
 from imoe.solver.parameters import Entry, hidden_matrices, list_parameters, select
 from imoe.solver.recipe import Options, Recipe, read_config
-
-logger = logging.getLogger('imoe')
 
 
 @dataclass
@@ -42,7 +41,8 @@ def check_optimizer(cfg: Mapping[str, Any], key: str = 'optimizer') -> None:
 
 def freeze(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer') -> None:
     """Turn off the gradients that ``frozen`` names or ``trainable`` leaves out. Call it before sharding."""
-    (options, _), entries = read_config(cfg, key), list_parameters(model)
+    options, _ = read_config(cfg, key)
+    entries = list_parameters(model)
     select(entries, options.frozen, join_keys(key, 'frozen'))  # Both refuse a pattern that matches nothing.
     select(entries, options.trainable or (), join_keys(key, 'trainable'))
     for entry in entries:
@@ -58,7 +58,7 @@ def _is_frozen(entry: Entry, cfg: Mapping[str, Any]) -> bool:
 def plan_groups(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer') -> list[Group]:
     """Freeze, then group the trainable parameters of the whole model, which may be on the meta device.
 
-    Groups follow the model's order, except that one with the config's own rate comes first.
+    Groups follow the model's order, except that one with the config's own learning rate comes first.
     """
     freeze(model, cfg, key)
     options, recipes = read_config(cfg, key)
@@ -75,16 +75,14 @@ def plan_groups(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer'
             continue
         recipe, settings_of = chosen[recipe_of[entry]]
         if entry.param not in settings_of:
-            logger.warning('%s put %s in no group, so it is frozen.', options.constructor, entry.names[0])
+            logger.warning(f'{options.constructor} put {entry.names[0]} in no group, so it is frozen.')
             entry.param.requires_grad_(False)
             continue
         given, settings = recipe.cfg, dict(settings_of[entry.param])
         if entry.param in encoder:
             rate = settings.get('lr', given.get('lr'))
             if rate is None:
-                raise ConfigError(
-                    join_keys(recipe.key, 'lr'), 'is required, since the encoder multiplies it.'
-                )
+                raise ConfigError(f'{recipe.key}.lr', 'is required, since the encoder multiplies it.')
             settings['lr'] = rate * options.training_encoder_lr_multiply
         settings = {k: v for k, v in sorted(settings.items()) if k not in given or v != given[k]}
         groups.setdefault((recipe, repr(settings)), Group(recipe, settings)).names += entry.names
@@ -155,9 +153,10 @@ def _assign_recipes(model: nn.Module, entries: list[Entry], recipes: list[Recipe
 
 
 def _encoder_parameters(model: nn.Module, options: Options) -> set[nn.Parameter]:
-    multiplier, encoder = options.training_encoder_lr_multiply, getattr(model, 'encoder', None)
+    multiplier = options.training_encoder_lr_multiply
     if multiplier == 1:
         return set()
+    encoder = model.encoder if offers(model, HasEncoder) else None
     params = set(encoder.parameters()) if isinstance(encoder, nn.Module) else set()
     if not params:
         raise ConfigError(
@@ -172,9 +171,11 @@ def _run_constructor(
     model: nn.Module, options: Options, recipe: Recipe
 ) -> tuple[Recipe, dict[nn.Parameter, dict[str, Any]]]:
     """The constructor's settings for each parameter. An optimizer that it builds gives the recipe."""
-    result, defaults = options.make_constructor(recipe)(model), {}
+    result = options.make_constructor(recipe)(model)
+    defaults = {}
     if isinstance(result, Optimizer):
-        recipe, defaults, result = recipe.adopt(result), result.defaults, result.param_groups
+        recipe = recipe.adopt(result)
+        defaults, result = result.defaults, result.param_groups
     if not isinstance(result, list) or not all(isinstance(g, dict) and 'params' in g for g in result):
         raise ConfigError(
             'constructor',

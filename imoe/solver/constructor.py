@@ -6,12 +6,7 @@ from typing import Annotated, Any
 
 from torch import nn
 
-from imoe.arguments import (
-    NonNegativeFactor,
-    arguments_of,
-    construct,
-    satisfies,
-)
+from imoe.arguments import NonNegativeFactor, arguments_of, construct, satisfies
 from imoe.errors import ConfigError
 from imoe.registry import OPTIMIZER_BUILDERS
 from imoe.solver.parameters import Entry, depths_from_top, list_parameters, select
@@ -60,7 +55,7 @@ class Rules:
 
 @OPTIMIZER_BUILDERS.register_module()
 class DefaultOptimizerConstructor:
-    """Gives each parameter a rate and a weight decay. A user's constructor has the same two methods.
+    """Gives each parameter a learning rate and a weight decay. A user's class has the same two methods.
 
     Args:
         optimizer_cfg: ``type`` and the optimizer's own arguments.
@@ -73,7 +68,8 @@ class DefaultOptimizerConstructor:
 
     def __call__(self, model: nn.Module) -> list[dict[str, Any]]:
         """One group for each parameter. Equal ones are merged later."""
-        rules, entries = self.rules, list_parameters(model)
+        rules = self.rules
+        entries = list_parameters(model)
         if rules.bypass_duplicate:
             entries = [Entry(entry.param, entry.names[:1], entry.modules[:1]) for entry in entries]
         select(entries, rules.patterns, 'paramwise_cfg.custom_keys')

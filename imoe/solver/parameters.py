@@ -10,7 +10,7 @@ from imoe.errors import ConfigError
 from imoe.layers.modules import copied_modules, list_blocks
 from imoe.protocols import HasSideBlocks, offers
 
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -72,7 +72,7 @@ def depths_from_top(model: nn.Module, entries: list[Entry], key: str) -> list[in
     depth_of = {param: len(layers) - i for i, layer in enumerate(layers) for param in layer}
     first = next((index for index, entry in enumerate(entries) if entry.param in depth_of), 0)
     return [
-        depth_of.get(entry.param, len(layers) + 1 if index < first or _is_table(entry) else 0)
+        depth_of.get(entry.param, len(layers) + 1 if index < first or _is_embedding(entry) else 0)
         for index, entry in enumerate(entries)
     ]
 
@@ -98,7 +98,7 @@ def _layers(model: nn.Module) -> list[list[nn.Parameter]]:
 
 
 def hidden_matrices(model: nn.Module, entries: list[Entry]) -> set[Entry]:
-    """The weights that suit Muon: matrices and stacked experts; no table, kernel, bias or output layer."""
+    """The weights that suit Muon: matrices and stacked experts; no embedding, convolution, bias or head."""
     blocks = list_blocks(model)
     if blocks:
         hidden = {param for block in blocks for param in block.parameters()}
@@ -112,10 +112,10 @@ def hidden_matrices(model: nn.Module, entries: list[Entry]) -> set[Entry]:
         if entry.param in hidden
         and entry.param.ndim >= 2
         and min(entry.param.shape[-2:]) > 1
-        and not (entry.is_bias or entry.in_norm or _is_table(entry))
+        and not (entry.is_bias or entry.in_norm or _is_embedding(entry))
         and not isinstance(entry.modules[0], _CONVOLUTIONS)
     }
 
 
-def _is_table(entry: Entry) -> bool:
-    return any(isinstance(module, _TABLES) for module in entry.modules)
+def _is_embedding(entry: Entry) -> bool:
+    return any(isinstance(module, _EMBEDDINGS) for module in entry.modules)

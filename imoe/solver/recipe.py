@@ -22,21 +22,17 @@ from imoe.arguments import (
 from imoe.errors import ConfigError, suggest
 from imoe.registry import OPTIMIZER_BUILDERS, OPTIMIZERS
 from imoe.solver.optimizers.base import Betas, ShardedOptimizer
-from imoe.solver.optimizers.composite import OwnPolicy
+from imoe.solver.optimizers.composite import GroupScheduler
 from imoe.solver.optimizers.muon import Muon
-from imoe.solver.schedule import check_own_policy
+from imoe.solver.schedule import check_group_scheduler, is_subclass
 
 _REFUSED: dict[Any, str] = {
     torch.optim.LBFGS: 'it evaluates the loss several times in a step, and an iteration does so once',
     torch.optim.SparseAdam: 'it takes only sparse gradients, and clipping and sharding need dense ones',
 }
-_WHOLE_ONLY = (torch.optim.Adafactor, torch.optim.Rprop)  # They use ops that DTensor lacks.
+_UNSHARDED_ONLY = (torch.optim.Adafactor, torch.optim.Rprop)  # They use ops that DTensor lacks.
 
-_TORCH_OPTIMIZERS = {
-    name: cls
-    for name, cls in vars(torch.optim).items()
-    if inspect.isclass(cls) and issubclass(cls, Optimizer)
-}
+_TORCH_OPTIMIZERS = {name: cls for name, cls in vars(torch.optim).items() if is_subclass(cls, Optimizer)}
 
 for _name, _class in _TORCH_OPTIMIZERS.items():
     if _name not in ('Optimizer', 'Muon'):
@@ -60,7 +56,7 @@ class Recipe:
     name: Any
     patterns: list[str] | None = None
     fallback: 'Recipe | None' = None
-    policy: OwnPolicy | None = None
+    policy: GroupScheduler | None = None
 
     @property
     def cfg(self) -> dict[str, Any]:
@@ -71,7 +67,7 @@ class Recipe:
 
     def check(self) -> None:
         for refused, reason in _REFUSED.items():
-            if self._is_a(refused):
+            if is_subclass(self.target, refused):
                 raise ConfigError(
                     join_keys(self.key, 'type'), f'{refused.__name__} cannot be used: {reason}.'
                 )
@@ -79,7 +75,7 @@ class Recipe:
         check_arguments(self.target, self.arguments, self.key, supplied=['params', *first])
         if self._is_torchs and 'betas' in self.arguments:
             check_value(self.arguments['betas'], Betas, join_keys(self.key, 'betas'))
-        if self._is_torchs or self._is_a(ShardedOptimizer):
+        if self._is_torchs or is_subclass(self.target, ShardedOptimizer):
             for name in ('lr', 'weight_decay'):
                 if isinstance(self.arguments.get(name), float):
                     check_value(self.arguments[name], NonNegativeFactor, join_keys(self.key, name))
@@ -87,13 +83,12 @@ class Recipe:
 
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
         params = [param for group in groups for param in group['params']]
-        if self.target in _WHOLE_ONLY and any(isinstance(param, DTensor) for param in params):
+        if self.target in _UNSHARDED_ONLY and any(isinstance(param, DTensor) for param in params):
             problem = f"torch's {self.target.__name__} cannot update sharded parameters. Choose another."
             raise ConfigError(join_keys(self.key, 'type'), problem)
-        speed = self._fastest(params)
         with under_key(self.key):
             try:
-                optimizer = self.target(groups, **{**self.arguments, **speed})
+                optimizer = self.target(groups, **self.arguments | self._fused_or_foreach(params))
             except (RuntimeError, TypeError, IndexError) as error:  # How torch refuses some arguments.
                 if self._is_torchs:
                     raise ValueError(str(error)) from error
@@ -107,29 +102,27 @@ class Recipe:
     def adopt(self, optimizer: Optimizer) -> 'Recipe':
         """The recipe of an optimizer that a user's constructor made from this one's config."""
         target = type(optimizer)
-        arguments: dict[str, Any] = {}
-        name, unchanged = target, arguments
-        if target is self.target:
-            # Defaults are compared with defaults, since a config may spell an argument in another way.
-            arguments, name, unchanged = self.arguments, self.name, self.build([{'params': []}]).defaults
+        same = target is self.target
+        arguments = self.arguments if same else {}
+        # Defaults are compared with defaults, since a config may spell an argument in another way.
+        unchanged = self.build([{'params': []}]).defaults if same else {}
         accepted, open_ended = parameters_of(target)
         changed = {
             argument: value
             for argument, value in optimizer.defaults.items()
             if (open_ended or argument in accepted) and value not in (None, unchanged.get(argument))
         }
-        recipe = Recipe(target, {**arguments, **changed}, self.key, name, policy=self.policy)
+        recipe = Recipe(
+            target, arguments | changed, self.key, self.name if same else target, policy=self.policy
+        )
         recipe.check()
         return recipe
-
-    def _is_a(self, base: type) -> bool:
-        return inspect.isclass(self.target) and issubclass(self.target, base)
 
     @property
     def _is_torchs(self) -> bool:
         return self.target in _TORCH_OPTIMIZERS.values()
 
-    def _fastest(self, params: list[torch.Tensor]) -> dict[str, bool]:
+    def _fused_or_foreach(self, params: list[torch.Tensor]) -> dict[str, bool]:
         """The argument that selects torch's fastest implementation, unless the config has chosen."""
         chosen = self.arguments.get('foreach') is not None or self.arguments.get('fused')
         if not self._is_torchs or chosen or self.arguments.get('differentiable'):
@@ -180,15 +173,16 @@ def read_config(cfg: Any, key: str) -> tuple[Options, list[Recipe]]:
     options = construct(Options, {name: value for name, value in cfg.items() if name in names}, key)
     recipes = [_read_recipe({name: value for name, value in cfg.items() if name not in names}, key, names)]
     for name, group in options.groups.items():
-        where, group = join_keys(key, f'groups.{name}'), dict(group)
+        where = join_keys(key, f'groups.{name}')
+        group = dict(group)
         patterns = group.pop('params', None)
         check_value(patterns, Patterns, f'{where}.params')
         policy = group.pop('lr_config', None)
         recipe = _read_recipe(group, where, ['params', 'lr_config'])
         recipe.patterns = patterns
         if policy is not None:
-            recipe.policy = OwnPolicy(policy, f'{where}.lr_config')
-            check_own_policy(recipe.policy)
+            recipe.policy = GroupScheduler(policy, f'{where}.lr_config')
+            check_group_scheduler(recipe.policy)
             if recipe.fallback:
                 recipe.fallback.policy = recipe.policy
         recipes.append(recipe)
@@ -200,8 +194,9 @@ def read_config(cfg: Any, key: str) -> tuple[Options, list[Recipe]]:
 def _read_recipe(cfg: dict[str, Any], key: str, other_keys: list[str]) -> Recipe:
     target, arguments = OPTIMIZERS.lookup(cfg, key)
     recipe = Recipe(target, arguments, key, cfg['type'])
-    if inspect.isclass(target) and issubclass(target, Muon):
-        where, own = join_keys(key, 'adamw'), arguments.pop('adamw', {})
+    if is_subclass(target, Muon):
+        where = join_keys(key, 'adamw')
+        own = arguments.pop('adamw', {})
         check_value(own, dict, where)
         recipe.check()
         shared = {name: value for name, value in recipe.cfg.items() if name in ('lr', 'weight_decay')}

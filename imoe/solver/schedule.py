@@ -1,11 +1,10 @@
-"""From an ``lr_config`` to the rate of every update.
+"""From an ``lr_config`` to the learning rate of every update.
 
-No rate is ever stored. A resume recomputes it from the config, the step and the validation results, so it is
-exact for any scheduler, and an edited config takes effect.
+No learning rate is ever stored. A resume recomputes it from the config, the step and the validation results,
+so it is exact for any scheduler, and an edited config takes effect.
 """
 
 import inspect
-import logging
 import math
 from collections.abc import Collection, Mapping
 from itertools import pairwise
@@ -16,12 +15,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from imoe.arguments import NonNegativeFloat, check_arguments, check_value, construct, join_keys, parameters_of
 from imoe.errors import ConfigError, UserError
+from imoe.logs import logger
 from imoe.registry import LR_SCHEDULERS
-from imoe.solver.optimizers.composite import CompositeOptimizer, OwnPolicy
-from imoe.solver.policies.base import Milestones, Policy, plain_rate
+from imoe.solver.optimizers.composite import CompositeOptimizer, GroupScheduler
+from imoe.solver.policies.base import Milestones, Policy, base_learning_rate
 from imoe.solver.policies.pytorch import TORCH_RANGES
-
-logger = logging.getLogger('imoe')
 
 FORMAT_VERSION = 1
 _LENGTHS = (
@@ -39,7 +37,7 @@ _NESTING = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
 
 
 class Schedule:
-    """Sets an optimizer's rates from the number of updates made.
+    """Sets an optimizer's learning rates from the number of updates made.
 
     Attributes:
         metric: The validation metric that the policy follows, or None if it follows none.
@@ -52,25 +50,24 @@ class Schedule:
         self._scheduler = scheduler
         self._step = 0
         self.others: list[Schedule] = []
-        # A policy's rates come straight from the step, unless a user's subclass computes them its own way.
+        # A Policy's learning rates come straight from the step, unless a subclass overrides ``get_lr``.
         direct = type(scheduler).get_lr is Policy.get_lr
         self._policy = scheduler if isinstance(scheduler, Policy) and direct else None
 
     def apply(self, step: int) -> None:
-        """Set the rates for the update that follows ``step`` advances. ``step`` never decreases."""
+        """Set the learning rates for the update that follows ``step`` advances. ``step`` never decreases."""
         for schedule in (self, *self.others):
             schedule._move_to(step)
 
     def _move_to(self, step: int) -> None:
         if self._policy is not None:
-            for group, rate in zip(
-                self._policy.optimizer.param_groups, self._policy.rates(step), strict=True
-            ):
+            groups = self._policy.optimizer.param_groups
+            for group, rate in zip(groups, self._policy.learning_rates(step), strict=True):
                 group['lr'] = rate
             return
         if step < self._step:
             raise ValueError(f'The schedule is at step {self._step} and cannot go back to {step}.')
-        while self._step < step:  # Most of torch's schedulers derive each rate from the one before.
+        while self._step < step:  # Most of torch's schedulers derive each value from the last.
             self._scheduler.step()
             self._step += 1
 
@@ -98,7 +95,7 @@ class Schedule:
         """Restore a newly built schedule."""
         if state.get('format_version') != FORMAT_VERSION:
             raise UserError(
-                f'The saved rate schedule has format {state.get("format_version")!r}, '
+                f'The saved LR schedule has format {state.get("format_version")!r}, '
                 f'and this imoe reads format {FORMAT_VERSION}.'
             )
 
@@ -120,7 +117,7 @@ class PlateauSchedule(Schedule):
         self._restarts: list[int] = []  # The lengths of the history at which the best was forgotten.
 
     def _move_to(self, step: int) -> None:
-        """The rates change only in ``report``."""
+        """The learning rates change only in ``report``."""
 
     def check_metrics(self, names: Collection[str]) -> None:
         found = ', '.join(sorted(names)) or 'nothing'
@@ -139,9 +136,8 @@ class PlateauSchedule(Schedule):
         before = group['lr']
         self._advance(float(metrics[self.metric]))
         if getattr(self._scheduler, 'verbose', False) and group['lr'] != before:
-            logger.info(
-                '%s has stopped improving: the rate goes from %g to %g.', self.metric, before, group['lr']
-            )
+            change = f'from {before:g} to {group["lr"]:g}'
+            logger.info(f'{self.metric} has stopped improving: the learning rate goes {change}.')
 
     def forget_best(self) -> None:
         """Judge the coming results only against each other. The reductions so far stay."""
@@ -152,12 +148,8 @@ class PlateauSchedule(Schedule):
     def state_dict(self) -> dict[str, Any]:
         # JSON has no NaN.
         history = [value if math.isfinite(value) else str(value) for value in self._history]
-        return {
-            **super().state_dict(),
-            'metric': self.metric,
-            'history': history,
-            'restarts': list(self._restarts),
-        }
+        own = {'metric': self.metric, 'history': history, 'restarts': list(self._restarts)}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -166,7 +158,8 @@ class PlateauSchedule(Schedule):
         if self._undecided and 'loss' not in state['metric'].lower():
             self.metric, self._undecided = state['metric'], False
         if self._undecided or state['metric'] != self.metric:
-            logger.warning('The rate no longer follows %s, so its reductions are dropped.', state['metric'])
+            old = state['metric']
+            logger.warning(f'The learning rate no longer follows {old}, so its reductions are dropped.')
             return
         for value in state['history']:
             self._advance(float(value))
@@ -176,6 +169,11 @@ class PlateauSchedule(Schedule):
     def _advance(self, value: float) -> None:
         self._history.append(value)
         self._scheduler.step(value)  # type: ignore[arg-type]
+
+
+def is_subclass(target: Any, parent: type) -> bool:
+    """A registry may hold functions as well as classes."""
+    return inspect.isclass(target) and issubclass(target, parent)
 
 
 def check_schedule(cfg: Mapping[str, Any] | None, key: str = 'lr_config') -> None:
@@ -190,11 +188,11 @@ def check_schedule(cfg: Mapping[str, Any] | None, key: str = 'lr_config') -> Non
             _check_member(target, *LR_SCHEDULERS.lookup(member, where), where)
 
 
-def check_own_policy(policy: OwnPolicy) -> None:
+def check_group_scheduler(policy: GroupScheduler) -> None:
     """As ``check_schedule``, for the policy of one of ``optimizer.groups``."""
     check_value(policy.cfg, dict, policy.key)
     check_schedule(*policy)
-    if _is(LR_SCHEDULERS.lookup(*policy)[0], ReduceLROnPlateau):
+    if is_subclass(LR_SCHEDULERS.lookup(*policy)[0], ReduceLROnPlateau):
         raise ConfigError(policy.key, "only the run's own lr_config can follow a metric.")
 
 
@@ -213,7 +211,7 @@ def build_schedule(
         return _build_schedule(cfg, optimizer, total_iters, key, epoch_iters)
     if cfg is None:
         own = next(iter(optimizer.policies.values())).key
-        advice = "dict(policy='ConstantSchedule') keeps the other rates as they are."
+        advice = "dict(policy='ConstantSchedule') keeps the other learning rates as they are."
         raise ConfigError(key, f'is required beside {own}. {advice}')
     schedules = [
         _build_schedule(own.cfg, owner, total_iters, own.key, epoch_iters)
@@ -251,12 +249,14 @@ def _read(
     """The scheduler's class and its checked arguments, with ``length`` filled in."""
     target, arguments = LR_SCHEDULERS.lookup(cfg, key)
     accepted = parameters_of(target)[0]
-    if _is(target, ReduceLROnPlateau) and 'metric' not in accepted:
+    if is_subclass(target, ReduceLROnPlateau) and 'metric' not in accepted:
         check_value(arguments.pop('metric', None), str | None, join_keys(key, 'metric'))
-    if 'warmup_epochs' not in accepted and (epochs := arguments.pop('warmup_epochs', None)) is not None:
+    epochs = None if 'warmup_epochs' in accepted else arguments.pop('warmup_epochs', None)
+    if epochs is not None:
         where = join_keys(key, 'warmup_epochs')
         check_value(epochs, NonNegativeFloat, where)
-        if (steps := next((name for name in _WARMUPS if name in accepted), None)) is None:
+        steps = next((name for name in _WARMUPS if name in accepted), None)
+        if steps is None:
             raise ConfigError(where, f'found {epochs}, but {target.__name__} has no warm-up in steps.')
         if arguments.get(steps) is not None:
             raise ConfigError(where, f'found {epochs} as well as {steps}. Set one of the two to None.')
@@ -279,10 +279,12 @@ def _read(
 
 
 def _check_member(outer: Any, target: Any, arguments: dict[str, Any], key: str) -> None:
-    if _is(target, ReduceLROnPlateau):
+    if is_subclass(target, ReduceLROnPlateau):
         raise ConfigError(key, f'a policy that follows a metric cannot be part of {outer.__name__}.')
-    if outer is lr_scheduler.ChainedScheduler and (_is(target, Policy) or arguments.get('start_factor') == 0):
-        raise ConfigError(key, 'this policy sets the rate outright, undoing the others. Use SequentialLR.')
+    if outer is lr_scheduler.ChainedScheduler and (
+        is_subclass(target, Policy) or arguments.get('start_factor') == 0
+    ):
+        raise ConfigError(key, 'it sets the learning rate outright, undoing the others. Use SequentialLR.')
 
 
 def _build(
@@ -298,11 +300,10 @@ def _build(
             _build(member, optimizer, lengths[index], join_keys(key, f'schedulers[{index}]'), epoch_iters)
             for index, member in enumerate(members)
         ]
-    if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR) and plain_rate(optimizer):
-        # These replace the optimizer's rates, which would discard the multipliers of paramwise_cfg.
-        ratios = [
-            group.get('initial_lr', group['lr']) / plain_rate(optimizer) for group in optimizer.param_groups
-        ]
+    base = base_learning_rate(optimizer)
+    if target in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR) and base:
+        # These replace the learning rates, which would discard the multipliers of paramwise_cfg.
+        ratios = [group.get('initial_lr', group['lr']) / base for group in optimizer.param_groups]
         for name in ('base_lr', 'max_lr'):
             if isinstance(arguments.get(name), (int, float)):
                 arguments[name] = [arguments[name] * ratio for ratio in ratios]
@@ -312,12 +313,7 @@ def _build(
     if isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.total_steps < length:
         problem = f'found {scheduler.total_steps}, but OneCycleLR cannot stop before the run ({length}).'
         raise ConfigError(join_keys(key, 'total_steps'), problem)
-    if isinstance(scheduler, Policy) and scheduler.warmup > length:
-        logger.warning(
-            '%s: the warm-up (%d) outlasts the run (%d iterations).', key, scheduler.warmup, length
-        )
+    if isinstance(scheduler, Policy) and scheduler.warmup_length > length:
+        warmup = scheduler.warmup_length
+        logger.warning(f'{key}: the warm-up ({warmup}) outlasts the run ({length} iterations).')
     return scheduler
-
-
-def _is(target: Any, parent: type) -> bool:
-    return inspect.isclass(target) and issubclass(target, parent)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from imoe.arguments import NonNegativeFloat, Number
 from imoe.errors import ConfigError
 from imoe.registry import OPTIMIZERS
-from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, whole_norms
+from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, unsharded_norms
 from imoe.solver.policies.curves import BertCurve, BertLength, BertWarmup, bert_factor
 
 
@@ -29,15 +29,16 @@ class AdamVariant(ShardedOptimizer):
 
     decays_last = False
 
-    def rates(self, group: dict[str, Any], steps: list[int]) -> list[float]:
-        """The rate of each parameter, given the number of its updates, this one included."""
+    def learning_rates(self, group: dict[str, Any], steps: list[int]) -> list[float]:
+        """The learning rate of each parameter, given the number of its updates, this one included."""
         return [group['lr']] * len(steps)
 
     def update(self, batches: list[Batch]) -> None:
         for batch in batches:
-            group, steps = batch.group, batch.count()
-            rates = self.rates(group, steps)
-            sizes = [-rate * _correction(group, step) for rate, step in zip(rates, steps, strict=True)]
+            group = batch.group
+            steps = batch.count_step()
+            rates = self.learning_rates(group, steps)
+            sizes = [-rate * _bias_correction(group, step) for rate, step in zip(rates, steps, strict=True)]
             kept = [1 - rate * group['weight_decay'] for rate in rates]
             means, roots = update_moments(batch)
             torch._foreach_add_(roots, group['eps'])
@@ -48,7 +49,7 @@ class AdamVariant(ShardedOptimizer):
                 torch._foreach_mul_(batch.weights, kept)
 
 
-def _correction(group: dict[str, Any], step: int) -> float:
+def _bias_correction(group: dict[str, Any], step: int) -> float:
     beta1, beta2 = group['betas']
     return math.sqrt(1 - beta2**step) / (1 - beta1**step) if group.get('correct_bias') else 1.0
 
@@ -61,7 +62,7 @@ class BertAdam(AdamVariant):
         betas: (0.9, 0.999) by default. ``b1`` and ``b2`` are another spelling.
         eps: 1e-6 by default. ``e`` is another spelling.
         max_grad_norm: The largest norm of one tensor's gradient; -1 for no clipping.
-        warmup: The fraction of ``t_total`` over which the rate rises from 0; -1 for none.
+        warmup: The fraction of ``t_total`` over which the learning rate rises from 0; -1 for none.
         t_total: The length of the built-in schedule, which multiplies that of ``lr_config``. With -1 there
             is none, unless ``warmup`` or ``schedule`` asks for one: it then lasts as long as the run.
         schedule: The curve after the warm-up, by default ``'warmup_linear'``.
@@ -99,7 +100,7 @@ class BertAdam(AdamVariant):
         )
         super().__init__(params, defaults)
 
-    def rates(self, group: dict[str, Any], steps: list[int]) -> list[float]:
+    def learning_rates(self, group: dict[str, Any], steps: list[int]) -> list[float]:
         if group['t_total'] is None:
             raise ConfigError('t_total', 'is required with warmup or schedule, outside a training run.')
         curve: BertCurve = group['schedule'] or 'warmup_linear'
@@ -110,7 +111,7 @@ class BertAdam(AdamVariant):
     def update(self, batches: list[Batch]) -> None:
         clipped = [batch for batch in batches if batch.group['max_grad_norm'] > 0]
         params = [param for batch in clipped for param in batch.params]
-        norms = iter(whole_norms(params, [grad for batch in clipped for grad in batch.grads]))
+        norms = iter(unsharded_norms(params, [grad for batch in clipped for grad in batch.grads]))
         for batch in clipped:
             for index, grad in enumerate(batch.grads):
                 scale = batch.group['max_grad_norm'] / (next(norms) + 1e-6)

@@ -35,7 +35,7 @@ class Batch:
                 state[name] = torch.zeros_like(param)
         return [local(state[name]) for state in self._states]
 
-    def count(self) -> list[int]:
+    def count_step(self) -> list[int]:
         """Count this update for each parameter, and return the counts, which start at 1."""
         for state in self._states:
             state['step'] = int(state.get('step', 0)) + 1
@@ -58,10 +58,10 @@ class ShardedOptimizer(torch.optim.Optimizer, ABC):
         return loss
 
 
-def whole_norms(params: list[Tensor], shards: list[Tensor]) -> list[float]:
+def unsharded_norms(params: list[Tensor], shards: list[Tensor]) -> list[float]:
     """The L2 norm of each whole tensor, given this rank's ``shards``, which are laid out like ``params``.
 
-    It costs one all-reduce for each process group that splits anything, however many tensors there are.
+    It costs one all-reduce for each process group that shards anything, however many tensors there are.
     """
     if not shards:
         return []

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 
-class OwnPolicy(NamedTuple):
+class GroupScheduler(NamedTuple):
     """The ``lr_config`` of one of ``optimizer.groups``, and its place in the config."""
 
     cfg: dict[str, Any]
@@ -25,7 +25,7 @@ class CompositeOptimizer(Optimizer):
     def __init__(
         self,
         groups: list[tuple[dict[str, Any], Optimizer]],
-        policies: dict[Optimizer, OwnPolicy] | None = None,
+        policies: dict[Optimizer, GroupScheduler] | None = None,
     ) -> None:
         self.policies = policies or {}
         self.owners = [owner for _, owner in groups]

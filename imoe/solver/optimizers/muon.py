@@ -24,7 +24,7 @@ class Muon(ShardedOptimizer):
     Unlike torch's, it accepts stacked experts: the last two dimensions of a tensor are its matrices.
 
     Args:
-        adjust_lr_fn: ``'match_rms_adamw'`` (Liu et al., 2025) sizes the steps so that AdamW's rate suits.
+        adjust_lr_fn: ``'match_rms_adamw'`` (Liu et al., 2025) scales the steps to suit AdamW's learning rate.
         ns_dtype: The precision of the Newton-Schulz iteration.
     """
 

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from imoe.arguments import NonNegativeFloat, PositiveFloat
 from imoe.registry import OPTIMIZERS
 from imoe.solver.optimizers.adam import update_moments
-from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, whole_norms
+from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, unsharded_norms
 from imoe.tensors import local
 
 
@@ -19,7 +19,7 @@ def scale_to_weights(steps: list[tuple[Tensor, Tensor, float]]) -> None:
     if not steps:
         return
     params, updates, coefficients = map(list, zip(*steps, strict=True))
-    norms = whole_norms(params + params, [local(param) for param in params] + updates)
+    norms = unsharded_norms(params + params, [local(param) for param in params] + updates)
     rows = zip(coefficients, norms[: len(steps)], norms[len(steps) :], strict=True)
     torch._foreach_mul_(updates, [c * weight / step if weight and step else 1.0 for c, weight, step in rows])
 
@@ -57,7 +57,8 @@ class LAMB(ShardedOptimizer):
 
     @staticmethod
     def _direction(batch: Batch) -> list[Tensor]:
-        (beta1, beta2), counts = batch.group['betas'], batch.count()
+        beta1, beta2 = batch.group['betas']
+        counts = batch.count_step()
         means, roots = update_moments(batch)
         torch._foreach_div_(roots, [(1 - beta2**count) ** 0.5 for count in counts])
         torch._foreach_add_(roots, batch.group['eps'])

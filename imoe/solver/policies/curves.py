@@ -1,4 +1,4 @@
-"""The warm-ups and decays from which the LR schedulers are made. Each gives a factor of the base rate."""
+"""The warm-ups and decays from which the LR schedulers are made. Each gives a factor of the base LR."""
 
 import math
 from bisect import bisect_right
@@ -27,6 +27,11 @@ def progress(step: int, start: int, end: int) -> float:
 
 def linear(x: float) -> float:
     return max(0.0, 1 - x)
+
+
+def linear_after(step: int, start: int, end: int) -> float:
+    """1 before ``start``, then a line that reaches 0 at ``end``."""
+    return 1.0 if step < start else max(0, end - step) / max(1, end - start)
 
 
 def cosine(x: float) -> float:

@@ -45,7 +45,7 @@ class LinearLR(lr_scheduler.LinearLR):
     def get_lr(self) -> list[Any]:
         if not self.from_zero:
             return super().get_lr()
-        # torch multiplies the previous rate, which could never leave 0.
+        # torch multiplies the previous learning rate, which could never leave 0.
         factor = self.end_factor * min(1.0, progress(self.last_epoch, 0, self.total_iters))
         return [base * factor for base in self.base_lrs]
 
@@ -58,7 +58,7 @@ class ReduceOnPlateauSchedule(lr_scheduler.ReduceLROnPlateau):
     """iMIX's spelling of torch's ``ReduceLROnPlateau``.
 
     Args:
-        verbose: Log each change of the rate.
+        verbose: Log each change of the learning rate.
         use_warmup: iMIX's configs set it to False. This policy has no warm-up.
     """
 
@@ -72,9 +72,7 @@ class ReduceOnPlateauSchedule(lr_scheduler.ReduceLROnPlateau):
         threshold: NonNegativeFloat = 1e-4,
         min_lr: NonNegativeFloat = 0.0,
         verbose: bool = False,
-        use_warmup: Annotated[
-            bool, satisfies(lambda on: not on, 'False: this policy has no warm-up')
-        ] = False,
+        use_warmup: Annotated[bool, satisfies(lambda on: not on, 'False: there is no warm-up')] = False,
     ) -> None:
         super().__init__(optimizer, mode, factor, patience, threshold, cooldown=cooldown, min_lr=min_lr)
         self.verbose = verbose

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from imoe.tensors import local
 
 
-class Trial:
+class OptimizerStateCheck:
     """A miniature of an optimizer. Make it before any state is loaded. The optimizer is not touched."""
 
     def __init__(self, optimizer: Optimizer) -> None:
