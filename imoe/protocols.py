@@ -55,7 +55,9 @@ __all__ = [
     'Spread',
     'Stream',
     'TrainsAllParameters',
+    'ignores_weights',
     'keeps_all_data',
+    'may_read_weights',
     'offers',
 ]
 
@@ -384,6 +386,17 @@ class RenamesWeights(Protocol):
 
     def rename_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """The tensors of a safetensors or PyTorch file under the model's names."""
+
+
+def ignores_weights(code: _Method) -> _Method:
+    """Marks code that runs before a load and reads no weight, so the random initialization may be skipped."""
+    code.ignores_weights = True  # type: ignore[attr-defined]
+    return code
+
+
+def may_read_weights(code: object) -> bool:
+    """Whether a function, method or class lacks that mark. No override or subclass inherits it."""
+    return 'ignores_weights' not in getattr(code, '__dict__', {})
 
 
 # Contracts of a model or a dataset.

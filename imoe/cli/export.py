@@ -82,7 +82,8 @@ def _export_folder(args: argparse.Namespace, dtype: Any) -> None:
     from imoe.builder.trained import empty_model, lazy_weights, saved_tokenizer
     from imoe.checkpoint import Checkpoint
     from imoe.data import load_tokenizer
-    from imoe.pretrained.saving import has_own_export, save_pretrained
+    from imoe.pretrained import PretrainedModule, save_pretrained
+    from imoe.protocols import SavesPretrained, offers
 
     _check_folder(Path(args.output), args.max_shard_size)
     checkpoint = Checkpoint(args.checkpoint, optimizer=False)
@@ -91,7 +92,7 @@ def _export_folder(args: argparse.Namespace, dtype: Any) -> None:
     with under_key('train_data.dataset.tokenizer'):
         tokenizer = load_tokenizer(name) if name else None
     config = {'eos_token_id': tokenizer.eos_id} if tokenizer else {}
-    if has_own_export(model):
+    if offers(model, SavesPretrained) and type(model).save_pretrained is not PretrainedModule.save_pretrained:
         _export_by_method(args, dtype, config, tokenizer)
         return
     save_pretrained(

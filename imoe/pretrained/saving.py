@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from imoe.data.text import Tokenizer
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoE
-from imoe.pretrained.adapter import WeightAdapter, adapters
+from imoe.pretrained.adapter import adapters
 from imoe.pretrained.folders import replacing_export, write_folder
 from imoe.pretrained.lazy import LazyTensor, Tensors
-from imoe.protocols import SavesPretrained, offers
 
 
 def save_pretrained(
@@ -40,9 +39,10 @@ def save_pretrained(
         tokenizer: Its files are replaced in the same step as the weights.
         tensors: In place of the state dict, so that ``model`` may be on the meta device.
     """
-    model_type, adapter = _find_exporter(model)
-    if adapter is None:
+    exporters = [entry for entry in adapters().items() if entry[1].exports(model)]
+    if not exporters:
         raise UserError(f'{type(model).__name__} has no Hugging Face format. Export to a .safetensors file.')
+    model_type, adapter = exporters[0]
     own_config: dict[str, Any] = {'architectures': [adapter.architecture]} if adapter.architecture else {}
     own_config |= {'model_type': model_type, **adapter.config(model)}
     if tensors is None:
@@ -59,18 +59,6 @@ def save_pretrained(
         write_folder(new, stored, {**own_config, **adapter.config_defaults, **(config or {})}, max_shard_size)
         if tokenizer:
             tokenizer.save(new)
-
-
-def has_own_export(model: nn.Module) -> bool:
-    """Whether it has a ``save_pretrained`` other than that of the class which its adapter was written for."""
-    adapter = _find_exporter(model)[1]
-    expected = getattr(adapter.model_class, 'save_pretrained', None) if adapter else None
-    return offers(model, SavesPretrained) and type(model).save_pretrained is not expected
-
-
-def _find_exporter(model: nn.Module) -> tuple[str, WeightAdapter] | tuple[None, None]:
-    """The ``model_type`` and the adapter that ``model`` is exported with."""
-    return next((entry for entry in adapters().items() if entry[1].exports(model)), (None, None))
 
 
 def cast_floats(tensors: Tensors, dtype: torch.dtype | None) -> Tensors:
@@ -110,9 +98,7 @@ def _without_experts(
         _check_averageable(layer, activation, ffn_hidden_size)
         for name, _ in layer.experts.named_parameters():
             stacked = tensors[f'{prefix}.experts.{name}']
-            shape = (
-                stacked.shape[2:] if name.startswith('up') else stacked.shape[1:]
-            )  # Without a gate's axis.
+            shape = stacked.shape[2 if name.startswith('up') else 1 :]  # Without a gate's axis.
             mean = functools.partial(_mean, stacked, shape)
             dense[f'{prefix}.{name.replace("_", ".")}'] = LazyTensor.computed(shape, stacked.dtype, mean)
     return dense

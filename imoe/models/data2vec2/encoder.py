@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -36,8 +35,8 @@ from imoe.layers import (
 )
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.models.tokens import check_length, real_tokens
-from imoe.pretrained import save_pretrained
-from imoe.pretrained.loading import read_weights
+from imoe.pretrained import PretrainedModule
+from imoe.protocols import ignores_weights
 from imoe.tensors import on_host, upload
 
 logger = logging.getLogger('imoe')
@@ -82,6 +81,7 @@ class TextEmbedding(nn.Module):
         tokens = self.tokens(input_ids.masked_fill(~real, self.tokens.padding_idx))
         return self.norm(tokens + self.positions(real.cumsum(1) * real + _PAD_POSITION))
 
+    @ignores_weights
     def conversions(self, offered: Shapes) -> dict[str, Conversion]:
         """A table for another ``max_positions`` is cut, or repeated as by Beltagy et al. (2020)."""
         name, own, first = 'positions.weight', self.positions.weight.shape, _PAD_POSITION + 1
@@ -97,7 +97,7 @@ class TextEmbedding(nn.Module):
         return {name: Conversion([name], resize, 'resized')}
 
 
-class TextEncoder(nn.Module):
+class TextEncoder(PretrainedModule):
     """An embedding and post-norm blocks, with no final norm. The defaults are the base model's.
 
     Args:
@@ -237,28 +237,6 @@ class TextEncoder(nn.Module):
                 raise ConfigError(f'{key}.dataset.seq_len', f'{problem} Set it to that or less.')
         if (size := getattr(training, 'vocab_size', None)) and size < self.vocab_size:
             logger.warning(f'model.vocab_size is {self.vocab_size}, but train_data has only {size} tokens.')
-
-    def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
-        """The weights of a fairseq checkpoint or a Hugging Face RoBERTa folder; None for anything else."""
-        return read_weights(self, path)
-
-    def save_pretrained(
-        self,
-        folder: str | os.PathLike[str],
-        max_shard_size: int | str = '5GB',
-        *,
-        average_experts: bool = False,
-        **config: Any,
-    ) -> None:
-        """Write the student as a folder that transformers loads as RoBERTa, with the same outputs.
-
-        Args:
-            folder: Made if need be. An earlier export in it is replaced.
-            max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
-            average_experts: The format has no experts. This stores the mean of each layer's instead.
-            **config: Further entries of ``config.json``, such as ``eos_token_id``.
-        """
-        save_pretrained(self, folder, max_shard_size, average_experts=average_experts, config=config)
 
 
 def visible_keys(real: Tensor) -> Tensor | None:

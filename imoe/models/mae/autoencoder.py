@@ -1,6 +1,5 @@
 """The masked autoencoder."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +11,7 @@ from imoe.errors import ConfigError, UserError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae.patches import pick, seeded_noise, to_pixels
 from imoe.models.mae.transformer import Activation, Decoder, Encoder, Init, Style
-from imoe.pretrained import load_pretrained, save_pretrained
-from imoe.pretrained.loading import read_weights
+from imoe.pretrained import PretrainedModule
 from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
@@ -21,7 +19,7 @@ _AUX_LOSS_COEF = 0.001  # A tenth of MoE's own, as this loss is about a tenth of
 
 
 @MODELS.register_module()
-class MAE(nn.Module):
+class MAE(PretrainedModule):
     """Encodes a few patches of a picture, and predicts the pixels of the rest (He et al., 2022).
 
     The defaults are the original's ViT-B/16.
@@ -180,32 +178,6 @@ class MAE(nn.Module):
         for key, dataset in (('train_data', training), ('val_data', evaluation)):
             if getattr(dataset, 'class_names', None):
                 raise ConfigError(f'{key}.dataset.labelled', 'must be False, since MAE reads no labels.')
-
-    @classmethod
-    def from_pretrained(cls, folder: str | os.PathLike[str]) -> 'MAE':
-        """Build the model of a Hugging Face ViTMAE folder, on the CPU and in evaluation mode."""
-        return load_pretrained(folder, model_class=cls)
-
-    def save_pretrained(
-        self,
-        folder: str | os.PathLike[str],
-        max_shard_size: int | str = '5GB',
-        *,
-        average_experts: bool = False,
-    ) -> None:
-        """Write a folder that transformers loads as ``ViTMAEForPreTraining``, with the same predictions.
-
-        Args:
-            folder: Made if need be. An earlier export in it is replaced.
-            max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
-            average_experts: The format has no experts. This stores the mean of each layer's instead of
-                refusing, which changes the predictions as far as the experts have come to differ.
-        """
-        save_pretrained(self, folder, max_shard_size, average_experts=average_experts)
-
-    def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
-        """The weights of a Hugging Face ViTMAE folder under this model's names, or None for anything else."""
-        return read_weights(self, path)
 
     def _shuffle(self, pixels: Tensor, seed: Tensor | None, noise: Tensor | None) -> Tensor:
         shape = len(pixels), self.num_patches

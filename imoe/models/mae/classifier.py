@@ -1,6 +1,5 @@
 """MAE's encoder with a linear head: for fine-tuning, and as a linear probe."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,14 +10,13 @@ from imoe.arguments import Fraction, LayerCount, PositiveFloat, Side, Vocabulary
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae.transformer import Activation, Encoder, Style
-from imoe.pretrained import save_pretrained
-from imoe.pretrained.loading import read_weights
+from imoe.pretrained import PretrainedModule
 from imoe.protocols import ModelOutput, Prediction
 from imoe.registry import MODELS
 
 
 @MODELS.register_module()
-class ViTClassifier(nn.Module):
+class ViTClassifier(PretrainedModule):
     """A Vision Transformer whose encoder has the names of ``MAE``'s, and its arguments.
 
     Args:
@@ -143,20 +141,3 @@ class ViTClassifier(nn.Module):
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         self.class_names = self.class_names or list(state['class_names'])
-
-    def save_pretrained(
-        self,
-        folder: str | os.PathLike[str],
-        max_shard_size: int | str = '5GB',
-        *,
-        average_experts: bool = False,
-    ) -> None:
-        """Write a folder that transformers' ``AutoModelForImageClassification`` loads, with the same logits.
-
-        The arguments are those of ``MAE.save_pretrained``.
-        """
-        save_pretrained(self, folder, max_shard_size, average_experts=average_experts)
-
-    def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
-        """A folder of ``save_pretrained`` or a ViTMAE's encoder, under this model's names. Otherwise None."""
-        return read_weights(self, path)

@@ -24,6 +24,7 @@ from imoe.layers import (
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.patches import resize_positions, sincos_positions
 from imoe.models.mae.patches import to_patches
+from imoe.protocols import ignores_weights
 from imoe.tensors import widen
 
 Activation = Literal['gelu', 'gelu_tanh']
@@ -183,6 +184,7 @@ class Encoder(Stack):
                 routing[f'encoder.layers.{index}.feed_forward'] = sums
         return self.norm(x), routing
 
+    @ignores_weights
     def conversions(self, offered: Shapes) -> dict[str, Conversion]:
         """A learned table starts from one for another image size, by interpolation."""
         shape, own = offered('positions'), self.positions.shape

@@ -1,9 +1,8 @@
 """A decoder-only language model with Mixtral's architecture (Jiang et al., 2024)."""
 
 import functools
-import os
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -41,14 +40,13 @@ from imoe.limits import MOST_POSITIONS
 from imoe.models.moe_lm.sampling import Sampler
 from imoe.models.tokens import check_length, check_shape, real_tokens
 from imoe.ops.reference import IGNORE_INDEX
-from imoe.pretrained import load_pretrained, save_pretrained
-from imoe.pretrained.loading import read_weights
+from imoe.pretrained import PretrainedModule
 from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
 
 @MODELS.register_module()
-class MoELM(nn.Module):
+class MoELM(PretrainedModule):
     """Pre-norm blocks with RMSNorm, rotary grouped-query attention and SwiGLU experts; no tied weights.
 
     Args:
@@ -274,30 +272,6 @@ class MoELM(nn.Module):
                 if eos_token_id is not None and ended.all():
                     break
         return torch.cat(pieces, 1)
-
-    @classmethod
-    def from_pretrained(cls, folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> 'MoELM':
-        """Build the model of a Hugging Face Mixtral folder, on the CPU and in evaluation mode."""
-        return load_pretrained(folder, dtype, cls)
-
-    def save_pretrained(
-        self, folder: str | os.PathLike[str], max_shard_size: int | str = '5GB', **config: Any
-    ) -> None:
-        """Write a folder that transformers loads as ``MixtralForCausalLM``, with the same logits.
-
-        Args:
-            folder: Made if need be. An earlier export in it is replaced.
-            max_shard_size: The most bytes of weights in one file, as a number or like ``'500MB'``.
-            **config: Further entries of ``config.json``, such as ``eos_token_id``.
-        """
-        save_pretrained(self, folder, max_shard_size, config=config)
-
-    def foreign_weights(self, path: str | os.PathLike[str]) -> Mapping[str, Tensor] | None:
-        """The weights of a Hugging Face Mixtral folder under this model's names, each read when asked for.
-
-        ``'hub:NAME'`` is downloaded from the Hugging Face hub. Returns None if ``path`` is something else.
-        """
-        return read_weights(self, path)
 
 
 def next_tokens(input_ids: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from imoe.errors import UserError
 from imoe.layers import PatchEmbedding
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.patches import resize_positions, sincos_positions
+from imoe.protocols import ignores_weights
 from imoe.tensors import upload
 
 
@@ -92,6 +93,7 @@ class Embedding(nn.Module):
         x = x if self.visual_type is None else x + self.visual_type
         return (self.visual_norm or self.norm)(x.flatten(1, 2))
 
+    @ignores_weights
     def conversions(self, offered: Shapes) -> dict[str, Conversion]:
         """Position tables for another number of frames or patches are interpolated."""
         frames, width = self.temporal_positions.shape

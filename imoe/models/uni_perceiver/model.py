@@ -36,8 +36,9 @@ from imoe.models.uni_perceiver.prompts import Prompts, PromptSettings
 from imoe.models.uni_perceiver.search import Memory
 from imoe.models.uni_perceiver.task import Task
 from imoe.models.uni_perceiver.vocabulary import Vocabulary
+from imoe.pretrained import PretrainedModule
 from imoe.pretrained.loading import rename_weights
-from imoe.protocols import HasClassNames, ModelOutput, Prediction, offers
+from imoe.protocols import HasClassNames, ModelOutput, Prediction, ignores_weights, offers
 from imoe.registry import MODELS, TASKS
 from imoe.tensors import upload
 
@@ -57,7 +58,7 @@ def _check_tasks(tasks: Mapping[str, Any], key: str) -> None:
 
 
 @MODELS.register_module()
-class UniPerceiver(nn.Module):
+class UniPerceiver(PretrainedModule):
     """One encoder for an input and for every candidate answer. A logit is a scaled cosine between the two.
 
     Args:
@@ -338,6 +339,7 @@ class UniPerceiver(nn.Module):
         """Called after each optimizer update."""
         self.head.cap_scales()
 
+    @ignores_weights
     def rename_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """The tensors of an original Uni-Perceiver file under this model's names; any others as they are."""
         return rename_weights(self, tensors)
