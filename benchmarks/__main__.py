@@ -23,6 +23,7 @@ NAMES = (
     'mae',
     'uni_perceiver',
     'resume',
+    'export',
 )
 
 

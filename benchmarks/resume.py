@@ -1,4 +1,4 @@
-"""How long a language model's run takes to resume, against drawing all its weights first as imoe 0.1.0 did.
+"""What resuming a 2 GB checkpoint draws and how long it takes, against drawing all weights as 0.1.0 did.
 
 The checkpoint is read from the page cache, and has no optimizer state, so that the weights' share shows.
 """
@@ -20,6 +20,8 @@ from imoe.registry import DATASETS
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
 from benchmarks.harness import time_interleaved
 from benchmarks.report import Row, duration, figure, options, positive, show
+
+WIDTH = 1088  # 510M parameters, which are 2 GB in fp32.
 
 
 class DrawCounter(TorchDispatchMode):
@@ -61,7 +63,7 @@ def config_of(work_dir: str, width: int) -> dict[str, Any]:
 
 def parser() -> argparse.ArgumentParser:
     parser = options(__doc__, rounds=3, cuda=False)
-    parser.add_argument('--width', type=positive, default=512)
+    parser.add_argument('--width', type=positive, default=WIDTH)
     return parser
 
 
@@ -70,7 +72,8 @@ def figures(args: argparse.Namespace) -> Iterator[Row]:
         config = config_of(folder, args.width)
         runner = build_runner(config)
         runner.train()
-        parameters = sum(parameter.numel() for parameter in runner.model.parameters())
+        weights = sum(parameter.nbytes for parameter in runner.model.parameters())
+        del runner
 
         def resume() -> None:
             build_runner(config, resume=True).resources.close()
@@ -84,7 +87,7 @@ def figures(args: argparse.Namespace) -> Iterator[Row]:
             resume()
         with DrawCounter() as drawn:
             draw_and_resume()
-    case = f'{parameters / 1e6:.0f}M parameters'
+    case = f'{weights / 1e9:.2f} GB'
     counts = f'{skipped.count:,}', f'drawing all {drawn.count:,}'
     yield figure(f'{case}, random numbers', *counts, ratio=skipped.count / drawn.count, at_most=0)
     times = duration(seconds['skipped']), f'drawing all {duration(seconds["drawn"])}'
