@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from imoe.arguments import PositiveInt
 from imoe.errors import ConfigError
-from imoe.evaluation.labels import OfLabels
+from imoe.evaluation.labels import LabelMetric
 from imoe.registry import METRICS
 
 
@@ -22,7 +22,7 @@ class _Counts(NamedTuple):
 
 
 @METRICS.register_module()
-class Accuracy(OfLabels):
+class Accuracy(LabelMetric):
     """The share of samples whose label is among the k highest scores: ``accuracy``, ``accuracy_top5``, ...
 
     The predictions are scores of shape [..., classes], or a dict that holds them as ``logits``.
@@ -52,7 +52,8 @@ class Accuracy(OfLabels):
             raise self._refuse('the model must return its scores, one for each class.')
         if labels.shape != scores.shape[:-1]:
             raise self._refuse(f'label_key={self.label_key!r} must name one label per row of scores.')
-        (scores, labels), classes = self._labelled(scores, labels), scores.shape[-1]
+        classes = scores.shape[-1]
+        scores, labels = self._labelled(scores, labels)
         hits = scores.topk(min(max(self.top_k), classes)).indices == labels[:, None]
         return _Counts(
             len(hits),

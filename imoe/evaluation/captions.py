@@ -39,15 +39,13 @@ def _ngrams(words: _Words, n: int) -> Counter[_Words]:
     return Counter(words[start : start + n] for start in range(len(words) - n + 1))
 
 
-class _OfCaptions(Metric):
+class _CaptionMetric(Metric):
     def collect(self, predictions: Any, batch: Any) -> list[_Sample]:
         name = type(self).__name__
         if not (isinstance(batch, Mapping) and 'captions' in batch):
             raise UserError(f'{name}: the data must have captions, as CaptionedImages does.')
-        made, given = (
-            predictions.get('captions') if isinstance(predictions, Mapping) else None,
-            batch['captions'],
-        )
+        made = predictions.get('captions') if isinstance(predictions, Mapping) else None
+        given = batch['captions']
         if not (isinstance(made, list | tuple) and [type(text) for text in made] == [str] * len(given)):
             raise UserError(f'{name}: the model must return captions, a list of one string for each sample.')
         readable = batch['readable'].tolist() if 'readable' in batch else [True] * len(given)
@@ -59,7 +57,7 @@ class _OfCaptions(Metric):
 
 
 @METRICS.register_module()
-class Bleu(_OfCaptions):
+class Bleu(_CaptionMetric):
     """BLEU (Papineni et al., 2002) over the whole dataset, from 0 to 1: ``bleu1`` to ``bleu4``."""
 
     def compute(self, results: list[list[_Sample]]) -> dict[str, float]:
@@ -69,7 +67,7 @@ class Bleu(_OfCaptions):
             min((abs(len(other) - len(words)), len(other)) for other in references)[1]
             for words, references in samples
         )
-        brevity = math.exp(min(0, 1 - 1 / _share(length, closest)))
+        brevity = math.exp(min(0, 1 - 1 / _smoothed_ratio(length, closest)))
         values, product = {}, 1.0
         for n in _ORDERS:
             matched = total = 0
@@ -78,33 +76,34 @@ class Bleu(_OfCaptions):
                 for reference in references:
                     allowed |= _ngrams(reference, n)
                 matched, total = matched + (own & allowed).total(), total + own.total()
-            product *= _share(matched, total)
+            product *= _smoothed_ratio(matched, total)
             values[f'bleu{n}'] = brevity * product ** (1 / n)
         return values
 
 
-def _share(part: int, whole: int) -> float:
+def _smoothed_ratio(part: int, whole: int) -> float:
     """With COCO's guards against zero, which show in the score of a small dataset."""
     return (part + 1e-15) / (whole + 1e-9)
 
 
 @METRICS.register_module()
-class Cider(_OfCaptions):
+class Cider(_CaptionMetric):
     """CIDEr-D (Vedantam et al., 2015), from 0 to 10: ``cider``.
 
     An n-gram weighs more the fewer samples have it in their references, so a single sample scores 0.
     """
 
     def compute(self, results: list[list[_Sample]]) -> dict[str, float]:
-        samples, total = self._split(results), 0.0
+        samples = self._split(results)
+        total = 0.0
         for n in _ORDERS:
             spread = Counter(
                 gram for _, references in samples for gram in {g for r in references for g in _ngrams(r, n)}
             )
             for words, references in samples:
-                own, norm = _weigh(_ngrams(words, n), spread, len(samples))
+                own, norm = _tf_idf(_ngrams(words, n), spread, len(samples))
                 for reference in references:
-                    other, other_norm = _weigh(_ngrams(reference, n), spread, len(samples))
+                    other, other_norm = _tf_idf(_ngrams(reference, n), spread, len(samples))
                     # Clipped, and lowered by a difference in length, so that repeating words gains nothing.
                     overlap = sum(
                         min(own[gram], weight) * weight for gram, weight in other.items() if gram in own
@@ -115,7 +114,7 @@ class Cider(_OfCaptions):
         return {'cider': 10 * total / (len(_ORDERS) * max(1, len(samples)))}
 
 
-def _weigh(
+def _tf_idf(
     counts: Counter[_Words], spread: Counter[_Words], samples: int
 ) -> tuple[dict[_Words, float], float]:
     """A TF-IDF vector and its length."""

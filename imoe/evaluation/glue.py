@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from imoe.arguments import NonNegativeInt
-from imoe.evaluation.labels import OfLabels
+from imoe.evaluation.labels import LabelMetric
 from imoe.registry import METRICS
 
 
-class _OfClasses(OfLabels):
+class _ClassificationMetric(LabelMetric):
     def collect(self, predictions: Any, batch: Any) -> Tensor:
         """For each class, how often it was the label, the prediction, and both. Skips labels below 0."""
         scores, labels = self._read(predictions, batch)
@@ -30,7 +30,7 @@ class _OfClasses(OfLabels):
 
 
 @METRICS.register_module()
-class F1(_OfClasses):
+class F1(_ClassificationMetric):
     """The harmonic mean of precision and recall: ``f1``.
 
     Args:
@@ -55,7 +55,7 @@ class F1(_OfClasses):
 
 
 @METRICS.register_module()
-class Matthews(_OfClasses):
+class Matthews(_ClassificationMetric):
     """Matthews' correlation, for more than two classes as in Gorodkin (2004): ``matthews``."""
 
     def compute(self, results: list[Tensor]) -> dict[str, float]:
@@ -65,7 +65,7 @@ class Matthews(_OfClasses):
         return {'matthews': float((total * right.sum() - labelled @ guessed) / spread) if spread else 0.0}
 
 
-class _OfScores(OfLabels):
+class _RegressionMetric(LabelMetric):
     def collect(self, predictions: Any, batch: Any) -> Tensor:
         scores, labels = self._read(predictions, batch)
         if scores.numel() != labels.numel():
@@ -75,7 +75,7 @@ class _OfScores(OfLabels):
 
 
 @METRICS.register_module()
-class Pearson(_OfScores):
+class Pearson(_RegressionMetric):
     """The linear correlation of predictions and labels: ``pearson``."""
 
     def compute(self, results: list[Tensor]) -> dict[str, float]:
@@ -83,7 +83,7 @@ class Pearson(_OfScores):
 
 
 @METRICS.register_module()
-class Spearman(_OfScores):
+class Spearman(_RegressionMetric):
     """The correlation of their ranks, where equal values share the mean of theirs: ``spearman``."""
 
     def compute(self, results: list[Tensor]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from imoe.errors import UserError
 from imoe.evaluation.metric import Metric
 
 
-class OfLabels(Metric):
+class LabelMetric(Metric):
     """Compares scores, a tensor or the ``logits`` of a dict, with the labels of the batch."""
 
     def __init__(self, label_key: str = 'labels') -> None:
@@ -26,7 +26,8 @@ class OfLabels(Metric):
 
     def _labelled(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The rows whose label is a class: not below 0."""
-        scores, labels, classes = scores[labels >= 0], labels[labels >= 0], scores.shape[-1]
+        classes = scores.shape[-1]
+        scores, labels = scores[labels >= 0], labels[labels >= 0]
         if len(labels) and labels.max() >= classes:
             raise self._refuse(f'found the label {int(labels.max())}, but scores for {classes} classes.')
         return scores, labels

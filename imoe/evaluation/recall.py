@@ -54,7 +54,8 @@ class Recall(Metric):
             raise UserError('Recall: the model must return input_features and target_features.')
         counts = torch.tensor([len(captions) for captions in batch['captions']], device=inputs.device)
         wanted = [[rows, inputs.shape[-1]] for rows in (len(counts), int(counts.sum()))]
-        if (shapes := [list(inputs.shape), list(targets.shape)]) != wanted:
+        shapes = [list(inputs.shape), list(targets.shape)]
+        if shapes != wanted:
             raise UserError(
                 f'Recall: found features of the shapes {shapes}, expected {wanted}: a row for each sample, '
                 'and one for each caption.'
@@ -81,7 +82,8 @@ class Recall(Metric):
 
 def _wrong_ahead(queries: Tensor, groups: Tensor, candidates: Tensor, candidate_groups: Tensor) -> Tensor:
     """For each query, the wrong candidates that score no less than its best correct one."""
-    ahead, step = torch.empty(len(queries)), max(1, _SCORES_AT_ONCE // max(1, len(candidates)))
+    ahead = torch.empty(len(queries))
+    step = max(1, _SCORES_AT_ONCE // max(1, len(candidates)))
     for start in range(0, len(queries), step):
         rows = slice(start, start + step)
         scores, correct = queries[rows] @ candidates.T, groups[rows, None] == candidate_groups

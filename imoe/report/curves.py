@@ -23,6 +23,8 @@ _STYLE: dict[str, Any] = {
     'axes.edgecolor': '#c9ced6',
     'axes.xmargin': 0.03,
     'axes.ymargin': 0.08,
+    'lines.linewidth': 1.4,
+    'lines.markersize': 2.4,
     'grid.color': '#e9ecf0',
     **{f'axes.spines.{side}': False for side in ('left', 'top', 'right')},
     'xtick.color': '#c9ced6',
@@ -43,16 +45,7 @@ def draw(lines: Sequence[tuple[str, Curve]], from_zero: bool = False) -> Markup:
                 axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
             gaps = np.pad(np.isnan(mean), 1, constant_values=True)
             dots = (gaps[:-2] & gaps[2:]) | (len(x) <= _MOST_DOTS)  # A lone value makes no line.
-            axes.plot(
-                x,
-                mean,
-                color=colour,
-                linewidth=1.4,
-                marker='o',
-                markersize=2.4,
-                markevery=dots,
-                clip_on=False,
-            )
+            axes.plot(x, mean, color=colour, marker='o', markevery=dots, clip_on=False)
         least, most = axes.dataLim.intervaly
         if from_zero:
             axes.set_ylim(0, 1.1 * most if most > 0 else 1)
@@ -65,7 +58,8 @@ def draw(lines: Sequence[tuple[str, Curve]], from_zero: bool = False) -> Markup:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(lambda value, _: compact(value, 5))
-        figure.savefig(file := io.StringIO(), format='svg', transparent=True)
+        file = io.StringIO()
+        figure.savefig(file, format='svg', transparent=True)
     # Each chart numbers its groups alike, and its style sheet would apply to the whole page.
     svg = re.sub(
         r'<metadata>.*?</metadata>|<style.*?</style>|(?<=<g) id="[^"]*"', '', file.getvalue(), flags=re.S

@@ -51,7 +51,8 @@ class ExpertMaps:
     """
 
     def __init__(self, run: Run) -> None:
-        self.run, self._layers = run, run.layers
+        self.run = run
+        self._layers = run.layers
         self._ends = [f'{end:,}' for end, _ in run.history]
         self.balanced = all(routes_tokens(layer, run.gates) for layer in self._layers)
         self.tall = len(self._layers) > 8
@@ -100,9 +101,8 @@ class ExpertMaps:
             (str(rows[i]), row_height * len(rows[i : i + step]), max(row_height, 12))
             for i in range(0, len(rows), step)
         ]
-        step = _power_of_two(
-            len(columns) / (_MOST_NUMBERED if numbered else 8 if isinstance(columns, range) else 5)
-        )
+        most_labels = 8 if isinstance(columns, range) else 5
+        step = _power_of_two(len(columns) / (_MOST_NUMBERED if numbered else most_labels))
         first = 0 if isinstance(columns, range) else (len(columns) - 1) % step  # Time names its end.
         ticks = [(str(columns[i]), (i + 0.5) / len(columns)) for i in range(first, len(columns), step)]
         cells = []

@@ -20,8 +20,8 @@ _COLLAPSED = 0.1  # The deviation of data2vec's targets between texts, as a shar
 _WAITING, _WAITED_SECONDS = 0.75, 1.0
 
 _BALANCE = (
-    'Raise model.moe.aux_loss_coef or set model.moe.bias_update_rate; a lower rate or a longer warm-up '
-    'also helps.'
+    'Raise model.moe.aux_loss_coef or set model.moe.bias_update_rate; a lower learning rate or a longer '
+    'warm-up also helps.'
 )
 _EXPLORE = "Set model.moe.noise, such as to 'gaussian', or raise model.moe.noise_scale."
 
@@ -79,7 +79,8 @@ class Monitor:
         return self._judge(max([*self.failed, self.window[-1].iter if self.window else 0]))
 
     def _judge(self, iteration: int) -> list[Finding]:
-        self._judged, window = iteration, list(self.window)
+        self._judged = iteration
+        window = list(self.window)
         failed = [number for number in self.failed if number <= iteration]
         found = [_skipped(failed, window[-1].values if window else {})]
         if window and window[-1].iter >= SHORTEST:
@@ -90,10 +91,8 @@ class Monitor:
         findings = [finding for finding in found if finding]
         new = [finding for finding in findings if finding.title not in self.episodes]
         for finding in findings:
-            earlier = self.episodes.get(finding.title)
-            self.episodes[finding.title] = Episode(
-                finding, earlier.first if earlier else iteration, iteration
-            )
+            first = self.episodes[finding.title].first if finding.title in self.episodes else iteration
+            self.episodes[finding.title] = Episode(finding, first, iteration)
         self.current = {finding.title for finding in findings}
         return new
 
@@ -145,8 +144,9 @@ def _overloaded(loads: Counts, gates: Mapping[str, str]) -> Finding | None:
 
 
 def _dropped(window: Sequence[Record]) -> Finding | None:
-    shares = [share for record in window if (share := record.values.get('dropped_share', -1)) >= 0]
-    if not shares or (share := statistics.fmean(shares)) < _DROPPED:
+    shares = [share for share in (record.values.get('dropped_share', -1) for record in window) if share >= 0]
+    share = statistics.fmean(shares or [0])
+    if share < _DROPPED:
         return None
     return Finding(
         'Dropped tokens',
@@ -180,7 +180,7 @@ def _skipped(failed: Sequence[int], latest: Mapping[str, float]) -> Finding | No
     return Finding(
         'Skipped updates',
         f'{_some(int(count), "update")} had a loss or gradient that was not finite{where}.',
-        'Look for NaN in the data, lower the rate or lengthen the warm-up, and prefer bf16 to fp16.',
+        'Look for NaN in the data, lower the learning rate or lengthen the warm-up, and prefer bf16 to fp16.',
     )
 
 

@@ -17,7 +17,8 @@ def pictures_of(work_dir: Path) -> list[tuple[int, str]]:
         for file in work_dir.glob('pictures/iter_*.png')
         if (found := re.fullmatch(r'iter_([0-9]+)', file.stem))
     }
-    order, urls = sorted(files, reverse=True), {}
+    order = sorted(files, reverse=True)
+    urls = {}
     for start in (0, len(order) // 2, len(order) - 1):
         for iteration in order[start:]:
             if url := _embedded(files[iteration]):
@@ -27,7 +28,8 @@ def pictures_of(work_dir: Path) -> list[tuple[int, str]]:
 
 
 def data_url(image: Image.Image, kind: str) -> str:
-    image.save(file := io.BytesIO(), kind, quality=88)
+    file = io.BytesIO()
+    image.save(file, kind, quality=88)
     return f'data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}'
 
 

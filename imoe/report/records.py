@@ -12,7 +12,8 @@ import numpy as np
 
 from imoe.errors import UserError
 
-EXPERTS_FILE, FORMAT_VERSION = 'experts.jsonl', 1
+EXPERTS_FILE = 'experts.jsonl'
+FORMAT_VERSION = 1
 # Where the config.py of a resumed run says what was different before.
 EARLIER_SETTINGS, VALIDATION_CHANGED = '_earlier_settings', '_validation_changed_after'
 Counts = dict[str, np.ndarray]  # By layer, the assignments that each expert got.
@@ -68,7 +69,8 @@ def read_records(work_dir: Path) -> Iterator[Record]:
             use = next(uses, None)
         record = Record('train', iteration, values, timings.get(iteration, {}))
         if use and use['iter'] == iteration:
-            if (found := use.get('format_version')) != FORMAT_VERSION:
+            found = use.get('format_version')
+            if found != FORMAT_VERSION:
                 path = work_dir / EXPERTS_FILE
                 raise UserError(f'{path} has format {found!r}, and this imoe reads {FORMAT_VERSION}.')
             tasks = {task: _counts(layers) for task, layers in _mapping(use.get('tasks')).items()}
@@ -97,9 +99,8 @@ def add_counts(totals: Counts, counts: Counts) -> None:
 def read_log(work_dir: Path) -> Log:
     failed: list[int] = []
     total_iters, stop, error, resumed = None, '', '', 0
-    for level, message in (
-        found.groups() for found in map(_LOG_LINE.match, _text(work_dir / 'train.log')) if found
-    ):
+    for line in filter(None, map(_LOG_LINE.match, _text(work_dir / 'train.log'))):
+        level, message = line.groups()
         if level == 'ERROR':
             error = message or 'interrupted'
         elif found := re.match(r'Iteration (\d+) skipped', message):
@@ -110,9 +111,7 @@ def read_log(work_dir: Path) -> Log:
             stop = found[1]
         elif found := re.match(r'Resuming from .*, after iteration (\d+)', message):
             resumed = int(found[1])
-        elif message.startswith(
-            'Hooks, in order'
-        ):  # Training begins, and undoes what followed its checkpoint.
+        elif message.startswith('Hooks, in order'):  # Training restarts from its checkpoint.
             failed = [iteration for iteration in failed if iteration <= resumed]
             stop, error, resumed = '', '', 0
     return Log(failed, total_iters, stop, error)

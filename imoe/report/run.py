@@ -46,8 +46,10 @@ class Run:
             near = sorted(str(folder) for folder in around if _holds_run(folder))
             hint = f' Did you mean {shlex.join(near[:3])}?' if near else ''
             raise UserError(f'{work_dir} holds no run: it has no metrics.jsonl or train.log.{hint}')
-        self.work_dir, self.name, self.colour = work_dir, name, colour
-        self.config, self.log = read_config(work_dir), read_log(work_dir)
+        self.work_dir = work_dir
+        self.name, self.colour = name, colour
+        self.config = read_config(work_dir)
+        self.log = read_log(work_dir)
         changed_after = self.config.pop(VALIDATION_CHANGED, '')
         self.validation_changed_after = int(changed_after) if changed_after.isdecimal() else 0
         self.earlier: dict[str, dict[str, str]] = defaultdict(dict)
