@@ -27,7 +27,8 @@ class BestMetric:
         """Refuse, before training, a metric that evaluation will not give."""
         if runner.evaluator is None:
             raise ConfigError(key, 'follows a validation metric, so val_data is required.')
-        if self.metric != 'loss' and self.metric not in (names := runner.val_metric_names()):
+        names = ['loss'] if self.metric == 'loss' else runner.val_metric_names()
+        if self.metric not in names:
             raise ConfigError(
                 key, f'evaluation gives no metric {self.metric!r}. {suggest(self.metric, names)}'
             )

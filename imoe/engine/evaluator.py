@@ -14,14 +14,7 @@ from torch.utils._pytree import tree_map_only
 from imoe.arguments import join_keys
 from imoe.data.loader import Loader, TaskBatch
 from imoe.engine.executor import Executor
-from imoe.engine.metrics import (
-    ROWS,
-    MetricAccumulator,
-    PendingMetrics,
-    StepMetrics,
-    describe_value,
-    join_tasks,
-)
+from imoe.engine.metrics import ROWS, MetricAccumulator, PendingMetrics, describe_value, join_tasks
 from imoe.engine.prefetch import Prefetcher
 from imoe.errors import ConfigError, UserError
 from imoe.evaluation import Metric
@@ -84,8 +77,8 @@ class Evaluator:
                     computed = _try_compute(metric, results) if lenient else metric.compute(results)
                     key = join_keys(loader.key, f'metrics[{index}]')
                     values |= _as_numbers(computed, key, f'{type(metric).__name__}.compute')
-            by_task[task] = StepMetrics(values, {})
-        return join_tasks(by_task, dict.fromkeys(by_task, 1 / len(by_task))).metrics
+            by_task[task] = values
+        return join_tasks(by_task, dict.fromkeys(by_task, 1 / len(by_task)))
 
     def _forward(self, executor: Executor, task: str | None, batches: int) -> tuple[dict[str, float], list]:
         """The model's own values, and what the metrics collected from all ranks' batches, in their order."""
@@ -143,8 +136,8 @@ def _try_compute(metric: Metric, results: list[Any]) -> Mapping[str, float]:
         raise
     except Exception as error:
         logger.warning(
-            f'{type(metric).__name__}.compute failed on a trial of one batch: {error!r}. Unless it only '
-            'needs more samples, the first evaluation will end the run.'
+            f'{type(metric).__name__}.compute failed in the sanity check of one batch: {error!r}. Unless '
+            'it only needs more samples, the first evaluation will end the run.'
         )
         return {}
 

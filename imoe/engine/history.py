@@ -69,7 +69,8 @@ class History:
 
     def differences_from(self, config: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """For each range of iterations that was trained otherwise than by ``config``, the values it had."""
-        differences, first = {}, 1
+        differences = {}
+        first = 1
         for last, earlier in self.configs.items():
             if changes := changed_settings(earlier, config):
                 differences[f'iterations {first} to {last}'] = {key: old for key, (old, _) in changes.items()}

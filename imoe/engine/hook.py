@@ -14,16 +14,6 @@ if TYPE_CHECKING:
 
 Method = TypeVar('Method', bound=Callable[..., None])
 
-STAGES = (
-    'before_train',
-    'before_train_epoch',
-    'before_train_iter',
-    'after_backward',
-    'after_train_iter',
-    'after_val',
-    'after_train_epoch',
-    'after_train',
-)
 PRIORITIES = dict(
     HIGHEST=0,
     VERY_HIGH=10,
@@ -106,6 +96,9 @@ class Hook:
 
     def undo_update(self, runner: 'Runner') -> None:
         """Memory ran out in forward or backward: restore what they changed, since a last save follows."""
+
+
+STAGES = tuple(name for name in vars(Hook) if name.startswith(('before_', 'after_')))
 
 
 def defers_sync(after_backward: Method) -> Method:

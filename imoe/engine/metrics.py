@@ -1,7 +1,7 @@
 """Add up what a model returns, over micro-batches and ranks."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,17 +27,11 @@ class ExpertLoad(NamedTuple):
 
 
 class StepMetrics(NamedTuple):
-    """An update or an evaluation, on all ranks.
-
-    Attributes:
-        metrics: The values to log.
-        routing: Each token-routed layer's load.
-        expert_counts: As in ``Step``.
-    """
+    """An update or an evaluation, on all ranks. The fields are those of ``Step``."""
 
     metrics: dict[str, Any]
     routing: dict[str, ExpertLoad]
-    expert_counts: Mapping[Any, dict[str, np.ndarray]] = {}
+    expert_counts: Mapping[Any, dict[str, np.ndarray]]
 
 
 def as_output(result: Any, rows: int) -> tuple[ModelOutput, int]:
@@ -82,10 +76,14 @@ def count_of(name: str, counts: Mapping[str, float]) -> float:
 
 
 class MetricAccumulator:
-    """Running sums. They stay on the device until they are read, so adding needs no host sync."""
+    """Running sums. They stay on the device until they are read, so adding needs no host sync.
+
+    Attributes:
+        terms: Each with the key of its sum, its value, and the factor by which that is multiplied.
+    """
 
     def __init__(self) -> None:
-        self._parts: dict[tuple[str, ...], list[tuple[Any, float]]] = {}
+        self.terms: list[tuple[Any, Any, float]] = []
 
     def add(self, output: ModelOutput, factor: float, rows: int) -> None:
         """Count one micro-batch, whose losses become sums when multiplied by ``factor``."""
@@ -106,18 +104,8 @@ class MetricAccumulator:
         for gate, row in counts.items():
             self._add(('gate', gate), row)
 
-    def values(self) -> list[Any]:
-        """All that has been added."""
-        return [value for part in self._parts.values() for value, _ in part]
-
-    def totals(self, numbers: Iterator[Any]) -> dict[tuple[str, ...], Any]:
-        """This rank's sums. ``numbers`` yields the ``values`` on the host."""
-        return {key: sum(next(numbers) * factor for _, factor in part) for key, part in self._parts.items()}
-
     def _add(self, key: tuple[str, ...], value: Any, factor: float = 1) -> None:
-        self._parts.setdefault(key, []).append(
-            (value.detach() if isinstance(value, Tensor) else value, factor)
-        )
+        self.terms.append((key, value.detach() if isinstance(value, Tensor) else value, factor))
 
 
 class PendingMetrics(NamedTuple):
@@ -131,25 +119,32 @@ class PendingMetrics(NamedTuple):
         self, world: World, others: Mapping[str, Tensor] = {}, reducer: HostReducer | None = None
     ) -> tuple[StepMetrics, dict[str, Any]]:
         """The metrics, and ``others`` summed over the ranks, for one host sync and one collective in all."""
-        values = [value for accumulator in self.accumulators.values() for value in accumulator.values()]
-        numbers = iter(download([*values, *others.values()]))
+        terms: list[tuple[Any, Any, float]] = []
+        if world.tensor_rank == 0:  # Tensor-parallel ranks repeat each other's metrics.
+            for task, accumulator in self.accumulators.items():
+                terms += [((task, key), value, factor) for key, value, factor in accumulator.terms]
+        terms += [(name, tensor, 1) for name, tensor in others.items()]
         own: dict[Any, Any] = {}
-        for task, accumulator in self.accumulators.items():
-            own |= {(task, key): total for key, total in accumulator.totals(numbers).items()}
-        if world.tensor_rank:  # Tensor-parallel ranks repeat each other's metrics.
-            own.clear()
-        own |= zip(others, numbers, strict=True)
+        for (key, _, factor), number in zip(terms, download([term[1] for term in terms]), strict=True):
+            own[key] = own.get(key, 0) + number * factor
         totals = (reducer or world).sum(own)
         other_totals = {key: totals.pop(key) for key in list(totals) if isinstance(key, str)}
         by_task: dict[Any, dict] = {task: {} for task in self.accumulators}
         for (task, key), total in totals.items():
             by_task[task][key] = total
-        summaries = {task: _summarize(by_task[task], self.counts[task]) for task in by_task}
-        return join_tasks(summaries, self.shares), other_totals
+        metrics, expert_counts = {}, {}
+        routing: dict[str, ExpertLoad] = {}
+        for task, sums in by_task.items():
+            metrics[task], loads, expert_counts[task] = _summarize(sums, self.counts[task])
+            for layer, load in loads.items():
+                if layer in routing:
+                    load = ExpertLoad(*map(operator.add, routing[layer], load))
+                routing[layer] = load
+        return StepMetrics(join_tasks(metrics, self.shares), routing, expert_counts), other_totals
 
 
-def _summarize(totals: Mapping[tuple[str, ...], Any], counts: Mapping[str, float]) -> StepMetrics:
-    """Divide one task's sums over all ranks by their counts."""
+def _summarize(totals: Mapping[tuple[str, ...], Any], counts: Mapping[str, float]) -> tuple[dict, dict, dict]:
+    """One task's metrics, expert loads and expert counts, from its sums over all ranks."""
     terms = {key[1]: total / count_of(key[1], counts) for key, total in totals.items() if key[0] == 'loss'}
     logs = {key[1]: total / totals['rows', key[1]] for key, total in totals.items() if key[0] == 'log'}
     logs |= {key[1]: float(Spread(torch.tensor(t))) for key, t in totals.items() if key[0] == 'spread'}
@@ -158,26 +153,21 @@ def _summarize(totals: Mapping[tuple[str, ...], Any], counts: Mapping[str, float
         name: ExpertLoad(*(totals['routing', name, field] for field in ExpertLoad._fields)) for name in layers
     }
     loss = sum(terms.values())
-    metrics = {'loss': loss} | logs | (terms if len(terms) > 1 else {}) | {'loss': loss}
+    metrics = {'loss': loss} | logs | (terms if len(terms) > 1 else {})
+    metrics['loss'] = loss  # A term or a logged value may have that name too.
     used = {name: load.counts for name, load in routing.items() if load.tokens}
     used |= {key[1]: total for key, total in totals.items() if key[0] == 'gate' and total.any()}
-    return StepMetrics(metrics, routing, {None: used})
+    return metrics, routing, used
 
 
-def join_tasks(summaries: Mapping[Any, StepMetrics], shares: Mapping[Any, float]) -> StepMetrics:
+def join_tasks(metrics: Mapping[Any, dict[str, Any]], shares: Mapping[Any, float]) -> dict[str, Any]:
     """Each task's values under its name, and as ``loss`` the sum of their losses times their shares."""
-    if None in summaries:
-        return summaries[None]
-    metrics = {'loss': sum(shares[task] * summary.metrics['loss'] for task, summary in summaries.items())}
-    routing: dict[str, ExpertLoad] = {}
-    for task, summary in summaries.items():
-        metrics |= {f'{task}/{name}': value for name, value in summary.metrics.items()}
-        for layer, load in summary.routing.items():
-            if layer in routing:
-                load = ExpertLoad(*map(operator.add, routing[layer], load))
-            routing[layer] = load
-    counts = {task: summary.expert_counts.get(None, {}) for task, summary in summaries.items()}
-    return StepMetrics(metrics, routing, counts)
+    if None in metrics:
+        return metrics[None]
+    joined = {'loss': sum(shares[task] * values['loss'] for task, values in metrics.items())}
+    for task, values in metrics.items():
+        joined |= {f'{task}/{name}': value for name, value in values.items()}
+    return joined
 
 
 def routing_metrics(routing: Mapping[str, ExpertLoad]) -> dict[str, Any]:

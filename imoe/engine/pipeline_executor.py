@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from imoe.layers import RoutingSums
 from imoe.parallel.collectives import all_reduce
 from imoe.parallel.replica import ShardedReplica
 from imoe.parallel.stage import Job, cut_tokens
-from imoe.protocols import ModelOutput
+from imoe.protocols import ModelOutput, RunsInStages
 from imoe.seeding import seed_all
 
 
@@ -86,7 +86,9 @@ class PipelineExecutor(Executor):
             return loss_of(losses, rows) if losses else None
 
         data = [self.to_device(batch.data) for batch in micro_batches]
-        chunks = cut_tokens(self.model, data, self._context_rank, self.world.layout.context)
+        chunks = cut_tokens(
+            cast(RunsInStages, self.model), data, self._context_rank, self.world.layout.context
+        )
         for stage in self._stages:
             stage.part.training = self.model.training
             for tokens, batch in zip(chunks, micro_batches, strict=True):

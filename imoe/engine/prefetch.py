@@ -67,13 +67,11 @@ class Prefetcher:
             raise, and so are still in step for a last save.
     """
 
-    def __init__(
-        self, loader: BatchSource, start: int, count: int, uploads: Uploads, world: World | None = None
-    ) -> None:
+    def __init__(self, loader: BatchSource, start: int, count: int, uploads: Uploads, world: World) -> None:
         self._loader = loader
         self._updates = loader.updates(start, count)
         self._uploads = uploads
-        self._world = world or World()
+        self._world = world
         self._ahead: Update | Exception | None = None
         self._cursor_ahead = None  # The loader's, after that update.
         self._cursor_before = None  # The loader's, before the update that was last taken.
@@ -89,9 +87,10 @@ class Prefetcher:
         except StopIteration:
             raise
         except Exception as error:
-            self._agree(error)
+            self._share_error(error)
             raise
-        if failure := self._agree(None):
+        failure = self._share_error(None)
+        if failure:
             self.put_back()
             raise failure
         return update
@@ -100,7 +99,7 @@ class Prefetcher:
         """Let a last checkpoint stand before the update that was just taken. No other can be taken then."""
         self._loader.cursor = self._cursor_before
 
-    def _agree(self, error: Exception | None) -> Exception | None:
+    def _share_error(self, error: Exception | None) -> Exception | None:
         """This rank's error, or else that of another rank, if there is any."""
         if self._world.size == 1:
             return error

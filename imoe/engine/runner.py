@@ -10,6 +10,7 @@ from typing import Any
 from mmengine.config import Config
 from torch.optim import Optimizer
 
+from imoe.arguments import option_name
 from imoe.checkpoint.frozen import Base
 from imoe.data.loader import Batch, BatchSource
 from imoe.engine.evaluator import Evaluator, evaluating
@@ -27,7 +28,7 @@ from imoe.signals import catching_signals
 
 
 class Runner:
-    """Owns time: it fetches data, has the executor run it, and calls the hooks, which do all the rest.
+    """The training loop: it fetches data, runs forward and backward, and calls hooks, which do the rest.
 
     ``imoe.builder.build_runner`` makes one from a config. ``docs/hooks.md`` lists what a hook may use of it.
     """
@@ -62,7 +63,8 @@ class Runner:
         self.logger = logger
         # Updates done, and the place in the stream of samples at which the next one starts.
         self.iter = self.position = 0
-        self.samples = self.stop_signal = 0
+        self.samples = 0
+        self.stop_signal = 0
         self.micro_batches: Sequence[Batch] = []
         self.step = Step(self.world)
         self.timing: dict[str, float] = {}
@@ -74,11 +76,11 @@ class Runner:
         self.error: BaseException | None = None
         self.resources = ExitStack()  # Close it yourself to free the work directory without training.
         self._stop: tuple[str, bool] | None = None  # The reason, and whether it is a failure.
-        self._how_to_resume = '--resume'
+        self._how_to_resume = option_name('--resume')
         self._history = History()
         self._training_arrays: str | None = None  # Their fingerprint, as they were at the start.
-        self._after_first_update: list[Callable[[], object]] = []
         self._learning_rate: float | None = None  # Of the latest update.
+        self._after_first_update: list[Callable[[], object]] = []
         self._failure: Exception | None = None  # Of an evaluation. ``train`` raises it after the save.
         self._has_run = self._fetching = self._update_undone = False
         self.hooks = arrange(hooks)

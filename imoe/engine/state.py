@@ -19,7 +19,7 @@ _NEW_RUN = 'To change the optimizer, start a new run from these weights with --l
 
 def begin_history(runner: Runner) -> None:
     """Note what the run trains and validates on. It precedes ``restore``."""
-    world = runner.world  # One speaks for all: if they disagreed on `best`, some would hang in a save.
+    world = runner.world  # Rank 0 decides: if ranks disagreed on `best`, some would hang in a save.
     runner._training_arrays = world.first(lambda: changes.training_arrays(runner.loader))
     validation = world.first(lambda: changes.describe_validation(runner, _config(runner)))
     runner._history = History(validation=validation)
@@ -108,7 +108,8 @@ def _load_optimizer(runner: Runner, checkpoint: Checkpoint, changed: dict[str, C
     checkpoint.load_optimizer(runner.model, runner.optimizer)
 
     def check() -> None:
-        if trial and (missing := trial.missing_state(runner.optimizer.state)):
+        missing = trial.missing_state(runner.optimizer.state) if trial else []
+        if missing:
             problem = f'needs the state {", ".join(missing)}, which {checkpoint.path} does not hold.'
             differences = ''.join(f' Changed: {key}: {changed[key]}.' for key in keys)
             raise ConfigError('optimizer', f'{problem}{differences} {_NEW_RUN}')
@@ -125,7 +126,9 @@ def _report_settings(runner: Runner, run: dict[str, Any], changed: dict[str, Cha
             runner.logger.warning(f'The run is complete, so these changes train nothing. {advice}')
         else:
             runner.logger.info(f'The run is complete. {advice}')
-    elif (old := changes.last_learning_rate(runner, run, changed)) is not None:
+        return
+    old = changes.last_learning_rate(runner, run, changed)
+    if old is not None:
         runner._after_first_update.append(functools.partial(changes.compare_learning_rate, runner, old))
 
 

@@ -10,7 +10,6 @@ from imoe.engine.metrics import ExpertLoad, PendingMetrics, routing_metrics
 from imoe.parallel import World
 from imoe.parallel.gradients import partial_norms
 from imoe.parallel.reducer import HostReducer
-from imoe.tensors import download
 
 
 class Step:
@@ -53,16 +52,14 @@ class Step:
 
         Whatever is still pending takes one device-to-host copy and one collective. If nothing is, it is free.
         """
+        if not (self.pending or self._added):
+            return self._values
+        pending = self.pending or PendingMetrics({}, {}, {})
+        summary, sums = pending.read(self._world, self._added, self._reducer)
         if self.pending:
-            summary, sums = self.pending.read(self._world, self._added, self._reducer)
             self.routing = summary.routing
             self.expert_counts = summary.expert_counts
             self.metrics = summary.metrics | self.metrics | routing_metrics(summary.routing)
-        elif self._added:
-            own = download(list(self._added.values()))
-            sums = self._reducer.sum(dict(zip(self._added, own, strict=True)))
-        else:
-            return self._values
         for name, order in self._norm_orders.items():
             sums[name] = torch.linalg.vector_norm(torch.from_numpy(sums[name]), order).item()
         self._values |= sums

@@ -58,7 +58,7 @@ def test_a_mistake_in_validation_shows_before_the_first_update(tmp_path, make, c
     assert not started
 
 
-def test_the_trial_batch_leaves_no_trace(tmp_path, monkeypatch):
+def test_the_sanity_check_leaves_no_trace(tmp_path, monkeypatch):
     changes = dict(model__dropout=0.3, model__batch_norm=True, val_data__dataset__noise=0.1)
     train(tmp_path / 'tried', **changes)
     monkeypatch.setattr(Evaluator, 'sanity_check', lambda self, executor: None)
@@ -66,6 +66,6 @@ def test_the_trial_batch_leaves_no_trace(tmp_path, monkeypatch):
     assert records(tmp_path / 'tried') == records(tmp_path / 'untried')
 
 
-def test_a_metric_of_ones_own_may_need_more_than_the_trial_batch(tmp_path):
+def test_a_metric_of_ones_own_may_need_more_than_the_sanity_check(tmp_path):
     assert 'last' in train(tmp_path, val_data__metrics=[dict(type='NeedsAllSamples')]).val_metrics
-    assert 'NeedsAllSamples.compute failed on a trial' in (tmp_path / 'train.log').read_text()
+    assert 'NeedsAllSamples.compute failed in the sanity check' in (tmp_path / 'train.log').read_text()

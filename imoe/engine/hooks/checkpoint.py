@@ -14,6 +14,7 @@ from imoe.errors import ConfigError, UserError
 from imoe.storage import check_url, is_url
 
 _MIRROR_WAIT = 600
+_Seconds = Annotated[float, satisfies(lambda t: 0 <= t <= 86400, 'seconds, up to a day')]
 
 
 class CheckpointHook(Hook):
@@ -48,9 +49,7 @@ class CheckpointHook(Hook):
         background: bool = False,
         tuned_only: bool = False,
         mirror: str | None = None,
-        mirror_wait: Annotated[
-            float, satisfies(lambda t: 0 <= t <= 86400, 'seconds, up to a day')
-        ] = _MIRROR_WAIT,
+        mirror_wait: _Seconds = _MIRROR_WAIT,
     ) -> None:
         check_saving(best_metric, best_mode, mirror, mirror_wait)
         self._iter_period, self._epoch_period = iter_period, epoch_period
@@ -176,15 +175,17 @@ def check_saving(
 def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) -> None:
     deadline = time.monotonic() + (seconds if isinstance(runner.error, Exception | None) else 0)
 
-    def busy(patience: float) -> bool:
+    def busy() -> bool:
+        """Wait up to a second, and say whether to go on waiting."""
         left = deadline - time.monotonic()
-        return uploader is not None and not uploader.wait(min(left, patience)) and left > patience
+        return uploader is not None and not uploader.wait(min(left, 1)) and left > 1
 
     try:
-        if busy(1):
+        if busy():
             runner.logger.info(f'Waiting up to {seconds:g} s for the upload of the last checkpoint.')
         # The other ranks wait too, in short collectives: a single one might outlast their timeout.
-        while runner.world.max(busy(1)) if runner.ranks_in_step else busy(1):
+        any_rank = runner.world.max if runner.ranks_in_step else bool
+        while any_rank(busy()):
             pass
     finally:
         if uploader:

@@ -34,7 +34,9 @@ class EarlyStoppingHook(Hook):
         if patience is None and (target is None or min_delta):
             raise ConfigError('patience', 'is required, unless a target alone is given.')
         self._best = BestMetric(metric, mode)
-        self._patience, self._min_delta, self._target = patience, min_delta, target
+        self._patience = patience
+        self._min_delta = min_delta
+        self._target = target
         self._stale = 0
         self._latest: float | None = None
 

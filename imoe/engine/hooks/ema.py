@@ -27,7 +27,7 @@ class EMAHook(Hook):
 
     Args:
         decay: The share of the old average that is kept.
-        evaluate: Whether evaluation, and so ``best`` and ``tools/test.py``, use the average.
+        evaluate: Whether evaluation, and so ``best`` and ``imoe test``, use the average.
 
     Attributes:
         averages: By the name of the parameter or buffer.
@@ -36,7 +36,8 @@ class EMAHook(Hook):
     priority = 'ABOVE_NORMAL'  # Before evaluation.
 
     def __init__(self, decay: Fraction = 0.999, evaluate: bool = True) -> None:
-        self.decay, self.evaluate = decay, evaluate
+        self.decay = decay
+        self.evaluate = evaluate
         self._loaded: set[str] = set()
 
     def prepare(self, runner: Runner) -> None:
@@ -48,7 +49,7 @@ class EMAHook(Hook):
             for module, name in persistent_buffers(runner.model)
             if module not in copies
         }
-        self.averages = {name: _wide_copy(tensor) for name, tensor in self._tensors().items()}
+        self.averages = {name: _fp32_copy(tensor) for name, tensor in self._tensors().items()}
         self._aliases = self._find_aliases(runner.model)
         if self.evaluate:
             if sum(offers(hook, AveragesWeights) and hook.evaluate for hook in runner.hooks) > 1:
@@ -59,7 +60,7 @@ class EMAHook(Hook):
     def before_train(self, runner: Runner) -> None:
         for name, tensor in self._tensors().items():
             if name not in self._loaded:
-                self.averages[name] = _wide_copy(tensor)
+                self.averages[name] = _fp32_copy(tensor)
 
     @torch.no_grad()
     def after_train_iter(self, runner: Runner) -> None:
@@ -113,29 +114,21 @@ class EMAHook(Hook):
     def _buffers(self) -> dict[str, Tensor]:
         """Looked up anew each time, since a forward pass may replace a buffer."""
         found = {name: getattr(*place) for name, place in self._places.items()}
-        return {name: buffer for name, buffer in found.items() if _is_float(buffer)}
+        return {name: b for name, b in found.items() if b is not None and b.is_floating_point()}
 
     def _follow_shapes(self, buffers: dict[str, Tensor]) -> None:
         """The average of a buffer that is new, or has another shape, starts at its present value."""
         for name, buffer in buffers.items():
             if name not in self.averages or self.averages[name].shape != buffer.shape:
-                self.averages[name] = _wide_copy(buffer)
+                self.averages[name] = _fp32_copy(buffer)
 
     def _find_aliases(self, model: nn.Module) -> dict[str, str]:
         """The further names of tied tensors, each with the name of its average. All of them are saved."""
         first = {tensor: name for name, tensor in self._tensors().items()}
-        every = [
-            *model.named_parameters(remove_duplicate=False),
-            *model.named_buffers(remove_duplicate=False),
-        ]
-        return {
-            name: first[tensor] for name, tensor in every if tensor in first and name not in self.averages
-        }
+        every: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+        every.update(model.named_buffers(remove_duplicate=False))
+        return {name: first[t] for name, t in every.items() if t in first and name not in self.averages}
 
 
-def _is_float(buffer: Tensor | None) -> bool:
-    return buffer is not None and buffer.is_floating_point()
-
-
-def _wide_copy(tensor: Tensor) -> Tensor:
+def _fp32_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)

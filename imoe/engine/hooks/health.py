@@ -1,7 +1,5 @@
 """Warn of what ``imoe report`` would find."""
 
-from collections.abc import Iterable
-
 from imoe.engine.hook import Hook
 from imoe.engine.hooks.expert_use import ExpertUseHook
 from imoe.engine.runner import Runner
@@ -39,13 +37,10 @@ class HealthHook(Hook):
         if runner.is_due(self._period):
             use = self._experts.written, self._experts.gates
             record = Record('train', runner.iter, numbers_in(runner.metrics), runner.timing, *use)
-            _warn(runner, self._monitor.add(record))
+            for finding in self._monitor.add(record):
+                runner.logger.warning(str(finding))
 
     def after_train(self, runner: Runner) -> None:
         if self._monitor and not runner.stop_signal:  # That run will go on, and be judged then.
-            _warn(runner, self._monitor.close())
-
-
-def _warn(runner: Runner, findings: Iterable[object]) -> None:
-    for finding in findings:
-        runner.logger.warning(str(finding))
+            for finding in self._monitor.close():
+                runner.logger.warning(str(finding))

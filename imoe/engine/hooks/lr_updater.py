@@ -27,15 +27,18 @@ class LrUpdaterHook(Hook):
     priority = 'HIGH'
 
     def __init__(self, policy: dict[str, Any] | None, advance_on_skip: bool = False, stride: int = 1) -> None:
-        self._policy, self._advance_on_skip, self._stride = policy, advance_on_skip, stride
+        self._policy = policy
+        self._advance_on_skip = advance_on_skip
+        self._stride = stride
         self._step = 0
 
     def prepare(self, runner: Runner) -> None:
         self._runner = weakref.proxy(runner)
-        loader, length = runner.loader, runner.total_iters * self._stride
+        loader = runner.loader
         epoch = loader.size / loader.global_batch_size
         if isinstance(loader, Loader) and loader.by_epoch:
             epoch = loader.count_updates(0, 1)
+        length = runner.total_iters * self._stride
         self._schedule = build_schedule(
             self._policy, runner.optimizer, length, epoch_iters=epoch * self._stride
         )
@@ -64,15 +67,15 @@ class LrUpdaterHook(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = state['step']
-        if remaining := max(self._runner.total_iters - self._runner.iter, 0):
+        remaining = self._runner.total_iters - self._runner.iter
+        if remaining > 0:
             # The steps so far may have been made with another stride.
             self._schedule.check_reaches(self._step + (remaining - 1) * self._stride)
         self._schedule.load_state_dict(state['schedule'])
         for group in self._groups:
             for name in state['groups'].keys() & group.get('param_names', ()):
-                group.update(
-                    item for item in state['groups'][name].items() if not self._is_scheduled(item[0])
-                )
+                saved = state['groups'][name]
+                group.update({key: saved[key] for key in saved if not self._is_scheduled(key)})
 
     def forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
         if self._schedule.metric is not None and is_outdated(self._schedule.metric):

@@ -46,9 +46,8 @@ class MLPerfLoggerHook(Hook):
         if runner.rank == 0 and not runner.iter:
             self._file.rewind(0)
         sample = self._training[0]
-        self._row_length = (
-            len(sample['input_ids']) if isinstance(sample, dict) and 'input_ids' in sample else 1
-        )
+        is_text = isinstance(sample, dict) and 'input_ids' in sample
+        self._row_length = len(sample['input_ids']) if is_text else 1
         self._log(runner, 'cache_clear', True)
         self._log(runner, 'init_start')
         for key, value in self._settings(runner).items():
@@ -82,7 +81,8 @@ class MLPerfLoggerHook(Hook):
         self._loss = state['loss']
 
     def _settings(self, runner: Runner) -> dict[str, Any]:
-        optimizer, policy = runner.optimizer.defaults, runner.cfg.get('lr_config') or {}
+        optimizer = runner.optimizer.defaults
+        policy = runner.cfg.get('lr_config') or {}
         clip = (runner.cfg.get('optimizer_config') or {}).get('grad_clip') or {}
         warmup = policy.get('warmup_ratio') or (policy.get('warmup_steps') or 0) / runner.total_iters
         return {

@@ -2,19 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
 
-from imoe.arguments import (
-    PositiveFactor,
-    PositiveFloat,
-    PositiveInt,
-    arguments_of,
-    construct,
-    satisfies,
-)
+from imoe.arguments import PositiveFactor, PositiveFloat, PositiveInt, arguments_of, construct, satisfies
 from imoe.engine.hook import Hook, defers_sync, idempotent
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
@@ -22,27 +16,26 @@ from imoe.parallel import persistent_buffers
 from imoe.tensors import local
 
 
+@dataclass
 class GradClip:
     """The keys of ``optimizer_config.grad_clip``: a limit on the norm of all gradients, or on each value.
 
     ``clip_norm_mode``, ``max_grad_l2_norm`` and ``use_scale`` are iMIX's other spelling of the first.
     """
 
-    def __init__(
-        self,
-        max_norm: PositiveFloat | None = None,
-        norm_type: PositiveFloat | Literal['inf'] = 2,
-        clip_value: PositiveFloat | None = None,
-        clip_norm_mode: Literal['all'] = 'all',
-        max_grad_l2_norm: PositiveFloat | None = None,
-        use_scale: bool | None = None,
-    ) -> None:
-        if [max_norm, clip_value, max_grad_l2_norm].count(None) != 2:
+    max_norm: PositiveFloat | None = None
+    norm_type: PositiveFloat | Literal['inf'] = 2
+    clip_value: PositiveFloat | None = None
+    clip_norm_mode: Literal['all'] = 'all'
+    max_grad_l2_norm: PositiveFloat | None = None
+    use_scale: bool | None = None
+
+    def __post_init__(self) -> None:
+        if [self.max_norm, self.clip_value, self.max_grad_l2_norm].count(None) != 2:
             raise ConfigError('', 'give exactly one of max_norm, clip_value and max_grad_l2_norm.')
-        if norm_type != 2 and max_norm is None:
+        if self.norm_type != 2 and self.max_norm is None:
             raise ConfigError('norm_type', 'applies only together with max_norm.')
-        self.max_norm, self.norm_type = max_norm or max_grad_l2_norm, float(norm_type)
-        self.clip_value, self.use_scale = clip_value, use_scale
+        self.max_norm = self.max_norm or self.max_grad_l2_norm
 
     def apply(self, gradients: list[Tensor], norm: float) -> None:
         if self.clip_value:
@@ -100,7 +93,7 @@ class OptimizerHook(Hook):
         shards = [gradient.values() if gradient.is_sparse else local(gradient) for gradient in gradients]
         if runner.loss_scale != 1 and shards:
             torch._foreach_mul_(shards, 1 / runner.loss_scale)
-        runner.step.add_norm('grad_norm', gradients, self._clip.norm_type if self._clip else 2)
+        runner.step.add_norm('grad_norm', gradients, float(self._clip.norm_type) if self._clip else 2)
         norm = runner.step.sync()['grad_norm']
         runner.skipped = not (math.isfinite(norm) and math.isfinite(runner.metrics['loss']))
         if runner.skipped:
@@ -151,6 +144,7 @@ def _coalesced(parameter: Any) -> Tensor:
     return parameter.grad
 
 
+@dataclass
 class LossScaler:
     """The keys of ``fp16``. The rule is that of ``torch.amp.GradScaler``, with a floor.
 
@@ -161,35 +155,35 @@ class LossScaler:
         min_scale: An overflow at this scale counts as a non-finite update. Above it, it is routine.
     """
 
-    def __init__(
-        self,
-        loss_scale: PositiveFactor | Literal['dynamic'] = 'dynamic',
-        init_scale: PositiveFactor = 2.0**16,
-        growth_factor: Annotated[float, satisfies(lambda x: x > 1, 'a number above 1')] = 2.0,
-        backoff_factor: Annotated[float, satisfies(lambda x: 0 < x < 1, 'a number between 0 and 1')] = 0.5,
-        growth_interval: PositiveInt = 2000,
-        min_scale: PositiveFactor = 1.0,
-    ) -> None:
-        self.dynamic = loss_scale == 'dynamic'
-        self.scale = float(init_scale if self.dynamic else loss_scale)
-        self.min_scale = min_scale if self.dynamic else self.scale
+    loss_scale: PositiveFactor | Literal['dynamic'] = 'dynamic'
+    init_scale: PositiveFactor = 2.0**16
+    growth_factor: Annotated[float, satisfies(lambda x: x > 1, 'a number above 1')] = 2.0
+    backoff_factor: Annotated[float, satisfies(lambda x: 0 < x < 1, 'a number between 0 and 1')] = 0.5
+    growth_interval: PositiveInt = 2000
+    min_scale: PositiveFactor = 1.0
+
+    def __post_init__(self) -> None:
+        self.dynamic = self.loss_scale == 'dynamic'
+        self.scale = float(self.init_scale if self.dynamic else self.loss_scale)
+        if not self.dynamic:
+            self.min_scale = self.scale
         if self.scale < self.min_scale:
-            raise ConfigError('min_scale', f'found {min_scale}, which is above init_scale ({init_scale}).')
-        self._growth_factor, self._backoff_factor = growth_factor, backoff_factor
-        self._interval = growth_interval
+            raise ConfigError(
+                'min_scale', f'found {self.min_scale}, which is above init_scale ({self.init_scale}).'
+            )
         self.good_updates = 0
 
     def update(self, overflow: bool) -> None:
         self.good_updates = 0 if overflow else self.good_updates + 1
         if overflow:
-            self.scale = max(self.scale * self._backoff_factor, self.min_scale)
-        elif self.dynamic and self.good_updates >= self._interval:
-            self.scale = min(self.scale * self._growth_factor, 2.0**127)
+            self.scale = max(self.scale * self.backoff_factor, self.min_scale)
+        elif self.dynamic and self.good_updates >= self.growth_interval:
+            self.scale = min(self.scale * self.growth_factor, 2.0**127)
             self.good_updates = 0
 
 
 class Fp16OptimizerHook(OptimizerHook):
-    """``OptimizerHook`` with a loss scale, which keeps small fp16 gradients from vanishing.
+    """``OptimizerHook`` for fp16 mixed precision: loss scaling keeps small gradients from underflowing.
 
     Args:
         fp16: The arguments of ``LossScaler``.

@@ -17,7 +17,8 @@ from imoe.errors import ConfigError
 from imoe.protocols import Denormalizes, DrawsPictures, offers
 from imoe.registry import HOOKS
 
-_GAP, _SMALLEST = 2, 96  # Pixels between two pictures, and the side to which a smaller one is enlarged.
+_GAP = 2  # Pixels between two pictures.
+_SMALLEST = 96  # The side to which a smaller picture is enlarged.
 
 
 @HOOKS.register_module()
@@ -33,7 +34,8 @@ class PictureHook(Hook):
     """
 
     def __init__(self, period: PositiveInt | None = None, count: Repeats = 8) -> None:
-        self._period, self._count = period, count
+        self._period = period
+        self._count = count
 
     def prepare(self, runner: Runner) -> None:
         if not offers(runner.model, DrawsPictures):

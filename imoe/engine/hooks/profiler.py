@@ -38,9 +38,8 @@ class ProfilerHook(Hook):
 
     def prepare(self, runner: Runner) -> None:
         if self._start >= runner.total_iters:
-            raise ConfigError(
-                f'{self.name}.start', f'found {self._start}, but the run ends at {runner.total_iters}.'
-            )
+            problem = f'found {self._start}, but the run ends at {runner.total_iters}.'
+            raise ConfigError(f'{self.name}.start', problem)
 
     @idempotent
     def before_train_iter(self, runner: Runner) -> None:

@@ -17,7 +17,8 @@ class TaskMeansHook(Hook):
     priority = 'BELOW_NORMAL'  # Users' hooks see the update's own values, and the loggers see the means.
 
     def __init__(self, tasks: Collection[str], period: int) -> None:
-        self._prefixes, self._period = tuple(f'{task}/' for task in tasks), period
+        self._prefixes = tuple(f'{task}/' for task in tasks)
+        self._period = period
         self._sums: dict[str, tuple[float, int]] = {}
 
     def after_train_iter(self, runner: Runner) -> None:

@@ -50,7 +50,7 @@ class TeacherHook(Hook):
     @torch.no_grad()
     def after_train_iter(self, runner: Runner) -> None:
         if not runner.skipped:
-            self._guard(runner)
+            self._stop_if_collapsed(runner)
             self.updates += 1
             # Both are sharded alike, so each rank averages what it holds.
             averages, weights = ([local(t) for t in tensors] for tensors in (self._averages, self._weights))
@@ -63,7 +63,7 @@ class TeacherHook(Hook):
             norms = runner.step.sync()
             runner.metrics.update(model_norm=norms['model_norm'], ema_norm=norms['ema_norm'])
 
-    def _guard(self, runner: Runner) -> None:
+    def _stop_if_collapsed(self, runner: Runner) -> None:
         """The metrics are pooled over all ranks, so all decide alike."""
         guards = self._model.guards
         if self.updates <= guards.after_iters:

@@ -28,7 +28,7 @@ class TextLoggerHook(LoggerHook):
     def after_train_iter(self, runner: Runner) -> None:
         super().after_train_iter(runner)
         if self._bar:
-            status = '  '.join([f'loss {runner.metrics["loss"]:.4f}', *_pace(runner.timing)])
+            status = '  '.join([f'loss {runner.metrics["loss"]:.4f}', *_throughput(runner.timing)])
             self._bar.update(self._task, completed=runner.iter, description=status)
 
     def write(self, runner: Runner, mode: str, values: Mapping[str, Any]) -> None:
@@ -36,7 +36,7 @@ class TextLoggerHook(LoggerHook):
         for name, value in values.items():
             if name != 'iter' and isinstance(value, int | float):
                 parts.append(f'{name} {value:.5g}')
-        runner.logger.info('  '.join(parts + (_pace(runner.timing) if mode == 'train' else [])))
+        runner.logger.info('  '.join(parts + (_throughput(runner.timing) if mode == 'train' else [])))
 
     def after_train(self, runner: Runner) -> None:
         if self._bar:
@@ -45,7 +45,7 @@ class TextLoggerHook(LoggerHook):
         super().after_train(runner)
 
 
-def _pace(timing: Mapping[str, float]) -> list[str]:
+def _throughput(timing: Mapping[str, float]) -> list[str]:
     if not timing:
         return []
     unit = 'tokens' if 'tokens_per_second' in timing else 'samples'

@@ -28,7 +28,8 @@ class TimerHook(Hook):
         self._window: dict[str, float] = defaultdict(float)
 
     def before_train(self, runner: Runner) -> None:
-        self._first_iter, self._run_started = runner.iter, time.perf_counter()
+        self._first_iter = runner.iter
+        self._run_started = time.perf_counter()
 
     @idempotent
     def before_train_iter(self, runner: Runner) -> None:
@@ -37,7 +38,8 @@ class TimerHook(Hook):
         self._started = time.perf_counter() - runner.data_time
 
     def after_train_iter(self, runner: Runner) -> None:
-        now, window = time.perf_counter(), self._window
+        now = time.perf_counter()
+        window = self._window
         rows = sum(batch.rows for batch in runner.micro_batches)
         window['iters'] += 1
         window['time'] += now - self._started
@@ -61,7 +63,8 @@ class TimerHook(Hook):
 
     def after_train(self, runner: Runner) -> None:
         if runner.timing:
-            done, seconds = runner.iter - self._first_iter, time.perf_counter() - self._run_started
+            done = runner.iter - self._first_iter
+            seconds = time.perf_counter() - self._run_started
             memory = runner.timing['peak_memory_mb']
             runner.logger.info(
                 f'{done} iterations in {seconds:.1f} s, with at most {memory:.0f} MB of memory.'
