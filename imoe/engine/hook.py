@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from imoe.errors import ConfigError, UserError, suggest
+from imoe.protocols import ignores_weights
 
 if TYPE_CHECKING:
     from imoe.engine.runner import Runner
@@ -57,6 +58,7 @@ class Hook:
     per_rank: bool = False
     runs_last: bool = False
 
+    @ignores_weights
     def prepare(self, runner: 'Runner') -> None:
         """Called once, before saved state is loaded: the place to allocate state and check the setup."""
 

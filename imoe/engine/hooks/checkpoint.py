@@ -11,6 +11,7 @@ from imoe.engine.hook import Hook, idempotent
 from imoe.engine.runner import Runner
 from imoe.engine.state import capture
 from imoe.errors import ConfigError, UserError
+from imoe.protocols import ignores_weights
 from imoe.storage import check_url, is_url
 
 _MIRROR_WAIT = 600
@@ -61,6 +62,7 @@ class CheckpointHook(Hook):
         self._tuned_only = tuned_only
         self._is_best = self._save_follows = self._awaits_evaluation = False
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._store = CheckpointStore(runner.work_dir / 'checkpoints', self._keep)
         if self._best and (self._best.metric, self._best.mode) != ('loss', 'min'):

@@ -8,6 +8,7 @@ from imoe.engine.best_metric import BestMetric
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
+from imoe.protocols import ignores_weights
 from imoe.registry import HOOKS
 
 
@@ -46,6 +47,7 @@ class EarlyStoppingHook(Hook):
             return False
         return self._best.gain(self._latest, over=self._target) >= 0
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._best.check(runner, f'{self.name}.metric')
 

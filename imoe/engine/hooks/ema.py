@@ -13,7 +13,7 @@ from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
 from imoe.layers import copied_modules
 from imoe.parallel import persistent_buffers
-from imoe.protocols import AveragesWeights, offers
+from imoe.protocols import AveragesWeights, ignores_weights, offers
 from imoe.registry import HOOKS
 from imoe.tensors import local
 
@@ -40,6 +40,7 @@ class EMAHook(Hook):
         self.evaluate = evaluate
         self._loaded: set[str] = set()
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._weights = {name: p for name, p in runner.model.named_parameters() if p.requires_grad}
         prefixes = {module: f'{name}.' if name else '' for name, module in runner.model.named_modules()}

@@ -3,6 +3,7 @@
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
+from imoe.protocols import ignores_weights
 from imoe.registry import HOOKS
 
 
@@ -24,6 +25,7 @@ class InitialEvalHook(Hook):
     priority = 'VERY_LOW'
     runs_last = True  # The loggers and users' hooks must be ready, whatever their priority.
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         if runner.evaluator is None:
             raise ConfigError('val_data', 'is required by InitialEvalHook.')

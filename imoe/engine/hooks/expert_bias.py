@@ -7,6 +7,7 @@ from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
 from imoe.errors import UserError
 from imoe.layers import MoE
+from imoe.protocols import ignores_weights
 from imoe.tensors import upload
 
 
@@ -19,6 +20,7 @@ class ExpertBiasHook(Hook):
 
     priority = 'HIGH'
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._layers = bias_balanced(runner.model)
 

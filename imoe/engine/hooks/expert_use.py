@@ -9,6 +9,7 @@ from imoe.engine.hook import Hook
 from imoe.engine.log_file import LogFile
 from imoe.engine.runner import Runner
 from imoe.layers import Gate
+from imoe.protocols import ignores_weights
 from imoe.report import add_counts
 
 
@@ -27,6 +28,7 @@ class ExpertUseHook(Hook):
         self._sums: dict[str, dict[str, np.ndarray]] = {}
         self.written: dict[str, dict[str, np.ndarray]] = {}
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._file = LogFile(runner.work_dir / 'experts.jsonl')
         modules = runner.model.named_modules()

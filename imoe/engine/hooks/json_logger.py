@@ -10,11 +10,13 @@ from torch.utils._pytree import tree_map_only
 from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.log_file import LogFile
 from imoe.engine.runner import Runner
+from imoe.protocols import ignores_weights
 
 
 class JSONLoggerHook(LoggerHook):
     """Writes one object per line. Times go to a file of their own, so equal runs have equal metrics."""
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         super().prepare(runner)
         self._metrics = LogFile(runner.work_dir / 'metrics.jsonl')

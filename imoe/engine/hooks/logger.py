@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 from imoe.arguments import PositiveInt
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
+from imoe.protocols import ignores_weights
 
 
 class LoggerHook(Hook):
@@ -35,6 +36,7 @@ class LoggerHook(Hook):
     def write_image(self, runner: Runner, name: str, image: np.ndarray) -> None:
         """Record a uint8 ``[H, W, 3]`` image, if this logger can show one."""
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self.period = self.period or runner.log_period
 

@@ -10,6 +10,7 @@ from imoe.data import Loader
 from imoe.engine.hook import Hook, idempotent
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
+from imoe.protocols import ignores_weights
 from imoe.solver import build_schedule
 
 
@@ -32,6 +33,7 @@ class LrUpdaterHook(Hook):
         self._stride = stride
         self._step = 0
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._runner = weakref.proxy(runner)
         loader = runner.loader

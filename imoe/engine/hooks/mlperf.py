@@ -7,7 +7,7 @@ from typing import Any
 from imoe.engine.hook import Hook
 from imoe.engine.log_file import LogFile
 from imoe.engine.runner import Runner
-from imoe.protocols import HasTarget, offers
+from imoe.protocols import HasTarget, ignores_weights, offers
 from imoe.registry import HOOKS
 
 _EVENT_TYPES = {'start': 'INTERVAL_START', 'stop': 'INTERVAL_END'}
@@ -38,6 +38,7 @@ class MLPerfLoggerHook(Hook):
         self._loss: float | None = None
         self._started = False
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._training, self._validation = runner.single_datasets(self)
         self._file = LogFile(runner.work_dir / 'mlperf_compliance.log')

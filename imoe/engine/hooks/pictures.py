@@ -14,7 +14,7 @@ from imoe.engine.hook import Hook
 from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
-from imoe.protocols import Denormalizes, DrawsPictures, offers
+from imoe.protocols import Denormalizes, DrawsPictures, ignores_weights, offers
 from imoe.registry import HOOKS
 
 _GAP = 2  # Pixels between two pictures.
@@ -37,6 +37,7 @@ class PictureHook(Hook):
         self._period = period
         self._count = count
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         if not offers(runner.model, DrawsPictures):
             name = type(runner.model).__name__

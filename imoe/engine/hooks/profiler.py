@@ -6,6 +6,7 @@ from imoe.arguments import NonNegativeInt, PositiveInt
 from imoe.engine.hook import Hook, idempotent
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
+from imoe.protocols import ignores_weights
 from imoe.registry import HOOKS
 from imoe.storage import atomic_write
 
@@ -36,6 +37,7 @@ class ProfilerHook(Hook):
         )
         self._profile: torch.profiler.profile | None = None
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         if self._start >= runner.total_iters:
             problem = f'found {self._start}, but the run ends at {runner.total_iters}.'

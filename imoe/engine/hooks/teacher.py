@@ -9,7 +9,7 @@ from torch import nn
 from imoe.engine.hook import Hook, idempotent
 from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
-from imoe.protocols import HasTeacher
+from imoe.protocols import HasTeacher, ignores_weights
 from imoe.tensors import local
 
 
@@ -36,6 +36,7 @@ class TeacherHook(Hook):
     def __init__(self) -> None:
         self.updates = 0
 
+    @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._model = cast(HasTeacher, runner.model)
         _, self._averages, self._weights = zip(*self._model.teacher_pairs(), strict=True)

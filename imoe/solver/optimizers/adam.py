@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from imoe.arguments import NonNegativeFloat, Number
 from imoe.errors import ConfigError
+from imoe.protocols import ignores_weights
 from imoe.registry import OPTIMIZERS
 from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, unsharded_norms
 from imoe.solver.policies.curves import BertCurve, BertLength, BertWarmup, bert_factor
@@ -55,6 +56,7 @@ def _bias_correction(group: dict[str, Any], step: int) -> float:
 
 
 @OPTIMIZERS.register_module(['BertAdam', 'BertAdam1'])
+@ignores_weights
 class BertAdam(AdamVariant):
     """The optimizer of BERT (Devlin et al., 2019): no bias correction, and each tensor clipped on its own.
 
@@ -121,6 +123,7 @@ class BertAdam(AdamVariant):
 
 
 @OPTIMIZERS.register_module(['TransformerAdamW', 'TansformerAdamW'])  # The second is iMIX's spelling.
+@ignores_weights
 class TransformerAdamW(AdamVariant):
     """The AdamW of early Hugging Face Transformers, which decays the weights after the step."""
 
@@ -141,6 +144,7 @@ class TransformerAdamW(AdamVariant):
 
 
 @OPTIMIZERS.register_module()
+@ignores_weights
 class FairseqAdam(AdamVariant):
     """fairseq's Adam: torch's AdamW, except that ``eps`` is added before the bias correction."""
 
@@ -158,6 +162,7 @@ class FairseqAdam(AdamVariant):
 
 
 @OPTIMIZERS.register_module()
+@ignores_weights
 class AdamWeightDecay(AdamVariant):
     """MindSpore's AdamW, which corrects no bias."""
 

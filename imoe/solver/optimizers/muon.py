@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from imoe.arguments import NonNegativeFloat, Number, PositiveFloat, Repeats, satisfies
 from imoe.errors import UserError
+from imoe.protocols import ignores_weights
 from imoe.registry import OPTIMIZERS
 from imoe.solver.optimizers.base import Batch, Beta, ShardedOptimizer
 
@@ -18,6 +19,7 @@ Coefficients = Annotated[Sequence[Number], satisfies(lambda values: len(values) 
 
 
 @OPTIMIZERS.register_module()
+@ignores_weights
 class Muon(ShardedOptimizer):
     """Muon (Jordan et al., 2024): momentum, made nearly orthogonal. It has torch's arguments.
 

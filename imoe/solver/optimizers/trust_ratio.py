@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from imoe.arguments import NonNegativeFloat, PositiveFloat
+from imoe.protocols import ignores_weights
 from imoe.registry import OPTIMIZERS
 from imoe.solver.optimizers.adam import update_moments
 from imoe.solver.optimizers.base import Batch, Beta, Betas, ShardedOptimizer, unsharded_norms
@@ -25,6 +26,7 @@ def scale_to_weights(steps: list[tuple[Tensor, Tensor, float]]) -> None:
 
 
 @OPTIMIZERS.register_module()
+@ignores_weights
 class LAMB(ShardedOptimizer):
     """LAMB (You et al., 2020). As in Apex, a group without weight decay takes plain Adam steps.
 
@@ -69,6 +71,7 @@ class LAMB(ShardedOptimizer):
 
 
 @OPTIMIZERS.register_module()
+@ignores_weights
 class LARS(ShardedOptimizer):
     """LARS (You et al., 2017). As in MAE's linear probe, vectors and scalars get no decay and no scaling."""
 
