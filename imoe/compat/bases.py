@@ -1,6 +1,7 @@
 """Files that inherit from others: Uni-Perceiver's ``_BASE_`` and MindFormers' ``base_config``."""
 
 import ast
+import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,16 @@ class Composer:
         self.document = Document({})
         self._count = 0
 
-    def read(self, path: Path, heirs: tuple[Path, ...], through: str) -> Document:
-        """``heirs`` are the files that led here, by their key ``through``."""
+    def read(self, path: Path, parents: tuple[Path, ...], include_key: str) -> Document:
+        """``parents`` are the files that led here, by their key ``include_key``."""
         self._count += 1
         if self._count > _MOST_FILES:
-            raise UserError(f'{heirs[0]}: {through} brings in more than {_MOST_FILES} files.')
-        file = read_yaml(path, f' (named in {through} of {heirs[-1]})' if heirs else '')
-        if any(path.samefile(heir) for heir in heirs):
-            raise UserError(f'{through} goes round in a cycle: ' + ' -> '.join(map(str, (*heirs, path))))
+            raise UserError(f'{parents[0]}: {include_key} brings in more than {_MOST_FILES} files.')
+        file = read_yaml(path, f' (named in {include_key} of {parents[-1]})' if parents else '')
+        if any(path.samefile(other) for other in parents):
+            raise UserError(
+                f'{include_key} goes round in a cycle: ' + ' -> '.join(map(str, (*parents, path)))
+            )
         return file
 
     def add(self, file: Document, package: str = '') -> None:
@@ -44,13 +47,13 @@ def with_bases(path: Path, key: str) -> Document:
     """The file over those that its ``key`` names, relative to itself."""
     composer = Composer()
 
-    def add(path: Path, heirs: tuple[Path, ...]) -> None:
-        file = composer.read(path, heirs, key)
+    def add(path: Path, parents: tuple[Path, ...]) -> None:
+        file = composer.read(path, parents, key)
         named = file.values.pop(key, None) or []
         for base in named if isinstance(named, list) else [named]:
             if not isinstance(base, str) or '\0' in base:
                 raise UserError(f'{path}: {key}: found {base!r:.60}, expected the name of a file.')
-            add(path.parent / (Path(base).expanduser() if base.startswith('~/') else base), (*heirs, path))
+            add(path.parent / (Path(base).expanduser() if base.startswith('~/') else base), (*parents, path))
         composer.add(file)
 
     add(path, ())
@@ -58,22 +61,12 @@ def with_bases(path: Path, key: str) -> Document:
 
 
 def python_literal(value: Any) -> Any:
-    """Uni-Perceiver reads a string such as ``'(0.9, 0.95)'`` or ``'None'`` as what it spells."""
+    """Uni-Perceiver reads a string such as ``'(0.9, 0.95)'`` or ``'None'`` as a Python literal."""
     if not isinstance(value, str) or len(value) > 2000:
         return value
     try:
         with warnings.catch_warnings():
             warnings.simplefilter('ignore')
-            return _plain(ast.literal_eval(value))
+            return json.loads(json.dumps(ast.literal_eval(value)))  # Tuples become lists; sets are refused.
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
         return value
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if value is None or isinstance(value, int | float | str):
-        return value
-    raise ValueError(value)

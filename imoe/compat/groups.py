@@ -23,15 +23,15 @@ def with_groups(path: Path, choices: Mapping[str, Any]) -> tuple[Document, set[s
         The document, and those keys of ``choices`` that were taken as groups.
     """
     names = {key.lstrip('+'): option for key, option in choices.items() if not isinstance(option, dict)}
-    groups = _Groups(path.parent, names)
-    groups.add(path, '', '', ())
+    groups = _HydraComposer(path.parent, names)
+    groups.add_file(path, '', '', ())
     for group, option in names.items():
         if group not in groups.used and isinstance(option, str) and os.path.isdir(path.parent / group):
-            file = _file(path.parent / group, option)
+            file = _option_file(path.parent / group, option)
             if file.parent == path.parent / group and os.path.isfile(file):
-                groups.add(file, group, group.replace('/', '.'), (path,))
+                groups.add_file(file, group, group.replace('/', '.'), (path,))
                 groups.used.add(group)
-    return groups.composer.document, {key for key in choices if key.lstrip('+') in groups.used & names.keys()}
+    return groups.document, {key for key in choices if key.lstrip('+') in groups.used & names.keys()}
 
 
 def main_file_of(path: Path) -> Path | None:
@@ -47,47 +47,48 @@ def main_file_of(path: Path) -> Path | None:
     return None
 
 
-def _file(folder: Path, option: str) -> Path:
+def _option_file(folder: Path, option: str) -> Path:
     names = [option] if option.endswith(SUFFIXES) else [option + suffix for suffix in SUFFIXES]
     return next((folder / name for name in names if os.path.isfile(folder / name)), folder / names[0])
 
 
-class _Groups:
+class _HydraComposer(Composer):
     def __init__(self, root: Path, choices: Mapping[str, Any]) -> None:
-        self.root, self.choices = root, choices
-        self.composer = Composer()
+        super().__init__()
+        self.root = root
+        self.choices = choices
         self.overrides: dict[str, Any] = {}
         self.used: set[str] = set()
 
-    def add(
-        self, path: Path, group: str, package: str, heirs: tuple[Path, ...], placed: bool = False
+    def add_file(
+        self, path: Path, group: str, package: str, parents: tuple[Path, ...], placed: bool = False
     ) -> None:
         """Merge a file of ``group`` under ``package``, or where its header says unless it is ``placed``."""
-        file = self.composer.read(path, heirs, 'defaults')
+        file = self.read(path, parents, 'defaults')
         if file.package and not placed:
             words = {'_global_': '', '_group_': group.replace('/', '.'), '_name_': path.stem}
             package = '.'.join(filter(None, (words.get(part, part) for part in file.package.split('.'))))
         entries = file.values.pop('defaults', None) or []
         if not isinstance(entries, list):
             raise UserError(f'{path}: defaults: found {entries!r:.60}, expected a list.')
-        entries = [_entry(entry, path) for entry in entries]
-        overrides = {_join(group, name): option for word, name, option in entries if word == 'override'}
+        entries = [_parse_default(entry, path) for entry in entries]
+        overrides = {_group_path(group, name): option for word, name, option in entries if word == 'override'}
         self.overrides = overrides | self.overrides
         if ('', '', _SELF) not in entries:
             entries.append(('', '', _SELF))
         for word, name, option in entries:
             if (name, option) == ('', _SELF):
-                self.composer.add(file, package)
+                self.add(file, package)
             elif word != 'override' and name.lstrip('/').split('/')[0] != 'hydra':  # Its logging, launcher...
-                self.add_entry(word, name, option, group, package, (*heirs, path))
+                self.add_entry(word, name, option, group, package, (*parents, path))
         for name in overrides.keys() - self.used:
             if name.split('/')[0] != 'hydra' and not group:
                 raise UserError(f'{path}: defaults overrides the group {name}, which no defaults list names.')
 
     def add_entry(
-        self, word: str, name: str, option: Any, group: str, package: str, heirs: tuple[Path, ...]
+        self, word: str, name: str, option: Any, group: str, package: str, parents: tuple[Path, ...]
     ) -> None:
-        key = _join(group, name)
+        key = _group_path(group, name)
         if name:
             option = self.choices.get(key, self.overrides.get(key, option))
             self.used.add(key)
@@ -97,19 +98,21 @@ class _Groups:
             name, slash, option = option.rpartition('/')
             name = name or slash
         if option == '???':
-            raise UserError(f'{heirs[-1]}: defaults leaves {key} open. Choose with --set {key}=NAME.')
+            raise UserError(f'{parents[-1]}: defaults leaves {key} open. Choose with --set {key}=NAME.')
         inner = target if at else name.strip('/').replace('/', '.')
         if inner.startswith('_global_'):
             package, inner = '', inner.removeprefix('_global_').lstrip('.')
         package = package if inner in ('', '_here_') else join_keys(package, inner)
-        group = _join(group, name)
-        for choice in option if isinstance(option, list) else [] if option is None else [option]:
-            path = _file(self.root / group, str(choice))
+        group = _group_path(group, name)
+        if option is None:
+            return
+        for choice in option if isinstance(option, list) else [option]:
+            path = _option_file(self.root / group, str(choice))
             if word != 'optional' or os.path.isfile(path):
-                self.add(path, group, package, heirs, placed=bool(at))
+                self.add_file(path, group, package, parents, placed=bool(at))
 
 
-def _entry(entry: Any, path: Path) -> tuple[str, str, Any]:
+def _parse_default(entry: Any, path: Path) -> tuple[str, str, Any]:
     """An item of ``defaults`` as (``optional``, ``override`` or nothing; the group, if any; the option)."""
     if isinstance(entry, str):
         return '', '', entry
@@ -121,5 +124,5 @@ def _entry(entry: Any, path: Path) -> tuple[str, str, Any]:
     raise UserError(f'{path}: defaults: found {entry!r:.60}, expected _self_, a file name or "group: name".')
 
 
-def _join(group: str, name: str) -> str:
+def _group_path(group: str, name: str) -> str:
     return (name if name.startswith('/') else f'{group}/{name}').strip('/')

@@ -1,9 +1,10 @@
 """Resolve ``${...}``.
 
 OmegaConf reads the syntax. Its containers are left out: they look resolvers up in a table that the whole
-process shares, and work a value out anew at each mention, without limit.
+process shares, and evaluate a value again at each reference, without limit.
 """
 
+import os
 import posixpath
 import warnings
 from collections.abc import Callable
@@ -14,8 +15,7 @@ from omegaconf.grammar_parser import parse
 from omegaconf.grammar_visitor import GrammarVisitor
 
 from imoe.compat.arithmetic import bounded
-from imoe.compat.context import Context
-from imoe.compat.report import Mention
+from imoe.compat.report import Reference
 from imoe.compat.table import Unresolved
 from imoe.compat.tree import entries
 from imoe.errors import ConfigError, suggest
@@ -26,30 +26,30 @@ _DEEPEST = 30
 Location = tuple[str, ...]
 
 
-def resolve(values: dict[str, Any], context: Context) -> tuple[dict[str, Any], list[Mention]]:
-    """``values`` with every interpolation replaced, and which keys mention which.
+def resolve(values: dict[str, Any], world_size: int) -> tuple[dict[str, Any], list[Reference]]:
+    """``values`` with every interpolation replaced, and which keys refer to which.
 
-    What cannot be worked out becomes ``Unresolved``, which is an error only under a key that has an effect.
+    What cannot be resolved becomes ``Unresolved``, which is an error only under a key that has an effect.
     """
-    resolver = _Resolver(values, context)
-    return resolver.value(values, ()), resolver.mentions
+    resolver = _Resolver(values, world_size)
+    return resolver.value(values, ()), resolver.references
 
 
-class _Unknown(Exception):
+class _UnresolvedError(Exception):
     """A variable, key or resolver that is not there."""
 
 
 class _Resolver:
-    def __init__(self, values: dict[str, Any], context: Context) -> None:
-        self.values, self.context = values, context
-        self.done: dict[Location, Any] = {}
-        self.open: list[Location] = []
-        self.mentions: list[Mention] = []
+    def __init__(self, values: dict[str, Any], world_size: int) -> None:
+        self.values = values
+        self.resolved: dict[Location, Any] = {}
+        self.stack: list[Location] = []
+        self.references: list[Reference] = []
         self.substituted = self.parsed = 0
         self.functions: dict[str, Callable] = {
-            'env': self.variable,
-            'oc.env': self.variable,
-            'get_global_batch_size': lambda size: bounded(size) * context.world_size,
+            'env': self.env,
+            'oc.env': self.env,
+            'get_global_batch_size': lambda size: bounded(size) * world_size,
             'path_join': lambda first, *rest: posixpath.join(*map(str, (first, *rest))),
             'multiply': lambda a, b: bounded(bounded(a) * bounded(b)),
             'int_div': lambda a, b: bounded(a) // bounded(b),
@@ -64,27 +64,27 @@ class _Resolver:
             return Unresolved(raw, f'is left open (???). Give it with --set {".".join(at)}=VALUE.')
         if not (isinstance(raw, str) and '${' in raw):
             return raw
-        if at not in self.done:
-            if at in self.open:
-                chain = ' -> '.join('.'.join(key) for key in [*self.open[self.open.index(at) :], at])
+        if at not in self.resolved:
+            if at in self.stack:
+                chain = ' -> '.join('.'.join(key) for key in [*self.stack[self.stack.index(at) :], at])
                 raise ConfigError('.'.join(at), f'its interpolation goes round in a cycle: {chain}.')
-            self.open.append(at)
-            self.done[at] = self.interpolate(raw, at)
-            self.open.pop()
-        return self.done[at]
+            self.stack.append(at)
+            self.resolved[at] = self.interpolate(raw, at)
+            self.stack.pop()
+        return self.resolved[at]
 
     def interpolate(self, text: str, at: Location) -> Any:
         self.parsed += len(text)
-        if len(self.open) > _DEEPEST or self.parsed > _MOST_SOURCE:
+        if len(self.stack) > _DEEPEST or self.parsed > _MOST_SOURCE:
             raise ConfigError('.'.join(at), 'the interpolations are too many, or lead through too many keys.')
         if text.count('{') + text.count('[') > _DEEPEST:
             raise ConfigError('.'.join(at), f'cannot read {text!r:.80}: it has over {_DEEPEST} brackets.')
-        visitor = GrammarVisitor(lambda key, _: self.mention(key, at), self.call, None)
+        visitor = GrammarVisitor(lambda key, _: self.look_up(key, at), self.call, None)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter('ignore')
                 return visitor.visit(parse(text))
-        except _Unknown as error:
+        except _UnresolvedError as error:
             return Unresolved(text, f'cannot work out {text!r:.80}: {error}')
         except ConfigError:
             raise
@@ -92,46 +92,48 @@ class _Resolver:
             detail = 'it is nested too deep' if isinstance(error, RecursionError) else str(error)
             raise ConfigError('.'.join(at), f'cannot read {text!r:.80}: {detail:.120}.') from None
 
-    def mention(self, key: Any, at: Location) -> Any:
+    def look_up(self, key: Any, at: Location) -> Any:
         target = (*(at[: -key.relative_dots] if key.relative_dots else ()), *key.parts)
         found: Any = self.values
         for depth, name in enumerate(target):
             if isinstance(found, str):  # The path leads through another interpolation.
-                found = _known(self.value(found, target[:depth]))
+                found = _require_resolved(self.value(found, target[:depth]))
             if name not in (items := entries(found)):
                 hint = suggest(name, items) if isinstance(found, dict | list) else ''
-                raise _Unknown(f'the file has no key {".".join(target)}. {hint}'.strip())
+                raise _UnresolvedError(f'the file has no key {".".join(target)}. {hint}'.strip())
             found = items[name]
-        self.mentions.append(Mention('.'.join(target), by='.'.join(at)))
-        return self.counted(_known(self.value(found, target)))
+        self.references.append(Reference('.'.join(target), by='.'.join(at)))
+        return self.count_expansion(_require_resolved(self.value(found, target)))
 
     def call(self, name: str, args: tuple, args_str: tuple) -> Any:
         if name not in self.functions:
-            raise _Unknown(f'there is no resolver {name}. Accepted: {", ".join(self.functions)}.')
+            raise _UnresolvedError(f'there is no resolver {name}. Accepted: {", ".join(self.functions)}.')
         try:
-            return self.counted(self.functions[name](*args))
+            return self.count_expansion(self.functions[name](*args))
         except ConfigError:
             raise
         except (TypeError, ValueError, ZeroDivisionError):
-            raise _Unknown(f'{name} does not take {args!r:.80}.') from None
+            raise _UnresolvedError(f'{name} does not take {args!r:.80}.') from None
 
-    def variable(self, name: str, *default: Any) -> Any:
-        if name in self.context.environment:
-            return self.context.environment[name]
+    def env(self, name: str, *default: Any) -> Any:
+        if name in os.environ:
+            return os.environ[name]
         if not default:
-            raise _Unknown(f'the environment variable {name} is not set.')
+            raise _UnresolvedError(f'the environment variable {name} is not set.')
         (value,) = default
         return value if value is None else str(value)
 
-    def counted(self, value: Any) -> Any:
+    def count_expansion(self, value: Any) -> Any:
         self.substituted += len(repr(value))
         if self.substituted > _MOST_CHARACTERS:
             problem = f'the interpolations expand to more than {_MOST_CHARACTERS:,} characters.'
-            raise ConfigError('.'.join(self.open[-1]), problem)
+            raise ConfigError('.'.join(self.stack[-1]), problem)
         return value
 
 
-def _known(value: Any) -> Any:
+def _require_resolved(value: Any) -> Any:
     if isinstance(value, Unresolved):
-        raise _Unknown(f'a key that it names {value.problem}' if value.text == '???' else value.problem)
+        raise _UnresolvedError(
+            f'a key that it names {value.problem}' if value.text == '???' else value.problem
+        )
     return value

@@ -23,7 +23,7 @@ def load_config(
 
     Args:
         overrides: Native keys, set after the translation.
-        sets: ``KEY=VALUE`` in the words of a YAML file, set before it.
+        sets: ``KEY=VALUE`` for the keys of a YAML file, set before it.
         world_size: By default that of the launch.
     """
     config, translation = load_either(path, overrides or {}, sets, world_size or launched_processes())

@@ -1,4 +1,4 @@
-"""``--set KEY=VALUE``, in a foreign file's own words."""
+"""``--set KEY=VALUE``, with the keys of a foreign file."""
 
 import copy
 import re
@@ -35,8 +35,8 @@ def apply_set(document: Document, key: str, value: Any, table: Table) -> Any:
     """Set a key, and return what it held. As when the file is edited, the aliases of its anchor follow."""
     adding, key = key.startswith('+'), key.lstrip('+')
     old = find(document.values, key)
-    if old is ABSENT and not adding and (hint := Keys(document.values, table).misspelt(key)):
-        if (top := key.partition('.')[0]) in KEYS and Keys(document.values, table).misspelt(top):
+    if old is ABSENT and not adding and (hint := Keys(document.values, table).spelling_hint(key)):
+        if (top := key.partition('.')[0]) in KEYS and Keys(document.values, table).spelling_hint(top):
             hint = "It is one of imoe's own, which --cfg-options takes."
         raise ConfigError(key, f'unknown key in --set. {hint}')
     copies = {alias + key[len(anchor) :] for anchor, alias in document.aliases if within(key, anchor)}

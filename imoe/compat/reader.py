@@ -24,8 +24,8 @@ _MOST_BYTES = 2**18
 _LONGEST_NAME = 1024  # As YAML allows a key on one line.
 _TAG = 'tag:yaml.org,2002:'
 _SCALARS = {_TAG + name for name in ('null', 'bool', 'int', 'float', 'str')}
-_UNSEEN = {'\t': 'Use spaces, not tabs', '\xa0': 'Replace the no-break space with a plain one'}
-_COMPOSING = ('_BASE_', 'base_config', 'defaults')
+_INVISIBLE = {'\t': 'Use spaces, not tabs', '\xa0': 'Replace the no-break space with a plain one'}
+_INCLUDE_KEYS = ('_BASE_', 'base_config', 'defaults')
 
 
 class Repeated(NamedTuple):
@@ -85,12 +85,12 @@ def parse_yaml(data: bytes | str, name: str) -> Document:
         context = f' ({error.context}, line {error.context_mark.line + 1})' if error.context_mark else ''
         line = mark.line if mark else 0
         nearby = ''.join(str(mark and mark.buffer).splitlines()[max(line - 1, 0) : line + 1])
-        hint = ''.join(f' {cure}.' for char, cure in _UNSEEN.items() if char in nearby)
+        hint = ''.join(f' {cure}.' for char, cure in _INVISIBLE.items() if char in nearby)
         raise UserError(f'{name}, line {line + 1}: {error.problem}{context}.{hint}') from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         detail = str(error).splitlines()[0]
         raise UserError(f'{name}: is not YAML text ({detail}).') from None
-    builder = _Builder(loader, name)
+    builder = _ValueBuilder(loader, name)
     values = None if root is None else builder.build(root, '', ())
     return Document(values, builder.aliases, builder.warnings, _package(text))
 
@@ -130,14 +130,15 @@ _Loader.add_implicit_resolver(
 )
 
 
-class _Builder:
+class _ValueBuilder:
     """Turns nodes into values. Each alias becomes a copy, and counts as one."""
 
     def __init__(self, loader: _Loader, name: str) -> None:
-        self.loader, self.name = loader, name
+        self.loader = loader
+        self.name = name
         self.aliases: list[tuple[str, str]] = []
         self.warnings: list[str] = []
-        self.homes: dict[yaml.Node, str] = {}
+        self.anchor_keys: dict[yaml.Node, str] = {}
         self.size = 0
 
     def build(self, node: yaml.Node, key: str, outer: tuple[yaml.Node, ...]) -> Any:
@@ -148,8 +149,8 @@ class _Builder:
             self.refuse(node, 'this anchor holds an alias of itself, which is a cycle')
         if len(outer) >= DEEPEST:
             self.refuse(node, f'is nested more than {DEEPEST} deep')
-        if self.homes.setdefault(node, key) != key:
-            self.aliases.append((self.homes[node], key))
+        if self.anchor_keys.setdefault(node, key) != key:
+            self.aliases.append((self.anchor_keys[node], key))
         outer = (*outer, node)
         if node.tag == _TAG + 'python/object/apply:eval':
             return self.arithmetic(node)
@@ -166,7 +167,7 @@ class _Builder:
         if not (isinstance(node, yaml.ScalarNode) and node.tag in _SCALARS):
             self.refuse(node, f'the tag {tag} is not accepted: a config holds plain data, and runs no code')
         if not node.style and (':\xa0' in node.value or node.value.strip('\xa0') != node.value):
-            self.refuse(node, f'found {node.value!r:.60}. ' + _UNSEEN['\xa0'])
+            self.refuse(node, f'found {node.value!r:.60}. ' + _INVISIBLE['\xa0'])
         if tag in ('!!int', '!!float') and len(node.value) > 100:
             self.refuse(node, 'this number has more than 100 digits')
         try:
@@ -212,7 +213,7 @@ class _Builder:
         if repr(earlier) == repr(value):
             self.warnings.append(f'{self.place(label)}: {problem}, with the same value.')
             return value
-        if label.value in _COMPOSING or any(isinstance(v, dict | list) for v in (earlier, value)):
+        if label.value in _INCLUDE_KEYS or any(isinstance(v, dict | list) for v in (earlier, value)):
             self.refuse(label, f'{problem}. Keep one')
         return Repeated(value, f'{self.place(label)}: {problem}')
 

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     fixed: bool = False
 
 
-class Mention(NamedTuple):
+class Reference(NamedTuple):
     """An interpolation under the key ``by`` that names ``key``."""
 
     key: str
@@ -34,7 +34,7 @@ class Mention(NamedTuple):
 
 @dataclass
 class Report:
-    """The account of a translation.
+    """What a translation did with each key, and what the user should know about it.
 
     Attributes:
         entries: In the file's order.
@@ -51,12 +51,6 @@ class Report:
     differences: list[str] = field(default_factory=list)
     settled_by: dict[str, tuple[str, ...]] = field(default_factory=dict)
     warmups: set[str] = field(default_factory=set)
-
-    def assume(self, sentence: str, unless: tuple[str, ...] = ()) -> None:
-        """Note an assumption, which lapses if one of the native keys ``unless`` is overridden."""
-        if sentence not in self.assumptions:
-            self.assumptions.append(sentence)
-        self.settled_by[sentence] = unless
 
     def check_warmup(self, key: str, warmup: float, length: int, unit: str = 'updates') -> None:
         if warmup > length:
@@ -88,11 +82,11 @@ class Report:
             'Assumptions': self.assumptions,
             'Differences from the original': self.differences,
         }
-        return {heading: list(dict.fromkeys(lines)) for heading, lines in notes.items() if lines}
+        return {heading: list(lines) for heading, lines in notes.items() if lines}
 
     def warn(self) -> None:
         """Log what should be known before a run starts."""
-        for line in dict.fromkeys([*self.warnings, *self.assumptions]):
+        for line in [*self.warnings, *self.assumptions]:
             if line not in self.warmups:
                 logger.warning(line)
 

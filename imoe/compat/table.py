@@ -2,15 +2,16 @@
 
 A table maps dotted keys to rules. ``*`` stands for an item of a list or for any one name, and a rule for a
 section covers all that is in it. A key counts as mapped only if the translator has really read it.
+A key whose value carries over unchanged needs only its ``copied`` rule, and no code of its own.
 """
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
-from imoe.arguments import check_value
+from imoe.arguments import check_value, join_keys
 from imoe.compat.report import Entry, Report, Status
 from imoe.compat.tree import ABSENT, entries, find, within
 from imoe.errors import ConfigError, suggest
@@ -20,7 +21,7 @@ REQUIRED: Any = object()
 
 @dataclass(frozen=True)
 class Rule:
-    """Made by ``mapped``, ``only``, ``assumed`` and ``no_effect``."""
+    """Made by ``mapped``, ``copied``, ``only``, ``assumed`` and ``no_effect``."""
 
     status: Status
     detail: str
@@ -29,14 +30,26 @@ class Rule:
     idle: str = 'nothing else in this file uses it'
     values: tuple = ()
     may_be_assumed: bool = False
+    is_copied: bool = False
+    omit: Any = None
 
 
 Table = Mapping[str, Rule]
 
 
+class Format(NamedTuple):
+    """Another project's config format. Its files name other files under ``include_key``."""
+
+    name: str
+    table: Table
+    include_key: str
+    recognizes: Callable[[Mapping[str, Any]], bool]
+    translate: Callable[['Keys', int], dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class Unresolved:
-    """Stands for a ``${...}`` that cannot be worked out. Reading it is an error."""
+    """Stands for a ``${...}`` that cannot be resolved. Reading it is an error."""
 
     text: str
     problem: str
@@ -55,6 +68,11 @@ def mapped(kind: Any, default: Any, to: str, idle: str = Rule.idle) -> Rule:
         idle: Why it has no effect in a file for which the translator does not read it.
     """
     return Rule('mapped', to, kind, default, idle)
+
+
+def copied(kind: Any, default: Any, to: str, idle: str = Rule.idle, omit: Any = None) -> Rule:
+    """As ``mapped``, for ``Keys.copy_to``. The value ``omit``, which is imoe's default, is left out."""
+    return Rule('mapped', to, kind, default, idle, is_copied=True, omit=omit)
 
 
 def only(*values: Any, because: str, default: Any = REQUIRED) -> Rule:
@@ -81,25 +99,17 @@ def alike(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
-@dataclass
-class _Node:
-    """A key of a table, with the keys that lie in it."""
-
-    rule: Rule | None = None
-    inner: defaultdict[str, '_Node'] = field(default_factory=lambda: defaultdict(_Node))
-
-
 class Keys:
     """A composed document, seen through its table. ``keys['a.0.b']`` is the value or its default."""
 
     def __init__(self, document: Mapping[str, Any], table: Table) -> None:
-        self._document, self._table = document, table
-        self._root = _Node()
-        for pattern, rule in table.items():
-            node = self._root
-            for name in pattern.split('.'):
-                node = node.inner[name]
-            node.rule = rule
+        self._document = document
+        self._table = table
+        self._names: dict[str, set[str]] = defaultdict(set)  # What each section of the table holds.
+        for pattern in table:
+            while pattern:
+                pattern, _, name = pattern.rpartition('.')
+                self._names[pattern].add(name)
         self._read: set[str] = set()
         self._ignored: dict[str, str] = {}
         self._idle: dict[str, str] = {}
@@ -125,8 +135,23 @@ class Keys:
         check_value(value, rule.kind, key)
         return copy.deepcopy(value)
 
+    def copy_to(self, section: str, source: str = '') -> dict[str, Any]:
+        """The values that ``copied`` rules put directly in a native section, which is '' for the top level.
+
+        ``source`` limits them to those directly in one section of the file, such as an item of a list.
+        """
+        values = {}
+        for pattern, rule in self._table.items():
+            origin, _, name = pattern.rpartition('.')
+            target, _, argument = rule.detail.rpartition('.')
+            if rule.is_copied and target == section and (not source or origin in self._patterns(source)):
+                value = self[join_keys(source or origin, name)]
+                if value != rule.omit:
+                    values[argument] = value
+        return values
+
     def children(self, key: str) -> list[str]:
-        """The keys of the items of a list, or of the entries of a section. None if it is absent."""
+        """The keys of the items of a list, or of the entries of a section. Empty if it is absent."""
         value = find(self._document, key)
         if isinstance(value, Unresolved):
             raise ConfigError(key, value.problem)
@@ -138,7 +163,7 @@ class Keys:
         """In this file, the key or section has no effect, whatever the table says."""
         self._ignored[key] = because
 
-    def pass_over(self, key: str, because: str) -> None:
+    def explain_unread(self, key: str, because: str) -> None:
         """Give the reason why the key has no effect, in case nothing else reads it."""
         self._idle[key] = because
 
@@ -147,6 +172,27 @@ class Keys:
         found = 'its default' if value is ABSENT else f'{value!r:.80}'
         raise ConfigError(key, f'{found} is not supported: {because}.')
 
+    def require(self, key: str) -> None:
+        """Refuse an unsupported value of an ``only`` key now, before it can cause errors in other keys."""
+        rule = self._rule(key)
+        if rule and self.peek(key) not in rule.values:
+            self.refuse(key, rule.detail)
+
+    def reject(self, key: str, expected: str) -> NoReturn:
+        raise ConfigError(key, f'found {self.peek(key)!r:.80}, expected {expected}.') from None
+
+    def assume(self, sentence: str, unless: tuple[str, ...] = ()) -> None:
+        """Report an assumption, which lapses if one of the native keys ``unless`` is overridden."""
+        _add_once(self.report.assumptions, sentence)
+        self.report.settled_by[sentence] = unless
+
+    def warn(self, sentence: str) -> None:
+        _add_once(self.report.warnings, sentence)
+
+    def differ(self, sentence: str) -> None:
+        """Report a difference from the original project."""
+        _add_once(self.report.differences, sentence)
+
     def never_matters(self, key: str) -> bool:
         """Whether the table itself says that the key, or its section, has no effect."""
         while key and not self._rule(key) and not self._names_under(key):
@@ -154,7 +200,7 @@ class Keys:
         rule = self._rule(key)
         return rule is not None and rule.status == 'without effect' and not self._names_under(key)
 
-    def misspelt(self, key: str) -> str | None:
+    def spelling_hint(self, key: str) -> str | None:
         """A hint, unless the file or the table has the key."""
         parts = key.split('.')
         for depth, name in enumerate(parts):
@@ -171,8 +217,8 @@ class Keys:
         self.report.entries = list(self._entries(self._document, ''))
         replaced = []
         for key, rule in self._table.items():
-            unfit = rule.values and rule.default not in rule.values and '*' not in key
-            if not unfit or key in self or self._ignored_because(key) is not None:
+            lacks_default = rule.values and rule.default not in rule.values and '*' not in key
+            if not lacks_default or key in self or self._ignored_because(key) is not None:
                 continue
             if rule.may_be_assumed:
                 replaced.append(f'{key} is {rule.values[0]!r}, not {rule.default!r}')
@@ -180,7 +226,7 @@ class Keys:
                 self.report.entries.append(self._entry(key, rule.default, rule))
         if replaced:
             problem = "imoe lacks the original's defaults for keys that this file leaves out"
-            self.report.warnings.append(f'{problem}: {"; ".join(replaced)}.')
+            self.warn(f'{problem}: {"; ".join(replaced)}.')
         return self.report
 
     def _entries(self, section: Any, prefix: str) -> Iterator[Entry]:
@@ -198,10 +244,8 @@ class Keys:
             elif inner and value is None:
                 yield Entry(key, value, 'without effect', 'an empty section')
             else:
-                hint = (
-                    'Expected a section.' if inner else suggest(name, self._names_under(prefix[:-1]) - {'*'})
-                )
-                yield Entry(key, value, 'unknown', hint)
+                known = self._names_under(prefix[:-1]) - {'*'}
+                yield Entry(key, value, 'unknown', 'Expected a section.' if inner else suggest(name, known))
 
     def _entry(self, key: str, value: Any, rule: Rule) -> Entry:
         if (because := self._ignored_because(key)) is not None:
@@ -217,17 +261,24 @@ class Keys:
         return next((why for name, why in self._ignored.items() if within(key, name)), None)
 
     def _rule(self, key: str) -> Rule | None:
-        return next((node.rule for node in self._nodes(key) if node.rule), None)
+        return next((self._table[pattern] for pattern in self._patterns(key) if pattern in self._table), None)
 
     def _names_under(self, key: str) -> set[str]:
-        return {name for node in self._nodes(key) for name in node.inner}
+        return {name for pattern in self._patterns(key) for name in self._names[pattern]}
 
-    def _nodes(self, key: str) -> list[_Node]:
-        """Those that fit ``key``, with a name before a ``*``."""
-        nodes = [self._root]
-        for part in key.split('.') if key else ():
-            nodes = [node.inner[name] for node in nodes for name in (part, '*') if name in node.inner]
-        return nodes
+    def _patterns(self, key: str) -> list[str]:
+        """The table's keys and sections that match ``key``, with a name before a ``*``."""
+        if not key:
+            return ['']
+        found = ['']
+        for part in key.split('.'):
+            found = [join_keys(p, name) for p in found for name in (part, '*') if name in self._names[p]]
+        return found
+
+
+def _add_once(sentences: list[str], sentence: str) -> None:
+    if sentence not in sentences:
+        sentences.append(sentence)
 
 
 def _refuse_unresolved(value: Any, key: str) -> None:

@@ -40,16 +40,21 @@ class KeyIndex(Generic[T]):
         self._inside: dict[str, list[T]] = {}
         for key, item in items:
             self._at.setdefault(key, []).append(item)
-            for section in _sections_around(key):
+            for section in _parents(key):
                 self._inside.setdefault(section, []).append(item)
 
     def overlapping(self, key: str) -> list[T]:
-        outer = [item for name in [*_sections_around(key), key] for item in self._at.get(name, [])]
+        outer = [item for name in [*_parents(key), key] for item in self._at.get(name, [])]
         return outer + self._inside.get(key, [])
 
 
-def _sections_around(key: str) -> list[str]:
+def _parents(key: str) -> list[str]:
     return [key[:end] for end, char in enumerate(key) if char == '.']
+
+
+def without_defaults(section: Mapping[str, Any], /, **defaults: Any) -> dict[str, Any]:
+    """``section`` without the values that are None or equal imoe's ``defaults``."""
+    return {name: value for name, value in section.items() if value not in (None, defaults.get(name))}
 
 
 def merged(old: Any, new: Any) -> Any:

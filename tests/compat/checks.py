@@ -2,10 +2,8 @@
 
 import copy
 import json
-import os
 from pathlib import Path
 
-from imoe.compat.context import Context
 from imoe.compat.translation import compose, translate
 from imoe.errors import UserError
 
@@ -36,9 +34,8 @@ def assert_every_mapped_key_matters(path, sets=(), alternatives=None, world_size
     Args:
         alternatives: The value to try, by key, where a guess will not do. ``*`` stands for a list's index.
     """
-    context = Context(world_size, dict(os.environ))
-    composed = compose(Path(path), sets, context)
-    original = translate(copy_of(composed), context, str(path))
+    composed = compose(Path(path), sets, world_size)
+    original = translate(copy_of(composed), world_size, str(path))
     mapped, failures = original.report.having('mapped'), []
     assert mapped
     for entry in mapped:
@@ -48,10 +45,10 @@ def assert_every_mapped_key_matters(path, sets=(), alternatives=None, world_size
         for value in given or other_values(entry.value):
             try:
                 if ', through ' in entry.detail:  # It acts while the file is composed.
-                    changed = compose(Path(path), [*sets, f'{entry.key}={json.dumps(value)}'], context)
+                    changed = compose(Path(path), [*sets, f'{entry.key}={json.dumps(value)}'], world_size)
                 else:
                     changed = copy_of(composed, entry.key, value)
-                config = translate(changed, context, 'file').config
+                config = translate(changed, world_size, 'file').config
             except UserError as error:
                 if (entry.fixed or given) and entry.key in str(error):
                     break

@@ -1,17 +1,15 @@
 """Bases, groups, interpolation and --set, seen through a small format made up here."""
 
 import re
-from types import ModuleType
 
 import pytest
 from omegaconf import OmegaConf
 
 from imoe.compat import translate_file, translation
 from imoe.compat.bases import with_bases
-from imoe.compat.context import Context
 from imoe.compat.groups import with_groups
 from imoe.compat.interpolation import resolve
-from imoe.compat.table import mapped, no_effect, only
+from imoe.compat.table import Format, mapped, no_effect, only
 from imoe.errors import UserError
 from tests.compat.checks import assert_every_mapped_key_matters
 
@@ -29,20 +27,18 @@ TABLE = {
 }
 
 
+def translate_toy(keys, world_size):
+    sizes = [keys[f'{task}.SIZE'] for task in keys.children('TASKS')]
+    return {key: keys[key] for key in READ} | {'sizes': sizes}
+
+
 @pytest.fixture
 def toy(monkeypatch):
     """Makes the toy format the only one, with the given key of composition."""
-    module = ModuleType('toy')
-    module.NAME, module.TABLE = 'Toy', TABLE
-    module.recognizes = lambda raw: 'lr' in raw
-    module.translate = lambda keys, context: {
-        **{key: keys[key] for key in READ},
-        'sizes': [keys[f'{task}.SIZE'] for task in keys.children('TASKS')],
-    }
 
-    def use(through):
-        monkeypatch.setattr(translation, '_translators', lambda: {module: through})
-        return module
+    def use(include_key, translate=translate_toy):
+        toy_format = Format('Toy', TABLE, include_key, lambda raw: 'lr' in raw, translate)
+        monkeypatch.setattr(translation, '_formats', lambda: [toy_format])
 
     use('defaults')
     return use
@@ -138,16 +134,17 @@ def test_interpolation_agrees_with_omegaconf():
         escaped=r'\${a}',
         fallback='${oc.env:IMOE_NOT_SET,7}',
     )
-    assert resolve(values, Context())[0] == OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+    assert resolve(values, 1)[0] == OmegaConf.to_container(OmegaConf.create(values), resolve=True)
 
 
-def test_resolvers_are_private_to_the_translation():
+def test_resolvers_are_private_to_the_translation(monkeypatch):
     values = dict(
         batch='${get_global_batch_size:${int_div:7,2}}',
         rate='${multiply:0.5,${batch}}',
         path='${path_join:${env:ROOT},run}/${oc.env:ROOT}',
     )
-    assert resolve(values, Context(4, {'ROOT': 'r'}))[0] == dict(batch=12, rate=6.0, path='r/run/r')
+    monkeypatch.setenv('ROOT', 'r')
+    assert resolve(values, 4)[0] == dict(batch=12, rate=6.0, path='r/run/r')
     assert not OmegaConf.has_resolver('multiply') and OmegaConf.has_resolver('oc.decode')
 
 
@@ -168,7 +165,7 @@ def chain(first, template, length):
 )
 def test_bad_interpolations(values, message):
     with refusal(message):
-        resolve(values, Context())
+        resolve(values, 1)
 
 
 @pytest.mark.parametrize(
@@ -301,9 +298,8 @@ def test_files_that_are_no_whole_config(toy, files):
 
 
 def test_the_check_of_mapped_keys_finds_one_that_is_read_and_dropped(toy, files):
-    path, module = files(a='lr: 1.0\npath: x\nmode: graph\nTASKS: [SIZE: 1]'), toy('defaults')
+    path = files(a='lr: 1.0\npath: x\nmode: graph\nTASKS: [SIZE: 1]')
     assert_every_mapped_key_matters(path)
-    whole = module.translate
-    module.translate = lambda keys, context: whole(keys, context) | {'path': ''}
+    toy('defaults', lambda keys, world_size: translate_toy(keys, world_size) | {'path': ''})
     with pytest.raises(AssertionError, match=r'path = .* changes nothing'):
         assert_every_mapped_key_matters(path)

@@ -11,7 +11,7 @@ from imoe.arguments import parameters_of
 from imoe.builder import check_config
 from imoe.cli import main
 from imoe.compat import translate_file
-from imoe.compat.fairseq.table import MODEL_KEYS
+from imoe.compat.fairseq.table import TABLE
 from imoe.data.text.dictionary import Dictionary
 from imoe.errors import UserError
 from imoe.models.data2vec2 import Data2VecText
@@ -96,6 +96,9 @@ def test_the_originals_defaults_are_in_force(small):
     check_config(config)
 
 
+MODEL_KEYS = {key: rule for key, rule in TABLE.items() if rule.is_copied and key.startswith('model.')}
+
+
 def test_the_defaults_that_are_left_out_are_the_models():
     owners = {
         '': Data2VecText,
@@ -104,9 +107,10 @@ def test_the_defaults_that_are_left_out_are_the_models():
         'ema': Averaging,
         'guards': Guards,
     }
-    for path, _, _, default in MODEL_KEYS.values():
-        section, _, name = path.rpartition('.')
-        assert parameters_of(owners[section])[0][name].default == default, path
+    assert len(MODEL_KEYS) == 29
+    for key, rule in MODEL_KEYS.items():
+        section, _, name = rule.detail.removeprefix('model.').rpartition('.')
+        assert parameters_of(owners[section])[0][name].default == rule.omit, key
 
 
 @pytest.mark.parametrize('encoding', ['utf-8', 'utf-8-sig', 'utf-16'])
@@ -196,10 +200,10 @@ def test_a_default_that_imoe_lacks_is_refused(small):
 
 
 def test_every_mapped_key_of_a_sibling_matters(small):
-    sets = [f'{key}={default}' for key, (_, _, default, _) in MODEL_KEYS.items() if default is not None]
+    sets = [f'{key}={rule.default}' for key, rule in MODEL_KEYS.items() if rule.default is not None]
     sets += ['model.mlp_ratio=2', 'dataset.validate_interval_updates=5', 'dataset.batch_size_valid=2']
     sets += ['checkpoint.save_dir=a', 'checkpoint.finetune_from_model=b.pt', 'lr_scheduler.min_lr=1e-6']
-    fractions = {key: 0.3 for key, (_, _, default, _) in MODEL_KEYS.items() if default == 0}
+    fractions = {key: 0.3 for key, rule in MODEL_KEYS.items() if rule.default == 0}
     assert_every_mapped_key_matters(small, sets, fractions | {'optimizer.adam_betas': '(0.9, 0.99)'})
 
 

@@ -94,11 +94,14 @@ def test_a_small_file_gives_a_short_config(small):
 
 def test_the_defaults_that_are_left_out_are_the_models():
     from imoe.arguments import parameters_of
-    from imoe.compat.mindformers.table import MODEL_KEYS
+    from imoe.compat.mindformers.table import TABLE
     from imoe.models.mae import MAE
 
     parameters = parameters_of(MAE)[0]
-    assert [name for name, _, default in MODEL_KEYS.values() if parameters[name].default != default] == []
+    rules = [rule for rule in TABLE.values() if rule.is_copied and rule.detail.startswith('model.')]
+    omitted = {rule.detail.removeprefix('model.'): rule.omit for rule in rules}
+    assert len(omitted) == 19
+    assert omitted == {name: parameters[name].default for name in omitted}
 
 
 def test_tokens_and_matrices_decay_but_no_vector(small):

@@ -1,4 +1,4 @@
-"""fairseq's optimizers, rate schedules and half precision."""
+"""fairseq's optimizers, LR schedulers and mixed precision."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,20 +11,18 @@ _SCALE_WINDOW = 2**14  # In micro-batches.
 
 
 def solver(keys: Keys) -> dict[str, Any]:
-    """The run's length, and the sections that say how it updates the weights."""
-    if _name(keys, 'optimizer') == 'composite':
-        optimizer, policy = _composite(keys)
+    """The optimizer, the LR scheduler and gradient clipping."""
+    if keys.peek(_name_key(keys, 'optimizer')) == 'composite':
+        optimizer, schedule = _composite(keys)
     else:
         _require(keys, 'optimizer', 'adam', 'only adam and composite are translated')
         keys.ignore(_GROUPS, 'the optimizer is not composite')
-        optimizer, policy = _adam(keys, 'optimizer', _common_rate(keys)), _cosine(keys, 'lr_scheduler')
-    config = dict(
-        by_iter=True, total_iters=keys['optimization.max_update'], optimizer=optimizer, lr_config=policy
-    )
+        optimizer, schedule = _adam(keys, 'optimizer', _global_lr(keys)), _cosine(keys, 'lr_scheduler')
+    config = dict[str, Any](optimizer=optimizer, lr_config=schedule)
     if limit := keys['optimization.clip_norm']:
         config['optimizer_config'] = dict(grad_clip=dict(max_norm=limit))
     if 'weight_decay' in optimizer:
-        keys.report.warnings.append(
+        keys.warn(
             "Biases and norms decay too, as in the original's runs, although its model asks to spare them. "
             'To spare them, add --cfg-options optimizer.paramwise_cfg.flat_decay_mult=0.'
         )
@@ -35,27 +33,20 @@ def precision(keys: Keys, micro_batches: int) -> dict[str, Any]:
     """``bf16``, ``fp16`` or neither, for updates of so many micro-batches over all workers."""
     if not (keys['common.bf16'] or keys['common.fp16']):
         return {}
-    keys.report.differences.append(
-        'Half precision is autocast, and the teacher averages fp32 weights. '
-        'The original casts the whole model.'
-    )
+    keys.differ('Mixed precision uses autocast, with an fp32 teacher. The original casts the whole model.')
     if keys['common.bf16']:
         return dict(bf16=True)
-    keys.report.differences.append(
+    keys.differ(
         'An update that overflows counts towards max_update, and the loss scale stops at min_loss_scale. '
         'The original does not count it, and fails on reaching that scale.'
     )
-    scaling = dict(
-        init_scale=keys['common.fp16_init_scale'],
-        growth_interval=keys['common.fp16_scale_window'] or max(1, _SCALE_WINDOW // micro_batches),
-        min_scale=keys['common.min_loss_scale'],
-    )
-    return dict(fp16=scaling)
+    window = keys['common.fp16_scale_window'] or max(1, _SCALE_WINDOW // micro_batches)
+    return dict(fp16=dict(keys.copy_to('fp16'), growth_interval=window))
 
 
 def _composite(keys: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
     _require(keys, 'lr_scheduler', 'pass_through', 'the groups of a composite optimizer have the schedules')
-    optimizer, policy = _group(keys, f'{_GROUPS}.default')
+    optimizer, schedule = _group(keys, f'{_GROUPS}.default')
     used = {f'{_GROUPS}.default'}
     if keys['model.decoder_group']:
         decoder, own = _group(keys, f'{_GROUPS}.decoder')
@@ -63,45 +54,42 @@ def _composite(keys: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
         used.add(f'{_GROUPS}.decoder')
     for group in set(keys.children(_GROUPS)) - used:
         keys.ignore(group, 'no parameter belongs to this group')
-    return optimizer, policy
+    return optimizer, schedule
 
 
 def _group(keys: Keys, group: str) -> tuple[dict[str, Any], dict[str, Any]]:
     if group not in keys:
         raise ConfigError(group, 'is required, since parameters belong to this group.')
-    rate = keys[f'{group}.lr_float']
-    optimizer = _adam(keys, f'{group}.optimizer', _common_rate(keys) if rate is None else rate)
+    lr = keys[f'{group}.lr_float']
+    optimizer = _adam(keys, f'{group}.optimizer', _global_lr(keys) if lr is None else lr)
     return optimizer, _cosine(keys, f'{group}.lr_scheduler')
 
 
-def _common_rate(keys: Keys) -> float:
-    rates = keys['optimization.lr']
-    if not isinstance(rates, list | tuple):
-        return rates
-    if len(rates) > 1:
-        keys.refuse('optimization.lr', 'a cosine has one peak rate')
-    return rates[0]
+def _global_lr(keys: Keys) -> float:
+    values = keys['optimization.lr']
+    if not isinstance(values, list | tuple):
+        return values
+    if len(values) > 1:
+        keys.refuse('optimization.lr', 'a cosine has one peak learning rate')
+    return values[0]
 
 
-def _adam(keys: Keys, section: str, rate: float) -> dict[str, Any]:
+def _adam(keys: Keys, section: str, lr: float) -> dict[str, Any]:
     _require(keys, section, 'adam', 'only adam is translated')
     key = f'{section}.adam_betas'
     given = keys[key]
     try:
         first, second = map(float, given.strip(' ()[]').split(',') if isinstance(given, str) else given)
     except ValueError:
-        raise ConfigError(key, f'found {given!r:.80}, expected two numbers, such as (0.9, 0.98).') from None
-    adam = dict(type='FairseqAdam', lr=rate, betas=(first, second), eps=keys[f'{section}.adam_eps'])
-    decay = keys[f'{section}.weight_decay']
-    return adam | (dict(weight_decay=decay) if decay else {})
+        keys.reject(key, 'two numbers, such as (0.9, 0.98)')
+    return dict(type='FairseqAdam', lr=lr, betas=(first, second), **keys.copy_to('optimizer', section))
 
 
 def _cosine(keys: Keys, section: str) -> dict[str, Any]:
     _require(keys, section, 'cosine', 'only cosine is translated')
-    given = {name: value for name in ('warmup_updates', 'min_lr') if (value := keys[f'{section}.{name}'])}
-    warmup, length = given.get('warmup_updates', 0), keys.peek('optimization.max_update')
-    keys.report.check_warmup(f'{section}.warmup_updates', warmup, length)
-    return dict(policy='FairseqCosine', **given)
+    warmup = f'{section}.warmup_updates'
+    keys.report.check_warmup(warmup, keys[warmup], keys['optimization.max_update'])
+    return dict(policy='FairseqCosine', **keys.copy_to('lr_config', section))
 
 
 def _name_key(keys: Keys, section: str) -> str:
@@ -112,10 +100,7 @@ def _name_key(keys: Keys, section: str) -> str:
     return section if bare else f'{section}._name'
 
 
-def _name(keys: Keys, section: str) -> Any:
-    return keys.peek(_name_key(keys, section))
-
-
 def _require(keys: Keys, section: str, name: str, because: str) -> None:
-    if _name(keys, section) != name:
-        keys.refuse(_name_key(keys, section), because)
+    key = _name_key(keys, section)
+    if keys.peek(key) != name:
+        keys.refuse(key, because)

@@ -1,50 +1,16 @@
 """Every key of fairseq's format."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
-from imoe.compat.table import REQUIRED, Rule, Table, alike, mapped, no_effect, only, under
+from imoe.compat.table import REQUIRED, Table, alike, copied, mapped, no_effect, only, under
 
 TEXT = 'model.modalities.text'
 
-# Each key of fairseq: the native key under ``model``, its type, fairseq's default, and imoe's.
-MODEL_KEYS: dict[str, tuple[str, Any, Any, Any]] = {
-    'model.embed_dim': ('hidden_size', PositiveInt, 768, 768),
-    'model.depth': ('num_layers', PositiveInt, 8, 12),
-    'model.num_heads': ('num_heads', PositiveInt, 12, 12),
-    f'{TEXT}.max_source_positions': ('max_positions', PositiveInt, 512, 512),
-    'model.norm_eps': ('norm_eps', PositiveFloat, 1e-6, 1e-5),
-    'model.clone_batch': ('num_masks', PositiveInt, 1, 8),
-    f'{TEXT}.mask_prob': ('mask_ratio', Fraction, 0.7, 0.5),
-    'model.loss_beta': ('loss_beta', NonNegativeFloat, 0, 0),
-    'model.loss_scale': ('loss_scale', PositiveFloat | None, None, 1),
-    f'{TEXT}.dropout': ('dropout.embedding', Fraction, 0.1, 0.1),
-    'model.dropout_input': ('dropout.input', Fraction, 0, 0),
-    'model.attention_dropout': ('dropout.attention', Fraction, 0.1, 0.1),
-    'model.encoder_dropout': ('dropout.attention_output', Fraction, 0.1, 0.1),
-    'model.activation_dropout': ('dropout.activation', Fraction, 0, 0),
-    'model.post_mlp_drop': ('dropout.feed_forward', Fraction, 0.1, 0.1),
-    'model.layerdrop': ('dropout.layer', Fraction, 0, 0),
-    f'{TEXT}.decoder.decoder_dim': ('decoder.hidden_size', PositiveInt, 384, 768),
-    f'{TEXT}.decoder.decoder_layers': ('decoder.num_layers', PositiveInt, 5, 5),
-    f'{TEXT}.decoder.decoder_kernel': ('decoder.kernel_size', PositiveInt, 5, 9),
-    f'{TEXT}.decoder.decoder_groups': ('decoder.groups', PositiveInt, 16, 1),
-    f'{TEXT}.decoder.decoder_residual': ('decoder.residual', bool, True, False),
-    f'{TEXT}.decoder.projection_layers': ('decoder.projection_layers', PositiveInt, 1, 2),
-    f'{TEXT}.decoder.projection_ratio': ('decoder.projection_ratio', PositiveFloat, 2, 2),
-    f'{TEXT}.decoder.input_dropout': ('decoder.input_dropout', Fraction, 0.1, 0.1),
-    f'{TEXT}.mask_noise_std': ('decoder.noise_std', NonNegativeFloat, 0.01, 0.01),
-    'model.ema_decay': ('ema.decay', Fraction, 0.999, 0.9999),
-    'model.ema_end_decay': ('ema.end_decay', Fraction, 0.9999, 0.99999),
-    'model.min_target_var': ('guards.min_target_var', NonNegativeFloat, 0.1, 0.1),
-    'model.min_pred_var': ('guards.min_pred_var', NonNegativeFloat, 0.01, 0.01),
-}
-
-
-_filled = satisfies(bool, 'a list of one or more')
-_Rates = NonNegativeFloat | Annotated[Sequence[NonNegativeFloat], _filled]
-_Counts = PositiveInt | Annotated[Sequence[PositiveInt], _filled]
+_non_empty = satisfies(bool, 'a list of one or more')
+_LearningRates = NonNegativeFloat | Annotated[Sequence[NonNegativeFloat], _non_empty]
+_Counts = PositiveInt | Annotated[Sequence[PositiveInt], _non_empty]
 
 _NO_FP16 = 'common.fp16 is off'
 _NO_VALIDATION = 'validation is off'
@@ -57,11 +23,27 @@ _NO_DROP_PATH = only(0, because='the text encoder has no drop path')
 _ONE_PERIOD = "the cosine has one period, of the run's length"
 
 _MODEL = {
-    **{key: mapped(kind, default, f'model.{to}') for key, (to, kind, default, _) in MODEL_KEYS.items()},
     **under(
         'model',
-        _name=only('data2vec_multi', because='the model is Data2VecText', default=None),
-        supported_modality=only('TEXT', because='imoe has data2vec 2.0 for text only', default=None),
+        _name=only('data2vec_multi', because='only data2vec_multi is translated', default=None),
+        supported_modality=only('TEXT', because='imoe has no data2vec for audio or images', default=None),
+        embed_dim=copied(PositiveInt, 768, 'model.hidden_size', omit=768),
+        depth=copied(PositiveInt, 8, 'model.num_layers', omit=12),
+        num_heads=copied(PositiveInt, 12, 'model.num_heads', omit=12),
+        norm_eps=copied(PositiveFloat, 1e-6, 'model.norm_eps', omit=1e-5),
+        clone_batch=copied(PositiveInt, 1, 'model.num_masks', omit=8),
+        loss_beta=copied(NonNegativeFloat, 0, 'model.loss_beta', omit=0),
+        loss_scale=copied(PositiveFloat | None, None, 'model.loss_scale', omit=1),
+        dropout_input=copied(Fraction, 0, 'model.dropout.input', omit=0),
+        attention_dropout=copied(Fraction, 0.1, 'model.dropout.attention', omit=0.1),
+        encoder_dropout=copied(Fraction, 0.1, 'model.dropout.attention_output', omit=0.1),
+        activation_dropout=copied(Fraction, 0, 'model.dropout.activation', omit=0),
+        post_mlp_drop=copied(Fraction, 0.1, 'model.dropout.feed_forward', omit=0.1),
+        layerdrop=copied(Fraction, 0, 'model.dropout.layer', omit=0),
+        ema_decay=copied(Fraction, 0.999, 'model.ema.decay', omit=0.9999),
+        ema_end_decay=copied(Fraction, 0.9999, 'model.ema.end_decay', omit=0.99999),
+        min_target_var=copied(NonNegativeFloat, 0.1, 'model.guards.min_target_var', omit=0.1),
+        min_pred_var=copied(NonNegativeFloat, 0.01, 'model.guards.min_pred_var', omit=0.01),
         mlp_ratio=mapped(PositiveFloat, 4, 'model.ffn_hidden_size'),
         layer_norm_first=only(False, because="blocks are post-norm; the original's others lose a residual"),
         start_drop_path_rate=_NO_DROP_PATH,
@@ -79,8 +61,23 @@ _MODEL = {
     ),
     **under(
         TEXT,
-        mask_length=only(1, because='single tokens are hidden, never spans', default=5),
+        max_source_positions=copied(PositiveInt, 512, 'model.max_positions', omit=512),
+        mask_prob=copied(Fraction, 0.7, 'model.mask_ratio', omit=0.5),
+        dropout=copied(Fraction, 0.1, 'model.dropout.embedding', omit=0.1),
+        mask_noise_std=copied(NonNegativeFloat, 0.01, 'model.decoder.noise_std', omit=0.01),
+        mask_length=only(1, because='single tokens are masked, never spans', default=5),
         prenet_depth=only(0, because='all blocks are shared ones', default=4),
+    ),
+    **under(
+        f'{TEXT}.decoder',
+        decoder_dim=copied(PositiveInt, 384, 'model.decoder.hidden_size', omit=768),
+        decoder_layers=copied(PositiveInt, 5, 'model.decoder.num_layers', omit=5),
+        decoder_kernel=copied(PositiveInt, 5, 'model.decoder.kernel_size', omit=9),
+        decoder_groups=copied(PositiveInt, 16, 'model.decoder.groups', omit=1),
+        decoder_residual=copied(bool, True, 'model.decoder.residual', omit=False),
+        projection_layers=copied(PositiveInt, 1, 'model.decoder.projection_layers', omit=2),
+        projection_ratio=copied(PositiveFloat, 2, 'model.decoder.projection_ratio', omit=2),
+        input_dropout=copied(Fraction, 0.1, 'model.decoder.input_dropout', omit=0.1),
     ),
     **dict.fromkeys(('model.modalities.audio', 'model.modalities.image'), no_effect('only text is built')),
     'criterion._name': only('model', because='the model computes the loss', default='cross_entropy'),
@@ -90,7 +87,7 @@ _MODEL = {
 _DATA = {
     **under(
         'task',
-        _name=only('masked_lm', because='the dataset is TextBlocks', default=None),
+        _name=only('masked_lm', because='only masked_lm is translated', default=None),
         data=mapped(str, REQUIRED, 'train_data.dataset.files, model.vocab_size'),
         sample_break_mode=mapped(
             Literal['none', 'complete', 'complete_doc', 'eos'] | None, 'none', 'train_data.dataset.mode'
@@ -110,7 +107,7 @@ _DATA = {
         max_tokens=only(None, because='a batch has a fixed number of rows: give dataset.batch_size instead'),
         required_batch_size_multiple=no_effect('batch_size is never rounded'),
         data_buffer_size=_SPEED,
-        num_workers=mapped(NonNegativeInt, 1, 'train_data.num_workers'),
+        num_workers=copied(NonNegativeInt, 1, 'train_data.num_workers', omit=0),
         train_subset=mapped(str, 'train', 'train_data.dataset.files'),
         disable_validation=mapped(bool, False, 'val_data'),
         valid_subset=mapped(str, 'valid', 'val_data.dataset.files', _NO_VALIDATION),
@@ -124,7 +121,7 @@ _DATA = {
         'distributed_training',
         alike('distributed_port distributed_init_method distributed_backend distributed_rank', _BY_LAUNCH)
         | alike('nprocs_per_node distributed_no_spawn device_id', _BY_LAUNCH),
-        find_unused_parameters=mapped(bool, False, 'find_unused_parameters'),
+        find_unused_parameters=copied(bool, False, 'find_unused_parameters', omit=False),
         bucket_cap_mb=_SPEED,
         distributed_world_size=mapped(PositiveInt | None, None, 'train_data.global_batch_size'),
         ddp_backend=no_effect("imoe uses torch's DDP, unless its own parallel says otherwise"),
@@ -132,67 +129,58 @@ _DATA = {
 }
 
 
-def _adam(section: str) -> dict[str, Rule]:
-    return under(
-        section,
+_OPTIMIZER = only('adam', 'composite', because='the optimizer is FairseqAdam')
+_SCHEDULER = only('cosine', 'pass_through', because='the LR scheduler is FairseqCosine')
+# These stand at the top level, or in a group of a composite optimizer.
+_GROUP = {
+    **under(
+        'optimizer',
+        _name=_OPTIMIZER,
         adam_betas=mapped(str | Sequence[float], (0.9, 0.999), 'optimizer.betas'),
-        adam_eps=mapped(PositiveFloat, 1e-8, 'optimizer.eps'),
-        weight_decay=mapped(NonNegativeFloat, 0, 'optimizer.weight_decay'),
-    )
-
-
-def _cosine(section: str) -> dict[str, Rule]:
-    return under(
-        section,
-        warmup_updates=mapped(NonNegativeInt, 0, 'lr_config.warmup_updates'),
-        min_lr=mapped(NonNegativeFloat, 0, 'lr_config.min_lr'),
+        adam_eps=copied(PositiveFloat, 1e-8, 'optimizer.eps'),
+        weight_decay=copied(NonNegativeFloat, 0, 'optimizer.weight_decay', omit=0),
+    ),
+    **under(
+        'lr_scheduler',
+        _name=_SCHEDULER,
+        warmup_updates=copied(NonNegativeInt, 0, 'lr_config.warmup_updates', omit=0),
+        min_lr=copied(NonNegativeFloat, 0, 'lr_config.min_lr', omit=0),
         warmup_init_lr=only(-1, because='the warm-up starts at min_lr'),
         lr_period_updates=only(-1, because=_ONE_PERIOD),
         t_mult=only(1, because=_ONE_PERIOD),
         lr_shrink=no_effect(_ONE_PERIOD),
-    )
-
-
-_GROUP = 'optimizer.groups.*'
-_OPTIMIZER = only('adam', 'composite', because='the optimizer is FairseqAdam')
-_POLICY = only('cosine', 'pass_through', because='the policy is FairseqCosine')
+    ),
+}
 
 _SOLVER = {
     **under(
         'optimization',
-        max_update=mapped(PositiveInt, REQUIRED, 'total_iters'),
+        max_update=copied(PositiveInt, REQUIRED, 'total_iters'),
         max_epoch=only(0, because='the run goes by updates, not by epochs'),
         clip_norm=mapped(NonNegativeFloat, 0, 'optimizer_config.grad_clip'),
         update_freq=mapped(_Counts, 1, 'train_data.global_batch_size'),
-        lr=mapped(_Rates, REQUIRED, 'optimizer.lr', "each group's lr_float overrides it"),
+        lr=mapped(_LearningRates, REQUIRED, 'optimizer.lr', "each group's lr_float overrides it"),
     ),
     # Either of these is a section with a _name, or just that name.
     'optimizer': _OPTIMIZER,
-    'lr_scheduler': _POLICY,
-    'optimizer._name': _OPTIMIZER,
-    'lr_scheduler._name': _POLICY,
+    'lr_scheduler': _SCHEDULER,
     'optimizer.dynamic_groups': no_effect('the groups that it would make all have the same settings'),
-    f'{_GROUP}.lr_float': mapped(NonNegativeFloat | None, None, 'optimizer.lr'),
-    f'{_GROUP}.optimizer._name': _OPTIMIZER,
-    f'{_GROUP}.lr_scheduler._name': _POLICY,
-    **_adam('optimizer'),
-    **_adam(f'{_GROUP}.optimizer'),
-    **_cosine('lr_scheduler'),
-    **_cosine(f'{_GROUP}.lr_scheduler'),
+    **_GROUP,
+    **under('optimizer.groups.*', _GROUP, lr_float=mapped(NonNegativeFloat | None, None, 'optimizer.lr')),
 }
 
 _RUNTIME = {
     **under(
         'common',
-        seed=mapped(NonNegativeInt, 1, 'seed'),
+        seed=copied(NonNegativeInt, 1, 'seed'),
         cpu=mapped(bool, False, 'model_device'),
         bf16=mapped(bool, False, 'bf16'),
         fp16=mapped(bool, False, 'fp16', 'common.bf16 wins'),
-        fp16_init_scale=mapped(PositiveFloat, 128, 'fp16.init_scale', _NO_FP16),
+        fp16_init_scale=copied(PositiveFloat, 128, 'fp16.init_scale', _NO_FP16),
         fp16_scale_window=mapped(PositiveInt | None, None, 'fp16.growth_interval', _NO_FP16),
-        min_loss_scale=mapped(PositiveFloat, 1e-4, 'fp16.min_scale', _NO_FP16),
+        min_loss_scale=copied(PositiveFloat, 1e-4, 'fp16.min_scale', _NO_FP16),
         fp16_no_flatten_grads=no_effect('each weight has its own fp32 tensor anyway'),
-        log_interval=mapped(PositiveInt, 100, 'log_config.period'),
+        log_interval=copied(PositiveInt, 100, 'log_config.period'),
         log_file=no_effect('the log is train.log, in the work directory'),
         no_progress_bar=no_effect('there is no progress bar'),
         empty_cache_freq=_SPEED,

@@ -1,13 +1,14 @@
 """A fairseq file as a whole, with its data and its runtime."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from imoe.compat.context import Context
 from imoe.compat.fairseq.model import check_is_text, model
 from imoe.compat.fairseq.solver import precision, solver
-from imoe.compat.fairseq.table import TEXT
-from imoe.compat.table import Keys
+from imoe.compat.fairseq.table import TABLE, TEXT
+from imoe.compat.table import Format, Keys
+from imoe.compat.tree import without_defaults
 from imoe.errors import ConfigError
 from imoe.storage.reading import read_text
 
@@ -23,16 +24,15 @@ def recognizes(raw: Mapping[str, Any]) -> bool:
     return named or bool({'distributed_training', 'optimization', 'common'} & raw.keys())
 
 
-def translate(keys: Keys, context: Context) -> dict[str, Any]:
+def translate(keys: Keys, world_size: int) -> dict[str, Any]:
     """The native config that trains as the file does."""
     check_is_text(keys)
-    folders, micro_batches = _folders(keys), _micro_batches(keys, context)
+    folders = _folders(keys)
+    micro_batches = _micro_batches(keys, world_size)
     data = _data(keys, folders, keys['dataset.train_subset'], keys['dataset.batch_size'])
     data['global_batch_size'] = data['batch_size'] * micro_batches
-    keys.report.differences.append(
-        'Batches are drawn afresh in each epoch. The original forms them once, from rows sorted by length.'
-    )
-    config = dict[str, Any](model=model(keys, _vocab_size(keys, context, folders[0])), train_data=data)
+    keys.differ('Batches are reshuffled in each epoch. The original forms them once, sorted by length.')
+    config = dict[str, Any](model=model(keys, _vocab_size(keys, folders[0])), train_data=data)
     saving = _saving(keys)
     if not keys['dataset.disable_validation']:
         config |= _validation(keys, folders[0], saving['iter_period'])
@@ -44,37 +44,35 @@ def _folders(keys: Keys) -> list[str]:
     text = keys['task.data']
     folders = [folder.rstrip('/') for folder in ([text] if '://' in text else text.split(':')) if folder]
     if not folders:
-        raise ConfigError('task.data', f'found {text!r}, expected a folder with dict.txt and train.bin.')
+        keys.reject('task.data', 'a folder with dict.txt and train.bin')
     if len(folders) > 1:
-        keys.report.differences.append(
-            'The folders of task.data are shuffled together. The original reads one in each epoch.'
-        )
+        keys.differ('The folders of task.data are shuffled together. The original reads one in each epoch.')
     return folders
 
 
-def _vocab_size(keys: Keys, context: Context, folder: str) -> int:
+def _vocab_size(keys: Keys, folder: str) -> int:
     """Four implicit symbols, those of the dictionary, and ``<mask>`` unless it is among them."""
     path = f'{folder}/dict.txt'
-    content = context.read(path)
-    if content is None:
-        keys.report.assume(
+    file = os.path.expanduser(path)
+    if not os.path.isfile(file):
+        keys.assume(
             f"{path} is not on this machine, so the vocabulary is taken to be RoBERTa's "
             f'{_ROBERTA_VOCABULARY:,} tokens (model.vocab_size).',
             unless=('model.vocab_size',),
         )
         return _ROBERTA_VOCABULARY
     # Only lines are counted here. The dataset checks them.
-    lines = [line for line in read_text(path, content).split('\n') if line.strip()]
+    lines = [line for line in read_text(file).split('\n') if line.strip()]
     return 4 + len(lines) + (not any(line.startswith('<mask> ') for line in lines))
 
 
-def _micro_batches(keys: Keys, context: Context) -> int:
+def _micro_batches(keys: Keys, world_size: int) -> int:
     """How many make an update, over all workers."""
     given = keys['optimization.update_freq']
     steps, *others = {given} if isinstance(given, int) else set(given)
     if others:
         keys.refuse('optimization.update_freq', 'the batch size cannot change from epoch to epoch')
-    workers, launched = keys[_WORLD] or context.world_size, context.world_size
+    workers, launched = keys[_WORLD] or world_size, world_size
     total = workers * steps
     if total % launched:
         raise ConfigError(
@@ -85,7 +83,7 @@ def _micro_batches(keys: Keys, context: Context) -> int:
         )
     if workers != launched:
         rows = total * keys.peek('dataset.batch_size')
-        keys.report.differences.append(
+        keys.differ(
             f'The file is for {workers} processes, and this launch has {launched}. To keep the batch of '
             f'{rows} rows, each accumulates {total // launched} micro-batches.'
         )
@@ -95,21 +93,19 @@ def _micro_batches(keys: Keys, context: Context) -> int:
 def _data(keys: Keys, folders: list[str], split: str, batch_size: int) -> dict[str, Any]:
     length, most = keys['task.tokens_per_sample'], keys.peek(f'{TEXT}.max_source_positions')
     if not 2 <= length <= most:
-        problem = f'found {length}, expected 2 to {TEXT}.max_source_positions ({most}).'
-        raise ConfigError('task.tokens_per_sample', problem)
+        keys.reject('task.tokens_per_sample', f'2 to {TEXT}.max_source_positions ({most})')
     files = [f'{folder}/{split}' for folder in folders]
     dataset = dict(type='TextBlocks', files=files if len(files) > 1 else files[0], seq_len=length)
-    if (mode := keys['task.sample_break_mode']) not in ('none', None):
-        dataset['mode'] = mode
-    workers = keys['dataset.num_workers']
-    return dict(dataset=dataset, batch_size=batch_size) | (dict(num_workers=workers) if workers else {})
+    dataset = without_defaults(dict(dataset, mode=keys['task.sample_break_mode']), mode='none')
+    return dict(dataset=dataset, batch_size=batch_size, **keys.copy_to('train_data'))
 
 
 def _validation(keys: Keys, folder: str, save_period: int) -> dict[str, Any]:
-    if ',' in (split := keys['dataset.valid_subset']):
+    split = keys['dataset.valid_subset']
+    if ',' in split:
         keys.refuse('dataset.valid_subset', 'there is one validation split')
     period = keys['dataset.validate_interval_updates'] or save_period
-    keys.report.differences.append(
+    keys.differ(
         f'Validation runs every {period} updates and at the end. The original also validates '
         'after each epoch and before each save.'
     )
@@ -119,23 +115,27 @@ def _validation(keys: Keys, folder: str, save_period: int) -> dict[str, Any]:
 
 def _saving(keys: Keys) -> dict[str, Any]:
     period = keys['checkpoint.save_interval_updates'] or _SAVE_PERIOD
-    keys.report.differences.append(
+    keys.differ(
         f'Checkpoints are saved every {period} updates and at the end. '
         'The original also saves after each epoch.'
     )
     kept = keys['checkpoint.keep_interval_updates']  # The original keeps its last one besides.
-    return dict(iter_period=period) | (dict(max_num_checkpoints=kept + 1) if kept > 0 else {})
+    return without_defaults(dict(iter_period=period, max_num_checkpoints=kept + 1 if kept > 0 else None))
 
 
 def _runtime(keys: Keys) -> dict[str, Any]:
-    log = dict(period=keys['common.log_interval'])
-    if not keys['common.tensorboard_logdir']:
-        log['tensorboard'] = False
-    keys.report.differences.append("A line of the log is one update's. The original averages its interval.")
-    optional = dict(
-        work_dir=keys['checkpoint.save_dir'],
-        load_from=keys['checkpoint.finetune_from_model'],
-        model_device=keys['common.cpu'] and 'cpu',
-        find_unused_parameters=keys['distributed_training.find_unused_parameters'],
+    config = dict(
+        keys.copy_to(''),
+        by_iter=True,
+        log_config=keys.copy_to('log_config'),
+        work_dir=keys['checkpoint.save_dir'] or None,
+        load_from=keys['checkpoint.finetune_from_model'] or None,
+        model_device='cpu' if keys['common.cpu'] else None,
     )
-    return dict(log_config=log, seed=keys['common.seed']) | {k: v for k, v in optional.items() if v}
+    if not keys['common.tensorboard_logdir']:
+        config['log_config']['tensorboard'] = False
+    keys.differ('Logged values are those of one update. The original averages them over its interval.')
+    return without_defaults(config)
+
+
+FORMAT = Format('fairseq', TABLE, 'defaults', recognizes, translate)

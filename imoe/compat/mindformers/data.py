@@ -3,13 +3,13 @@
 from typing import Any
 
 from imoe.compat.table import Keys
+from imoe.compat.tree import without_defaults
 from imoe.errors import ConfigError
 
 _TRANSFORMS = 'train_dataset.transforms'
 _COPY = 'train_dataset_task.dataset_config'
 _IMAGENET = dict(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 _MISTYPED_GREEN = dict(mean=0.465, std=0.244)
-_CROP_DEFAULTS = dict(scale=(0.08, 1), ratio=(3 / 4, 4 / 3), interpolation='bicubic')
 _INTERPOLATIONS = dict(cubic='bicubic', linear='bilinear')
 
 
@@ -18,23 +18,22 @@ def train_data(keys: Keys) -> dict[str, Any]:
     _check_masks(keys)
     _check_copy(keys)
     files = keys['train_dataset.data_loader.dataset_dir']
-    section = dict(
-        dataset=dict(type='LabelledImages', files=files, labelled=False, **_pipeline(keys)),
-        batch_size=keys['runner_config.batch_size'],
-    )
-    if workers := keys['train_dataset.num_parallel_workers']:
-        section['num_workers'] = workers
-    if not keys['train_dataset.data_loader.shuffle']:
-        section['shuffle'] = False
-    if keys['train_dataset.drop_remainder']:
-        section['drop_last'] = True
-    return section
+    dataset = dict(type='LabelledImages', files=files, labelled=False, **_pipeline(keys))
+    return dict(dataset=dataset, **keys.copy_to('train_data'))
+
+
+def item_types(keys: Keys, key: str) -> dict[str, Any]:
+    """The ``type`` of each item of a list, by the item's key."""
+    for item in keys.children(key):
+        if f'{item}.type' not in keys:
+            raise ConfigError(f'{item}.type', 'is required.')
+    return {item: keys.peek(f'{item}.type') for item in keys.children(key)}
 
 
 def _check_copy(keys: Keys) -> None:
     """The task's ``dataset_config`` is an alias of ``train_dataset``, unless someone has written it out."""
     if _COPY in keys and keys.peek(_COPY) != keys.peek('train_dataset'):
-        keys.report.warnings.append(f'{_COPY} differs from train_dataset, which is the one that is read.')
+        keys.warn(f'{_COPY} differs from train_dataset, which is the one that is read.')
 
 
 def _check_masks(keys: Keys) -> None:
@@ -44,30 +43,25 @@ def _check_masks(keys: Keys) -> None:
 
 
 def _check_equal(keys: Keys, key: str, other: str) -> None:
-    if (value := keys[key]) != (wanted := keys.peek(other)):
-        raise ConfigError(key, f'found {value!r:.80}, expected the same as {other} ({wanted}).')
+    if keys[key] != keys.peek(other):
+        keys.reject(key, f'the same as {other} ({keys.peek(other)})')
 
 
 def _pipeline(keys: Keys) -> dict[str, Any]:
     transforms: list[dict[str, Any]] = []
     statistics = None
-    for entry in keys.children(_TRANSFORMS):
-        if f'{entry}.type' not in keys:
-            raise ConfigError(f'{entry}.type', 'is required.')
-        kind = keys.peek(f'{entry}.type')
+    for entry, kind in item_types(keys, _TRANSFORMS).items():
+        keys.require(f'{entry}.type')
         if kind == 'RandomCropDecodeResize':
             transforms.append(_crop(keys, entry))
         elif kind == 'RandomHorizontalFlip':
-            prob = keys[f'{entry}.prob']
-            transforms.append(dict(type='RandomFlip') | ({} if prob == 0.5 else dict(prob=prob)))
+            transforms.append(dict(type='RandomFlip', **keys.copy_to('RandomFlip', entry)))
         elif kind == 'Normalize':
             if statistics is not None:
-                keys.refuse(f'{entry}.type', 'pictures are normalised only once')
+                keys.refuse(f'{entry}.type', 'images are normalised only once')
             statistics = _statistics(keys, entry)
-        elif kind != 'HWC2CHW':
-            keys.refuse(f'{entry}.type', "of MindFormers' transforms, only MAE's four are translated")
     if not any(transform['type'] == 'RandomResizedCrop' for transform in transforms):
-        raise ConfigError(_TRANSFORMS, 'needs a RandomCropDecodeResize, which gives all pictures one size.')
+        raise ConfigError(_TRANSFORMS, 'needs a RandomCropDecodeResize, which gives all images one size.')
     if statistics is None:  # The model sees values from 0 to 255.
         statistics = dict(mean=(0, 0, 0), std=(1 / 255,) * 3)
     return dict(transforms=transforms, **statistics)
@@ -83,7 +77,7 @@ def _crop(keys: Keys, entry: str) -> dict[str, Any]:
         ratio=tuple(keys[f'{entry}.ratio']),
         interpolation=_INTERPOLATIONS.get(method, method),
     )
-    return {name: value for name, value in crop.items() if value != _CROP_DEFAULTS.get(name)}
+    return without_defaults(crop, scale=(0.08, 1), ratio=(3 / 4, 4 / 3), interpolation='bicubic')
 
 
 def _statistics(keys: Keys, entry: str) -> dict[str, Any]:
@@ -93,7 +87,7 @@ def _statistics(keys: Keys, entry: str) -> dict[str, Any]:
         given = keys[f'{entry}.{name}']
         values = tuple(round(value / 255, 12) for value in given)
         if values[1] == _MISTYPED_GREEN[name]:
-            keys.report.warnings.append(
+            keys.warn(
                 f"{entry}.{name}: green's {given[1]} is used as written, but looks mistyped. "
                 f"ImageNet's is {usual[1] * 255:g}."
             )

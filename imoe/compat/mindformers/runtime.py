@@ -4,9 +4,10 @@ import math
 import re
 from typing import Any
 
-from imoe.compat.context import Context
+from imoe.compat.mindformers.data import item_types
 from imoe.compat.mindformers.table import SAVERS
 from imoe.compat.table import Keys
+from imoe.compat.tree import without_defaults
 from imoe.errors import ConfigError
 
 _DEGREES = ('model_parallel', 'pipeline_stage', 'micro_batch_num')
@@ -15,21 +16,20 @@ _FALLBACK = 'model.model_config.checkpoint_name_or_path'
 
 def runtime(keys: Keys) -> dict[str, Any]:
     """The top-level keys that say where a run starts, and what it writes."""
-    config = dict(work_dir=keys['output_dir'], **_start(keys))
+    config = keys.copy_to('') | _start(keys)
     if config['work_dir'] != './output':
-        keys.report.differences.append('output_dir is obeyed. The original always writes to ./output.')
-    if (seed := keys['seed']) is not None:
-        config['seed'] = seed
-    if seed == 0:
-        keys.report.differences.append(
-            'A seed of 0 fixes the initial weights. The original takes it for none.'
-        )
+        keys.differ('output_dir is obeyed. The original always writes to ./output.')
+    if keys['seed'] == 0:
+        keys.differ('A seed of 0 fixes the initial weights. The original takes it for none.')
     if keys.peek('context.device_target') == 'CPU':
         config['model_device'] = keys['context.device_target'].lower()
     if keys['recompute_config.recompute']:
-        config['recompute'] = True
-        keys.report.differences.append("recompute is obeyed. The original's MAE ignores it.")
-    if saving := _saving(keys) | _mirror(keys):
+        keys.differ("recompute is obeyed. The original's MAE ignores it.")
+    keys.differ('A checkpoint is also saved at the end of each epoch.')
+    saver = _callback(keys, *SAVERS)
+    saving = keys.copy_to('checkpoint_config', saver) if saver else {}
+    saving |= _mirror(keys)
+    if saving:
         config['checkpoint_config'] = saving
     if summary := _callback(keys, 'SummaryMonitor'):
         keys.ignore(summary, 'imoe writes its own summaries, for TensorBoard')
@@ -39,23 +39,20 @@ def runtime(keys: Keys) -> dict[str, Any]:
         config['custom_hooks'] = [_profiler(keys)]
     elif keys['runner_config.sink_mode']:
         period = math.lcm(period, max(1, keys['runner_config.sink_size']))
-        keys.report.differences.append(
-            'sink_size only spaces the log. The original also rounds the run down to a multiple of it.'
-        )
+        keys.differ('sink_size only sets the log period. The original also rounds the run length by it.')
     return config | dict(log_config=dict(period=period))
 
 
-def layout(keys: Keys, context: Context, data: dict[str, Any]) -> dict[str, Any]:
-    """The top-level keys that spread the batch and the model. It adjusts the batch sizes in ``data``."""
+def layout(keys: Keys, world_size: int, data: dict[str, Any]) -> dict[str, Any]:
+    """The keys for parallelism and gradient accumulation. It adjusts the batch sizes in ``data``."""
     config: dict[str, Any] = {}
-    parallel, batch = keys.peek('use_parallel'), data['batch_size']
+    parallel = keys.peek('use_parallel')
+    batch = data['batch_size']
     sharded = parallel and keys.peek('parallel.parallel_mode') in (1, 2)
     if not parallel:
         keys.ignore('parallel', 'use_parallel is off')
-        if context.world_size > 1:
-            keys.report.warnings.append(
-                f'use_parallel is off, but the {context.world_size} processes of this launch train one model.'
-            )
+        if world_size > 1:
+            keys.warn(f'use_parallel is off, but the {world_size} processes of this launch train one model.')
     elif _shards_optimizer(keys, sharded):
         config['parallel'] = dict(fsdp=keys['use_parallel'])
     if sharded:
@@ -65,10 +62,10 @@ def layout(keys: Keys, context: Context, data: dict[str, Any]) -> dict[str, Any]
     else:
         for name in _DEGREES:
             keys.ignore(f'parallel_config.{name}', 'it counts only in the parallel modes 1 and 2')
-    if (slices := keys['micro_batch_interleave_num']) > 1:
+    slices = keys['micro_batch_interleave_num']
+    if slices > 1:
         if batch % slices:
-            problem = f'found {slices}, expected a divisor of runner_config.batch_size ({batch}).'
-            raise ConfigError('micro_batch_interleave_num', problem)
+            keys.reject('micro_batch_interleave_num', f'a divisor of runner_config.batch_size ({batch})')
         data['batch_size'] = batch // slices
         if 'global_batch_size' not in data:
             config['gradient_accumulation_steps'] = slices
@@ -83,42 +80,23 @@ def _start(keys: Keys) -> dict[str, Any]:
     path = keys[key]
     if not path:
         if resume:
-            problem = (
-                "needs load_checkpoint. To go on from the work directory's newest, use --resume instead."
-            )
-            raise ConfigError('resume_training', problem)
+            raise ConfigError('resume_training', 'needs load_checkpoint. For the newest one, use --resume.')
         if keys.peek('run_mode') == 'finetune':
             raise ConfigError(key, 'is required, since run_mode is finetune.')
         return {}
     if path.endswith('.ckpt'):
         keys.refuse(key, "imoe does not read MindSpore's files. Name a run of imoe, or a ViTMAE folder")
     if resume:
-        keys.report.differences.append("A resumed run goes on at its next sample. The original's does not.")
+        keys.differ("A resumed run goes on at its next sample. The original's does not.")
     return {'resume_from' if resume else 'load_from': path}
 
 
 def _callback(keys: Keys, *types: str) -> str | None:
     """The key of the one entry of ``callbacks`` that has one of these types."""
-    found = None
-    for entry in keys.children('callbacks'):
-        if f'{entry}.type' not in keys:
-            raise ConfigError(f'{entry}.type', 'is required.')
-        if keys.peek(f'{entry}.type') in types:
-            if found:
-                keys.refuse(f'{entry}.type', f'{found} already does this')
-            found = entry
-    return found
-
-
-def _saving(keys: Keys) -> dict[str, Any]:
-    keys.report.differences.append('A checkpoint is also saved at the end of each epoch.')
-    if not (entry := _callback(keys, *SAVERS)):
-        return {}
-    saving = dict(
-        iter_period=keys[f'{entry}.save_checkpoint_steps'],
-        max_num_checkpoints=keys[f'{entry}.keep_checkpoint_max'],
-    )
-    return saving | (dict(background=True) if keys[f'{entry}.async_save'] else {})
+    found = [item for item, kind in item_types(keys, 'callbacks').items() if kind in types]
+    if len(found) > 1:
+        keys.refuse(f'{found[1]}.type', f'{found[0]} already does this')
+    return found[0] if found else None
 
 
 def _mirror(keys: Keys) -> dict[str, Any]:
@@ -128,14 +106,14 @@ def _mirror(keys: Keys) -> dict[str, Any]:
     if not re.match(r'[a-z][a-z0-9+]*://', url):
         if ' ' in url:  # The original's files hold a sentence that asks for a URL.
             return {}
-        raise ConfigError('remote_save_url', f'found {url!r}, expected a URL such as s3://bucket/run.')
+        keys.reject('remote_save_url', 'a URL such as s3://bucket/run')
     mirror = re.sub('^obs://', 's3://', keys['remote_save_url'])
     if mirror != url:
-        keys.report.assumptions.append(
+        keys.assume(
             f'{url} is reached through its S3 interface, as {mirror}. '
             'Set AWS_ENDPOINT_URL to the endpoint of that OBS region.'
         )
-    keys.report.differences.append(
+    keys.differ(
         'Each checkpoint is mirrored, on any machine, before older copies go. The original mirrors its whole '
         'output folder, only on ModelArts, and deletes the old copies first.'
     )
@@ -144,19 +122,16 @@ def _mirror(keys: Keys) -> dict[str, Any]:
 
 def _profiler(keys: Keys) -> dict[str, Any]:
     first = 1 if keys['init_start_profile'] else keys['profile_start_step']
-    if (last := keys['profile_stop_step']) < first:
-        raise ConfigError(
-            'profile_stop_step', f'found {last}, expected at least profile_start_step ({first}).'
-        )
+    last = keys['profile_stop_step']
+    if last < first:
+        keys.reject('profile_stop_step', f'at least profile_start_step ({first})')
     hook = dict(type='ProfilerHook', start=first - 1, iters=last - first + 1)
-    return hook | (dict(profile_memory=True) if keys['profile_memory'] else {})
+    return without_defaults(dict(hook, profile_memory=keys['profile_memory']), profile_memory=False)
 
 
 def _shards_optimizer(keys: Keys, sharded: bool) -> bool:
     """Release 0.6 has a second key for it, which is applied later and so decides."""
     if sharded and 'parallel_config.optimizer_shard' in keys:
-        keys.pass_over(
-            'parallel.enable_parallel_optimizer', 'parallel_config.optimizer_shard takes its place'
-        )
+        keys.explain_unread('parallel.enable_parallel_optimizer', 'optimizer_shard takes its place')
         return keys['parallel_config.optimizer_shard']
     return keys['parallel.enable_parallel_optimizer']

@@ -1,36 +1,15 @@
 """Every key of MindFormers' format."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
-from imoe.compat.table import REQUIRED, Table, alike, mapped, no_effect, only, under
+from imoe.compat.table import REQUIRED, Table, alike, copied, mapped, no_effect, only, under
 
 _Length = Annotated[int, satisfies(lambda n: n == -1 or n >= 1, 'an integer of 1 or more, or -1')]
 _three = satisfies(lambda values: len(values) == 3, 'three numbers')
 
-# Each key of model_config: the argument of MAE that it becomes, its type, and the default that both share.
-MODEL_KEYS: dict[str, tuple[str, Any, Any]] = {
-    'image_size': ('image_size', PositiveInt, 224),
-    'patch_size': ('patch_size', PositiveInt, 16),
-    'hidden_size': ('hidden_size', PositiveInt, 768),
-    'num_hidden_layers': ('num_layers', PositiveInt, 12),
-    'num_attention_heads': ('num_heads', PositiveInt, 12),
-    'intermediate_size': ('ffn_hidden_size', PositiveInt, 3072),
-    'decoder_hidden_size': ('decoder_hidden_size', PositiveInt, 512),
-    'decoder_num_hidden_layers': ('decoder_num_layers', PositiveInt, 8),
-    'decoder_num_attention_heads': ('decoder_num_heads', PositiveInt, 16),
-    'decoder_intermediate_size': ('decoder_ffn_hidden_size', PositiveInt, 2048),
-    'mask_ratio': ('mask_ratio', Fraction, 0.75),
-    'norm_pix_loss': ('norm_pix_loss', bool, True),
-    'layer_norm_eps': ('norm_eps', PositiveFloat, 1e-6),
-    'qkv_bias': ('qkv_bias', bool, True),
-    'post_layernorm_residual': ('skip_from_norm', bool, False),
-    'hidden_dropout_prob': ('dropout', Fraction, 0),
-    'attention_probs_dropout_prob': ('attention_dropout', Fraction, 0),
-    'drop_path_rate': ('drop_path', Fraction, 0),
-    'initializer_range': ('init_std', PositiveFloat, 0.02),
-}
+_Method = Literal['cubic', 'bicubic', 'linear', 'nearest']
 SAVERS = ('CheckpointMointor', 'CheckpointMonitor')  # The first is how the original spells it.
 
 
@@ -38,7 +17,7 @@ _COMPILER = no_effect("a setting of MindSpore's compiler")
 _ASCEND = no_effect("tunes MindSpore's runtime on Ascend")
 _LOADER = no_effect("tunes MindSpore's data pipeline")
 _DEAD = no_effect('the original does not use it for MAE')
-_ANY_LAYOUT = no_effect('a checkpoint opens in any layout')
+_ANY_LAYOUT = no_effect('a checkpoint can be resharded to any layout')
 _COLUMNS = no_effect('the model takes its inputs by name')
 _NOT_PROFILING = 'profile is off'
 _BY_LAUNCH = 'the launch sets the number of processes, and each takes its own share of the data'
@@ -47,24 +26,40 @@ _OTHER_TYPE = 'an entry of this type does not use it'
 _MODEL = {
     'trainer.type': only('masked_image_modeling', because='only the pre-training of MAE is translated'),
     'trainer.model_name': no_effect("only finds one of the original's default configs"),
-    'model.arch.type': only('ViTMAEForPreTraining', because='the model is MAE'),
+    'model.arch.type': only(
+        'ViTMAEForPreTraining',
+        because='only ViTMAEForPreTraining is translated. To fine-tune its encoder, start from '
+        'configs/mae/vit_base_finetune.py',
+    ),
     **under(
         'model.model_config',
         type=only('ViTMAEConfig', because='the model is MAE'),
-        num_channels=only(3, because='pictures are read as RGB'),
+        num_channels=only(3, because='images are read as RGB'),
         hidden_act=only('gelu', because="the activation is GELU, in MindSpore's tanh form"),
         checkpoint_name_or_path=mapped(
             str | None, None, 'resume_from', 'in training, load_checkpoint replaces it even when empty'
         ),
-        **{name: mapped(kind, default, f'model.{to}') for name, (to, kind, default) in MODEL_KEYS.items()},
+        image_size=copied(PositiveInt, 224, 'model.image_size', omit=224),
+        patch_size=copied(PositiveInt, 16, 'model.patch_size', omit=16),
+        hidden_size=copied(PositiveInt, 768, 'model.hidden_size', omit=768),
+        num_hidden_layers=copied(PositiveInt, 12, 'model.num_layers', omit=12),
+        num_attention_heads=copied(PositiveInt, 12, 'model.num_heads', omit=12),
+        intermediate_size=copied(PositiveInt, 3072, 'model.ffn_hidden_size', omit=3072),
+        decoder_hidden_size=copied(PositiveInt, 512, 'model.decoder_hidden_size', omit=512),
+        decoder_num_hidden_layers=copied(PositiveInt, 8, 'model.decoder_num_layers', omit=8),
+        decoder_num_attention_heads=copied(PositiveInt, 16, 'model.decoder_num_heads', omit=16),
+        decoder_intermediate_size=copied(PositiveInt, 2048, 'model.decoder_ffn_hidden_size', omit=2048),
+        mask_ratio=copied(Fraction, 0.75, 'model.mask_ratio', omit=0.75),
+        norm_pix_loss=copied(bool, True, 'model.norm_pix_loss', omit=True),
+        layer_norm_eps=copied(PositiveFloat, 1e-6, 'model.norm_eps', omit=1e-6),
+        qkv_bias=copied(bool, True, 'model.qkv_bias', omit=True),
+        post_layernorm_residual=copied(bool, False, 'model.skip_from_norm', omit=False),
+        hidden_dropout_prob=copied(Fraction, 0, 'model.dropout', omit=0),
+        attention_probs_dropout_prob=copied(Fraction, 0, 'model.attention_dropout', omit=0),
+        drop_path_rate=copied(Fraction, 0, 'model.drop_path', omit=0),
+        initializer_range=copied(PositiveFloat, 0.02, 'model.init_std', omit=0.02),
     ),
-    **under(
-        'moe_config',
-        expert_num=_DEAD,
-        capacity_factor=_DEAD,
-        aux_loss_factor=_DEAD,
-        num_experts_chosen=_DEAD,
-    ),
+    **under('moe_config', alike('expert_num capacity_factor aux_loss_factor num_experts_chosen', _DEAD)),
     'processor': no_effect('used only for prediction'),
 }
 
@@ -74,8 +69,8 @@ _DATA = {
         'train_dataset',
         seed=no_effect('the top-level seed replaces it'),
         batch_size=no_effect('runner_config.batch_size replaces it'),
-        num_parallel_workers=mapped(NonNegativeInt, 0, 'train_data.num_workers'),
-        drop_remainder=mapped(bool, False, 'train_data.drop_last'),
+        num_parallel_workers=copied(NonNegativeInt, 0, 'train_data.num_workers', omit=0),
+        drop_remainder=copied(bool, False, 'train_data.drop_last', omit=False),
         repeat=mapped(PositiveInt, 1, 'total_epochs'),
         input_columns=_COLUMNS,
         output_columns=_COLUMNS,
@@ -86,9 +81,9 @@ _DATA = {
     ),
     **under(
         'train_dataset.data_loader',
-        type=only('ImageFolderDataset', because='pictures are read from a folder'),
+        type=only('ImageFolderDataset', because='images are read from a folder'),
         dataset_dir=mapped(str, REQUIRED, 'train_data.dataset.files'),
-        shuffle=mapped(bool, True, 'train_data.shuffle'),
+        shuffle=copied(bool, True, 'train_data.shuffle', omit=True),
         num_parallel_workers=no_effect('the workers that transform also read'),
     ),
     **under(
@@ -103,13 +98,8 @@ _DATA = {
         size=mapped(PositiveInt, REQUIRED, 'RandomResizedCrop.size', _OTHER_TYPE),
         scale=mapped(Sequence[PositiveFloat], [0.08, 1], 'RandomResizedCrop.scale', _OTHER_TYPE),
         ratio=mapped(Sequence[PositiveFloat], [3 / 4, 4 / 3], 'RandomResizedCrop.ratio', _OTHER_TYPE),
-        interpolation=mapped(
-            Literal['cubic', 'bicubic', 'linear', 'nearest'],
-            'cubic',
-            'RandomResizedCrop.interpolation',
-            _OTHER_TYPE,
-        ),
-        prob=mapped(Fraction, 0.5, 'RandomFlip.prob', _OTHER_TYPE),
+        interpolation=mapped(_Method, 'cubic', 'RandomResizedCrop.interpolation', _OTHER_TYPE),
+        prob=copied(Fraction, 0.5, 'RandomFlip.prob', _OTHER_TYPE, omit=0.5),
         mean=mapped(Annotated[Sequence[float], _three], REQUIRED, 'train_data.dataset.mean', _OTHER_TYPE),
         std=mapped(
             Annotated[Sequence[PositiveFloat], _three], REQUIRED, 'train_data.dataset.std', _OTHER_TYPE
@@ -117,12 +107,12 @@ _DATA = {
     ),
     **under(
         'train_dataset.mask_policy',
-        type=only('MaeMask', because='single patches are hidden at random'),
+        type=only('MaeMask', because='single patches are masked at random'),
         input_size=mapped(PositiveInt, REQUIRED, 'model.image_size, as model_config must say too'),
         patch_size=mapped(PositiveInt, REQUIRED, 'model.patch_size, as model_config must say too'),
         mask_ratio=mapped(Fraction, REQUIRED, 'model.mask_ratio, as model_config must say too'),
     ),
-    'train_dataset_task.type': only('MIMDataset', because='the data is pictures without labels'),
+    'train_dataset_task.type': only('MIMDataset', because='the data is images without labels'),
     'train_dataset_task.dataset_config': no_effect('repeats train_dataset, which is read instead'),
     **dict.fromkeys(('eval_dataset', 'eval_dataset_task', 'eval_callbacks'), _DEAD),
     **dict.fromkeys(('auto_tune', 'filepath_prefix', 'autotune_per_step'), _LOADER),
@@ -134,21 +124,21 @@ _SOLVER = {
         type=only('adamw', 'AdamWeightDecay', because='the optimizer is Adam without bias correction'),
         beta1=mapped(Fraction, 0.9, 'optimizer.betas'),
         beta2=mapped(Fraction, 0.999, 'optimizer.betas'),
-        eps=mapped(PositiveFloat, 1e-6, 'optimizer.eps'),
-        weight_decay=mapped(NonNegativeFloat, 0, 'optimizer.weight_decay'),
+        eps=copied(PositiveFloat, 1e-6, 'optimizer.eps'),
+        weight_decay=copied(NonNegativeFloat, 0, 'optimizer.weight_decay', omit=0),
     ),
     **under(
         'lr_schedule',
-        type=only('cosine', because='the policy is MindFormersCosine'),
-        learning_rate=mapped(NonNegativeFloat, REQUIRED, 'optimizer.lr'),
-        lr_end=mapped(NonNegativeFloat, 0, 'lr_config.lr_end'),
-        warmup_lr_init=mapped(NonNegativeFloat, 0, 'lr_config.warmup_lr_init'),
+        type=only('cosine', because='the LR scheduler is MindFormersCosine'),
+        learning_rate=copied(NonNegativeFloat, REQUIRED, 'optimizer.lr'),
+        lr_end=copied(NonNegativeFloat, 0, 'lr_config.lr_end', omit=0),
+        warmup_lr_init=copied(NonNegativeFloat, 0, 'lr_config.warmup_lr_init', omit=0),
         warmup_ratio=mapped(Fraction | None, None, 'lr_config.warmup_ratio'),
         warmup_epochs=mapped(NonNegativeFloat | None, None, 'lr_config.warmup_epochs', 'warmup_ratio wins'),
         warmup_steps=mapped(
             NonNegativeInt | None, None, 'lr_config.warmup_steps', 'another warm-up key wins'
         ),
-        total_steps=mapped(_Length, -1, 'lr_config.total_steps'),
+        total_steps=copied(_Length, -1, 'lr_config.total_steps', omit=-1),
     ),
     'lr_scale': mapped(bool, False, 'auto_scale_lr'),
     'lr_scale_factor': mapped(PositiveInt, REQUIRED, 'auto_scale_lr.base_batch_size', 'lr_scale is off'),
@@ -163,15 +153,15 @@ _SOLVER = {
     ),
     **under(
         'runner_wrapper.scale_sense',
-        type=only('FixedLossScaleUpdateCell', because='the loss scale is fixed'),
+        type=only('FixedLossScaleUpdateCell', because='only FixedLossScaleUpdateCell is translated'),
         loss_scale_value=mapped(PositiveFloat, REQUIRED, 'fp16.loss_scale'),
     ),
 }
 
 _RUNTIME = {
-    'seed': mapped(NonNegativeInt | None, None, 'seed'),
+    'seed': copied(NonNegativeInt | None, None, 'seed'),
     'run_mode': only('train', 'finetune', because='imoe test and imoe predict do the other modes'),
-    'output_dir': mapped(str, './output', 'work_dir'),
+    'output_dir': copied(str, './output', 'work_dir'),
     'load_checkpoint': mapped(str | None, None, 'load_from, or resume_from'),
     'resume_training': mapped(bool, False, 'resume_from'),
     'auto_trans_ckpt': _ANY_LAYOUT,
@@ -183,7 +173,7 @@ _RUNTIME = {
     **under(
         'runner_config',
         epochs=mapped(PositiveInt, REQUIRED, 'total_epochs'),
-        batch_size=mapped(PositiveInt, REQUIRED, 'train_data.batch_size'),
+        batch_size=copied(PositiveInt, REQUIRED, 'train_data.batch_size'),
         image_size=_DEAD,
         sink_mode=mapped(bool, False, 'log_config.period', 'profile turns it off'),
         sink_size=mapped(_Length, -1, 'log_config.period', 'sink_mode is off, or profile is on'),
@@ -216,9 +206,9 @@ _RUNTIME = {
             because='the callbacks are MFLossMonitor, CheckpointMonitor, ObsMonitor and SummaryMonitor',
         ),
         per_print_times=mapped(PositiveInt, 1, 'log_config.period', _OTHER_TYPE),
-        save_checkpoint_steps=mapped(PositiveInt, 1, 'checkpoint_config.iter_period', _OTHER_TYPE),
-        keep_checkpoint_max=mapped(PositiveInt, 5, 'checkpoint_config.max_num_checkpoints', _OTHER_TYPE),
-        async_save=mapped(bool, False, 'checkpoint_config.background', _OTHER_TYPE),
+        save_checkpoint_steps=copied(PositiveInt, 1, 'checkpoint_config.iter_period', _OTHER_TYPE),
+        keep_checkpoint_max=copied(PositiveInt, 5, 'checkpoint_config.max_num_checkpoints', _OTHER_TYPE),
+        async_save=copied(bool, False, 'checkpoint_config.background', _OTHER_TYPE, omit=False),
         prefix=no_effect('checkpoints are named iter_N'),
         integrated_save=_ANY_LAYOUT,
     ),
@@ -252,7 +242,7 @@ _PARALLEL = {
     'micro_batch_interleave_num': mapped(PositiveInt, 1, 'gradient_accumulation_steps'),
     **under(
         'recompute_config',
-        recompute=mapped(bool, False, 'recompute'),
+        recompute=copied(bool, False, 'recompute', omit=False),
         parallel_optimizer_comm_recompute=_DEAD,
         mp_comm_recompute=_DEAD,
         recompute_slice_activation=_DEAD,

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from imoe.compat.context import Context
 from imoe.compat.mindformers.data import train_data
 from imoe.compat.mindformers.runtime import layout, runtime
-from imoe.compat.mindformers.table import MODEL_KEYS
-from imoe.compat.table import Keys
+from imoe.compat.mindformers.table import TABLE
+from imoe.compat.table import Format, Keys
 
 _MARKS = {'runner_config', 'runner_wrapper', 'run_mode', 'train_dataset_task', 'base_config'}
 
@@ -18,35 +17,25 @@ def recognizes(raw: Mapping[str, Any]) -> bool:
     return bool(_MARKS & raw.keys()) or (isinstance(model, Mapping) and 'model_config' in model)
 
 
-def translate(keys: Keys, context: Context) -> dict[str, Any]:
+def translate(keys: Keys, world_size: int) -> dict[str, Any]:
     """The native config that trains as the file does."""
-    if keys.peek('model.arch.type') != 'ViTMAEForPreTraining':
-        keys.refuse(
-            'model.arch.type',
-            'only ViTMAEForPreTraining is translated. To fine-tune its encoder, start from '
-            'configs/mae/vit_base_finetune.py',
-        )
+    keys.require('model.arch.type')
     repeat = keys['train_dataset.repeat']
     config = dict(
         model=_model(keys), train_data=train_data(keys), total_epochs=keys['runner_config.epochs'] * repeat
     )
-    config |= _optimizer(keys) | dict(lr_config=_policy(keys, repeat)) | runtime(keys)
-    return config | layout(keys, context, config['train_data'])
+    config |= _optimizer(keys) | dict(lr_config=_schedule(keys, repeat)) | runtime(keys)
+    return config | layout(keys, world_size, config['train_data'])
 
 
 def _model(keys: Keys) -> dict[str, Any]:
-    model = dict[str, Any](type='MAE')
-    for name, (argument, _, default) in MODEL_KEYS.items():
-        if (value := keys[f'model.model_config.{name}']) != default:
-            model[argument] = value
+    model = dict(type='MAE', **keys.copy_to('model'))
     if 'norm_pix_loss' not in model:
         model['unbiased_variance'] = False
     if 'drop_path' in model:
-        keys.report.differences.append(
-            'drop_path_rate only drops paths. The original also uses it as dropout after attention.'
-        )
+        keys.differ('drop_path_rate only drops paths. The original also uses it as dropout after attention.')
     if 'moe_config.expert_num' in keys and keys.peek('moe_config.expert_num') != 1:
-        keys.report.warnings.append(
+        keys.warn(
             "moe_config.expert_num: the original's MAE is dense whatever this says, and so is this model. "
             'For experts, add --cfg-options model.moe.num_experts=N.'
         )
@@ -54,19 +43,13 @@ def _model(keys: Keys) -> dict[str, Any]:
 
 
 def _optimizer(keys: Keys) -> dict[str, Any]:
-    optimizer = dict(
-        type='AdamWeightDecay',
-        lr=keys['lr_schedule.learning_rate'],
-        betas=(keys['optimizer.beta1'], keys['optimizer.beta2']),
-        eps=keys['optimizer.eps'],
-    )
-    if decay := keys['optimizer.weight_decay']:
+    betas = (keys['optimizer.beta1'], keys['optimizer.beta2'])
+    optimizer = dict(type='AdamWeightDecay', **keys.copy_to('optimizer'), betas=betas)
+    if 'weight_decay' in optimizer:
         # The class and mask tokens have three dimensions, so they decay, as in the original.
-        optimizer |= dict(weight_decay=decay, paramwise_cfg=dict(flat_decay_mult=0))
+        optimizer['paramwise_cfg'] = dict(flat_decay_mult=0)
     if 'layer_scale' in keys and keys.peek('layer_scale'):
-        keys.report.warnings.append(
-            "layer_scale: the original's MAE has one rate for all layers whatever this says, and so has this."
-        )
+        keys.warn("layer_scale: all layers have one learning rate, since the original's MAE ignores it.")
     config = dict[str, Any](optimizer=optimizer)
     if keys['lr_scale']:
         config['auto_scale_lr'] = dict(base_batch_size=keys['lr_scale_factor'])
@@ -74,14 +57,13 @@ def _optimizer(keys: Keys) -> dict[str, Any]:
         config['optimizer_config'] = dict(grad_clip=dict(max_norm=keys['runner_wrapper.max_grad_norm']))
     scale = keys['runner_wrapper.scale_sense']
     if isinstance(scale, Mapping):
-        if keys.peek('runner_wrapper.scale_sense.type') != 'FixedLossScaleUpdateCell':
-            keys.refuse('runner_wrapper.scale_sense.type', 'only FixedLossScaleUpdateCell is translated')
+        keys.require('runner_wrapper.scale_sense.type')
         scale = keys['runner_wrapper.scale_sense.loss_scale_value']
     return config | dict(fp16=dict(loss_scale=scale))
 
 
-def _policy(keys: Keys, repeat: int) -> dict[str, Any]:
-    policy = dict[str, Any](policy='MindFormersCosine')
+def _schedule(keys: Keys, repeat: int) -> dict[str, Any]:
+    policy = dict(policy='MindFormersCosine', **keys.copy_to('lr_config'))
     if (ratio := keys['lr_schedule.warmup_ratio']) is not None:
         policy['warmup_ratio'] = ratio
     elif (epochs := keys['lr_schedule.warmup_epochs']) is not None:
@@ -90,14 +72,11 @@ def _policy(keys: Keys, repeat: int) -> dict[str, Any]:
         keys.report.check_warmup('lr_schedule.warmup_epochs', epochs, total, 'epochs')
     elif steps := keys['lr_schedule.warmup_steps']:
         policy['warmup_steps'] = steps
-    policy |= {name: rate for name in ('warmup_lr_init', 'lr_end') if (rate := keys[f'lr_schedule.{name}'])}
     if 'warmup_lr_init' in policy:
-        keys.report.differences.append(
-            'The warm-up ends at the peak rate. The original overshoots it by warmup_lr_init.'
-        )
-    if (length := keys['lr_schedule.total_steps']) != -1:
-        policy['total_steps'] = length
-        keys.report.differences.append(
-            "Past total_steps the rate stays at lr_end. The original's rises again."
-        )
+        keys.differ('The warm-up ends at the peak learning rate. The original overshoots by warmup_lr_init.')
+    if 'total_steps' in policy:
+        keys.differ("Past total_steps the learning rate stays at lr_end. The original's rises again.")
     return policy
+
+
+FORMAT = Format('MindFormers', TABLE, 'base_config', recognizes, translate)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from imoe.compat.table import Keys
-from imoe.errors import ConfigError
 
 _C4_TRAIN = 'c4-train.{00768..01023}-of-01024.json'
 _C4_VALIDATION = 'c4-validation_24567exp.json'
@@ -12,7 +11,7 @@ _MOVED_ON_THE_HUB = {'wikitext': 'Salesforce/wikitext'}
 
 def translate_data(keys: Keys, world_size: int) -> dict[str, Any]:
     """``train_data`` and ``val_data``."""
-    name, differences = keys['dataset.dataset_name'], keys.report.differences
+    name = keys['dataset.dataset_name']
     text = dict(seq_len=keys['max_length'], tokenizer=keys['model.name_or_path'])
     if name == 'c4_mlperf':
         train_files = f'{keys["dataset.train_dataset_path"].rstrip("/")}/{_C4_TRAIN}'
@@ -24,28 +23,24 @@ def translate_data(keys: Keys, world_size: int) -> dict[str, Any]:
         source = ':'.join(filter(None, parts))
         train_files, validation = f'{source}:train', dict(files=f'{source}:validation', **text)
 
-    if streaming := keys['dataset.streaming']:
-        differences.append(
+    streaming = keys['dataset.streaming']
+    if streaming:
+        keys.differ(
             'A seeded order of the shards, and of the rows within each, replaces the shuffle buffer. '
             'The last row of each shard is padded, rather than that of every 65,536 documents.'
         )
         if name != 'c4_mlperf':
-            differences.append(
-                f'{name} is downloaded whole before training. Only its tokenising is streamed.'
-            )
+            keys.differ(f'{name} is downloaded whole before training. Only its tokenising is streamed.')
     else:
-        differences.append(
+        keys.differ(
             'shuffle draws a seeded order of all rows, where the original fails without streaming. '
             'Only the very last row is padded, rather than that of every 65,536 documents.'
         )
-    differences += [
-        'Padding has a valid id and is masked. The original writes -100 into the ids and the mask.',
-        "The tokenizer is read from tokenizer.json, whose ids may differ in places from SentencePiece's.",
-    ]
+    keys.differ('Padding has a valid id and is masked. The original writes -100 into the ids and the mask.')
+    keys.differ("The tokenizer is read from tokenizer.json, whose ids may differ from SentencePiece's.")
     dataset = dict(type='StreamedText' if streaming else 'PackedText', files=train_files, **text)
-    train_data = dict(dataset=dataset, batch_size=_batch_size(keys, 'train', world_size))
-    if not keys['shuffle']:
-        train_data['shuffle'] = False
+    batch_size = _batch_size(keys, 'train', world_size)
+    train_data = dict(dataset=dataset, batch_size=batch_size, **keys.copy_to('train_data'))
     val_data = dict(
         dataset=dict(type='PackedText', **validation), batch_size=_batch_size(keys, 'eval', world_size)
     )
@@ -67,5 +62,5 @@ def _batch_size(keys: Keys, split: str, world_size: int) -> int:
     if total is None:
         return keys[own_key] * keys['tensor_parallelism']  # XLA counts every device, these too.
     if split == 'train' and total % ranks:
-        raise ConfigError(total_key, f'found {total}, expected a multiple of {ranks} data-parallel ranks.')
+        keys.reject(total_key, f'a multiple of {ranks} data-parallel ranks')
     return -(-total // ranks)

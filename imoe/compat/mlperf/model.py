@@ -2,11 +2,11 @@
 
 import inspect
 import json
+import os
 import posixpath
 import re
 from typing import Any
 
-from imoe.compat.context import Context
 from imoe.compat.table import Keys
 from imoe.errors import ConfigError, UserError
 from imoe.models import MoELM
@@ -15,50 +15,37 @@ from imoe.pretrained.adapter import require_supported
 from imoe.pretrained.folders import HUB_PREFIX
 from imoe.storage.reading import read_text
 
-_MIXTRAL = dict(
-    model_type='mixtral', vocab_size=32000, num_key_value_heads=8, num_local_experts=8, num_experts_per_tok=2
+_MIXTRAL = dict(model_type='mixtral', num_key_value_heads=8, num_local_experts=8, num_experts_per_tok=2)
+_RELEASED = ('8x7B', '8x22B', '8x22B-Instruct')
+_RELEASED_SIZES = dict(  # One column for each of those models.
+    vocab_size=(32000, 32000, 32768),
+    num_hidden_layers=(32, 56, 56),
+    hidden_size=(4096, 6144, 6144),
+    num_attention_heads=(32, 48, 48),
+    intermediate_size=(14336, 16384, 16384),
+    max_position_embeddings=(32768, 65536, 65536),
+    router_aux_loss_coef=(0.02, 0.001, 0.001),
 )
-_RELEASED = {
-    '8x7B': dict(
-        _MIXTRAL,
-        num_hidden_layers=32,
-        hidden_size=4096,
-        num_attention_heads=32,
-        intermediate_size=14336,
-        max_position_embeddings=32768,
-        router_aux_loss_coef=0.02,
-    ),
-    '8x22B': dict(
-        _MIXTRAL,
-        num_hidden_layers=56,
-        hidden_size=6144,
-        num_attention_heads=48,
-        intermediate_size=16384,
-        max_position_embeddings=65536,
-        router_aux_loss_coef=0.001,
-    ),
-}
-_RELEASED['8x22B-Instruct'] = dict(_RELEASED['8x22B'], vocab_size=32768)
 
 
-def translate_model(keys: Keys, context: Context) -> dict[str, Any]:
+def translate_model(keys: Keys) -> dict[str, Any]:
     """``model``, and ``load_from`` unless the weights are random."""
     name, path = keys['model.name_or_path'], keys['model.config_path']
     weights: Any = None
     if path:
-        if (arguments := _from_file(keys, context, 'model.config_path', path)) is None:
+        if (arguments := _from_file(keys, 'model.config_path', path)) is None:
             raise ConfigError('model.config_path', f'found {path!r}, but there is no such local file.')
     else:
-        arguments = _from_file(keys, context, 'model.name_or_path', posixpath.join(name, 'config.json'))
+        arguments = _from_file(keys, 'model.name_or_path', posixpath.join(name, 'config.json'))
         is_hub_name = arguments is None and re.fullmatch(r'\w[\w.-]*/[\w.-]+', name)
         weights = HUB_PREFIX + name if is_hub_name else name
         arguments = arguments or _from_name(keys, name)
-        keys.report.differences.append(
+        keys.differ(
             'The load-balancing loss and capacity_factor apply. Without config_path the original loses both.'
         )
     if checkpoint := keys['checkpoint_manager_path']:
         weights = dict(path=checkpoint, strict=True)
-        keys.report.differences.append(
+        keys.differ(
             "checkpoint_manager_path must be imoe's checkpoint or a Hugging Face folder. XLA's is not read."
         )
 
@@ -68,16 +55,17 @@ def translate_model(keys: Keys, context: Context) -> dict[str, Any]:
         if keys['max_length'] * moe['top_k'] / moe['num_experts'] * capacity < 1:
             keys.refuse('model.capacity_factor', 'it leaves an expert no room for a single token of a row')
     if keys['max_length'] > (arguments['max_positions'] or keys['max_length']):
-        keys.report.warnings.append(f"max_length exceeds the model's {arguments['max_positions']} positions.")
+        keys.warn(f"max_length exceeds the model's {arguments['max_positions']} positions.")
         arguments['max_positions'] = None  # transformers takes such rows.
-    return dict(model=dict(type='MoELM', **_without_defaults(arguments)), load_from=weights)
+    return dict(model=dict(type='MoELM', **_non_default(arguments)), load_from=weights)
 
 
-def _from_file(keys: Keys, context: Context, key: str, path: str) -> dict[str, Any] | None:
-    if (content := context.read(path)) is None:
+def _from_file(keys: Keys, key: str, path: str) -> dict[str, Any] | None:
+    file = os.path.expanduser(path)
+    if not os.path.isfile(file):
         return None
     try:
-        config = json.loads(read_text(path, content))
+        config = json.loads(read_text(file))
     except (ValueError, RecursionError) as error:
         raise ConfigError(key, f'{path} is not JSON: {error}.') from None
     if not isinstance(config, dict):
@@ -101,14 +89,15 @@ def _from_name(keys: Keys, name: str) -> dict[str, Any]:
         )
     if size == '8x22B' and 'instruct' in name.lower():
         size = '8x22B-Instruct'
-    keys.report.assumptions.append(
+    keys.assume(
         f'{name} is taken to have the sizes of Mixtral {size}. A run starts from pre-trained weights, and '
         'stops if theirs differ.'
     )
-    return MixtralAdapter().arguments(_RELEASED[size])
+    sizes = {key: values[_RELEASED.index(size)] for key, values in _RELEASED_SIZES.items()}
+    return MixtralAdapter().arguments(_MIXTRAL | sizes)
 
 
-def _without_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+def _non_default(arguments: dict[str, Any]) -> dict[str, Any]:
     defaults = {name: value.default for name, value in inspect.signature(MoELM).parameters.items()}
     defaults['head_size'] = arguments['hidden_size'] // arguments['num_heads']
     return {name: value for name, value in arguments.items() if value != defaults[name]}

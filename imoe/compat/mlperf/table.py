@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from imoe.arguments import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, satisfies
-from imoe.compat.table import REQUIRED, Table, mapped, no_effect, only
+from imoe.compat.table import REQUIRED, Table, copied, mapped, no_effect, only
 
 _Period = Annotated[int, satisfies(lambda n: n >= 1 or n == -1, 'an integer of 1 or more, or -1')]
 _Step = Annotated[int, satisfies(lambda n: n >= -1, 'an integer of 0 or more, or -1')]
@@ -20,19 +20,19 @@ TABLE: Table = {
     'output_dir': mapped(str, '/tmp', 'work_dir', _NOT_IN_RUN_DIR),
     'run_dir': mapped(str | None, None, 'work_dir'),
     'hydra': no_effect("Hydra's own files are not written"),
-    'seed': mapped(NonNegativeInt, 0, 'seed'),
+    'seed': copied(NonNegativeInt, 0, 'seed'),
     'per_device_train_batch_size': mapped(PositiveInt, 1, 'train_data.batch_size', _GLOBAL_WINS),
     'global_train_batch_size': mapped(
-        PositiveInt | None, None, 'train_data.batch_size', 'the GPU backend works it out anew'
+        PositiveInt | None, None, 'train_data.batch_size', 'the GPU backend computes it again'
     ),
     'per_device_eval_batch_size': mapped(PositiveInt, 1, 'val_data.batch_size', _GLOBAL_WINS),
     'global_eval_batch_size': mapped(
-        PositiveInt | None, None, 'val_data.batch_size', 'the GPU backend works it out anew'
+        PositiveInt | None, None, 'val_data.batch_size', 'the GPU backend computes it again'
     ),
-    'gradient_accumulation_steps': mapped(PositiveInt, 1, 'gradient_accumulation_steps'),
-    'max_steps': mapped(PositiveInt, REQUIRED, 'total_iters'),
+    'gradient_accumulation_steps': copied(PositiveInt, 1, 'gradient_accumulation_steps', omit=1),
+    'max_steps': copied(PositiveInt, REQUIRED, 'total_iters'),
     'max_length': mapped(_Length, 512, 'seq_len of both datasets'),
-    'lr': mapped(PositiveFloat, REQUIRED, 'optimizer.lr'),
+    'lr': copied(PositiveFloat, REQUIRED, 'optimizer.lr'),
     'weight_decay': mapped(NonNegativeFloat, 0.1, 'optimizer.weight_decay, on every parameter'),
     'optimizer': mapped(str, 'ADAMW_TORCH_XLA', 'optimizer.type'),
     'max_grad_norm': mapped(float, 1.0, 'optimizer_config.grad_clip'),
@@ -42,16 +42,16 @@ TABLE: Table = {
     'do_first_eval': mapped(bool, False, 'InitialEvalHook'),
     'target_eval_loss': mapped(float, 0, 'EarlyStoppingHook.target'),
     'checkpoint_manager_path': mapped(str | None, None, 'load_from'),
-    'shuffle': mapped(bool, True, 'train_data.shuffle'),
-    'log_frequency': mapped(PositiveInt, 1, 'log_config.period'),
+    'shuffle': copied(bool, True, 'train_data.shuffle', omit=True),
+    'log_frequency': copied(PositiveInt, 1, 'log_config.period'),
     'xla_profile_step': mapped(_Step, -1, 'ProfilerHook.start'),
-    'tensor_parallelism': mapped(PositiveInt, 1, 'parallel.tensor'),
-    'context_parallelism': mapped(PositiveInt, 1, 'parallel.context'),
-    'pipeline_parallelism': mapped(PositiveInt, 1, 'parallel.pipeline'),
+    'tensor_parallelism': copied(PositiveInt, 1, 'parallel.tensor', omit=1),
+    'context_parallelism': copied(PositiveInt, 1, 'parallel.context', omit=1),
+    'pipeline_parallelism': copied(PositiveInt, 1, 'parallel.pipeline', omit=1),
     'virtual_pipeline_parallelism': _DEAD,
     'config_path': no_effect('the original reads only model.config_path'),
     'dry_run': _DEAD,
-    'full_precision': mapped(bool, False, 'bf16', 'products of float32 values are never rounded down'),
+    'full_precision': mapped(bool, False, 'bf16', 'float32 matmuls always run in full precision'),
     'local_compile_cache_dir': no_effect("it is XLA's cache, and the model is not compiled"),
     'cache_local_dir': no_effect('HF_HOME and IMOE_CACHE_DIR place the caches'),
     # model
@@ -61,7 +61,7 @@ TABLE: Table = {
     'model.capacity_factor': mapped(NonNegativeFloat, 0, 'model.moe.capacity_factor, model.moe.normalize'),
     'model.flash_attention': no_effect('torch picks a fused kernel wherever it has one'),
     'model.max_sequence_length': _DEAD,
-    'model.fsdp_config.xla_fsdp_grad_ckpt': mapped(bool, False, 'recompute'),
+    'model.fsdp_config.xla_fsdp_grad_ckpt': copied(bool, False, 'recompute', omit=False),
     'model.fsdp_config.min_num_params': no_effect('each layer is one unit of FSDP; the results are the same'),
     'model.fsdp_config.fsdp_transformer_layer_cls_to_wrap': _DEAD,
     # sched

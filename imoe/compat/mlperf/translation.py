@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from imoe.compat.context import Context
 from imoe.compat.mlperf.data import data_ranks, translate_data
 from imoe.compat.mlperf.model import translate_model
-from imoe.compat.table import Keys
+from imoe.compat.mlperf.table import TABLE
+from imoe.compat.table import Format, Keys
+from imoe.compat.tree import without_defaults
 from imoe.errors import ConfigError
 
 _MARKS = {'per_device_train_batch_size', 'global_train_batch_size', 'target_eval_loss', 'sched', 'exp_name'}
@@ -18,7 +19,7 @@ _DIFFERENCES = (
     'The two newest checkpoints and the best are kept, saved at evaluations. The original never saves.',
     'The run always ends with an evaluation and one run_stop, and every evaluation may meet the target.',
     'The data starts again when it runs out before max_steps. XLA stops there.',
-    "The logged rate is the update's own, eval_samples is counted, and there is no output.txt or open port.",
+    'Each update logs its own learning rate, eval_samples is counted, and there is no output.txt or port.',
 )
 
 
@@ -28,40 +29,33 @@ def recognizes(raw: Mapping[str, Any]) -> bool:
     return len(_MARKS & raw.keys()) >= 2 or any('sched' in group for group in groups)
 
 
-def translate(keys: Keys, context: Context) -> dict[str, Any]:
+def translate(keys: Keys, world_size: int) -> dict[str, Any]:
     """The native config. The reference's XLA backend decides wherever it has the key."""
-    config = translate_model(keys, context) | translate_data(keys, context.world_size)
-    steps, ranks = keys['gradient_accumulation_steps'], data_ranks(keys, context.world_size)
+    config = translate_model(keys) | translate_data(keys, world_size) | keys.copy_to('')
+    steps, ranks = keys['gradient_accumulation_steps'], data_ranks(keys, world_size)
     if steps > 1:
-        config['gradient_accumulation_steps'] = steps
-        keys.report.differences.append(
-            "Accumulation multiplies the batch, as the file's comment says. XLA divides the batch instead."
-        )
+        keys.differ('Gradient accumulation multiplies the batch, as the file says. XLA divides it instead.')
     if ranks > 1:
-        keys.report.differences.append("The load-balancing loss pools each rank's rows, not all ranks'.")
+        keys.differ("The load-balancing loss pools each rank's rows, not all ranks'.")
     if (period := keys['eval_frequency']) == -1:
         tokens = config['train_data']['batch_size'] * ranks * steps * keys['max_length']
         period = -(-_TOKENS_BETWEEN_EVALUATIONS // tokens)
     clip = keys['max_grad_norm']
-    degrees = {name: keys[f'{name}_parallelism'] for name in ('tensor', 'context', 'pipeline')}
     config |= dict(
         optimizer=_optimizer(keys),
         optimizer_config=dict(grad_clip=dict(max_norm=clip)) if clip > 0 else None,
         lr_config=_schedule(keys),
         **_precision(keys),
         by_iter=True,
-        total_iters=keys['max_steps'],
         eval_iter_period=period,
         checkpoint_config=dict(iter_period=period, max_num_checkpoints=2),
-        log_config=dict(period=keys['log_frequency']),
+        log_config=keys.copy_to('log_config'),
         custom_hooks=_hooks(keys),
-        parallel=dict(fsdp=True, **{name: degree for name, degree in degrees.items() if degree > 1}),
-        recompute=keys['model.fsdp_config.xla_fsdp_grad_ckpt'] or None,
+        parallel=dict(fsdp=True, **keys.copy_to('parallel')),
         work_dir=_work_dir(keys),
-        seed=keys['seed'],
     )
     keys.report.differences += _DIFFERENCES
-    return {key: value for key, value in config.items() if value is not None}
+    return without_defaults(config)
 
 
 def _optimizer(keys: Keys) -> dict[str, Any]:
@@ -70,8 +64,8 @@ def _optimizer(keys: Keys) -> dict[str, Any]:
     if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)) or name == 'Optimizer':
         keys.refuse('optimizer', 'expected ADAMW_TORCH_XLA or a class of torch.optim, such as RMSprop')
     if name in ('LBFGS', 'Muon', 'Rprop', 'SparseAdam'):
-        keys.refuse('optimizer', 'that class cannot update all of this model with a rate and a weight decay')
-    return dict(type=name, lr=keys['lr'], weight_decay=keys['weight_decay'])
+        keys.refuse('optimizer', 'that class cannot update all of this model with lr and weight_decay')
+    return dict(type=name, **keys.copy_to('optimizer'), weight_decay=keys['weight_decay'])
 
 
 def _schedule(keys: Keys) -> dict[str, Any]:
@@ -85,7 +79,7 @@ def _schedule(keys: Keys) -> dict[str, Any]:
         config |= {name: value for name, value in given.items() if value}
     if floor := keys['sched.min_lr']:
         if policy == 'CosineAnnealing' and floor > keys['lr']:
-            raise ConfigError('sched.min_lr', f'found {floor}, expected at most lr, {keys["lr"]}.')
+            keys.reject('sched.min_lr', f'at most lr, {keys["lr"]}')
         config['min_lr'] = floor
     if keys['sched.max_steps'] not in (None, length):
         config['max_steps'] = keys['sched.max_steps']
@@ -99,11 +93,11 @@ def _precision(keys: Keys) -> dict[str, Any]:
     dtype = keys['model.dtype']
     if dtype == 'float32':
         if not keys.peek('full_precision'):
-            keys.report.differences.append('Products are true float32, also without full_precision.')
+            keys.differ('Matmuls run in full float32, even without full_precision.')
         return {}
     if keys.peek('full_precision'):
         raise ConfigError('full_precision', f'found True, which needs model.dtype float32, not {dtype}.')
-    keys.report.differences.append(
+    keys.differ(
         f'{dtype} is mixed precision: weights and optimizer state stay float32, where XLA rounds them too.'
     )
     return dict(bf16=True) if dtype == 'bfloat16' else dict(fp16={})
@@ -117,7 +111,7 @@ def _hooks(keys: Keys) -> list[dict[str, Any]]:
         hooks.append(dict(type='EarlyStoppingHook', target=target))
     if (step := keys['xla_profile_step']) >= 0:
         hooks.append(dict(type='ProfilerHook', start=step))
-        keys.report.differences.append('torch.profiler records three updates, where XLA records 20 seconds.')
+        keys.differ('torch.profiler records three updates, where XLA records 20 seconds.')
     return hooks
 
 
@@ -126,3 +120,6 @@ def _work_dir(keys: Keys) -> str:
     if '://' in folder:
         keys.refuse('run_dir', 'the work directory is local. checkpoint_config.mirror copies it to a URL')
     return folder
+
+
+FORMAT = Format('MLPerf MoE', TABLE, 'defaults', recognizes, translate)

@@ -4,7 +4,8 @@ import posixpath
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from imoe.compat.uni_perceiver.scope import Scope, changed
+from imoe.compat.tree import without_defaults
+from imoe.compat.uni_perceiver.scope import Scope
 
 Split = Literal['TRAIN', 'VAL', 'TEST']
 Section = dict[str, Any]
@@ -42,15 +43,15 @@ def glue(task: Scope) -> Glue:
 
 def dataset(task: Scope, split: Split) -> Section:
     """The ``dataset`` of a split, but for its class names."""
-    key, kind = f'DATASETS.{split}', task['DATASETS.TASK_TYPE']
+    key = f'DATASETS.{split}'
+    kind = task['DATASETS.TASK_TYPE']
     fitting = {name: build for name, (build, kinds) in _CLASSES.items() if kind in kinds}
     if task[key] not in fitting:
         task.refuse(key, f'a task of type {kind} reads {" or ".join(fitting)}')
     if not kind.startswith('text_'):
-        task.differ(
-            'Evaluation counts each sample once, and leaves out an unreadable file instead of replacing it.'
-        )
-    return changed(fitting[task[key]](task, split), extension='', frames=8, stride=32, append_eos=False)
+        task.differ('Evaluation counts each sample once, and does not replace an unreadable file.')
+    section = fitting[task[key]](task, split)
+    return without_defaults(section, extension='', frames=8, stride=32, append_eos=False)
 
 
 def mixing(task: Scope) -> Section | None:
@@ -65,31 +66,20 @@ def mixing(task: Scope) -> Section | None:
         switch_prob=task['DATALOADER.MIXUP_SWITCH_PROB'] if alpha and cutmix else None,
         mode={'elem': 'sample', 'pair': 'pair'}.get(task['DATALOADER.MIXUP_MODE']),
     )
-    return changed(settings, alpha=0, cutmix_alpha=0, prob=1, switch_prob=0.5)
+    return without_defaults(settings, alpha=0, cutmix_alpha=0, prob=1, switch_prob=0.5)
 
 
 def _imagenet(task: Scope, split: Split) -> Section:
-    part = 'train' if split == 'TRAIN' else 'val'
-    return dict(
-        type='LabelledImages',
-        files=_annotations(task, f'{part}.txt'),
-        root=posixpath.join(_root(task), part),
-        fraction=_fraction(task, split),
-        transforms=_imagenet_recipe(task.top['MODEL.IMG_INPUT_SIZE'], split),
-    )
-
-
-def _imagenet22k(task: Scope, split: Split) -> Section:
-    _training_only(task, split)
-    task.differ(
-        "Of a class's several names, the first is always used; the original draws one for each batch."
-    )
-    return dict(
-        type='LabelledImages',
-        files=_annotations(task, 'imagenet_22k_filelist_short.txt'),
-        root=_root(task),
-        transforms=_imagenet_recipe(task.top['MODEL.IMG_INPUT_SIZE'], split),
-    )
+    if task[f'DATASETS.{split}'] == 'ImageNet22KDataset':
+        _training_only(task, split)
+        task.differ("A class's first name is always used; the original draws one of them for each batch.")
+        source: Section = dict(files=_annotations(task, 'imagenet_22k_filelist_short.txt'), root=_root(task))
+    else:
+        part = 'train' if split == 'TRAIN' else 'val'
+        root = posixpath.join(_root(task), part)
+        source = dict(files=_annotations(task, f'{part}.txt'), root=root, fraction=_fraction(task, split))
+    transforms = _imagenet_transforms(task.keys['MODEL.IMG_INPUT_SIZE'], split)
+    return dict(type='LabelledImages', **source, transforms=transforms)
 
 
 def _labelled_videos(task: Scope, split: Split) -> Section:
@@ -106,7 +96,7 @@ def _labelled_videos(task: Scope, split: Split) -> Section:
         files=_annotations(task, task['DATALOADER.ANNO_FILE']),
         subset='training' if split == 'TRAIN' else 'validation',
         extension=task['DATALOADER.FILE_EXTENSION'],
-        views=views and changed(views, starts=1, clips=1, interleave=True),
+        views=views and without_defaults(views, starts=1, clips=1, interleave=True),
         **_clips(task, split),
     )
 
@@ -116,24 +106,18 @@ def _captioned_videos(task: Scope, split: Split) -> Section:
     if msvd:
         files = _split_files(task, split, 'caption_msvd_{}_cocostyle.json', 'train', 'val', 'test')
     else:
-        files = _annotations(
-            task, f'caption_msrvtt_1k_{"trainval" if split == "TRAIN" else "test"}_cocostyle.json'
-        )
+        part = 'trainval' if split == 'TRAIN' else 'test'
+        files = _annotations(task, f'caption_msrvtt_1k_{part}_cocostyle.json')
     task.differ('Captioned videos lie in FEATS_FOLDER itself; the original looks one folder too deep.')
     clips = _clips(task, split)
     if split != 'TRAIN':
-        clips['transforms'].append(dict(type='CenterCrop', size=task.top['MODEL.IMG_INPUT_SIZE']))
-    extension = '.avi' if msvd else '.mp4'
-    return dict(
-        type='CaptionedVideos',
-        files=files,
-        extension=extension,
-        per_caption=split == 'TRAIN' or None,
-        **clips,
-    )
+        clips['transforms'].append(dict(type='CenterCrop', size=task.keys['MODEL.IMG_INPUT_SIZE']))
+    else:
+        clips['per_caption'] = True
+    return dict(type='CaptionedVideos', files=files, extension='.avi' if msvd else '.mp4', **clips)
 
 
-def _pairs(task: Scope, split: Split) -> Section:
+def _captioned_images(task: Scope, split: Split) -> Section:
     name = _name(task, _PAIRS)
     if name == 'MSCOCO':
         files = _split_files(task, split, 'captions_{}.json', 'train113k', 'val5k', 'test5k')
@@ -143,19 +127,21 @@ def _pairs(task: Scope, split: Split) -> Section:
         form = dict(file_key='img_path', caption_key='sentences', fraction=_fraction(task, split))
     else:
         _training_only(task, split)
-        files, form = _annotations(task, task['DATALOADER.ANNO_FILENAME']), _web_form(task, name)
-    size = task.top['MODEL.IMG_INPUT_SIZE']
+        files, form = _annotations(task, task['DATALOADER.ANNO_FILENAME']), _web_caption_format(task, name)
+    size = task.keys['MODEL.IMG_INPUT_SIZE']
     if task['DATALOADER.TRANSFORM'] == 'clip_transforms':
         crop = dict(type='RandomCrop' if split == 'TRAIN' else 'CenterCrop', size=size)
-        transforms = [dict(type='Resize', size=size), crop, *[dict(type='RandomFlip')] * (split == 'TRAIN')]
+        transforms = [dict(type='Resize', size=size), crop]
+        if split == 'TRAIN':
+            transforms.append(dict(type='RandomFlip'))
     elif size == 224:
-        transforms = _imagenet_recipe(size, split)
+        transforms = _imagenet_transforms(size, split)
     else:
         task.refuse('DATALOADER.TRANSFORM', f"only 'clip_transforms' gives the model's {size} pixels")
     return dict(type='CaptionedImages', files=files, root=_root(task), **form, transforms=transforms)
 
 
-def _web_form(task: Scope, name: str) -> Section:
+def _web_caption_format(task: Scope, name: str) -> Section:
     if name in ('SBU', 'VG'):
         return dict(clean=True)
     task.differ('An image path such as a.zip@/b.jpg is taken as written, where the original reads a/b.jpg.')
@@ -166,9 +152,7 @@ def _web_form(task: Scope, name: str) -> Section:
 
 def _corpus(task: Scope, split: Split) -> Section:
     _training_only(task, split)
-    task.differ(
-        'The whole corpus of DATASETS.VERSION is read; outside Slurm the original reads 1000 lines of v1.'
-    )
+    task.differ('The whole corpus is read; outside Slurm the original reads only 1000 lines of v1.')
     return dict(
         type='Passages',
         files=_annotations(task, 'bookswiki.doc' if task['DATASETS.VERSION'] == 'v1' else 'bookswiki_v2.txt'),
@@ -181,7 +165,7 @@ def _sentences(task: Scope, split: Split) -> Section:
     columns, name = glue(task), task['DATASETS.DATASET_NAME']
     matched = name == 'MNLI_Match' and split != 'TRAIN'
     part = 'train' if split == 'TRAIN' else 'dev_matched' if matched else 'dev'
-    task.differ('A sentence that is too long keeps its gap, and a split of under 200 rows is not repeated.')
+    task.differ('A sentence that is too long keeps its mask, and a split of under 200 rows is not repeated.')
     return dict(
         type='LabelledSentences',
         files=_annotations(task, f'{name.removesuffix("_Match")}/processed/{part}.tsv'),
@@ -195,9 +179,9 @@ def _sentences(task: Scope, split: Split) -> Section:
 
 _CLASSES: dict[str, tuple[Callable[[Scope, Split], Section], tuple[str, ...]]] = {
     'ImageNetDataset': (_imagenet, ('image_classification',)),
-    'ImageNet22KDataset': (_imagenet22k, ('image_classification',)),
+    'ImageNet22KDataset': (_imagenet, ('image_classification',)),
     'VideoDataSet': (_labelled_videos, ('video_classification',)),
-    'ImageTextPairDataset': (_pairs, ('image_caption', 'image_retrieval')),
+    'ImageTextPairDataset': (_captioned_images, ('image_caption', 'image_retrieval')),
     'MSVDDataset': (_captioned_videos, ('video_caption', 'video_retrieval')),
     'MSRVTTDataset': (_captioned_videos, ('video_caption', 'video_retrieval')),
     'GeneralCorpusDataset': (_corpus, ('text_mlm',)),
@@ -205,7 +189,7 @@ _CLASSES: dict[str, tuple[Callable[[Scope, Split], Section], tuple[str, ...]]] =
 }
 
 
-def _imagenet_recipe(size: int, split: Split) -> list[Section]:
+def _imagenet_transforms(size: int, split: Split) -> list[Section]:
     if split != 'TRAIN':
         return [dict(type='Resize', size=256 * size // 224), dict(type='CenterCrop', size=size)]
     after = [dict(type=name) for name in ('RandomFlip', 'RandAugment', 'RandomErasing')]
@@ -213,7 +197,7 @@ def _imagenet_recipe(size: int, split: Split) -> list[Section]:
 
 
 def _clips(task: Scope, split: Split) -> Section:
-    size, most = task.top['MODEL.IMG_INPUT_SIZE'], task.top['MODEL.VIDEO_EMBED.MAX_FRAMES']
+    size, most = task.keys['MODEL.IMG_INPUT_SIZE'], task.keys['MODEL.VIDEO_EMBED.MAX_FRAMES']
     if (frames := task['DATALOADER.FRAMES_PER_CLIP']) > most:
         task.refuse('DATALOADER.FRAMES_PER_CLIP', f'MODEL.VIDEO_EMBED.MAX_FRAMES is only {most}')
     resampling = dict(interpolation='bilinear', antialias=False, rounded=False)

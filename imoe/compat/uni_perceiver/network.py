@@ -1,8 +1,10 @@
 """``MODEL`` and ``MOE``, as the arguments of ``UniPerceiver``."""
 
+import os
 from typing import Any
 
-from imoe.compat.uni_perceiver.scope import Scope, changed
+from imoe.compat.tree import without_defaults
+from imoe.compat.uni_perceiver.scope import Scope
 
 MERGES = 'bpe_simple_vocab_16e6.txt.gz'
 HUB_TOKENIZER = 'openai/clip-vit-base-patch16'
@@ -14,7 +16,7 @@ _NOISES = {'vmoe': 'gaussian', 'RSample': 'gumbel', 'Jitter': 'jitter'}
 def find_tokenizer(top: Scope) -> str:
     """CLIP's merges file if it is at hand, or else the same tokenizer on the hub. No key names one."""
     for path in (top.locate(MERGES), MERGES):
-        if '://' not in path and top.context.read(path) is not None:
+        if os.path.isfile(os.path.expanduser(path)):
             top.assume(f"The tokenizer is CLIP's, from {path}.")
             return path
     top.assume(
@@ -32,47 +34,19 @@ def network(top: Scope, tokenizer: str) -> dict[str, Any]:
             top.refuse(key, f'it must equal MODEL.BERT.HIDDEN_SIZE, which is {width}')
     if top.given_or('MODEL.VIDEO_EMBED.IN_DIM', 3 * patch**2) != 3 * patch**2:
         top.refuse('MODEL.VIDEO_EMBED.IN_DIM', f'an RGB patch of MODEL.PATCH_SIZE has {3 * patch**2} values')
-    layers, drop_path = top['MODEL.BERT.NUM_HIDDEN_LAYERS'], top['MODEL.BERT.DROP_PATH_PROB']
-    model = dict(
-        type='UniPerceiver',
-        tokenizer=tokenizer,
-        vocab_size=top['MODEL.VOCAB_SIZE'],
-        hidden_size=width,
-        num_layers=layers,
-        num_heads=top['MODEL.BERT.NUM_ATTENTION_HEADS'],
-        ffn_hidden_size=top['MODEL.BERT.INTERMEDIATE_SIZE'],
-        image_size=top['MODEL.IMG_INPUT_SIZE'],
-        patch_size=patch,
-        max_frames=top['MODEL.VIDEO_EMBED.MAX_FRAMES'],
-        max_text_length=top['MODEL.TOKEN_EMBED.POSITION_MAX_LEN'],
-        **_positions(top),
-        random_time_offset=top['MODEL.VIDEO_EMBED.POS_RANDOM'],
-        visual_type=top['MODEL.VIDEO_EMBED.ADD_TYPE_EMBED'],
-        share_norm=top['MODEL.SHARE_LAYERNORM'],
+    model = dict(type='UniPerceiver', tokenizer=tokenizer, **top.keys.copy_to('model'), **_positions(top))
+    model |= dict(
         layer_scale=top['MODEL.LAYER_SCALE_INIT'] if top['MODEL.LAYER_SCALE'] else None,
-        drop_path=drop_path,
-        drop_path_rises=bool(drop_path) and not top['MODEL.BERT.DROP_PATH_PROB_FIXED'],
-        dropout=top['MODEL.BERT.HIDDEN_DROPOUT_PROB'],
-        temperature=top['MODEL.PRED_TEMPERATURE'],
-        learn_temperature=top['MODEL.LEARN_TEMP'],
-        moe=_experts(top, layers),
+        drop_path_rises='drop_path' in model and not top['MODEL.BERT.DROP_PATH_PROB_FIXED'],
+        moe=_experts(top, model['num_layers']),
         prompts=_prompts(top) or None,
     )
     recomputes = model.get('position_scale', 1) != 1 and not model['learn_spatial_positions']
     if top['MODEL.CHECKPOINT_FILETER'] == recomputes:  # Otherwise the model chooses alike by itself.
         model['interpolate_positions'] = top['MODEL.CHECKPOINT_FILETER']
-    if model['learn_temperature']:
-        top.differ(
-            'A temperature that reaches its limit of 0.01 can leave it again; in the original it stays.'
-        )
-    return model
-
-
-def without_defaults(model: dict[str, Any]) -> dict[str, Any]:
-    off = ('learn_spatial_positions', 'random_time_offset', 'visual_type', 'drop_path', 'drop_path_rises')
-    sizes = dict(image_size=224, patch_size=16, max_frames=8, max_text_length=512, position_scale=1)
-    others = dict(dropout=0, share_norm=True, temperature=0.07, learn_temperature=True)
-    return changed(model, **dict.fromkeys(off, False), **sizes, **others)
+    if top['MODEL.LEARN_TEMP']:
+        top.differ('A temperature can leave its limit of 0.01 again; in the original it stays there.')
+    return without_defaults(model, position_scale=1, learn_spatial_positions=False, drop_path_rises=False)
 
 
 def _positions(top: Scope) -> dict[str, Any]:
@@ -107,15 +81,14 @@ def _experts(top: Scope, num_layers: int) -> dict[str, Any] | None:
     if count * len(layers) > _MOST_EXPERTS:
         top.refuse('MOE.NUM_EXPERTS', f'a translation takes up to {_MOST_EXPERTS:,} experts in all layers')
     experts = dict(
-        num_experts=count,
-        top_k=top['MOE.TOP_K'],
+        top.keys.copy_to('model.moe'),
         layers=next((name for name, indices in named.items() if indices == layers), layers),
         branches=[_BRANCHES[kind] for kind in kinds] if len(kinds) == 1 else None,
         share_gate='FFN' not in kinds or top['MOE.FFN_SHARE_GATE_DECISION'],
         **_noise(top, count),
     )
     top.differ('Gates run in fp32. An expert that was not chosen still gets momentum and weight decay.')
-    return changed(experts, layers='all', share_gate=True)
+    return without_defaults(experts, layers='all', share_gate=True)
 
 
 def _noise(top: Scope, num_experts: int) -> dict[str, Any]:

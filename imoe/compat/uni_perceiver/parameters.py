@@ -15,16 +15,16 @@ class Parameter(NamedTuple):
     size: int
 
 
-def describe_count(model: Mapping[str, Any]) -> str:
-    total = sum(parameter.size for parameter in parameters(model))
-    spare = sum(parameter.size for parameter in parameters(model) if parameter.own is None)
+def describe_count(top: Scope, model: Mapping[str, Any]) -> str:
+    total = sum(parameter.size for parameter in parameters(top, model))
+    spare = sum(parameter.size for parameter in parameters(top, model) if parameter.own is None)
     return f'The original has {total:,} parameters. imoe leaves out the {spare:,} that are never used.'
 
 
 def trainable(top: Scope, model: Mapping[str, Any]) -> list[str]:
     """Short patterns for the parameters that ``PROMPT_PARAM`` picks by their original names."""
     parts = top['MODEL.PROMPT_PARAM']
-    used = [(p.own, any(part in p.original for part in parts)) for p in parameters(model) if p.own]
+    used = [(p.own, any(part in p.original for part in parts)) for p in parameters(top, model) if p.own]
     tuned, frozen = [name for name, picked in used if picked], {name for name, picked in used if not picked}
     if not tuned:
         top.refuse('MODEL.PROMPT_PARAM', 'it matches no parameter, so nothing would be trained')
@@ -39,23 +39,30 @@ def trainable(top: Scope, model: Mapping[str, Any]) -> list[str]:
     return patterns
 
 
-def parameters(model: Mapping[str, Any]) -> Iterator[Parameter]:
-    """``model`` must spell out its sizes, those that equal imoe's defaults too."""
-    width, patch = model['hidden_size'], model['patch_size']
-    patches = (model['image_size'] // patch) ** 2
+def parameters(top: Scope, model: Mapping[str, Any]) -> Iterator[Parameter]:
+    width, patch = model['hidden_size'], top['MODEL.PATCH_SIZE']
+    patches = (top['MODEL.IMG_INPUT_SIZE'] // patch) ** 2
     text, video = 'token_embed.embeddings', 'video_embed.embeddings'
     for original, own, rows in (
         (text, 'embedding.words.weight', model['vocab_size']),
-        (f'{text}_pos.position_embeddings', 'embedding.text_positions', model['max_text_length']),
+        (
+            f'{text}_pos.position_embeddings',
+            'embedding.text_positions',
+            top['MODEL.TOKEN_EMBED.POSITION_MAX_LEN'],
+        ),
         (f'{text}_token_type', 'embedding.text_type', 1),
         (f'{text}_token_type', None, 1),
-        (f'{video}_type', 'embedding.visual_type' if model['visual_type'] else None, 1),
+        (f'{video}_type', 'embedding.visual_type' if 'visual_type' in model else None, 1),
         (f'{video}_st_pos.spatial_pos_embed', 'embedding.spatial_positions', patches),
-        (f'{video}_st_pos.temporal_pos_embed', 'embedding.temporal_positions', model['max_frames']),
+        (
+            f'{video}_st_pos.temporal_pos_embed',
+            'embedding.temporal_positions',
+            top['MODEL.VIDEO_EMBED.MAX_FRAMES'],
+        ),
     ):
         yield Parameter(f'{original}.weight', own, rows * width)
     yield from _affine(f'{text}_norm.', 'embedding.norm.', width)
-    if not model['share_norm']:
+    if not top['MODEL.SHARE_LAYERNORM']:
         yield from _affine(f'{video}_norm.', 'embedding.visual_norm.', width)
     yield from _affine(f'{video}.', 'embedding.patches.', width, 3 * patch**2)
     for index in range(model['num_layers']):
@@ -68,17 +75,17 @@ def parameters(model: Mapping[str, Any]) -> Iterator[Parameter]:
         yield Parameter(
             f'loss_prepare.logit_scale_{name}', f'head.log_scales.{name}' if name in used else None, 1
         )
-    yield from _prompts(model['prompts'] or {}, width, model['num_layers'])
+    yield from _prompts(model.get('prompts', {}), width, model['num_layers'])
 
 
 def _layer(model: Mapping[str, Any], index: int) -> Iterator[Parameter]:
-    width, inner, moe = model['hidden_size'], model['ffn_hidden_size'], model['moe'] or {}
+    width, inner, moe = model['hidden_size'], model['ffn_hidden_size'], model.get('moe', {})
     layers = moe.get('layers', 'all')
     routed = moe and (layers == 'all' or (index % 2 == 0 if layers == 'even' else index in layers))
     branches = moe.get('branches', ('attention', 'feed_forward')) if routed else ()
     for number, branch in enumerate(('attention', 'feed_forward'), 1):
         yield from _affine(f'norm{number}.', f'{branch}_norm.', width)
-        if model['layer_scale']:
+        if 'layer_scale' in model:
             yield Parameter(f'gamma_{number}', f'{branch}_residual.scale', width)
     qkv, out = ('qkv_proj.', 'dense.') if moe else ('in_proj_', 'out_proj.')
     maps: Sequence[tuple[str, str, Sequence[str], str | None, int, int]] = (

@@ -1,24 +1,26 @@
 """The keys as one task sees them, and the paths that they name."""
 
+import os
 import posixpath
 import re
 from typing import Any, NoReturn
 
-from imoe.compat.context import Context
 from imoe.compat.table import Keys
 
 
 class Scope:
-    """The top level of a file, or with ``prefix`` an entry of ``TASKS`` laid over it."""
+    """The top level of a file, or with ``prefix`` an entry of ``TASKS``, which inherits from it."""
 
-    def __init__(self, keys: Keys, context: Context, prefix: str = '') -> None:
-        self.keys, self.context, self.prefix = keys, context, prefix
+    def __init__(self, keys: Keys, prefix: str = '') -> None:
+        self.keys = keys
+        self.prefix = prefix
+        self.assume, self.warn, self.differ = keys.assume, keys.warn, keys.differ
 
     def __getitem__(self, name: str) -> Any:
         key = self.key(name)
         value = self.keys[key]
         if key != name:
-            self.keys.pass_over(name, f'{key} takes its place')
+            self.keys.explain_unread(name, f'{key} takes its place')
         return value
 
     def __contains__(self, name: str) -> bool:
@@ -38,21 +40,8 @@ class Scope:
         own = f'{self.prefix}{name}'
         return name if own not in self.keys and name in self.keys else own
 
-    @property
-    def top(self) -> 'Scope':
-        return Scope(self.keys, self.context)
-
     def refuse(self, name: str, because: str) -> NoReturn:
         self.keys.refuse(self.key(name), because)
-
-    def assume(self, sentence: str, unless: tuple[str, ...] = ()) -> None:
-        self.keys.report.assume(sentence, unless)
-
-    def warn(self, sentence: str) -> None:
-        _add(self.keys.report.warnings, sentence)
-
-    def differ(self, sentence: str) -> None:
-        _add(self.keys.report.differences, sentence)
 
     def locate(self, path: str) -> str:
         """``path`` under ``DATA_PATH``, where the original puts it there. A URL loses its Ceph cluster."""
@@ -61,14 +50,4 @@ class Scope:
             return cluster[2]
         if '://' in path or path.startswith(('/', '.', 'work_dirs', 'cluster')):
             return path
-        return posixpath.join(self.context.environment.get('DATA_PATH', ''), path)
-
-
-def changed(section: dict[str, Any], **defaults: Any) -> dict[str, Any]:
-    """``section`` without None, and without what equals imoe's ``defaults``."""
-    return {name: value for name, value in section.items() if value not in (None, defaults.get(name))}
-
-
-def _add(sentences: list[str], sentence: str) -> None:
-    if sentence not in sentences:
-        sentences.append(sentence)
+        return posixpath.join(os.environ.get('DATA_PATH', ''), path)

@@ -1,10 +1,11 @@
-"""``SOLVER`` and ``LR_SCHEDULER``: the length of a run, its optimizer, its rates and its precision."""
+"""``SOLVER`` and ``LR_SCHEDULER``: the length of a run, its optimizer, its LR schedule and its precision."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from imoe.compat.tree import without_defaults
 from imoe.compat.uni_perceiver.parameters import trainable
-from imoe.compat.uni_perceiver.scope import Scope, changed
+from imoe.compat.uni_perceiver.scope import Scope
 
 _MATRICES = (
     'layers.*.[qkvo].weight',
@@ -21,75 +22,68 @@ def solver(top: Scope, model: Mapping[str, Any]) -> dict[str, Any]:
     """The top-level keys that only training reads."""
     length, warmup = top['SOLVER.MAX_ITER'], top['LR_SCHEDULER.WARMUP']
     top.keys.report.check_warmup('LR_SCHEDULER.WARMUP', warmup, length)
-    lamb, clip = top['SOLVER.NAME'] == 'LAMB', top['SOLVER.GRAD_CLIP']
+    lamb = top['SOLVER.NAME'] == 'LAMB'
+    clip = top['SOLVER.GRAD_CLIP']
     if lamb:  # Apex's clips once more, to norm 1.
         clip = min(clip, 1.0) if clip > 0 else 1.0
         top.differ("LAMB follows the formula of Apex's, and has not been compared with it by running both.")
     optimizer = dict(
         type='LAMB' if lamb else 'AdamW',
-        lr=top['SOLVER.BASE_LR'],
-        betas=list(top['SOLVER.BETAS']),
+        **top.keys.copy_to('optimizer'),
         eps=top['SOLVER.EPS'],
-        **_groups(top, model),
+        **_param_groups(top, model),
         trainable=trainable(top, model) if top['MODEL.PROMPT'] else None,
-    )
-    rates = dict(
-        policy='WarmupCosine',
-        num_warmup_steps=warmup,
-        min_lr=top['LR_SCHEDULER.MIN_LR'],
-        advance_on_skip=True,
-    )
-    saving = dict(
-        iter_period=top['SOLVER.CHECKPOINT_PERIOD'], max_num_checkpoints=top['SOLVER.CHECKPOINT_MAX_SAVE']
     )
     top.differ('The end of the run is always saved; the original saves only every CHECKPOINT_PERIOD.')
     config = dict(
+        top.keys.copy_to(''),
         by_iter=True,
-        total_iters=length,
-        optimizer=changed(optimizer, betas=[0.9, 0.999], eps=1e-6 if lamb else 1e-8),
+        optimizer=without_defaults(optimizer, eps=1e-6 if lamb else 1e-8),
         optimizer_config=dict(grad_clip=dict(max_norm=clip)) if clip > 0 else None,
-        lr_config=changed(rates, min_lr=0),
+        lr_config=dict(policy='WarmupCosine', **top.keys.copy_to('lr_config'), advance_on_skip=True),
         gradient_accumulation_steps=max(1, top['SOLVER.ACCUM_ITER']),
         fp16=_loss_scale(top),
-        custom_hooks=_average(top),
-        checkpoint_config=changed(saving) or None,
-        log_config=changed(dict(period=top['SOLVER.WRITE_PERIOD']), period=50) or None,
-        find_unused_parameters=top['find_unused_parameters'],
+        custom_hooks=_ema_hook(top),
+        checkpoint_config=top.keys.copy_to('checkpoint_config'),
+        log_config=top.keys.copy_to('log_config'),
     )
-    return changed(config, gradient_accumulation_steps=1, find_unused_parameters=False)
+    return without_defaults(config, gradient_accumulation_steps=1, log_config={})
 
 
-def _groups(top: Scope, model: Mapping[str, Any]) -> dict[str, Any]:
+def _param_groups(top: Scope, model: Mapping[str, Any]) -> dict[str, Any]:
     """The original gives each kind of parameter a decay, where imoe takes multiples of one."""
-    kinds = ('', '_NORM', '_BIAS', '_EMBEDDING', '_WG')[: 5 if model['moe'] else 4]
+    kinds = ('', '_NORM', '_BIAS', '_EMBEDDING', '_WG')[: 5 if 'moe' in model else 4]
     decays = {kind: top[f'SOLVER.WEIGHT_DECAY{kind}'] for kind in kinds}
     unit = decays[''] or max(decays.values())
 
-    def share(kind: str) -> float:
+    def decay_mult(kind: str) -> float:
         return decays[kind] / unit if unit else 1.0
 
-    def rate(key: str) -> float:  # The policy raises a base rate to MIN_LR, unless it is 0.
+    def lr_mult(key: str) -> float:  # The scheduler raises a learning rate to MIN_LR, unless it is 0.
         return top[key] or top['LR_SCHEDULER.MIN_LR'] / top['SOLVER.BASE_LR']
 
-    prompts = [name for name, size in (model['prompts'] or {}).items() if size]
+    prompts = [name for name, size in model.get('prompts', {}).items() if size]
     matrices = [*_MATRICES, *(f'prompts.{_PROMPT_MATRICES[n]}' for n in prompts if n in _PROMPT_MATRICES)]
     tables = ['embedding.words', '_positions', *(f'prompts.{n}.' for n in prompts if n in _PROMPT_TABLES)]
-    custom = {name: dict(decay_mult=share('_EMBEDDING')) for name in tables}
-    custom |= {name: dict(decay_mult=share('')) for name in matrices}
-    if model['moe']:
+    custom = {name: dict(decay_mult=decay_mult('_EMBEDDING')) for name in tables}
+    custom |= {name: dict(decay_mult=decay_mult('')) for name in matrices}
+    if 'moe' in model:
         for name in ('gate.projection.weight', 'gate.router'):
-            custom[name] = dict(lr_mult=rate('SOLVER.WG_LR_FACTOR'), decay_mult=share('_WG'))
-    custom = {name: kept for name, rule in custom.items() if (kept := changed(rule, lr_mult=1, decay_mult=1))}
+            custom[name] = dict(lr_mult=lr_mult('SOLVER.WG_LR_FACTOR'), decay_mult=decay_mult('_WG'))
+    custom = {name: without_defaults(rule, lr_mult=1, decay_mult=1) for name, rule in custom.items()}
+    custom = {name: rule for name, rule in custom.items() if rule}
     if decays['_EMBEDDING']:  # Tables in the original, and vectors here.
-        custom['_type'] = dict(decay_mult=share('_EMBEDDING'))
+        custom['_type'] = dict(decay_mult=decay_mult('_EMBEDDING'))
     rules = dict(
         flat_decay_mult=0.0 if unit else None,
-        norm_decay_mult=share('_NORM') if decays['_NORM'] else None,
-        bias_decay_mult=share('_BIAS') if decays['_BIAS'] else None,
-        bias_lr_mult=rate('SOLVER.BIAS_LR_FACTOR'),
+        norm_decay_mult=decay_mult('_NORM') if decays['_NORM'] else None,
+        bias_decay_mult=decay_mult('_BIAS') if decays['_BIAS'] else None,
+        bias_lr_mult=lr_mult('SOLVER.BIAS_LR_FACTOR'),
         custom_keys=custom,
     )
-    return dict(weight_decay=unit, paramwise_cfg=changed(rules, bias_lr_mult=1, custom_keys={}) or None)
+    return dict(
+        weight_decay=unit, paramwise_cfg=without_defaults(rules, bias_lr_mult=1, custom_keys={}) or None
+    )
 
 
 def _loss_scale(top: Scope) -> dict[str, Any] | None:
@@ -99,15 +93,11 @@ def _loss_scale(top: Scope) -> dict[str, Any] | None:
         'The loss scale always waits LOSS_SCALE_WINDOW updates to grow. Past update 5000, the original waits '
         'only 5 while it is below MIN_LOSS_SCLE.'
     )
-    return changed(
-        dict(init_scale=8192, growth_interval=top['SOLVER.LOSS_SCALE_WINDOW']), growth_interval=2000
-    )
+    return dict(init_scale=8192, **top.keys.copy_to('fp16'))
 
 
-def _average(top: Scope) -> list[dict[str, Any]] | None:
+def _ema_hook(top: Scope) -> list[dict[str, Any]] | None:
     if not top['MODEL.MODEL_EMA']:
         return None
-    top.differ(
-        'The moving average starts at the loaded weights, not at random ones, and it alone is evaluated.'
-    )
+    top.differ('The EMA starts at the loaded weights, not at random ones, and only the EMA is evaluated.')
     return [dict(type='EMAHook', decay=top['MODEL.MODEL_EMA_DECAY'])]

@@ -1,13 +1,15 @@
 """An entry of ``TASKS``, as a task of the model and as its data."""
 
+import os
 import re
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from imoe.compat.tree import without_defaults
 from imoe.compat.uni_perceiver.datasets import Section, Split, dataset, glue, mixing
 from imoe.compat.uni_perceiver.network import HUB_TOKENIZER, MERGES
-from imoe.compat.uni_perceiver.scope import Scope, changed
+from imoe.compat.uni_perceiver.scope import Scope
 from imoe.compat.uni_perceiver.table import TEMPERATURES
 from imoe.data import read_class_names
 
@@ -44,10 +46,12 @@ def task_type(task: Scope) -> str:
 
 def translate_task(task: Scope, tokenizer: str, together: bool) -> Task:
     """``together`` says that all processes are always on the same task."""
-    kind, splits = task_type(task), [split for split in _SPLITS if task[f'DATASETS.{split}']]
+    kind = task_type(task)
+    splits = [split for split in _SPLITS if task[f'DATASETS.{split}']]
     if not splits:
         task.refuse('DATASETS.TRAIN', 'a task needs a TRAIN, VAL or TEST dataset')
-    datasets, trained = {split: dataset(task, split) for split in splits}, 'TRAIN' in splits
+    datasets = {split: dataset(task, split) for split in splits}
+    trained = 'TRAIN' in splits
     settings: Section = dict(type=kind, temperature=_temperature(task))
     target_set = None if kind == 'Retrieval' else _target_set(task, kind)
     if kind == 'Classification':
@@ -66,13 +70,11 @@ def translate_task(task: Scope, tokenizer: str, together: bool) -> Task:
         settings |= _loss(task, 'mixup' in datasets['TRAIN'])
         split = target_set and task.keys.peek(f'{target_set}.SHARED_TARGETS_CFG.DISTRIBUTED')
         if split and not settings.get('split_targets'):
-            task.differ(
-                'Each process encodes a DISTRIBUTED set whole: the same result, for more time and memory.'
-            )
+            task.differ('DISTRIBUTED sets are not sharded: the same result, for more time and memory.')
     data = {
         split: dict(dataset=section, **_loading(task, kind, split)) for split, section in datasets.items()
     }
-    return Task(_name(task), changed(settings, label_smoothing=0, loss_weight=1), data)
+    return Task(_name(task), without_defaults(settings, label_smoothing=0, loss_weight=1), data)
 
 
 def _name(task: Scope) -> str:
@@ -112,7 +114,7 @@ def _target_set(task: Scope, kind: str) -> str:
 
 
 def _text_settings(task: Scope, kind: str, file_key: str, tokenizer: str) -> Section:
-    most = task.top['MODEL.TOKEN_EMBED.POSITION_MAX_LEN']
+    most = task.keys['MODEL.TOKEN_EMBED.POSITION_MAX_LEN']
     if not 2 <= (length := task['MODEL.MAX_SEQ_LEN']) <= most:
         task.refuse(
             'MODEL.MAX_SEQ_LEN', f'expected from 2 to MODEL.TOKEN_EMBED.POSITION_MAX_LEN, which is {most}'
@@ -127,13 +129,13 @@ def _text_settings(task: Scope, kind: str, file_key: str, tokenizer: str) -> Sec
             beam_size=task['DECODE_STRATEGY.BEAM_SIZE'],
             length_penalty=task['DECODE_STRATEGY.LEN_PENALTY'],
         )
-        settings |= changed(search, beam_size=2, length_penalty=0)
+        settings |= without_defaults(search, beam_size=2, length_penalty=0)
     return settings
 
 
 def _label_words(task: Scope, file_key: str, tokenizer: str) -> list[str]:
     path, usual = task.locate(task.keys[file_key]), list(glue(task).words)
-    if '://' in path or task.context.read(path) is None:
+    if not os.path.isfile(os.path.expanduser(path)):
         task.assume(f"{path} is not here, so the label words are the original's: {', '.join(usual)}.")
     elif tokenizer == HUB_TOKENIZER:
         task.warn(
@@ -149,13 +151,11 @@ def _label_words(task: Scope, file_key: str, tokenizer: str) -> list[str]:
 
 
 def _gathers(task: Scope, together: bool) -> bool:
-    top = task.top
+    top = task.keys
     alone = len(task.keys.children('TASKS')) == 1
     gathers = (alone or (together and top['MODEL.FEATURE_GATHER_FORCE'])) and top['MODEL.FEATURE_GATHER']
     if gathers:
-        task.differ(
-            'Gathered features carry their whole gradient; on W processes the original keeps 1/W of it.'
-        )
+        task.differ('All-gathered features keep their whole gradient; on W ranks the original keeps 1/W.')
     return gathers
 
 
@@ -189,7 +189,7 @@ def _loading(task: Scope, kind: str, split: Split) -> Section:
         num_workers=task['DATALOADER.NUM_WORKERS'],
         metrics=_metrics(task, kind),
     )
-    return changed(section, num_workers=0)
+    return without_defaults(section, num_workers=0)
 
 
 def _metrics(task: Scope, kind: str) -> list[dict[str, Any]]:
@@ -200,7 +200,7 @@ def _metrics(task: Scope, kind: str) -> list[dict[str, Any]]:
         return [dict(type='Bleu'), dict(type='Cider')]
     if kind == 'Cloze':
         return [dict(type=name) for name in ('Accuracy', glue(task).metric) if name]
-    task.differ('Accuracy and recall are shares from 0 to 1, where the original prints percentages.')
+    task.differ('Accuracy and recall are fractions from 0 to 1, where the original prints percentages.')
     if task['DATASETS.TASK_TYPE'] == 'image_classification':
         return [dict(type='Accuracy', top_k=[1, 5])]
     return [dict(type='Recall' if kind == 'Retrieval' else 'Accuracy')]

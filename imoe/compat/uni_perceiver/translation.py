@@ -4,13 +4,14 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from imoe.compat.context import Context
-from imoe.compat.table import Keys
+from imoe.compat.table import Format, Keys
+from imoe.compat.tree import without_defaults
 from imoe.compat.uni_perceiver.datasets import Section, Split
-from imoe.compat.uni_perceiver.network import find_tokenizer, network, without_defaults
+from imoe.compat.uni_perceiver.network import find_tokenizer, network
 from imoe.compat.uni_perceiver.parameters import describe_count
-from imoe.compat.uni_perceiver.scope import Scope, changed
+from imoe.compat.uni_perceiver.scope import Scope
 from imoe.compat.uni_perceiver.solver import solver
+from imoe.compat.uni_perceiver.table import TABLE
 from imoe.compat.uni_perceiver.tasks import Task, task_type, translate_task
 from imoe.errors import ConfigError
 
@@ -22,13 +23,11 @@ def recognizes(raw: Mapping) -> bool:
     return any(key in raw for key in ('_BASE_', 'TASKS', 'SHARED_TARGETS', 'MODEL', 'SOLVER'))
 
 
-def translate(keys: Keys, context: Context) -> dict[str, Any]:
-    top = Scope(keys, context)
-    scopes = [Scope(keys, context, f'{key}.') for key in keys.children('TASKS')]
+def translate(keys: Keys, world_size: int) -> dict[str, Any]:
+    top = Scope(keys)
+    scopes = [Scope(keys, f'{key}.') for key in keys.children('TASKS')]
     if not scopes:
-        raise ConfigError(
-            'TASKS', 'found none, expected a list of tasks. A base file cannot be run by itself.'
-        )
+        raise ConfigError('TASKS', 'found none, expected a list of tasks. A base file cannot run alone.')
     for scope in scopes:  # First, so that VQA is refused by its name, whatever else its file holds.
         task_type(scope)
     for key in _SET_BY_TASKS:
@@ -43,39 +42,35 @@ def translate(keys: Keys, context: Context) -> dict[str, Any]:
         if any(task.name == other.name for other in tasks[:index]):
             scope.refuse('NAME', f'another task is called {task.name} too')
     model = network(top, tokenizer) | dict(tasks={task.name: task.settings for task in tasks})
-    top.differ(describe_count(model))
+    top.differ(describe_count(top, model))
 
-    config = dict(model=without_defaults(model))
+    config = dict(model=model)
     if trained:
         config['train_data'] = _training(top, scopes, tasks, strategy)
     config |= _evaluation(top, tasks)
     if trained:
         config |= solver(top, model)
-    _check_periods(top, config)
-    return copy.deepcopy(config | _start(top))
-
-
-def _check_periods(top: Scope, config: Mapping[str, Any]) -> None:
     for key, native in (('EVAL_PERIOD', 'eval_iter_period'), ('CHECKPOINT_PERIOD', 'checkpoint_config')):
         if native in config and f'SOLVER.{key}' not in top:
             top.warn(f'SOLVER.{key} is not set, and its default of 1 means after every update.')
+    return copy.deepcopy(config | _start(top))
 
 
 def _training(top: Scope, scopes: Sequence[Scope], tasks: Sequence[Task], strategy: str) -> Section:
     for scope, task in zip(scopes, tasks, strict=True):
         if not strategy and 'TRAIN' in task.data:
-            task.data['TRAIN'] |= changed(dict(weight=scope['DATALOADER.SAMPLING_WEIGHT']), weight=1)
+            task.data['TRAIN'] |= without_defaults(dict(weight=scope['DATALOADER.SAMPLING_WEIGHT']), weight=1)
     section = _section(tasks, 'TRAIN')
     if strategy and len(section.get('tasks', ())) > 1:
         section |= dict(sampling='round_robin', together=strategy == 'turn')
     if strategy.startswith('uniform'):
         top.differ(
-            'The tasks are dealt to the processes in turn. An update has the same tasks as in the original '
-            'if their number divides that of the processes.'
+            'Tasks are assigned to the processes round-robin. An update has the same tasks as in the '
+            'original if their number divides that of the processes.'
         )
     section['num_workers'] = top['DATALOADER.NUM_WORKERS']
     top.differ('Samples come in the order that the seed gives in imoe, and annotations are never cached.')
-    return changed(section, num_workers=0, together=False)
+    return without_defaults(section, num_workers=0, together=False)
 
 
 def _evaluation(top: Scope, tasks: Sequence[Task]) -> dict[str, Any]:
@@ -87,7 +82,7 @@ def _evaluation(top: Scope, tasks: Sequence[Task]) -> dict[str, Any]:
         top.differ('Of a task with both, training evaluates VAL, and `imoe test` evaluates TEST.')
     if any('TRAIN' in task.data for task in tasks):
         config['eval_iter_period'] = top['SOLVER.EVAL_PERIOD'] or None
-    return changed(config)
+    return without_defaults(config)
 
 
 def _section(tasks: Sequence[Task], *splits: Split) -> Section:
@@ -108,10 +103,8 @@ def _start(top: Scope) -> dict[str, Any]:
             'The file names no weights, so they start at random. Give them by --set MODEL.WEIGHTS=PATH.',
             unless=('load_from', 'resume_from'),
         )
-    return changed(
-        dict(
-            load_from=top.locate(weights) if weights else None,
-            work_dir=folder or None,
-            seed=seed if seed >= 0 else None,
-        )
-    )
+    path = top.locate(weights) if weights else None
+    return without_defaults(dict(load_from=path, work_dir=folder or None, seed=seed if seed >= 0 else None))
+
+
+FORMAT = Format('Uni-Perceiver', TABLE, '_BASE_', recognizes, translate)
