@@ -24,6 +24,7 @@ from imoe.storage.paths import Location, is_url
 logger = logging.getLogger('imoe')
 
 BLOCK_LENGTH = 1 << 16
+MOST_LINE_LENGTH = 1 << 28
 MOST_EXPANSION = 100  # Real text shrinks 3 to 20 times.
 FREE_EXPANSION_BYTES = 256 << 20
 
@@ -91,6 +92,21 @@ def text_blocks(
             around = error.object[max(error.start - 30, 0) : error.end + 30]
             raise UserError(f'{name} is not UTF-8: {error.reason} in {around!r}. {_SAVE_AS}') from None
         text.detach()  # Or it would close the caller's file.
+
+
+def text_lines(file: io.BufferedReader, name: Location) -> Iterator[str]:
+    """The lines of an open file, without line ends or the byte-order marks that joining files leaves."""
+    unfinished: list[str] = []
+    for block in text_blocks(file, name):
+        first, *others = block.replace('\n\ufeff', '\n').split('\n')
+        unfinished.append(first)
+        if others:
+            yield ''.join(unfinished).lstrip('\ufeff')
+            unfinished = [others.pop()]
+            yield from others
+        elif sum(map(len, unfinished)) > MOST_LINE_LENGTH:
+            raise UserError(f'{name} has a line of more than {MOST_LINE_LENGTH:,} characters, the limit.')
+    yield ''.join(unfinished).lstrip('\ufeff')
 
 
 def read_text(path: Location, content: bytes | None = None, allow_nul: bool = False) -> str:

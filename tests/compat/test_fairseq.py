@@ -12,7 +12,7 @@ from imoe.builder import check_config
 from imoe.cli import main
 from imoe.compat import translate_file
 from imoe.compat.fairseq.table import TABLE
-from imoe.data.text.dictionary import Dictionary
+from imoe.data.text.fairseq_file import Dictionary
 from imoe.errors import UserError
 from imoe.models.data2vec2 import Data2VecText
 from imoe.models.data2vec2.decoder import ConvDecoder

@@ -7,10 +7,9 @@ from io import SEEK_END, BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
 
-from imoe.data.files.lines import split_lines
 from imoe.errors import UserError, suggest
 from imoe.storage import Location
-from imoe.storage.reading import check_expansion, open_file, read_text, text_blocks
+from imoe.storage.reading import check_expansion, open_file, read_text, text_blocks, text_lines
 
 T = TypeVar('T')
 
@@ -47,7 +46,7 @@ def read_records(
     file: BufferedReader, path: Location, fields: Collection, convert: Callable[[dict, int], T]
 ) -> Iterator[T]:
     """``convert(record, number of its line or row)`` for each record. Parquet gives only ``fields``."""
-    lines = map(str.strip, split_lines(text_blocks(file, path), path))
+    lines = map(str.strip, text_lines(file, path))
     entries: Iterator[Any] = _parquet_rows(file, path, fields) if is_parquet(file) else lines
     for number, entry in enumerate(entries, 1):
         try:

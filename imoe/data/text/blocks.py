@@ -1,12 +1,10 @@
-"""Rows for a masked language model."""
+"""Rows for a masked language model, cut by the rules of fairseq's ``sample_break_mode``."""
 
-import bisect
 import functools
-import itertools
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,16 +12,17 @@ import torch
 from imoe.arguments import under_key
 from imoe.data.digests import fingerprint_of
 from imoe.data.files.sources import Files
-from imoe.data.text.blocking import BreakMode, cut_at_lines
 from imoe.data.text.cache import TokenCache
 from imoe.data.text.fairseq_file import LINES_AT_ONCE, FairseqFile, find_corpus
-from imoe.data.text.packed import RowLength
+from imoe.data.text.packed import ConcatenatedTokens, RowLength
 from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
 from imoe.data.text.vocabulary import EncoderText, EncoderVocabulary
 from imoe.errors import ConfigError
 from imoe.logs import logger
 from imoe.registry import DATASETS
+
+BreakMode = Literal['none', 'complete', 'complete_doc', 'eos']
 
 
 @DATASETS.register_module()
@@ -67,19 +66,18 @@ class TextBlocks(EncoderText):
         super().__init__(tokenizer, dictionary or (sources[0].with_name('dict.txt') if binary else None))
 
         with under_key('files'):
-            shards = self._open_binary(sources) if binary else self._tokenise(sources, text_key)
-            self._shards = [shard for shard in shards if shard.num_tokens]
-            checksums = [shard.checksum for shard in self._shards]
-        if not self._shards:
+            self._tokens = ConcatenatedTokens(sources, self._open(sources, binary, text_key))
+            checksums = [file.checksum for file in self._tokens.files]
+        if not checksums:
             raise ConfigError('files', f'found no text in {files!r}.')
-        if empty := [source for source, shard in zip(sources, shards, strict=True) if not shard.num_tokens]:
-            logger.warning(f'No text in {len(empty)} of {len(sources)} files, such as {empty[0]}')
-        self._offsets = list(itertools.accumulate((shard.num_tokens for shard in self._shards), initial=0))
+        if not binary:  # The cache has a blank line after every document, but the corpus ends without one.
+            self._tokens.offsets[-1] -= 1
+        self._num_tokens = self._tokens.offsets[-1]
 
-        self._starts, self._lengths = self._cut(mode or 'none')  # --cfg-options reads none as None.
-        longest_block = self._offsets[-1] if self._lengths is None else int(self._lengths.max())
+        self._starts, self._lengths = self._cut(mode or 'none', binary)  # --cfg-options reads none as None.
+        longest_block = self._num_tokens if self._lengths is None else int(self._lengths.max())
         self.longest_row = min(seq_len, 1 + longest_block)
-        recipe = repr((checksums, self._offsets, seq_len, self.bos_id))
+        recipe = repr((checksums, self._tokens.offsets, seq_len, self.bos_id))
         self.fingerprint = fingerprint_of(recipe.encode(), self._lengths)
 
     def __len__(self) -> int:
@@ -88,66 +86,39 @@ class TextBlocks(EncoderText):
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         start = int(self._starts[index])
         length = self.seq_len - 1 if self._lengths is None else int(self._lengths[index])
-        stop = min(start + length, self._offsets[-1])
-        parts = [np.array([self.bos_id])]
-        first = bisect.bisect_right(self._offsets, start) - 1
-        for number in range(first, bisect.bisect_left(self._offsets, stop)):
-            offset = self._offsets[number]
-            parts.append(self._shards[number].read(max(0, start - offset), stop - offset))
+        parts = [np.array([self.bos_id]), *self._tokens.read(start, min(start + length, self._num_tokens))]
         ids = torch.from_numpy(np.concatenate(parts, dtype=np.int64, casting='unsafe'))
         return dict(input_ids=ids, lengths=torch.tensor(len(ids)), seed=torch.randint(2**63 - 1, ()))
 
-    def _open_binary(self, sources: Sequence[Path]) -> Sequence['FairseqFile | _CachedLines']:
-        assert self._vocabulary.dictionary is not None
-        return [FairseqFile.open(source, self._vocabulary.dictionary.size) for source in sources]
-
-    def _tokenise(self, sources: Sequence[Path], text_key: str) -> Sequence['FairseqFile | _CachedLines']:
+    def _open(
+        self, sources: Sequence[Path], binary: bool, text_key: str
+    ) -> Sequence[FairseqFile | TokenFile]:
+        if binary:
+            assert self._vocabulary.dictionary is not None
+            return [FairseqFile.open(source, self._vocabulary.dictionary.size) for source in sources]
         reload = functools.partial(EncoderVocabulary, *self._vocabulary_arguments)
-        files = TokenCache(self._vocabulary, text_key, self.eos_id, by_line=True, reload=reload).get(sources)
-        last = max((number for number, file in enumerate(files) if file.num_tokens), default=-1)
-        return [_CachedLines(file, number == last) for number, file in enumerate(files)]
+        return TokenCache(self._vocabulary, text_key, self.eos_id, by_line=True, reload=reload).get(sources)
 
-    def _cut(self, mode: BreakMode) -> tuple[range | np.ndarray, np.ndarray | None]:
+    def _line_lengths(self, binary: bool) -> Iterator[np.ndarray]:
+        counts = [file.num_documents for file in self._tokens.files]
+        if not binary:
+            counts[-1] -= 1  # The last blank line.
+        for file, count in zip(self._tokens.files, counts, strict=True):
+            for first in range(0, count, LINES_AT_ONCE):
+                yield file.document_lengths(first, min(first + LINES_AT_ONCE, count))
+
+    def _cut(self, mode: BreakMode, binary: bool) -> tuple[range | np.ndarray, np.ndarray | None]:
         """The starts and lengths of the blocks. Those that are cut anywhere need no index."""
-        room, total = self.seq_len - 1, self._offsets[-1]
+        room, total = self.seq_len - 1, self._num_tokens
         if mode == 'none':
             return range(0, total, room), None
-        lines = (chunk for shard in self._shards for chunk in shard.line_lengths())
-        starts, lengths, lost = cut_at_lines(lines, room, mode)
+        starts, lengths, lost = cut_at_lines(self._line_lengths(binary), room, mode)
         advice = "A larger seq_len or mode='none' keeps them."
         if lengths.max(initial=0) < 2:
             raise ConfigError('seq_len', f'found {self.seq_len}, and all lines are longer. {advice}')
         if lost:
             logger.warning(f'Left out {lost:,} of {total:,} tokens, in lines that fit no row. {advice}')
         return starts, lengths
-
-
-@dataclass(frozen=True)
-class _CachedLines:
-    """Tokenised text in the form of a ``FairseqFile``.
-
-    The cache has a blank line after every document, and the one that would close the corpus is left out.
-    """
-
-    file: TokenFile
-    is_last: bool
-
-    @property
-    def num_tokens(self) -> int:
-        return self.file.num_tokens - self.is_last
-
-    @property
-    def checksum(self) -> int:
-        return self.file.checksum
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.file.tokens[start:stop]
-
-    def line_lengths(self) -> Iterator[np.ndarray]:
-        ends, count = self.file.document_ends, self.file.num_documents - self.is_last
-        for first in range(0, count, LINES_AT_ONCE):
-            last = min(first + LINES_AT_ONCE, count)
-            yield np.diff(ends[first:last], prepend=ends[first - 1] if first else 0)
 
 
 def _are_binary(sources: Sequence[Path]) -> bool:
@@ -157,3 +128,44 @@ def _are_binary(sources: Sequence[Path]) -> bool:
             'files', f'found {kinds[True]} and {kinds[False]}, expected only .bin files or only text.'
         )
     return True in kinds
+
+
+def cut_at_lines(
+    line_lengths: Iterable[np.ndarray], room: int, mode: BreakMode
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Blocks of whole lines: starts, lengths, and the tokens lost in lines that exceed ``room``.
+
+    Args:
+        line_lengths: The tokens in each line, in chunks of any size. A line of one token is blank.
+    """
+    by_document, small = mode == 'complete_doc', np.min_scalar_type(room)
+    starts, kept_lengths = [np.empty(0, np.int64)], [np.empty(0, small)]
+    position = lost = 0
+    block_lengths = line_lengths if mode == 'eos' else _fill(line_lengths, room, by_document)
+    for lengths in block_lengths:
+        kept = (lengths <= room) & (lengths > int(by_document))
+        starts.append((position + np.cumsum(lengths, dtype=np.int64) - lengths)[kept])
+        kept_lengths.append(lengths[kept].astype(small))
+        position += int(lengths.sum())
+        lost += int(lengths[lengths > room].sum())
+    return np.concatenate(starts), np.concatenate(kept_lengths), lost
+
+
+def _fill(line_lengths: Iterable[np.ndarray], room: int, by_document: bool) -> Iterator[np.ndarray]:
+    """The lengths of blocks that take lines while they fit. Together they cover the stream."""
+    unfinished = np.empty(0, np.int64)  # The last block of a chunk enters the next as one line.
+    for chunk in filter(len, line_lengths):
+        lengths = np.concatenate([unfinished, chunk])
+        # A blank line that seems too long for any block gets one to itself.
+        widths = np.where(lengths == 1, room + 1, lengths) if by_document else lengths
+        ends = np.cumsum(widths)
+        # For every line at once: where the next block would start, if one started here.
+        following = np.searchsorted(ends, ends - widths + np.maximum(widths, room), 'right').data
+        firsts, line = [], 0
+        while line < len(following):
+            firsts.append(line)
+            line = following[line]
+        blocks = np.add.reduceat(lengths, firsts)
+        yield blocks[:-1]
+        unfinished = blocks[-1:]
+    yield unfinished

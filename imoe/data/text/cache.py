@@ -69,15 +69,15 @@ class TokenCache:
                 f'{len(raw):,} file(s), such as {raw[0]}, start as JSON but are read as plain text, braces '
                 f'and all: they are not JSON lines with a field {self.text_key!r}. text_key selects another.'
             )
-        targets = self._targets(formats)
+        targets = {source: self._target(source, formats[source]) for source in sources}
         found = _whole_files(targets.values())
         if not all(target in found for target in targets.values()):
             job = cache_name(sorted(path.name for path in targets.values()))
             with storage.locked_scratch(storage.cache_dir('text') / job) as scratch:
                 for source, target in targets.items():
                     if not TokenFile.open(target):
-                        storage.repair(source)
-                targets = self._targets(formats)  # Repairing a source changes its stamp.
+                        storage.repair(source)  # That changes its stamp.
+                        targets[source] = self._target(source, formats[source])
                 found = _whole_files(targets.values())
                 # Keyed by target first, since equal sources share one.
                 if todo := {target: source for source, target in targets.items() if target not in found}:
@@ -90,14 +90,10 @@ class TokenCache:
             for source in sources
         ]
 
-    def _targets(self, formats: dict[Path, TextFormat]) -> dict[Path, Path]:
-        folder = storage.cache_dir('text')
-        return {source: folder / self._name(source, formats[source]) for source in formats}
-
-    def _name(self, source: Path, text_format: TextFormat) -> str:
+    def _target(self, source: Path, text_format: TextFormat) -> Path:
         text_key = self.text_key if text_format == 'records' else None
         recipe = [FORMAT_VERSION, stamp(source), self.tokenizer._digest, text_key, self.separator]
-        return f'{cache_name(recipe)}.{"lines" if self.by_line else "tokens"}'
+        return storage.cache_dir('text') / f'{cache_name(recipe)}.{"lines" if self.by_line else "tokens"}'
 
     def _make(self, targets: dict[Path, Path], scratch: Path) -> dict[Path, TokenFile]:
         sizes = [source.stat().st_size for source in targets]
@@ -105,19 +101,19 @@ class TokenCache:
         logger.info(f'Tokenising {len(targets):,} file(s), {sum(sizes) / 1e6:,.1f} MB, into {scratch.parent}')
         made, began = {}, time.monotonic()
 
-        def contents(source: Path, runs: Iterable[_TokenChunk]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for run in runs:
-                yield run.ids, run.ends
-                report(starts[source] + run.position)
-            if self._name(source, sniff_format(source, self.text_key)) != targets[source].name:
+        def contents(source: Path, chunks: Iterable[_TokenChunk]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for chunk in chunks:
+                yield chunk.ids, chunk.ends
+                report(starts[source] + chunk.position)
+            if self._target(source, sniff_format(source, self.text_key)) != targets[source]:
                 raise UserError(f'{source} changed while it was being read. Start again once it is complete.')
 
         silence = nullcontext(lambda done: None)
         with silence if self.in_background else byte_progress('Tokenising', sum(sizes)) as report:
-            all_runs = _in_parallel(self._encode, self._batches(targets))
-            for source, runs in itertools.groupby(all_runs, lambda run: run.source):
+            all_chunks = _in_parallel(self._encode, self._batches(targets))
+            for source, chunks in itertools.groupby(all_chunks, lambda chunk: chunk.source):
                 target, partial = targets[source], scratch / 'tokens.partial'
-                written = TokenFile.write(partial, self.tokenizer.vocab_size, contents(source, runs))
+                written = TokenFile.write(partial, self.tokenizer.vocab_size, contents(source, chunks))
                 storage.add_to_cache(partial, target)
                 made[target] = replace(written, path=target)
         count = sum(handle.num_tokens for handle in made.values())
@@ -154,8 +150,8 @@ def _remake(
     """Tokenise one source again, in whichever process found its tokens damaged."""
     cache = TokenCache(load(), *settings)
     storage.repair(source)
-    runs = _in_parallel(cache._encode, cache._batches([source]))
-    return TokenFile.write(path, cache.tokenizer.vocab_size, ((run.ids, run.ends) for run in runs))
+    chunks = _in_parallel(cache._encode, cache._batches([source]))
+    return TokenFile.write(path, cache.tokenizer.vocab_size, ((chunk.ids, chunk.ends) for chunk in chunks))
 
 
 def _whole_files(paths: Iterable[Path]) -> dict[Path, TokenFile]:

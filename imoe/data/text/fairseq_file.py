@@ -1,10 +1,9 @@
-"""fairseq's binarised corpora: all ids in ``NAME.bin``, and the place of each line in ``NAME.idx``."""
+"""fairseq's formats: ``dict.txt``, and corpora with ids in ``NAME.bin`` and their index in ``NAME.idx``."""
 
 import hashlib
 import itertools
 import os
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,15 @@ import numpy as np
 
 from imoe import storage
 from imoe.data.files.sources import Files, Source, entries_of, list_files, location_of
-from imoe.errors import UserError, reading_file
+from imoe.data.text import definitions
+from imoe.data.text.tokenizer import Tokenizer
+from imoe.errors import UserError, bad_line, reading_file
+from imoe.storage.reading import read_text
+
+BOS, PAD, EOS, UNKNOWN = range(4)
+
+_IMPLICIT = ('<s>', '<pad>', '</s>', '<unk>')
+_OVERWRITE = ' #fairseq:overwrite'
 
 SUFFIXES = ('.bin', '.idx')
 LINES_AT_ONCE = 1 << 18
@@ -23,6 +30,50 @@ _MAGIC = b'MMIDIDX\0\0'
 _HEADER = struct.Struct('<9sQBQ')  # Magic, version, type of an id, lines.
 _TYPES = {1: 'u1', 2: 'i1', 3: '<i2', 4: '<i4', 5: '<i8', 6: '<f8', 7: '<f8', 8: '<u2', 9: '<u4', 10: '<u8'}
 _SAMPLES, _SAMPLE_LENGTH = 64, 4096
+
+
+@dataclass(frozen=True)
+class Dictionary:
+    """Four implicit symbols, then one for each line of the file, then ``<mask>`` unless it is among them.
+
+    Attributes:
+        ids: The id of each symbol, without an added ``<mask>``.
+        size: The number of ids that data may hold.
+    """
+
+    path: Path
+    ids: dict[str, int]
+    size: int
+
+    @classmethod
+    def read(cls, path: Path) -> 'Dictionary':
+        ids = {symbol: index for index, symbol in enumerate(_IMPLICIT)}
+        size = len(ids)
+        for number, line in enumerate(map(str.rstrip, read_text(path).split('\n')), 1):
+            if not line:
+                continue
+            symbol, _, count = line.removesuffix(_OVERWRITE).rpartition(' ')
+            if not (symbol and count.isdecimal()):
+                raise bad_line(path, number, line, 'expected a symbol, a space and a count')
+            if symbol in ids and not line.endswith(_OVERWRITE):
+                raise UserError(
+                    f'{path}, line {number}: {symbol!r} already has the id {ids[symbol]}. '
+                    f'To give it a new one, end the line in {_OVERWRITE!r}.'
+                )
+            ids[symbol] = size
+            size += 1
+        if size == len(_IMPLICIT):
+            raise UserError(f'{path} holds no symbols.')
+        return cls(path, ids, size)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.size + ('<mask>' not in self.ids)
+
+    def word_tokenizer(self) -> Tokenizer:
+        """Splits at white space and looks each word up, as fairseq's binariser does."""
+        definition = definitions.of_words(self.ids, unknown='<unk>')
+        return Tokenizer(definition, dict(bos_token='<s>', pad_token='<pad>', eos_token='</s>'))
 
 
 def find_corpus(files: Files) -> list[Path]:
@@ -68,12 +119,13 @@ class FairseqFile:
     """A handle on one checked pair of files. It pickles without its data.
 
     Attributes:
+        num_documents: The lines, each of which is a document as in a ``TokenFile``.
         limit: All ids must be below it.
     """
 
     path: Path
     dtype: str
-    num_lines: int
+    num_documents: int
     num_tokens: int
     limit: int
 
@@ -94,9 +146,9 @@ class FairseqFile:
             raise UserError(f'{path} {problem}: it has {size:,} bytes, and {index.name} lists {expected:,}.')
         return found
 
-    def line_lengths(self) -> Iterator[np.ndarray]:
-        """The number of tokens in each line, a chunk at a time."""
-        return self._column('<i4', _HEADER.size)
+    def document_lengths(self, first: int, stop: int) -> np.ndarray:
+        """The number of tokens in each line from ``first`` up to ``stop``."""
+        return self._read_index('<i4', _HEADER.size + 4 * first, min(stop, self.num_documents) - first)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Checks the ids as they are read, since to read them all at each start would take too long."""
@@ -125,25 +177,23 @@ class FairseqFile:
     def _tokens(self) -> np.ndarray:
         return np.asarray(np.memmap(self.path, self.dtype, 'r', shape=self.num_tokens))
 
-    def _column(self, dtype: str, offset: int) -> Iterator[np.ndarray]:
-        with self.path.with_suffix('.idx').open('rb') as file:
-            file.seek(offset)
-            for first in range(0, self.num_lines, LINES_AT_ONCE):
-                yield np.fromfile(file, dtype, min(LINES_AT_ONCE, self.num_lines - first))
+    def _read_index(self, dtype: str, offset: int, count: int) -> np.ndarray:
+        return np.fromfile(self.path.with_suffix('.idx'), dtype, count, offset=offset)
 
     def _check_index(self, width: int) -> int:
         """Each line must start where the last one ends. Returns the end of all, in bytes."""
-        end = lines = 0
-        all_starts = self._column('<i8', _HEADER.size + 4 * self.num_lines)
-        for lengths, starts in zip(self.line_lengths(), all_starts, strict=True):
+        end = 0
+        for first in range(0, self.num_documents, LINES_AT_ONCE):
+            lengths = self.document_lengths(first, first + LINES_AT_ONCE)
+            starts = self._read_index('<i8', _HEADER.size + 4 * self.num_documents + 8 * first, len(lengths))
             bounds = end + width * np.cumsum(np.append(0, lengths), dtype=np.int64)
             if (wrong := np.flatnonzero((lengths < 1) | (starts != bounds[:-1]))).size:
                 at = wrong[0]
                 raise UserError(
-                    f'{self.path.with_suffix(".idx")} is damaged: line {lines + at + 1:,} has {lengths[at]} '
+                    f'{self.path.with_suffix(".idx")} is damaged: line {first + at + 1:,} has {lengths[at]} '
                     f'tokens from byte {starts[at]:,}, expected at least 1 from byte {bounds[at]:,}.'
                 )
-            end, lines = int(bounds[-1]), lines + len(lengths)
+            end = int(bounds[-1])
         return end
 
 

@@ -5,7 +5,8 @@ import itertools
 import os
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch.utils.data import Dataset
 from imoe.arguments import PositiveInt, at_most, satisfies, under_key
 from imoe.data.files.sources import Files, Source, find_files
 from imoe.data.text.cache import TokenCache
+from imoe.data.text.fairseq_file import FairseqFile
 from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile, join_checksums
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
@@ -24,11 +26,32 @@ from imoe.registry import DATASETS
 
 _IGNORED_LABEL = -100
 
+File = TypeVar('File', bound=TokenFile | FairseqFile)
 RowLength = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more'), at_most(MOST_POSITIONS)]
 
 
+class ConcatenatedTokens(Generic[File]):
+    """The tokens of several files, end to end. Files without text are left out, with a warning.
+
+    Attributes:
+        offsets: Where each of ``files`` starts, and then the number of all tokens.
+    """
+
+    def __init__(self, sources: Sequence[Path], files: Sequence[File]) -> None:
+        self.files: list[File] = [file for file in files if file.num_tokens]
+        self.offsets = list(itertools.accumulate((file.num_tokens for file in self.files), initial=0))
+        empty = [source for source, file in zip(sources, files, strict=True) if not file.num_tokens]
+        if empty and self.files:
+            logger.warning(f'No text in {len(empty)} of {len(sources)} files, such as {empty[0]}')
+
+    def read(self, start: int, stop: int) -> list[np.ndarray]:
+        """The ids from ``start`` up to ``stop``, in one array for each file."""
+        numbers = range(bisect.bisect_right(self.offsets, start) - 1, bisect.bisect_left(self.offsets, stop))
+        return [self.files[n].read(max(0, start - self.offsets[n]), stop - self.offsets[n]) for n in numbers]
+
+
 class CausalLMRows(Dataset[dict[str, torch.Tensor]]):
-    """What ``PackedText`` and ``StreamedText`` share: how text is tokenised, and the form of a sample."""
+    """The base of ``PackedText`` and ``StreamedText``: how text is tokenised, and the form of a sample."""
 
     def __init__(
         self,
@@ -53,11 +76,9 @@ class CausalLMRows(Dataset[dict[str, torch.Tensor]]):
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._tokenizer_name)
 
-    def _cache(self, in_background: bool = False) -> TokenCache:
+    def _cache(self) -> TokenCache:
         reload = partial(load_tokenizer, self._tokenizer_name)
-        return TokenCache(
-            self.tokenizer, self._text_key, self._separator, in_background=in_background, reload=reload
-        )
+        return TokenCache(self.tokenizer, self._text_key, self._separator, reload=reload)
 
     def _row(self, parts: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
         length = sum(map(len, parts))
@@ -108,19 +129,15 @@ class PackedText(CausalLMRows):
             sources = find_files(files)
         super().__init__(sources, seq_len, tokenizer, text_key, append_eos)
         with under_key('files'):
-            shards = self._cache().get(sources)
-        self._shards = [shard for shard in shards if shard.num_tokens]
-        self._starts = list(itertools.accumulate((shard.num_tokens for shard in self._shards), initial=0))
-        self._num_tokens = (
-            _tokens_in_first(max_documents, self._shards) if max_documents else self._starts[-1]
-        )
+            self._tokens = ConcatenatedTokens(sources, self._cache().get(sources))
+        shards = self._tokens.files
+        self._num_tokens = self._tokens.offsets[-1]
+        if max_documents:
+            self._num_tokens = _tokens_in_first(max_documents, shards)
         if self._num_tokens < 2:
             raise ConfigError('files', f'found no text to predict in {files!r}.')
-        if empty := [source for source, shard in zip(sources, shards, strict=True) if not shard.num_tokens]:
-            logger.warning(f'No text in {len(empty)} of {len(sources)} files, such as {empty[0]}')
-
         checksum = 0
-        for shard in self._shards:
+        for shard in shards:
             checksum = join_checksums(checksum, shard.checksum, shard.num_tokens)
         self.fingerprint = f'{self._num_tokens}/{seq_len}-{checksum:016x}'
 
@@ -129,19 +146,14 @@ class PackedText(CausalLMRows):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         start = range(0, self._num_tokens, self.seq_len)[index]
-        stop = min(start + self.seq_len, self._num_tokens)
-        parts, shard = [], bisect.bisect_right(self._starts, start) - 1
-        while start < stop:
-            offset = self._starts[shard]
-            parts.append(self._shards[shard].tokens[start - offset : stop - offset])
-            start, shard = start + len(parts[-1]), shard + 1
-        return self._row(parts)
+        return self._row(self._tokens.read(start, min(start + self.seq_len, self._num_tokens)))
 
 
 def _tokens_in_first(documents: int, shards: Sequence[TokenFile]) -> int:
     tokens = 0
     for shard in shards:
         if documents <= shard.num_documents:
-            return tokens + int(shard.document_ends[documents - 1])
-        tokens, documents = tokens + shard.num_tokens, documents - shard.num_documents
+            return tokens + int(shard.document_bounds(documents, documents)[0])
+        tokens += shard.num_tokens
+        documents -= shard.num_documents
     return tokens

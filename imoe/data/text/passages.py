@@ -12,11 +12,11 @@ from imoe.arguments import SequenceLength, under_key
 from imoe.data.digests import fingerprint_of
 from imoe.data.files.sources import Files, find_files
 from imoe.data.text.cache import TokenCache
+from imoe.data.text.packed import ConcatenatedTokens
 from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
 from imoe.data.text.tokenizer import load_tokenizer
 from imoe.errors import ConfigError
-from imoe.logs import logger
 from imoe.registry import DATASETS
 from imoe.storage.checksums import BLOCK_BYTES
 
@@ -54,12 +54,9 @@ class Passages:
         with under_key('files'):
             # With bytes for tokens, the cache holds the text as plain UTF-8 and the offset of each line.
             cached = TokenCache(load_tokenizer('bytes'), text_key, by_line=True).get(sources)
-        self._files = [_NonBlankLines(file) for file in cached if file.num_tokens]
+        self._files = [_NonBlankLines(file) for file in ConcatenatedTokens(sources, cached).files]
         if not self._files:
             raise ConfigError('files', f'found no text in {files!r:.200}.')
-        for source, file in zip(sources, cached, strict=True):
-            if not file.num_tokens:
-                logger.warning(f'{source} holds no text.')
         self._starts = list(itertools.accumulate(map(len, self._files), initial=0))
         recipe = [words, append_eos, [(len(lines), lines.file.checksum) for lines in self._files]]
         self.fingerprint = fingerprint_of(repr(recipe).encode())
@@ -88,12 +85,10 @@ class _NonBlankLines:
     """The lines of a cached file, without the empty ones that end its paragraphs."""
 
     def __init__(self, file: TokenFile) -> None:
-        self.file, ends = file, file.document_ends
-        starts = range(0, len(ends), _LINES_AT_ONCE)
-        is_empty = (np.diff(ends[start : start + _LINES_AT_ONCE + 1]) == 0 for start in starts)
-        empty = np.concatenate(
-            [at + 1 + np.flatnonzero(mask) for at, mask in zip(starts, is_empty, strict=True)]
-        )
+        self.file = file
+        starts = range(0, file.num_documents, _LINES_AT_ONCE)
+        parts = [at + np.flatnonzero(file.document_lengths(at, at + _LINES_AT_ONCE) == 0) for at in starts]
+        empty = np.concatenate(parts)
         self._lines_before_empty = empty - np.arange(len(empty))
 
     def __len__(self) -> int:
@@ -102,11 +97,9 @@ class _NonBlankLines:
     def read_some(self, first: int) -> list[str]:
         """That line and a few that follow it. Each read verifies whole blocks, so short lines share one."""
         first += int(self._lines_before_empty.searchsorted(first, 'right'))
-        bounds = self.file.document_ends[max(first - 1, 0) : first + _LINES_IN_A_READ].tolist()
-        if first == 0:
-            bounds.insert(0, 0)
+        bounds = self.file.document_bounds(first, first + _LINES_IN_A_READ).tolist()
         start = bounds[0]
         bounds = bounds[: max(2, bisect.bisect(bounds, start + BLOCK_BYTES))]
-        text = self.file.tokens[start : bounds[-1]].tobytes()
+        text = self.file.read(start, bounds[-1]).tobytes()
         lines = (text[begin - start : end - start] for begin, end in itertools.pairwise(bounds))
         return [line.decode() for line in lines if line]

@@ -13,11 +13,10 @@ from typing import Any, Literal, NamedTuple
 from imoe import storage
 from imoe.arguments import under_key
 from imoe.data.files import records
-from imoe.data.files.lines import split_lines
 from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.data.files.sources import Source, name_of
 from imoe.errors import ConfigError, UserError
-from imoe.storage.reading import open_file, text_blocks
+from imoe.storage.reading import open_file, text_blocks, text_lines
 
 # A tokenizer needs some hundred bytes per character while it works, so it never gets more than this.
 PIECE_LENGTH = 1 << 16
@@ -58,7 +57,7 @@ def sniff_format(path: Path, text_key: str) -> TextFormat:
     with open_file(path) as file:
         if records.is_parquet(file):
             return 'records'
-        lines = filter(None, map(str.strip, split_lines(text_blocks(file, path), path)))
+        lines = filter(None, map(str.strip, text_lines(file, path)))
         try:
             first, *_ = [records.parse_object(line, [text_key]) for line in itertools.islice(lines, 2)]
         except UserError:
@@ -78,8 +77,7 @@ def read_pieces(path: Path, text_key: str, by_line: bool = False) -> Iterator[Pi
             texts = records.read_records(file, path, [text_key], lambda record, _: _text_of(record, text_key))
             documents = (text.split('\n') if by_line else [text] for text in texts)
         else:
-            blocks = text_blocks(file, path)
-            documents = [split_lines(blocks, path) if by_line else _plain_blocks(blocks, path)]
+            documents = [text_lines(file, path) if by_line else _plain_blocks(text_blocks(file, path), path)]
         cut = _cut_lines if by_line else _cut
         for parts in documents:
             for text, is_last in cut(parts):

@@ -6,6 +6,7 @@ import json
 import os
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class _ShardPass(NamedTuple):
 class StreamedText(CausalLMRows):
     """As ``PackedText``, but a file is fetched and tokenised only when the run is about to reach it.
 
-    Each pass takes the files, or shards, in a seeded order, and the rows of each in a seeded order. No row
+    Each epoch takes the files, or shards, in a seeded order, and the rows of each in a seeded order. No row
     spans two shards, so the last of each is padded. Where a shard starts depends only on how many rows those
     before it have, and a checkpoint keeps these counts. Checkpoints rely on the order: it must never change.
 
@@ -66,15 +67,15 @@ class StreamedText(CausalLMRows):
         super().__init__(self._sources, seq_len, tokenizer, text_key, append_eos)
         shards = [(name_of(source).name, _size(source)) for source in self._sources]
         recipe = [seq_len, self.tokenizer._digest, text_key, append_eos]
-        self._marks = [_digest([number, *shard, *recipe]) for number, shard in enumerate(shards)]
-        self.fingerprint = _digest(self._marks)
+        self._keys = [_digest([number, *shard, *recipe]) for number, shard in enumerate(shards)]
+        self.fingerprint = _digest(self._keys)
         token_size = 1 if tokenizer == 'bytes' else _BYTES_PER_TOKEN
         self._estimate = max(1, sum(size for _, size in shards) // (token_size * seq_len))
-        self._counts: dict[int, int] = {}  # Rows, by shard.
-        self._checksums: dict[int, int] = {}  # Of the tokens of each shard that has been entered.
+        self._counts: dict[str, int] = {}  # The rows of each shard that has been reached, by its key.
+        self._checksums: dict[str, int] = {}  # The same for the checksum of its tokens.
         budget = max(_SAMPLED_BYTES // len(shards), _LEAST_SAMPLED_BYTES)
-        self._versions = [_version(*shard, budget) for shard in zip(self._sources, self._marks, strict=True)]
-        self._ahead: tuple[int, threading.Thread] | None = None
+        self._versions = [_version(*shard, budget) for shard in zip(self._sources, self._keys, strict=True)]
+        self._prefetching: tuple[int, threading.Thread] | None = None
         self._first = 0
         self.set_order(0, shuffle=False)
         logger.info(f'Streaming {len(shards):,} file(s). Their sizes suggest {self._estimate:,} rows.')
@@ -88,53 +89,50 @@ class StreamedText(CausalLMRows):
     def set_order(self, seed: int, shuffle: bool) -> None:
         self._seed, self._shuffle = seed, shuffle
         self._shards = SampleOrder(len(self._sources), derive_seed(seed, 'shards'), shuffle)
-        self._turn: _ShardPass | None = None
-        self._starts = [0]  # Of the turns that have been counted, in the pass `_epoch`.
+        self._current: _ShardPass | None = None
+        self._starts = [0]  # The first position of each shard pass counted so far in `_epoch`.
         self._epoch = 0
 
     def locate(self, position: int) -> tuple[TokenFile, int]:
         """Where the row at a position of the endless stream lies. Its shard is tokenised if need be."""
-        if self._turn is None or position not in self._turn.positions:
-            self._turn = self._enter(*self._find(position))
-        positions, tokens, order = self._turn
+        if self._current is None or position not in self._current.positions:
+            self._current = self._enter(*self._find(position))
+        positions, tokens, order = self._current
         return tokens, order[position - positions.start] % self._rows_in(tokens)
 
     def read(self, place: tuple[TokenFile, int]) -> dict[str, torch.Tensor]:
         """The row that ``locate`` found. This is all that loader workers do."""
         tokens, row = place
-        return self._row([tokens.tokens[row * self.seq_len : (row + 1) * self.seq_len]])
+        return self._row([tokens.read(row * self.seq_len, (row + 1) * self.seq_len)])
 
     def progress(self) -> dict[str, Any]:
         """The row counts of the shards, with which a resumed run skips those that it has finished."""
         return {
             'format_version': _FORMAT_VERSION,
-            'rows': self._by_mark(self._counts),
-            'checksums': self._by_mark(self._checksums),
+            'rows': dict(self._counts),
+            'checksums': dict(self._checksums),
             'versions': dict(self._versions),
         }
 
     def seek(self, position: int, progress: Mapping[str, Any] | None) -> None:
         """Go on from a checkpoint. A shard with another name or size is counted again."""
         if progress and progress['format_version'] > _FORMAT_VERSION:
-            raise UserError('The place in the data was stored by a newer imoe. Upgrade to resume.')
+            raise UserError('The position in the data was stored by a newer imoe. Upgrade to resume.')
         progress = progress or {}
-        self._counts = self._by_shard(progress.get('rows', {}))
-        self._checksums = self._by_shard(progress.get('checksums', {}))
+        rows = progress.get('rows', {})
+        self._counts = {key: rows[key] for key in self._keys if key in rows}
+        self._checksums = {
+            key: value for key, value in progress.get('checksums', {}).items() if key in self._counts
+        }
         self._report_edits(progress.get('versions', {}))
         self._first = position
         self.set_order(self._seed, self._shuffle)
-
-    def _by_mark(self, by_shard: Mapping[int, int]) -> dict[str, int]:
-        return {self._marks[shard]: value for shard, value in sorted(by_shard.items())}
-
-    def _by_shard(self, by_mark: Mapping[str, int]) -> dict[int, int]:
-        return {shard: by_mark[mark] for shard, mark in enumerate(self._marks) if mark in by_mark}
 
     def _report_edits(self, versions: Mapping[str, str]) -> None:
         """Warn of shards that have kept their names and sizes, and so the fingerprint, but not their text."""
         edited = [shard for shard, (key, now) in enumerate(self._versions) if versions.get(key, now) != now]
         for shard in edited:
-            self._checksums.pop(shard, None)  # One warning is enough.
+            self._checksums.pop(self._keys[shard], None)  # One warning is enough.
         if edited:
             first = name_of(self._sources[edited[0]]).name
             others = f' and {len(edited) - 1:,} more' if len(edited) > 1 else ''
@@ -144,7 +142,7 @@ class StreamedText(CausalLMRows):
             )
 
     def _find(self, position: int) -> tuple[int, range]:
-        """The number of the turn that holds a position, and all its positions."""
+        """The number of the shard pass that holds a position, and all its positions."""
         shards = len(self._sources)
         while not self._starts[0] <= position < self._starts[-1]:
             if len(self._starts) > shards or position < self._starts[0]:  # All counts are known by now.
@@ -153,28 +151,29 @@ class StreamedText(CausalLMRows):
                 self._epoch = position // total
                 self._starts = [self._epoch * total]
             shard = self._shards[self._epoch * shards + len(self._starts) - 1]
-            if shard not in self._counts:
-                self._counts[shard] = self._rows_in(self._tokens(shard))
-                if not self._counts[shard]:
+            key = self._keys[shard]
+            if key not in self._counts:
+                self._counts[key] = self._rows_in(self._tokens(shard))
+                if not self._counts[key]:
                     logger.warning(f'No text in {name_of(self._sources[shard]).name}')
-            self._starts.append(self._starts[-1] + self._counts[shard])
+            self._starts.append(self._starts[-1] + self._counts[key])
         index = bisect.bisect_right(self._starts, position) - 1
         return self._epoch * shards + index, range(*self._starts[index : index + 2])
 
-    def _enter(self, turn: int, positions: range) -> _ShardPass:
-        shard = self._shards[turn]
+    def _enter(self, shard_pass: int, positions: range) -> _ShardPass:
+        shard = self._shards[shard_pass]
+        key, name = self._keys[shard], name_of(self._sources[shard]).name
         tokens = self._tokens(shard)
         if (rows := self._rows_in(tokens)) != len(positions):
-            change = f'{name_of(self._sources[shard]).name} had {len(positions):,} rows and now has {rows:,}'
+            change = f'{name} had {len(positions):,} rows and now has {rows:,}'
             if not rows:
                 raise UserError(f'{change}. Restore it, or start a new run with load_from.')
             logger.warning(f'{change}, so the run will differ from an unbroken one.')
-        elif self._checksums.get(shard, tokens.checksum) != tokens.checksum:
-            name = name_of(self._sources[shard]).name
+        elif self._checksums.get(key, tokens.checksum) != tokens.checksum:
             logger.warning(f'The text of {name} has changed, so the run will differ from an unbroken one.')
-        self._checksums[shard] = tokens.checksum
-        self._prefetch(self._shards[turn + 1])
-        order = SampleOrder(len(positions), derive_seed(self._seed, 'rows', turn), self._shuffle)
+        self._checksums[key] = tokens.checksum
+        self._prefetch(self._shards[shard_pass + 1])
+        order = SampleOrder(len(positions), derive_seed(self._seed, 'rows', shard_pass), self._shuffle)
         return _ShardPass(positions, tokens, order)
 
     def _rows_in(self, tokens: TokenFile) -> int:
@@ -182,34 +181,34 @@ class StreamedText(CausalLMRows):
         return -(-max(0, tokens.num_tokens - 1) // self.seq_len)
 
     def _tokens(self, shard: int) -> TokenFile:
-        if self._ahead and self._ahead[0] == shard:
-            self._ahead[1].join()
+        if self._prefetching and self._prefetching[0] == shard:
+            self._prefetching[1].join()
         return self._cache().get([storage.fetch(self._sources[shard])])[0]
 
     def _prefetch(self, shard: int) -> None:
         """Tokenise a shard in the background. A run that ends first does not wait for it."""
-        cache = self._cache(in_background=True)
+        cache = replace(self._cache(), in_background=True)
 
         def work() -> None:
             with contextlib.suppress(Exception):  # It is met again, and reported, when the shard is needed.
                 cache.get([storage.fetch(self._sources[shard])])
 
-        self._ahead = shard, threading.Thread(target=work, name='imoe-next-shard', daemon=True)
-        self._ahead[1].start()
+        self._prefetching = shard, threading.Thread(target=work, name='imoe-next-shard', daemon=True)
+        self._prefetching[1].start()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {'_ahead': None}
+        return super().__getstate__() | {'_prefetching': None}
 
 
 def _digest(value: object) -> str:
     return fingerprint_of(json.dumps(value).encode())
 
 
-def _version(source: Source, mark: str, budget: int) -> tuple[str, str]:
+def _version(source: Source, key: str, budget: int) -> tuple[str, str]:
     """A name for the shard, and what changes when it is edited, but not when it is moved or copied."""
     if isinstance(source, Path):
-        return f'{mark}/{budget}', fingerprint_of_file(source, budget)
-    return _digest([mark, source.url]), source.version  # Another store, or a copy in it, has other versions.
+        return f'{key}/{budget}', fingerprint_of_file(source, budget)
+    return _digest([key, source.url]), source.version  # Another store, or a copy in it, has other versions.
 
 
 def _size(source: Source) -> int:

@@ -10,10 +10,9 @@ import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -33,7 +32,7 @@ _DIGITS_AT_ONCE = 1 << 14
 
 
 def join_checksums(first: int, second: int, second_length: int) -> int:
-    """The checksum of two runs of tokens, one after the other.
+    """The checksum of two token sequences, one after the other.
 
     A checksum is the number whose 32-bit digits are the ids, modulo a prime (Karp and Rabin). Unlike a
     cryptographic hash it can be joined, so it is the same however the tokens were split into files.
@@ -88,19 +87,20 @@ class TokenFile:
         return found if (magic, version, size) == (_MAGIC, FORMAT_VERSION, found._size) else None
 
     @classmethod
-    def write(cls, path: Path, vocab_size: int, runs: Iterable[tuple[np.ndarray, np.ndarray]]) -> 'TokenFile':
+    def write(
+        cls, path: Path, vocab_size: int, chunks: Iterable[tuple[np.ndarray, np.ndarray]]
+    ) -> 'TokenFile':
         """Write ``path``, which lies in a scratch folder.
 
         Args:
-            path: The file to make.
             vocab_size: Decides how many bytes an id takes.
-            runs: Pairs of ids and of the places among them where documents end.
+            chunks: Pairs of ids and of the offsets among them where documents end.
         """
         dtype = np.min_scalar_type(vocab_size - 1).newbyteorder('<')
         num_tokens = num_documents = checksum = 0
         with path.open('wb') as file, tempfile.SpooledTemporaryFile(1 << 20, dir=str(path.parent)) as index:
             file.seek(_HEADER.size)
-            for ids, ends in runs:
+            for ids, ends in chunks:
                 file.write(ids.astype(dtype).tobytes())
                 index.write((ends + num_tokens).astype('<i8').tobytes())
                 checksum = _extend_checksum(checksum, ids)
@@ -114,26 +114,35 @@ class TokenFile:
             )
         return cls(path, dtype.itemsize, num_tokens, num_documents, checksum)
 
-    @property
-    def tokens(self) -> 'StoredArray':
-        """All ids."""
-        return StoredArray(self, np.dtype(f'<u{self.id_size}'), self.num_tokens, _HEADER.size)
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The ids from ``start`` up to ``stop``, or to the end of the file."""
+        return self._read_array(f'<u{self.id_size}', _HEADER.size, range(self.num_tokens)[start:stop])
 
-    @property
-    def document_ends(self) -> 'StoredArray':
-        """Document ``i`` is ``tokens[document_ends[i - 1]:document_ends[i]]``, and the first starts at 0."""
-        return StoredArray(self, np.dtype('<i8'), self.num_documents, self._size - 8 * self.num_documents)
+    def document_bounds(self, first: int, stop: int) -> np.ndarray:
+        """The token at which each document from ``first`` up to ``stop`` starts, and the end of the last."""
+        documents = range(self.num_documents)[max(first - 1, 0) : stop]
+        ends = self._read_array('<i8', self._size - 8 * self.num_documents, documents)
+        return ends if first else np.append(0, ends)
+
+    def document_lengths(self, first: int, stop: int) -> np.ndarray:
+        return np.diff(self.document_bounds(first, stop))
 
     @property
     def _size(self) -> int:
         return _HEADER.size + self.id_size * self.num_tokens + 8 * self.num_documents
 
-    def _read(self, start: int, stop: int) -> bytes:
-        """Those bytes as they were written. A damaged file is made again first."""
+    def _read_array(self, dtype: str, offset: int, items: range) -> np.ndarray:
+        width = np.dtype(dtype).itemsize
+        data = self._read_bytes(offset + items.start * width, offset + items.stop * width) if items else b''
+        return np.frombuffer(data, dtype)
+
+    def _read_bytes(self, start: int, stop: int) -> bytes:
+        """Those bytes as they were written. A damaged file is rebuilt first."""
         try:
             if _open(self) is None:
                 if not can_write_checksums(self.path):
-                    return self._read_unverified(start, stop)
+                    _warn_unverified(self.path.parent)
+                    return np.fromfile(self.path, np.uint8, stop - start, offset=start).tobytes()
                 self._add_checksums()
             data = self._read_verified(start, stop)
             return self._read_repaired(start, stop) if data is None else data
@@ -145,11 +154,6 @@ class TokenFile:
     def _read_verified(self, start: int, stop: int) -> bytes | None:
         file = _open(self)
         return file.read(start, stop) if file and file.size == self._size else None
-
-    def _read_unverified(self, start: int, stop: int) -> bytes:
-        _warn_unverified(self.path.parent)
-        with self.path.open('rb') as file:
-            return os.pread(file.fileno(), stop - start, start)
 
     def _add_checksums(self) -> None:
         """For a file that an earlier release made, or that was copied without them."""
@@ -187,41 +191,13 @@ class TokenFile:
         checksum, last_end, rising = 0, 1, True
         with self.path.open('rb') as file:
             file.seek(_HEADER.size)
-            for ids in self.tokens.chunks_of(file):
+            for first in range(0, self.num_tokens, _VALUES_AT_ONCE):
+                ids = np.fromfile(file, f'<u{self.id_size}', min(_VALUES_AT_ONCE, self.num_tokens - first))
                 checksum = _extend_checksum(checksum, ids)
-            for ends in self.document_ends.chunks_of(file):
+            while (ends := np.fromfile(file, '<i8', _VALUES_AT_ONCE)).size:
                 rising &= bool((np.diff(ends, prepend=last_end) >= 0).all())
                 last_end = int(ends[-1])
         return checksum == self.checksum and rising and last_end == self.num_tokens
-
-
-@dataclass(frozen=True)
-class StoredArray:
-    """An array in a token file. An index or a slice reads from the file, so ask only for what is needed."""
-
-    file: TokenFile
-    dtype: np.dtype
-    length: int
-    offset: int
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, key: int | slice) -> Any:
-        if not isinstance(key, slice):
-            index = range(self.length)[key]
-            return self[index : index + 1][0]
-        span = range(self.length)[key]
-        assert span.step == 1
-        start = self.offset + span.start * self.dtype.itemsize
-        data = self.file._read(start, start + len(span) * self.dtype.itemsize) if span else b''
-        return np.frombuffer(data, self.dtype)
-
-    def chunks_of(self, file: BinaryIO) -> Iterator[np.ndarray]:
-        """All values, unverified, from a file that stands at the first."""
-        for first in range(0, self.length, _VALUES_AT_ONCE):
-            count = min(_VALUES_AT_ONCE, self.length - first)
-            yield np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype)
 
 
 @functools.lru_cache(maxsize=64)  # Each holds two file descriptors, and a corpus may have thousands of files.

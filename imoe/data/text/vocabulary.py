@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 
 from imoe import storage
 from imoe.arguments import under_key
-from imoe.data.text.dictionary import BOS, EOS, PAD, UNKNOWN, Dictionary
+from imoe.data.text.fairseq_file import BOS, EOS, PAD, UNKNOWN, Dictionary
 from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
 from imoe.errors import ConfigError, UserError
 from imoe.protocols import keeps_all_data

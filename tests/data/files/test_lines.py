@@ -2,20 +2,22 @@ import random
 
 import pytest
 
-from imoe.data.files.lines import split_lines
 from imoe.data.files.records import read_json
 from imoe.errors import UserError
+from imoe.storage import reading
 from imoe.storage.reading import read_text
 
 
 @pytest.mark.parametrize('length', [1, 2, 3, 1 << 16])
-def test_lines_do_not_depend_on_where_blocks_end(length):
+def test_lines_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(reading, 'BLOCK_LENGTH', length)
     draw = random.Random(0)
     for _ in range(50):
         written = [''.join(draw.choices('aé \f', k=draw.randrange(5))) for _ in range(draw.randint(1, 9))]
         text = draw.choice(['\n', '\n\ufeff']).join(written)
-        blocks = [text[start : start + length] for start in range(0, len(text), length)]
-        assert list(split_lines(blocks, 'list.txt')) == written
+        (path := tmp_path / 'list.txt').write_bytes(text.encode())
+        with reading.open_file(path) as file:
+            assert list(reading.text_lines(file, path)) == written
 
 
 @pytest.mark.parametrize('encoding', ['utf-8', 'utf-16-le', 'utf-16-be', 'utf-32-le', 'utf-32-be'])

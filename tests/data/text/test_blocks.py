@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imoe.data import Loader, PackedText, TextBlocks
-from imoe.data.text.blocking import cut_at_lines
+from imoe.data.text.blocks import cut_at_lines
 from imoe.errors import ConfigError, UserError
 
 MODES = ['none', 'complete', 'complete_doc', 'eos']

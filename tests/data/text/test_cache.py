@@ -33,9 +33,9 @@ def reads(monkeypatch):
 def test_document_boundaries_are_kept(write, separator, ends):
     sources = [write('a.jsonl', ['ab', '', 'word ' * 40_000, 'c']), write('empty.txt', '')]
     full, empty = TokenCache(BYTES, separator=separator).get(sources)
-    assert full.document_ends[:].tolist() == ends
-    assert full.tokens[:][full.document_ends[:] - 1].tolist() == ([7, 7, 7] if separator else list(b'b c'))
-    assert len(empty.tokens) == len(empty.document_ends) == 0
+    assert full.document_bounds(0, 3).tolist() == [0, *ends]
+    assert [full.read(end - 1, end).item() for end in ends] == ([7, 7, 7] if separator else list(b'b c'))
+    assert empty.num_tokens == empty.num_documents == len(empty.read(0, 1)) == 0
 
 
 @pytest.mark.parametrize('repeats', [1, 300_000], ids=['small', 'large'])

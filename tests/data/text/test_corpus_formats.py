@@ -14,7 +14,6 @@ import pytest
 import zstandard
 
 from imoe.data import LabelledSentences, PackedText, Passages, StreamedText, TextBlocks
-from imoe.data.files import lines
 from imoe.data.files.sources import expand_braces, find_files
 from imoe.data.text import cache as token_cache
 from imoe.data.text import pieces
@@ -185,7 +184,7 @@ def test_parquet_without_pyarrow_says_how_to_install_it(write, monkeypatch):
 
 
 def test_limits_of_lines_and_nesting(write, text_of, monkeypatch):
-    monkeypatch.setattr(lines, 'MOST_LINE_LENGTH', 100_000)
+    monkeypatch.setattr(reading, 'MOST_LINE_LENGTH', 100_000)
     monkeypatch.setattr(pieces, '_MOST_SPACES', 100_000)
     words = 'word ' * 50_000
     assert text_of(PackedText(write('one line.txt', words), 4096)) == words + '\n'

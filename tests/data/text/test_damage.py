@@ -95,8 +95,8 @@ def test_any_slice_equals_that_of_the_text(write):
     generator = random.Random(0)
     edges = [checksums.BLOCK_BYTES * n - 40 + shift for n in range(7) for shift in (-1, 0, 1)]
     for _ in range(200):
-        span = slice(generator.choice(edges), generator.choice([*edges, None]))
-        assert file.tokens[span].tobytes() == TEXT.encode()[span]
+        span = slice(generator.choice(edges), generator.choice([*edges, 2**40]))
+        assert file.read(span.start, span.stop).tobytes() == TEXT.encode()[span]
 
 
 @pytest.mark.parametrize('count', [0, 1, 2**14, 2**15 + 3])

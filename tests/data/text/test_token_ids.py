@@ -10,7 +10,7 @@ import pickle
 import pytest
 
 from imoe.data.text import load_tokenizer
-from imoe.data.text.dictionary import Dictionary
+from imoe.data.text.fairseq_file import Dictionary
 
 MERGES = "#version: 0.2\nc a\nca t</w>\nt a\n' s</w>\nÃ ©\n"
 
