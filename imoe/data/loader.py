@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
@@ -168,14 +169,12 @@ class Loader(BatchSource):
         batches = read_batches(
             self._read, requests(), self._num_workers, self._resident_batches, self._pin_memory, self.key
         )
-        try:
+        with closing(batches):
             for first, stop, end in self._spans(start, count):
                 own = list(itertools.islice(batches, len(self._slots(stop - first))))
                 if not own:
                     raise failures[0]
                 yield Update(own, stop - first, end)
-        finally:
-            batches.close()
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from typing import Any, Literal, NamedTuple
 
 from imoe.data.loader import BatchSource, TaskBatch, Update, own_fingerprint
@@ -132,15 +133,13 @@ class Mixture(BatchSource):
             self._read, requests, self._num_workers, self.accumulation, self._pin_memory, 'train_data'
         )
         positions = dict(self.positions)
-        try:
+        with closing(batches):
             for iteration, update in enumerate(self._plan(iterations, positions), first):
                 own = list(itertools.islice(batches, self.accumulation))
                 samples = sum(request.rows for request in update)
                 start += samples
                 self.seek(iteration + 1, positions)
                 yield Update(own, samples, start)
-        finally:
-            batches.close()
 
     def _plan(self, iterations: range, positions: dict[str, int]) -> Iterator[list[BatchRequest]]:
         """All slots of each update. It moves ``positions`` on."""

@@ -4,9 +4,16 @@
 from imoe.storage.atomic import atomic_write, publish, sync
 from imoe.storage.cache import add_to_cache, cached, fetch, locked_scratch, make_once, repair
 from imoe.storage.checksums import is_intact
-from imoe.storage.connection import AccessDenied, Unreachable, connect, with_retries
+from imoe.storage.connection import (
+    AccessDenied,
+    Unreachable,
+    connect,
+    describe,
+    hub_reason,
+    is_access_denied,
+    with_retries,
+)
 from imoe.storage.entries import cache_dir, mark_in_use
-from imoe.storage.failures import describe, hub_reason, is_access_denied
 from imoe.storage.file_sets import replacing_files
 from imoe.storage.files import (
     Remote,

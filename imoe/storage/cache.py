@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
@@ -41,10 +41,10 @@ def locked_scratch(scratch: Path) -> Iterator[Path]:
             logger.info(f'Waiting for another process, which is writing the same files in {scratch.parent}')
             lock.acquire()
         try:
-            _remove(scratch)
+            remove(scratch, ignore_errors=True)
             yield scratch
         finally:
-            _remove(scratch)
+            remove(scratch, ignore_errors=True)
             lock.release()
     except OSError as error:
         raise RunError(
@@ -52,17 +52,12 @@ def locked_scratch(scratch: Path) -> Iterator[Path]:
         ) from None
 
 
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        remove(path)
-
-
 def add_to_cache(partial: Path, target: Path, origin: Remote | None = None) -> None:
     """Put a finished file or folder in the cache, with its checksums. ``origin`` is a file's source."""
     if partial.is_dir():
-        _remove(target)
+        remove(target, ignore_errors=True)
         if sums := checksums_of(target):
-            _remove(sums)
+            remove(sums, ignore_errors=True)
         for file in partial.rglob('*'):
             if file.is_file() and not file.is_symlink():
                 write_checksums(file, target / file.relative_to(partial))
@@ -124,25 +119,24 @@ def fetch(source: Location | Remote) -> Path:
     return make_once(_folder_of(tuple(file)) / os.path.basename(file.url), make, origin=file)
 
 
-def repair(path: Location, start: int = 0, stop: int | None = None) -> bool:
+def repair(path: Location, start: int = 0, stop: int | None = None) -> None:
     """Verify the bytes of a fetched file that are about to be read, and fetch damaged blocks again.
 
-    A file outside the cache is left alone. Returns whether anything was changed.
+    A file outside the cache is left alone.
     """
     path = Path(path)
     if CacheEntry.of(path) is None:
-        return False
+        return
     if path.is_symlink():
         path = Path(os.path.normpath(path.parent / path.readlink()))
     if (file := CheckedFile.open(path)) is None:
-        return False
+        return
     damaged = list(file.damaged_blocks(start, file.size if stop is None else stop))
     if damaged:
         logger.warning(f'{path} is damaged at byte {damaged[0].start:,}.')
     if not all(_fetch_block(path, file, span) for span in damaged):
-        _remove(path)
+        remove(path, ignore_errors=True)
         raise RunError(f'{path} was damaged, and has been deleted. The next start makes it again.')
-    return bool(damaged)
 
 
 def _fetch_block(path: Path, file: CheckedFile, span: range) -> bool:
@@ -151,7 +145,7 @@ def _fetch_block(path: Path, file: CheckedFile, span: range) -> bool:
         return False
     try:
         block = with_retries(
-            file.origin.url, lambda store, inner: store.cat_file(inner, start=span.start, end=span.stop)
+            file.origin.url, lambda store, key: store.cat_file(key, start=span.start, end=span.stop)
         )
         if not file.matches(span, block):  # The store has another version by now.
             return False

@@ -22,7 +22,9 @@ BLOCK_BYTES = 16 << 10
 def checksums_of(path: Path) -> Path | None:
     """Where the checksums of a cached file or folder belong. None outside the cache."""
     entry = CacheEntry.of(path)
-    return None if entry is None else entry.checksums.joinpath(*path.parts[len(entry.root.parts) + 1 :])
+    if entry is None:
+        return None
+    return Path(entry.root, 'checksums', entry.kind, entry.stem, *path.parts[len(entry.root.parts) + 1 :])
 
 
 def can_write_checksums(path: Path) -> bool:

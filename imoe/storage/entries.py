@@ -64,10 +64,6 @@ class CacheEntry(NamedTuple):
         return None
 
     @property
-    def checksums(self) -> Path:
-        return self.root / 'checksums' / self.kind / self.stem
-
-    @property
     def slot(self) -> int:
         return zlib.crc32(f'{self.kind}/{self.stem}'.encode()) % _SLOTS
 
@@ -118,7 +114,8 @@ def remove(path: Path, ignore_errors: bool = False) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=ignore_errors)
     else:
-        path.unlink(missing_ok=True)
+        with suppress(OSError if ignore_errors else FileNotFoundError):
+            path.unlink()
 
 
 def _lock_file(root: Path) -> int:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from imoe.errors import RunError, UserError
-from imoe.storage.connection import with_retries
-from imoe.storage.failures import is_not_found
+from imoe.storage.connection import is_not_found, with_retries
 from imoe.storage.paths import Location, is_url
 
 CHUNK_BYTES = 32 << 20

@@ -21,6 +21,11 @@ from imoe.storage.cache import repair
 from imoe.storage.files import read_bytes
 from imoe.storage.paths import Location, is_url
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 logger = logging.getLogger('imoe')
 
 BLOCK_LENGTH = 1 << 16
@@ -148,8 +153,8 @@ class _GuardedDecompressor(io.RawIOBase):
 
     def __init__(self, file: io.BufferedReader, name: Location, start_reader: Callable[[Any], Any]) -> None:
         self._file, self._name = file, name
-        self._start_reader = functools.partial(start_reader, file)
-        self._reader = self._start_reader()
+        self._start_reader = start_reader
+        self._reader = start_reader(file)
         self._measured = False
 
     def readable(self) -> bool:
@@ -162,7 +167,7 @@ class _GuardedDecompressor(io.RawIOBase):
                 raise EOFError('the compressed data ends before the file does')
             if not self._measured and self._reader.tell() > MOST_EXPANSION * self._file.tell():
                 self._measure()
-        except _damage_errors() as error:
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise UserError(f'{self._name} is a truncated or damaged compressed file: {error}.') from None
         return count
 
@@ -170,33 +175,18 @@ class _GuardedDecompressor(io.RawIOBase):
         """Decompress the whole file in advance, which finds a bomb long before its reader would."""
         position = self._file.tell()
         self._file.seek(0)
-        with self._start_reader() as reader:
+        with self._start_reader(self._file) as reader:
             while reader.read(1 << 20):
                 check_expansion(reader.tell(), self._file.tell(), self._name)
         self._file.seek(position)
         self._measured = True
 
 
-def _zstd() -> Any:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    return zstd
-
-
-def _open_zstd(file: io.BufferedReader) -> Any:
-    long_window = {_zstd().DecompressionParameter.window_log_max: 31}  # For files made with zstd --long=31.
-    return _zstd().open(file, options=long_window)
-
-
-def _damage_errors() -> tuple[type[Exception], ...]:
-    return EOFError, OSError, zlib.error, lzma.LZMAError, _zstd().ZstdError
-
-
+_LONG_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # For files made with zstd --long=31.
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb'\x1f\x8b': gzip.open,
-    rb'\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18': _open_zstd,  # pzstd starts with a skippable frame.
+    # pzstd starts with a skippable frame.
+    rb'\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18': functools.partial(zstd.open, options=_LONG_WINDOW),
     rb'\xfd7zXZ\0': lzma.open,
     rb'BZh[1-9](1AY&SY|\x17rE8P\x90)': bz2.open,
 }

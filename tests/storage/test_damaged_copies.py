@@ -10,7 +10,7 @@ import torch
 from imoe import storage
 from imoe.checkpoint import Checkpoint
 from imoe.checkpoint.remote import fetch_checkpoint, fetch_weights
-from imoe.data.captions.formats import CaptionOptions
+from imoe.data.captions.formats import FormatSettings
 from imoe.data.captions.shards import read_member, read_shard
 from imoe.data.text import PackedText
 from imoe.errors import RunError
@@ -88,7 +88,7 @@ def test_a_shard_index_that_is_still_valid_json_is_made_again(tmp_path, cache):
             archive.addfile(member, io.BytesIO(b'a cat'))
 
     def captions():
-        return [record.captions for record in read_shard(tmp_path / 'a.tar', ['.jpg'], CaptionOptions())]
+        return [record.captions for record in read_shard(tmp_path / 'a.tar', ['.jpg'], FormatSettings())]
 
     assert captions() == [['a cat']]
     (index,) = cache.glob('shards/*.json')

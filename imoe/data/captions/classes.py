@@ -51,7 +51,9 @@ class CaptionedClasses(Media):
         self.dataset: LabelledMedia = DATASETS.build(dataset, 'dataset', training=training)
         self.templates, self.training, self.pipeline = templates, training, self.dataset.pipeline
         self._max_unreadable = self.dataset._max_unreadable
-        self._set_samples(len(self.dataset.files), self.dataset.files.fingerprint, self.dataset._shown)
+        self._set_samples(
+            len(self.dataset.files), self.dataset.files.fingerprint, self.dataset._file_of_sample
+        )
         if (names := self.dataset.class_names) and all(map(str.isdigit, names)):
             logger.warning('The classes are bare numbers, and so are their captions. Set class_names.')
 

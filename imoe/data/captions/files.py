@@ -30,9 +30,7 @@ class CaptionedFiles:
         fingerprint: Changes with the names and captions, but not when a root moves.
     """
 
-    def __init__(
-        self, sources: Iterable[tuple[storage.Location, storage.Location, Iterable[CaptionRecord]]]
-    ) -> None:
+    def __init__(self, sources: Iterable[tuple[str, str, Iterable[CaptionRecord]]]) -> None:
         self._names, self._texts, self._spans = PackedStrings(), PackedStrings(), array('q')
         self._roots, self._root_ends = list[str](), list[int]()
         keys, counts = bytearray(), array('q')
@@ -68,14 +66,10 @@ class CaptionedFiles:
     def caption(self, number: int) -> str:
         return self._texts[self._order[number]]
 
-    def path(self, index: int) -> str:
-        return self._path(self._records[index])
-
-    def member(self, index: int) -> tuple[str, tuple[int, int]] | None:
-        """The shard that holds a file, and its offset and size there. None for an ordinary file."""
+    def locate(self, index: int) -> tuple[str, str, tuple[int, int]]:
+        """A file's path, the folder or shard that holds it, and its offset and size in a shard, or zeros."""
         record = self._records[index]
-        offset, size = self._spans[2 * record : 2 * record + 2]
-        return (self._root(record), (offset, size)) if offset else None
+        return self._path(record), self._root(record), (self._spans[2 * record], self._spans[2 * record + 1])
 
     def _root(self, record: int) -> str:
         return self._roots[bisect.bisect_right(self._root_ends, record)]
@@ -83,7 +77,7 @@ class CaptionedFiles:
     def _path(self, record: int) -> str:
         return storage.join(self._root(record), self._names.file_name(record))
 
-    def _check(self, source: storage.Location, records: range, bare: PackedStrings) -> None:
+    def _check(self, source: str, records: range, bare: PackedStrings) -> None:
         if not records:
             raise UserError(f'{source} holds no captions.')
         if len(bare):

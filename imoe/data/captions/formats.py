@@ -33,7 +33,7 @@ class CaptionRecord(NamedTuple):
 
 
 @dataclass
-class CaptionOptions:
+class FormatSettings:
     """The dataset's arguments that only some formats have a use for, and which of them have been used."""
 
     file_key: str | int = 'file'
@@ -59,25 +59,25 @@ class CaptionOptions:
         return captions
 
 
-def read_annotations(path: Path, reading: CaptionOptions) -> Iterator[CaptionRecord]:
+def read_annotations(path: Path, settings: FormatSettings) -> Iterator[CaptionRecord]:
     """The records of a table, JSON lines, Parquet or a JSON document, whose content tells its kind."""
     if not records.holds_records(path):
-        yield from _read_rows(path, reading)
+        yield from _read_rows(path, settings)
     elif _is_document(path):
-        yield from _read_document(path, reading)
+        yield from _read_document(path, settings)
     else:
-        fields = [reading.file_key, *reading.caption_keys]
+        fields = [settings.file_key, *settings.caption_keys]
         with open_file(path) as file:
-            yield from records.read_records(file, path, fields, lambda entry, _: _record(entry, reading))
+            yield from records.read_records(file, path, fields, lambda entry, _: _record(entry, settings))
 
 
-def _read_rows(path: Path, reading: CaptionOptions) -> Iterator[CaptionRecord]:
-    reading.used |= {'file_key', 'caption_key', 'header'}
-    rows = read_table(path, [reading.file_key, *reading.caption_keys], reading.header, _KEYS)
+def _read_rows(path: Path, settings: FormatSettings) -> Iterator[CaptionRecord]:
+    settings.used |= {'file_key', 'caption_key', 'header'}
+    rows = read_table(path, [settings.file_key, *settings.caption_keys], settings.header, _KEYS)
     for index, row in enumerate(rows):
         file, *captions = row.cells
         if not file:
-            raise UserError(f'{path}, line {row.line}: found no file in column {reading.file_key!r}.')
+            raise UserError(f'{path}, line {row.line}: found no file in column {settings.file_key!r}.')
         if index == 0 and any(map(_LIST_AS_TEXT.fullmatch, captions)):
             raise UserError(
                 f'{path}, line {row.line}: found a list in one cell, {captions[0]:.80}. Give each caption a '
@@ -99,7 +99,7 @@ def _is_document(path: Path) -> bool:
     return bool(first) and not (rest and first.startswith('{') and first.rstrip().endswith('}'))
 
 
-def _read_document(path: Path, reading: CaptionOptions) -> Iterator[CaptionRecord]:
+def _read_document(path: Path, settings: FormatSettings) -> Iterator[CaptionRecord]:
     content = records.read_json(path, keep_repeats=True)
     try:
         for section in _SECTIONS:
@@ -109,15 +109,18 @@ def _read_document(path: Path, reading: CaptionOptions) -> Iterator[CaptionRecor
             case {'images': list(images), 'annotations': list(annotations)}:
                 yield from _coco(images, annotations)
             case {'images': list(images)}:
-                yield from _karpathy(images, reading)
+                yield from _karpathy(images, settings)
             case {'phrase': dict(phrases), 'subset': dict(files)}:  # Uni-Perceiver's Visual Genome.
                 yield from (
                     CaptionRecord(_name(files, key), _texts(texts, key)) for key, texts in phrases.items()
                 )
             case list():
-                yield from (_record(entry, reading) for entry in content)
-            case dict() if {reading.file_key, *reading.caption_keys} & content.keys():  # A single JSON line.
-                yield _record(content, reading)
+                yield from (_record(entry, settings) for entry in content)
+            case dict() if {
+                settings.file_key,
+                *settings.caption_keys,
+            } & content.keys():  # A single JSON line.
+                yield _record(content, settings)
             case dict():
                 yield from (
                     CaptionRecord(file.strip(), _texts(texts, file)) for file, texts in content.items()
@@ -128,15 +131,15 @@ def _read_document(path: Path, reading: CaptionOptions) -> Iterator[CaptionRecor
         raise UserError(f'{path}: {error}') from None
 
 
-def _record(entry: Any, reading: CaptionOptions) -> CaptionRecord:
-    reading.used.add('file_key')
-    if type(entry) is dict and type(reading.caption_key) is str:  # A short cut for the usual record.
-        file, caption = entry.get(reading.file_key), entry.get(reading.caption_key)
+def _record(entry: Any, settings: FormatSettings) -> CaptionRecord:
+    settings.used.add('file_key')
+    if type(entry) is dict and type(settings.caption_key) is str:  # A short cut for the usual record.
+        file, caption = entry.get(settings.file_key), entry.get(settings.caption_key)
         if type(file) is type(caption) is str and file.isascii() and (file := file.strip()):
-            reading.used |= _CAPTION_OPTIONS
-            return CaptionRecord(file, [check_characters(caption, reading.caption_key)])
+            settings.used |= _CAPTION_OPTIONS
+            return CaptionRecord(file, [check_characters(caption, settings.caption_key)])
     return CaptionRecord(
-        _name(entry, reading.file_key, ' file_key selects another.'), reading.captions_of(entry)
+        _name(entry, settings.file_key, ' file_key selects another.'), settings.captions_of(entry)
     )
 
 
@@ -154,10 +157,10 @@ def _coco(images: Iterable[Any], annotations: Iterable[Any]) -> Iterator[Caption
     return map(CaptionRecord, files.values(), captions.values())
 
 
-def _karpathy(images: Sequence[Any], reading: CaptionOptions) -> Iterator[CaptionRecord]:
-    reading.used.add('splits')
+def _karpathy(images: Sequence[Any], settings: FormatSettings) -> Iterator[CaptionRecord]:
+    settings.used.add('splits')
     found = {_name(image, 'split', " COCO's form needs 'annotations'.") for image in images}
-    chosen = _choose_splits(found, reading.splits)
+    chosen = _choose_splits(found, settings.splits)
     for image in images:
         if _name(image, 'split') in chosen:
             if not isinstance(sentences := _field(image, 'sentences'), list):

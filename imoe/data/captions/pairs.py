@@ -12,9 +12,9 @@ from torch import Tensor
 from imoe import storage
 from imoe.arguments import NonNegativeInt, satisfies, under_key
 from imoe.data.captions.files import CaptionedFiles
-from imoe.data.captions.formats import CaptionOptions, CaptionRecord, read_annotations
+from imoe.data.captions.formats import CaptionRecord, FormatSettings, read_annotations
 from imoe.data.captions.shards import is_shard, read_member, read_shard, shards_in
-from imoe.data.files.sources import Files, entries_of, expand_braces, list_files, location_of
+from imoe.data.files.sources import Files, Source, entries_of, expand_braces, list_files, location_of
 from imoe.data.files.tables import Column
 from imoe.data.fraction import KeptFraction, choose_fraction
 from imoe.data.video.videos import Videos
@@ -76,37 +76,35 @@ class CaptionedMedia(Media):
     ) -> None:
         super().__init__(**options)
         self._root, self._extension, self._clean, self._default = root, extension, clean, default_caption
-        reading = CaptionOptions(file_key, caption_key, header, splits, join_words)
-        if file_key in reading.caption_keys:
+        settings = FormatSettings(file_key, caption_key, header, splits, join_words)
+        if file_key in settings.caption_keys:
             raise ConfigError('caption_key', f'found {caption_key!r}, which is also file_key.')
         with under_key('files'):
-            self.files = CaptionedFiles(self._open(source, reading) for source in _sources(files))
+            self.files = CaptionedFiles(self._open(source, settings) for source in _sources(files))
         if files is not None:
-            given = vars(reading) | dict(root=root, extension=extension)
-            for key, default in (vars(CaptionOptions()) | dict(root=None, extension='')).items():
-                if key not in {'used', *reading.used} and given[key] != default:
+            given = vars(settings) | dict(root=root, extension=extension)
+            for key, default in (vars(FormatSettings()) | dict(root=None, extension='')).items():
+                if key not in {'used', *settings.used} and given[key] != default:
                     raise ConfigError(key, f'has no effect on files of this format. Set it to {default!r}.')
 
         count = int(self.files.bounds[-1]) if per_caption else len(self.files)
-        shown = choose_fraction(count, fraction, fraction_seed, None)
+        file_of_sample = choose_fraction(count, fraction, fraction_seed, None)
         self._caption_of: np.ndarray | None = None
         if per_caption and not self.training and count > len(self.files):
             logger.warning('per_caption repeats files in evaluation, which lowers Recall, Bleu and Cider.')
         if per_caption:
-            self._caption_of = np.arange(count) if shown is None else shown
-            shown = self.files.bounds.searchsorted(self._caption_of, 'right') - 1
-        self._set_samples(len(self.files), self.files.fingerprint, shown)
+            self._caption_of = np.arange(count) if file_of_sample is None else file_of_sample
+            file_of_sample = self.files.bounds.searchsorted(self._caption_of, 'right') - 1
+        self._set_samples(len(self.files), self.files.fingerprint, file_of_sample)
 
-    def _open(
-        self, found: Path | storage.Remote, reading: CaptionOptions
-    ) -> tuple[str, str, Iterable[CaptionRecord]]:
+    def _open(self, found: Source, settings: FormatSettings) -> tuple[str, str, Iterable[CaptionRecord]]:
         source, name = storage.fetch(found), location_of(found)
         if is_shard(source):
-            return name, str(source), map(self._tidy, read_shard(source, self.extensions, reading))
-        reading.used |= {'root', 'extension'}
+            return name, str(source), map(self._tidy, read_shard(source, self.extensions, settings))
+        settings.used |= {'root', 'extension'}
         records = (
             CaptionRecord(file.replace('\\', '/') + self._extension, captions)
-            for file, captions, _ in read_annotations(source, reading)
+            for file, captions, _ in read_annotations(source, settings)
         )
         root = storage.parent(name) if self._root is None else storage.expand(self._root)
         return name, root, map(self._tidy, records)
@@ -118,8 +116,10 @@ class CaptionedMedia(Media):
         return CaptionRecord(record.file, captions or ([self._default] if self._default else []), record.span)
 
     def _read(self, index: int) -> Tensor:
-        path, member = self.files.path(index), self.files.member(index)
-        return self._prepare_bytes(read_member(*member, path), path) if member else self._prepare_any(path)
+        path, root, span = self.files.locate(index)
+        return (
+            self._prepare_bytes(read_member(root, span, path), path) if span[0] else self._prepare_any(path)
+        )
 
     def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
         if self._caption_of is None:
@@ -143,7 +143,7 @@ class CaptionedVideos(Videos, CaptionedMedia):
         super().__init__(files=files, **options)
 
 
-def _sources(files: Files | None) -> Sequence[Path | storage.Remote]:
+def _sources(files: Files | None) -> Sequence[Source]:
     if files is None:
         return []
     names = (name for entry in entries_of(files) for name in expand_braces(entry))

@@ -7,9 +7,9 @@ from imoe.data.classes import plain_name
 from imoe.data.files.records import read_json
 from imoe.data.files.sources import check_listed
 from imoe.data.vision import read_class_names
+from imoe.data.vision.class_names import filled_lines
 from imoe.data.vision.files import LabelledFiles
 from imoe.data.vision.lists import unquote
-from imoe.data.vision.name_tables import filled_lines
 from imoe.errors import UserError, suggest
 from imoe.storage import Location
 from imoe.storage.reading import read_text

@@ -95,8 +95,8 @@ class Videos(Media):
     ) -> None:
         if backend == 'decord' and not importlib.util.find_spec('decord'):
             raise ConfigError('backend', "decord is not installed. 'pyav' gives the same frames.")
-        self._frames, self._stride = frames, stride
-        self._shuffle_frames, self._backend, self._timeout = shuffle_frames, backend, timeout
+        self._frames, self._stride, self._shuffle_frames = frames, stride, shuffle_frames
+        self._backend, self._timeout = backend, timeout
         self._background, self._square_pixels = background, square_pixels
         self._views = None if views is None else construct(Views, views, 'views')
         super().__init__(mean=mean, std=std, training=training, **options)
@@ -106,12 +106,12 @@ class Videos(Media):
     def prepare(self, path: str | os.PathLike) -> Tensor:
         player = Player(functools.partial(self._warn_once, path), self._background, self._square_pixels)
         with naming_file(path):
-            return self._arrange(*read_frames(path, self._choose, self._backend, self._timeout, player))
+            return self._make_clips(*read_frames(path, self._choose, self._backend, self._timeout, player))
 
     def _blank(self) -> Tensor:
         places = np.zeros_like(self._choose(1, 30))
         with under_key('frames'):
-            return self._arrange(np.zeros((1, 1024, 1024, 3), np.uint8), places).zero_()
+            return self._make_clips(np.zeros((1, 1024, 1024, 3), np.uint8), places).zero_()
 
     def _choose(self, length: int, rate: float) -> np.ndarray:
         """The frame numbers of each clip, ``[clips, T]``."""
@@ -124,7 +124,7 @@ class Videos(Media):
             clips = np.stack([clip[torch.randperm(len(clip)).numpy()] for clip in clips])
         return clips
 
-    def _arrange(self, frames: np.ndarray, places: np.ndarray) -> Tensor:
+    def _make_clips(self, frames: np.ndarray, places: np.ndarray) -> Tensor:
         if not self._views:
             check_size('its clip would have', frames.shape[1], frames.shape[2], self._frames)
             in_order = np.array_equal(places[0], np.arange(len(frames)))
@@ -172,8 +172,12 @@ class LabelledVideos(Videos, LabelledMedia):
     def __init__(
         self, files: str | Path | None, *, subset: str | None = None, extension: str = '', **options: Any
     ) -> None:
-        if files is not None:
-            _check_annotation_keys(files, subset, extension)
+        is_annotation = files is not None and Path(files).suffix.lower() == '.json'
+        if is_annotation and subset is None:
+            raise ConfigError('subset', f"is required with {files}; usually 'training' or 'validation'.")
+        if files is not None and not is_annotation and (subset is not None or extension):
+            key = 'extension' if subset is None else 'subset'
+            raise ConfigError(key, f'has no effect, since {files} is not an annotation.json.')
         self._subset, self._extension = subset, extension
         super().__init__(files=files, **options)
 
@@ -185,12 +189,3 @@ class LabelledVideos(Videos, LabelledMedia):
         path = storage.expand(files)
         folder = storage.parent(path) if root is None else storage.expand(root)
         return read_annotation(path, self._subset, self._extension, folder, class_names, labelled)
-
-
-def _check_annotation_keys(files: str | Path, subset: str | None, extension: str) -> None:
-    if Path(files).suffix.lower() == '.json':
-        if subset is None:
-            raise ConfigError('subset', f"is required with {files}; usually 'training' or 'validation'.")
-    elif subset is not None or extension:
-        key = 'extension' if subset is None else 'subset'
-        raise ConfigError(key, f'has no effect, since {files} is not an annotation.json.')

@@ -45,7 +45,7 @@ class ImageDecoder:
         header = read_header(data)
         check_size('it has', header.height, header.width)
         file = _EncodedImage(data, name, header)
-        colours, alpha = self._decode_plainly(file, warn), None
+        colours, alpha = self._decode_as_rgb8(file, warn), None
         if colours is None:
             colours, alpha = self._decode_with_alpha(file, warn)
         if header.animated:
@@ -55,7 +55,7 @@ class ImageDecoder:
             return colours
         return self._flatten(colours, alpha, warn)
 
-    def _decode_plainly(self, file: '_EncodedImage', warn: Warn) -> np.ndarray | None:
+    def _decode_as_rgb8(self, file: '_EncodedImage', warn: Warn) -> np.ndarray | None:
         """OpenCV's own conversion to 8-bit RGB, or None where that would lose something."""
         header = file.header
         if not header.own_range:
@@ -78,8 +78,8 @@ class ImageDecoder:
                 f'Cannot read {file.name}: OpenCV garbles a TIFF of more than 8 bits with separate planes, '
                 'or of grey and alpha. Save it as grey, or as interleaved RGB or RGBA.'
             )
-        values = _upright(file.decode('unchanged'), file.header.orientation)
-        colours, alpha = _split(values)
+        values = _apply_exif_orientation(file.decode('unchanged'), file.header.orientation)
+        colours, alpha = _split_alpha(values)
         if file.header.own_range or colours.dtype != np.uint8:
             colours = self._scale(colours, file, warn)
         if colours.ndim == 2:
@@ -87,11 +87,13 @@ class ImageDecoder:
         if not file.header.transparent and file.header.format == 'TIFF':
             return colours, None
         if alpha is None:  # OpenCV loses it in a grey TIFF, and where one grey level is transparent.
-            return colours, file.alpha_by_pillow() if file.header.transparent else None
+            if file.header.transparent:
+                alpha = np.asarray(file.with_pillow().convert('RGBA').getchannel('A'))
+            return colours, alpha
         if alpha.dtype != np.uint8:
             alpha = to_8_bits(alpha, *guess_range(alpha))
         if file.header.format == 'TIFF' and values.dtype == np.uint8 and self.background is not None:
-            colours = np.array(file.by_pillow().convert('RGB'))  # OpenCV has blended them with black.
+            colours = np.array(file.with_pillow().convert('RGB'))  # OpenCV has blended them with black.
         return colours, alpha
 
     def _scale(self, values: np.ndarray, file: '_EncodedImage', warn: Warn) -> np.ndarray:
@@ -122,13 +124,13 @@ class ImageDecoder:
         if not self.to_srgb:
             warn(Notice.PROFILE, 'has a colour profile other than sRGB, which is ignored.')
             return colours
-        image = file.by_pillow() if is_cmyk else Image.fromarray(colours).convert(transform.input_mode)
+        image = file.with_pillow() if is_cmyk else Image.fromarray(colours).convert(transform.input_mode)
         return np.array(transform.apply(image))
 
     def _flatten(self, colours: np.ndarray, alpha: np.ndarray, warn: Warn) -> np.ndarray:
         if self.background is not None:
             return blend(colours, alpha, self.background)
-        if alpha.min() == alpha.max() or not _is_plain(colours):
+        if alpha.min() == alpha.max() or not _is_one_colour(colours):
             warn(Notice.ALPHA, 'has transparency, which is dropped, so hidden colours show.')
             return colours
         name, level = ('white', 255) if colours[0, 0].mean() < 128 else ('black', 0)
@@ -156,16 +158,13 @@ class _EncodedImage:
         check_size('it has', *values.shape[:2])
         return values
 
-    def by_pillow(self) -> Image.Image:
+    def with_pillow(self) -> Image.Image:
         try:
             image = Image.open(io.BytesIO(self.data))
             image.load()
             return ImageOps.exif_transpose(image)
         except (OSError, SyntaxError, ValueError):  # Pillow calls a broken PNG a syntax error.
             raise self._unreadable() from None
-
-    def alpha_by_pillow(self) -> np.ndarray:
-        return np.asarray(self.by_pillow().convert('RGBA').getchannel('A'))
 
     def _unreadable(self) -> Unreadable:
         return Unreadable(f'Cannot read {self.name}: it is {self._diagnose()}.')
@@ -183,7 +182,7 @@ class _EncodedImage:
         return 'damaged, or not an image'
 
 
-def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
+def _apply_exif_orientation(values: np.ndarray, orientation: int) -> np.ndarray:
     """Turn and mirror as the EXIF tag asks."""
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
@@ -194,7 +193,7 @@ def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
     return values
 
 
-def _split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def _split_alpha(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     """OpenCV's channels as grey or RGB, and alpha."""
     if values.ndim == 2:
         return values, None
@@ -206,7 +205,7 @@ def _split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     return values[..., 2::-1], alpha
 
 
-def _is_plain(colours: np.ndarray) -> bool:
+def _is_one_colour(colours: np.ndarray) -> bool:
     """Whether all pixels are of one colour."""
     return bool((colours[0] == colours[0, 0]).all() and (colours == colours[0]).all())
 

@@ -14,8 +14,8 @@ from imoe.data.digests import fingerprint_of
 from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.data.files.sources import check_listed
 from imoe.data.strings import PackedStrings
-from imoe.data.vision.lists import ListEntry, folder_of, read_list
-from imoe.data.vision.published import names_beside, read_published
+from imoe.data.vision.lists import ListEntry, folder_of
+from imoe.data.vision.published import names_beside, read_any_list
 from imoe.errors import UserError
 from imoe.logs import logger
 from imoe.storage.reading import read_text
@@ -123,10 +123,7 @@ def _read_entries(
         raise UserError(
             f'{source} is JSON or Parquet, expected a folder, a list of paths and labels, or a CSV.'
         )
-    text = read_text(source)
-    entries = read_published(source, text, root, extensions, labelled)
-    if entries is None:
-        entries = read_list(source, text, root, extensions, labelled)
+    entries = read_any_list(source, read_text(source), root, extensions, labelled)
     first = list(itertools.islice(entries, 1))
     entries = itertools.chain(first, entries)
     if labelled and first and not first[0][1]:

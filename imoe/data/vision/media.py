@@ -97,7 +97,8 @@ class Media(ABC):
         max_unreadable: NonNegativeInt = 100,
         training: bool = False,
     ) -> None:
-        self.training, self.pipeline = training, Pipeline(transforms, mean, std)
+        self.training = training
+        self.pipeline = Pipeline(transforms, mean, std)
         self._max_unreadable = max_unreadable
         # Shared, so that the workers give each warning once between them.
         self._warned = torch.zeros(len(Notice), dtype=torch.bool, device='cpu').share_memory_()
@@ -157,20 +158,20 @@ class Media(ABC):
             sentences.append(advice)
         logger.warning(' '.join([*sentences, 'Further files like it are not named.']))
 
-    def _set_samples(self, files: int, fingerprint: str, shown: np.ndarray | None) -> None:
-        """There are that many ``files``. ``shown`` gives each sample's, unless each file is one sample."""
-        self._shown, self.fingerprint, self._files_in_use = shown, fingerprint, files
-        if shown is not None:
-            self._files_in_use = int(np.count_nonzero(np.bincount(shown)))
-            self.fingerprint = fingerprint_of(fingerprint.encode(), shown.astype('<i8'))
+    def _set_samples(self, files: int, fingerprint: str, file_of_sample: np.ndarray | None) -> None:
+        """There are that many ``files``. ``file_of_sample`` is None if each file is one sample."""
+        self._file_of_sample, self.fingerprint, self._files_in_use = file_of_sample, fingerprint, files
+        if file_of_sample is not None:
+            self._files_in_use = int(np.count_nonzero(np.bincount(file_of_sample)))
+            self.fingerprint = fingerprint_of(fingerprint.encode(), file_of_sample.astype('<i8'))
         # Shared, so that the workers count together and name each file once.
         self._unreadable = torch.zeros(files, dtype=torch.bool, device='cpu').share_memory_()
 
     def _file_of(self, index: int) -> int:
-        return index if self._shown is None else int(self._shown[index])
+        return index if self._file_of_sample is None else int(self._file_of_sample[index])
 
     def __len__(self) -> int:
-        return len(self._unreadable if self._shown is None else self._shown)
+        return len(self._unreadable if self._file_of_sample is None else self._file_of_sample)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
@@ -178,7 +179,7 @@ class Media(ABC):
             try:
                 return self._sample(index, self._read(self._file_of(index)), True)
             except Unreadable as error:
-                self._count(self._file_of(index), error)
+                self._report_unreadable(self._file_of(index), error)
             if not self.training:
                 return self._sample(index, torch.zeros(self._shape, device='cpu'), False)
             index = random.randrange(len(self))
@@ -205,7 +206,7 @@ class Media(ABC):
                     return self._read(file).shape
         return self._blank().shape
 
-    def _count(self, index: int, error: Unreadable) -> None:
+    def _report_unreadable(self, index: int, error: Unreadable) -> None:
         known, self._unreadable[index] = bool(self._unreadable[index]), True
         count = int(self._unreadable.count_nonzero())
         if self.training and count == self._files_in_use:

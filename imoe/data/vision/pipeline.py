@@ -57,23 +57,19 @@ class Pipeline:
         self._scale = np.array([1 / (255 * value) for value in std], np.float32)[:, None, None]
 
     def __call__(self, frames: np.ndarray) -> Tensor:
-        return self.normalize(self.transform(frames))
-
-    def transform(self, frames: np.ndarray) -> np.ndarray:
-        """The first half: frames to frames."""
-        for step in self._early:
-            frames = step(frames)
-        return frames
-
-    def normalize(self, frames: np.ndarray) -> Tensor:
-        """The second half: ``[..., H, W, 3]`` to ``[..., 3, H, W]``."""
-        values = np.moveaxis(frames, -1, -3).astype(np.float32, order='C')
+        values = np.moveaxis(self.transform(frames), -1, -3).astype(np.float32, order='C')
         values -= self._mean
         values *= self._scale
         pixels = torch.from_numpy(values)
         for step in self._late:
             pixels = step(pixels)
         return pixels
+
+    def transform(self, frames: np.ndarray) -> np.ndarray:
+        """Only the transforms that come before normalisation."""
+        for step in self._early:
+            frames = step(frames)
+        return frames
 
     def denormalize(self, pixels: Tensor) -> Tensor:
         """Bring ``[..., 3, H, W]`` on the CPU back to the scale of 0 to 255."""

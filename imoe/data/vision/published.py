@@ -9,8 +9,8 @@ from pathlib import Path
 from imoe import storage
 from imoe.data.classes import ClassFile
 from imoe.data.files.tables import lines_of, read_table
+from imoe.data.vision.class_names import read_names
 from imoe.data.vision.lists import ListEntry, read_list
-from imoe.data.vision.name_tables import read_names
 from imoe.errors import UserError, bad_line
 from imoe.storage import Location
 
@@ -19,10 +19,10 @@ _UCF101_LIST = re.compile(r'(train|test)list0[123]\.txt')
 _HMDB51_LIST = re.compile(r'\w+_test_split[123]\.txt')
 
 
-def read_published(
+def read_any_list(
     source: Location, text: str, root: Location, extensions: Collection[str], labelled: bool
-) -> Iterator[ListEntry] | None:
-    """The entries, or None for an ordinary list."""
+) -> Iterator[ListEntry]:
+    """The entries of a list in the form of a well-known dataset, or else of an ordinary one."""
     top = ''.join(itertools.islice(filter(str.strip, lines_of(text)), 5))
     if _IMAGENET_22K.match(top):
         return read_list(source, _IMAGENET_22K.sub(r'\1/\1_\2.JPEG ', text), root, extensions, labelled)
@@ -32,15 +32,14 @@ def read_published(
             'Join those of all classes into one list for each, with CLASS/VIDEO.avi in each line.'
         )
     words = set(re.findall(r'\w+', top.casefold()))
-    if any(extension in top.lower() for extension in extensions):  # A column of paths has been added.
-        return None
-    if {'youtube_id', 'time_start', 'time_end'} <= words:
+    has_paths = any(extension in top.lower() for extension in extensions)  # Such a column has been added.
+    if not has_paths and {'youtube_id', 'time_start', 'time_end'} <= words:
         if labelled and 'label' not in words:
             raise UserError(f"{source} is a list of Kinetics without the column 'label'. Set labelled=False.")
         return _kinetics(source, root, 'label' in words)
-    if {'imageid', 'predictionstring'} <= words:
+    if not has_paths and {'imageid', 'predictionstring'} <= words:
         return _imagenet_solution(source)
-    return None
+    return read_list(source, text, root, extensions, labelled)
 
 
 def names_beside(source: Location) -> ClassFile | None:

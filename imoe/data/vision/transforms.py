@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from PIL import Image
 
 from imoe.arguments import Fraction, PositiveFloat, PositiveInt, at_most, satisfies
 from imoe.data.vision.opencv import import_mmcv
@@ -61,8 +62,6 @@ class _Resampling:
         if not self.antialias:
             import_mmcv().imresize(frame, size, interpolation=self.interpolation, out=out, backend='cv2')
             return
-        from PIL import Image
-
         method = Image.Resampling[self.interpolation.upper()]
         if frame.dtype == np.uint8:
             out[:] = Image.fromarray(frame).resize(size, method)
