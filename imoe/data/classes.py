@@ -1,6 +1,5 @@
 """From labels as they are written to the numbers of classes."""
 
-import os
 import re
 import unicodedata
 from collections import Counter
@@ -10,8 +9,9 @@ import numpy as np
 
 from imoe.errors import UserError, suggest
 from imoe.logs import logger
+from imoe.storage import Location
 
-Place = tuple[str | os.PathLike, int]
+Place = tuple[Location, int]
 """A file and a line in it, or a folder and 0."""
 
 _MAX_CLASSES = 1_000_000
@@ -32,7 +32,7 @@ class ClassFile(list[str]):
         header: A first line such as ``name`` that was left out, though it may be a class.
     """
 
-    def __init__(self, names: Iterable[str], path: str | os.PathLike, first: int | None = None) -> None:
+    def __init__(self, names: Iterable[str], path: Location, first: int | None = None) -> None:
         super().__init__(names)
         self.path, self.first = path, first
         self.aliases: dict[str, int] = {}
@@ -62,7 +62,7 @@ def number_classes(lines: Mapping[str, Place], given: Sequence[str] | None) -> t
     if len(numeric) < len(lines):
         odd = next(label for label in lines if (label in numeric) != (2 * len(numeric) >= len(lines)))
         expected = 'all labels to be numbers or all to be names. For a mixture, set class_names.'
-        raise UserError(f'{found_label(lines[odd], odd)}, expected {expected}')
+        raise UserError(f'{found_label(lines, odd)}, expected {expected}')
     classes = _match_numbers(lines, None)
     if min(classes) > 0 and max(classes) > 1:
         source = next(iter(lines.values()))[0]
@@ -102,9 +102,9 @@ def warn_of_contradictions(
         )
 
 
-def found_label(place: Place, label: str) -> str:
+def found_label(lines: Mapping[str, Place], label: str) -> str:
     """The start of a message about a label."""
-    source, line = place
+    source, line = lines[label]
     return f'{source}{f", line {line}" if line else ""}: found the label {label!r:.200}'
 
 
@@ -119,13 +119,13 @@ def _match_names(lines: Mapping[str, Place], given: Sequence[str], numeric: set[
             return None
         label = next(iter([label for label in unknown if label not in numeric] or unknown))
         raise UserError(
-            f'{found_label(lines[label], label)}, expected one of class_names. {suggest(label, given):.200}'
+            f'{found_label(lines, label)}, expected one of class_names. {suggest(label, given):.200}'
         )
     # ImageNet has two classes called crane, so a name may be repeated as long as no label uses it.
     exact, plain = Counter(given), Counter(map(plain_name, given))
     for label in lines:
         if (exact[label] or plain[plain_name(label)]) > 1:
-            raise UserError(f'{found_label(lines[label], label)}, which class_names has more than once.')
+            raise UserError(f'{found_label(lines, label)}, which class_names has more than once.')
     return list(matches.values())
 
 
@@ -143,7 +143,7 @@ def _match_numbers(lines: Mapping[str, Place], given: Sequence[str] | None) -> l
                 expected += (
                     ". If the labels count from 1, so must class_names: ['1', '2', ...], or a numbered file"
                 )
-            raise UserError(f'{found_label(lines[label], label)}, expected {expected}.')
+            raise UserError(f'{found_label(lines, label)}, expected {expected}.')
         classes.append(int(number) - first)
     return classes
 
@@ -180,15 +180,13 @@ def _sort_names(lines: Mapping[str, Place], listed: bool) -> tuple[list[str], li
         other = spellings.setdefault(plain_name(name), name)
         if other != name and listed:
             expected = f'the spelling {other!r}. If they are two classes, set class_names.'
-            raise UserError(f'{found_label(lines[label], label)}, expected {expected}')
+            raise UserError(f'{found_label(lines, label)}, expected {expected}')
         if other == name:
             other = _REMARK.sub('', name)
         if other != name and other in places:
-            logger.warning(
-                f'{found_label(lines[label], label)}, which becomes a class of its own beside {other!r}.'
-            )
+            logger.warning(f'{found_label(lines, label)}, which becomes a class of its own beside {other!r}.')
         elif label in _MISSING:
             logger.warning(
-                f'{found_label(lines[label], label)}, which becomes a class but may mark a missing label.'
+                f'{found_label(lines, label)}, which becomes a class but may mark a missing label.'
             )
     return names, [places[name] for name in spaced.values()]

@@ -55,20 +55,17 @@ class BatchReader:
 
     def __call__(self, request: BatchRequest) -> Any:
         with explaining_memory(self._key, 'while a batch was read', _BATCH_SIZE_ADVICE):
-            return self._batch(request)
-
-    def _batch(self, request: BatchRequest) -> Any:
-        if request.places:
-            return self._collate((self._dataset.read(place) for place in request.places), request)
-        if self._samples_to_probe < math.inf and len(request.positions) > _LARGE_BATCH:
-            self._probe_rng_use(request)
-        if self._samples_to_probe <= 0:
-            seeding.mark_python_and_numpy()
-            batch = self._collate(self._read(request.positions), request)
-            if seeding.still_marked():
-                return batch
-            self._samples_to_probe = math.inf
-        return self._collate((self._read_seeded(position) for position in request.positions), request)
+            if request.places:
+                return self._collate((self._dataset.read(place) for place in request.places), request)
+            if self._samples_to_probe < math.inf and len(request.positions) > _LARGE_BATCH:
+                self._probe_rng_use(request)
+            if self._samples_to_probe <= 0:
+                seeding.mark_python_and_numpy()
+                batch = self._collate(self._read(request.positions), request)
+                if seeding.still_marked():
+                    return batch
+                self._samples_to_probe = math.inf
+            return self._collate((self._read_seeded(position) for position in request.positions), request)
 
     def _probe_rng_use(self, request: BatchRequest) -> None:
         """Watch the first samples alone. Seeding a huge batch throughout would take minutes."""

@@ -100,14 +100,13 @@ def _unregister_workers(results: Any) -> None:
 
 def _check_workers(results: Any, key: str) -> None:
     for worker in results._workers:
+        if worker.exitcode is None:
+            continue
+        ending = f'signal {-worker.exitcode}' if worker.exitcode < 0 else f'status {worker.exitcode}'
+        problem = f'a worker ended with {ending}. Set it to 0 to see what the dataset does.'
         if worker.exitcode in (-signal.SIGKILL, -signal.SIGBUS):
             name = signal.Signals(-worker.exitcode).name
             problem = f'a worker was killed by {name}, most likely since memory ran out. {_WORKERS_ADVICE}'
-        elif worker.exitcode is not None:
-            ending = f'signal {-worker.exitcode}' if worker.exitcode < 0 else f'status {worker.exitcode}'
-            problem = f'a worker ended with {ending}. Set it to 0 to see what the dataset does.'
-        else:
-            continue
         raise ConfigError(key, problem) from None
 
 
@@ -121,17 +120,13 @@ class _WorkerDataset:
         try:
             batch = self._read(request)
             with explaining_memory(self._key, 'while a worker handed over a batch', _WORKERS_ADVICE):
-                _to_shared_memory(batch)
+                # If the queue did this, a failure would only be printed, and the run would hang.
+                for leaf in tree_leaves(batch):
+                    if isinstance(leaf, torch.Tensor) and is_dense(leaf):
+                        leaf.share_memory_()
             return batch
         except (UserError, RunError) as error:
             return error
-
-
-def _to_shared_memory(batch: Any) -> None:
-    """Left to the queue, a failure would only be printed, and the run would wait for that batch for ever."""
-    for leaf in tree_leaves(batch):
-        if isinstance(leaf, torch.Tensor) and is_dense(leaf):
-            leaf.share_memory_()
 
 
 def _unchanged(value: Any) -> Any:

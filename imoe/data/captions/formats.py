@@ -111,9 +111,8 @@ def _read_document(path: Path, settings: FormatSettings) -> Iterator[CaptionReco
             case {'images': list(images)}:
                 yield from _karpathy(images, settings)
             case {'phrase': dict(phrases), 'subset': dict(files)}:  # Uni-Perceiver's Visual Genome.
-                yield from (
-                    CaptionRecord(_name(files, key), _texts(texts, key)) for key, texts in phrases.items()
-                )
+                for key, texts in phrases.items():
+                    yield CaptionRecord(_name(files, key), _texts(texts, key))
             case list():
                 yield from (_record(entry, settings) for entry in content)
             case dict() if {
@@ -122,9 +121,8 @@ def _read_document(path: Path, settings: FormatSettings) -> Iterator[CaptionReco
             } & content.keys():  # A single JSON line.
                 yield _record(content, settings)
             case dict():
-                yield from (
-                    CaptionRecord(file.strip(), _texts(texts, file)) for file, texts in content.items()
-                )
+                for file, texts in content.items():
+                    yield CaptionRecord(file.strip(), _texts(texts, file))
             case _:
                 raise UserError(f'found {content!r:.80}, expected an object or a list of them.')
     except (UserError, RecursionError) as error:
@@ -138,9 +136,8 @@ def _record(entry: Any, settings: FormatSettings) -> CaptionRecord:
         if type(file) is type(caption) is str and file.isascii() and (file := file.strip()):
             settings.used |= _CAPTION_OPTIONS
             return CaptionRecord(file, [check_characters(caption, settings.caption_key)])
-    return CaptionRecord(
-        _name(entry, settings.file_key, ' file_key selects another.'), settings.captions_of(entry)
-    )
+    file = _name(entry, settings.file_key, ' file_key selects another.')
+    return CaptionRecord(file, settings.captions_of(entry))
 
 
 def _coco(images: Iterable[Any], annotations: Iterable[Any]) -> Iterator[CaptionRecord]:

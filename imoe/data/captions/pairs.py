@@ -1,7 +1,8 @@
-"""Datasets of files with captions."""
+"""Datasets of images or videos with captions, which come from annotation files, shards or class names."""
 
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from imoe import storage
-from imoe.arguments import NonNegativeInt, satisfies, under_key
+from imoe.arguments import NonNegativeInt, join_keys, satisfies, under_key
 from imoe.data.captions.files import CaptionedFiles
 from imoe.data.captions.formats import CaptionRecord, FormatSettings, read_annotations
 from imoe.data.captions.shards import is_shard, read_member, read_shard, shards_in
@@ -18,7 +19,7 @@ from imoe.data.files.sources import Files, Source, entries_of, expand_braces, li
 from imoe.data.files.tables import Column
 from imoe.data.fraction import KeptFraction, choose_fraction
 from imoe.data.video.videos import Videos
-from imoe.data.vision import Media
+from imoe.data.vision import LabelledMedia, Media
 from imoe.data.vision.images import Images
 from imoe.errors import ConfigError
 from imoe.logs import logger
@@ -28,7 +29,7 @@ _filled = satisfies(bool, 'at least one')
 _OPEN_END = re.compile(r'(?<=[A-Za-z0-9])$')
 
 
-def draw_captions(choices: Sequence[Any], training: bool) -> Sequence[Any]:
+def _draw_captions(choices: Sequence[Any], training: bool) -> Sequence[Any]:
     """One at random for training, and otherwise all."""
     return [choices[int(torch.randint(len(choices), (), device='cpu'))]] if training else choices
 
@@ -117,14 +118,14 @@ class CaptionedMedia(Media):
 
     def _read(self, index: int) -> Tensor:
         path, root, span = self.files.locate(index)
-        return (
-            self._prepare_bytes(read_member(root, span, path), path) if span[0] else self._prepare_any(path)
-        )
+        if span[0]:
+            return self._prepare_bytes(read_member(root, span, path), path)
+        return self._prepare_any(path)
 
     def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
         if self._caption_of is None:
             file = self._file_of(index)
-            numbers = draw_captions(range(*self.files.bounds[file : file + 2]), self.training)
+            numbers = _draw_captions(range(*self.files.bounds[file : file + 2]), self.training)
         else:
             numbers = [self._caption_of[index]]
         return dict(pixels=pixels, captions=[self.files.caption(n) for n in numbers], readable=readable)
@@ -149,3 +150,72 @@ def _sources(files: Files | None) -> Sequence[Source]:
     names = (name for entry in entries_of(files) for name in expand_braces(entry))
     # One name at a time, so that a range fails at its first missing file.
     return [source for name in names for source in list_files(shards_in(name) or name)]
+
+
+def _check_dataset(section: Mapping[str, Any], key: str) -> None:
+    target, arguments = DATASETS.lookup(section, key)
+    if not (isinstance(target, type) and issubclass(target, LabelledMedia)):
+        problem = f'found {section["type"]!r}, expected labelled images or videos.'
+        raise ConfigError(join_keys(key, 'type'), problem)
+    DATASETS.check(section, key, ['training'])
+    if not arguments.get('labelled', True):
+        raise ConfigError(join_keys(key, 'labelled'), 'found False, but the captions are made from labels.')
+    if arguments.get('mixup') is not None:
+        raise ConfigError(join_keys(key, 'mixup'), 'cannot mix captions. Set it to None.')
+
+
+Template = Annotated[str, satisfies(lambda text: '{}' in text, 'a text with {} where the name goes')]
+
+
+@DATASETS.register_module()
+class CaptionedClasses(Media):
+    """Labelled images or videos as pairs, like those of ``CaptionedImages``.
+
+    A sample also has its class in ``classes``, so that ``Recall`` accepts any match within the class.
+
+    Args:
+        dataset: The config of the labelled dataset.
+        templates: Each makes a caption, with the name of the class in place of ``{}``.
+        training: Set by the builder, and passed on.
+    """
+
+    def __init__(
+        self,
+        dataset: Annotated[Mapping, _check_dataset],
+        templates: Annotated[Sequence[Template], _filled] = ('a photo of a {}',),
+        training: bool = False,
+    ) -> None:
+        _check_dataset(dataset, 'dataset')
+        self.dataset: LabelledMedia = DATASETS.build(dataset, 'dataset', training=training)
+        self.templates = templates
+        self.training = training
+        self.pipeline = self.dataset.pipeline
+        self._max_unreadable = self.dataset._max_unreadable
+        self._set_samples(
+            len(self.dataset.files), self.dataset.files.fingerprint, self.dataset._file_of_sample
+        )
+        if (names := self.dataset.class_names) and all(map(str.isdigit, names)):
+            logger.warning('The classes are bare numbers, and so are their captions. Set class_names.')
+
+    @classmethod
+    def without_data(cls, section: Mapping[str, Any]) -> 'CaptionedClasses':
+        target: Any = DATASETS.lookup(section['dataset'], 'dataset')[0]
+        empty = {**section, 'dataset': {**section['dataset'], target._source_key: None}}
+        return cls(**{key: value for key, value in empty.items() if key != 'type'})
+
+    def prepare(self, path: str | os.PathLike) -> Tensor:
+        return self.dataset.prepare(path)
+
+    def _blank(self) -> Tensor:
+        return self.dataset._blank()
+
+    def _read(self, index: int) -> Tensor:
+        return self.dataset._read(index)
+
+    def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
+        label = self.dataset._sample(index, pixels, True)['labels']
+        name = self.dataset.class_names[label]
+        captions = [
+            template.replace('{}', name) for template in _draw_captions(self.templates, self.training)
+        ]
+        return dict(pixels=pixels, captions=captions, classes=label, readable=readable)

@@ -1,6 +1,5 @@
 """Rows for a masked language model, cut by the rules of fairseq's ``sample_break_mode``."""
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from imoe.data.text.fairseq_file import LINES_AT_ONCE, FairseqFile, find_corpus
 from imoe.data.text.packed import ConcatenatedTokens, RowLength
 from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
-from imoe.data.text.vocabulary import EncoderText, EncoderVocabulary
+from imoe.data.text.vocabulary import EncoderText
 from imoe.errors import ConfigError
 from imoe.logs import logger
 from imoe.registry import DATASETS
@@ -94,10 +93,10 @@ class TextBlocks(EncoderText):
         self, sources: Sequence[Path], binary: bool, text_key: str
     ) -> Sequence[FairseqFile | TokenFile]:
         if binary:
-            assert self._vocabulary.dictionary is not None
-            return [FairseqFile.open(source, self._vocabulary.dictionary.size) for source in sources]
-        reload = functools.partial(EncoderVocabulary, *self._vocabulary_arguments)
-        return TokenCache(self._vocabulary, text_key, self.eos_id, by_line=True, reload=reload).get(sources)
+            dictionary = self._vocabulary.loaded.dictionary
+            assert dictionary is not None
+            return [FairseqFile.open(source, dictionary.size) for source in sources]
+        return TokenCache(self._vocabulary, text_key, self.eos_id, by_line=True).get(sources)
 
     def _line_lengths(self, binary: bool) -> Iterator[np.ndarray]:
         counts = [file.num_documents for file in self._tokens.files]

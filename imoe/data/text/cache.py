@@ -4,7 +4,6 @@ A cached file is named after all that decides its content, so it never changes o
 source cannot disturb a run that is reading the old tokens.
 """
 
-import copy
 import functools
 import itertools
 import os
@@ -24,8 +23,7 @@ from imoe.data.digests import cache_name, stamp
 from imoe.data.text.pieces import PIECE_LENGTH, Piece, TextFormat, read_pieces, sniff_format
 from imoe.data.text.progress import byte_progress
 from imoe.data.text.token_file import FORMAT_VERSION, TokenFile
-from imoe.data.text.tokenizer import Tokenizer
-from imoe.data.text.vocabulary import EncoderVocabulary
+from imoe.data.text.tokenizer import LazyTokenizer
 from imoe.errors import UserError
 from imoe.logs import logger
 
@@ -51,15 +49,13 @@ class TokenCache:
         separator: An id to put after each document.
         by_line: Store each line as a document, and an empty one after each paragraph.
         in_background: Show no progress, which would break into the lines of a run.
-        reload: Gives ``tokenizer`` again. Handles then pickle without it, and can still remake their files.
     """
 
-    tokenizer: Tokenizer | EncoderVocabulary
+    tokenizer: LazyTokenizer
     text_key: str = 'text'
     separator: int | None = None
     by_line: bool = False
     in_background: bool = False
-    reload: Callable[[], Tokenizer | EncoderVocabulary] | None = None
 
     def get(self, sources: Sequence[Path]) -> list[TokenFile]:
         """The tokens of each source, made now if they are missing. Many processes may ask at once."""
@@ -83,16 +79,12 @@ class TokenCache:
                 if todo := {target: source for source, target in targets.items() if target not in found}:
                     scratch.mkdir(exist_ok=True)
                     found |= self._make({source: target for target, source in todo.items()}, scratch)
-        load = self.reload or functools.partial(copy.copy, self.tokenizer)
-        remake = functools.partial(_remake, load, (self.text_key, self.separator, self.by_line))
-        return [
-            replace(found[targets[source]], remake=functools.partial(remake, source.absolute()))
-            for source in sources
-        ]
+        remake = {source: functools.partial(self._remake, source.absolute()) for source in sources}
+        return [replace(found[targets[source]], remake=remake[source]) for source in sources]
 
     def _target(self, source: Path, text_format: TextFormat) -> Path:
         text_key = self.text_key if text_format == 'records' else None
-        recipe = [FORMAT_VERSION, stamp(source), self.tokenizer._digest, text_key, self.separator]
+        recipe = [FORMAT_VERSION, stamp(source), self.tokenizer.loaded._digest, text_key, self.separator]
         return storage.cache_dir('text') / f'{cache_name(recipe)}.{"lines" if self.by_line else "tokens"}'
 
     def _make(self, targets: dict[Path, Path], scratch: Path) -> dict[Path, TokenFile]:
@@ -113,12 +105,18 @@ class TokenCache:
             all_chunks = _in_parallel(self._encode, self._batches(targets))
             for source, chunks in itertools.groupby(all_chunks, lambda chunk: chunk.source):
                 target, partial = targets[source], scratch / 'tokens.partial'
-                written = TokenFile.write(partial, self.tokenizer.vocab_size, contents(source, chunks))
+                written = TokenFile.write(partial, self.tokenizer.loaded.vocab_size, contents(source, chunks))
                 storage.add_to_cache(partial, target)
                 made[target] = replace(written, path=target)
         count = sum(handle.num_tokens for handle in made.values())
         logger.info(f'Made {count:,} tokens in {time.monotonic() - began:.1f} s')
         return made
+
+    def _remake(self, source: Path, path: Path) -> TokenFile:
+        """Tokenise one source again, in whichever process found its tokens damaged."""
+        storage.repair(source)
+        chunks = ((chunk.ids, chunk.ends) for chunk in _in_parallel(self._encode, self._batches([source])))
+        return TokenFile.write(path, self.tokenizer.loaded.vocab_size, chunks)
 
     def _batches(self, sources: Iterable[Path]) -> Iterator[tuple[Path, list[Piece]]]:
         """Batches of about equal size. An empty one opens each source, and so ends the previous source."""
@@ -135,23 +133,13 @@ class TokenCache:
                 yield source, batch
 
     def _encode(self, source: Path, batch: list[Piece]) -> _TokenChunk:
-        parts = self.tokenizer._encode_many([piece.text for piece in batch])
+        parts = self.tokenizer.loaded._encode_many([piece.text for piece in batch])
         last = np.array([piece.ends_document for piece in batch], bool)
         ends = np.cumsum([len(part) for part in parts], dtype=np.int64)[last]
         ids = np.concatenate(parts, dtype=np.uint32) if parts else np.empty(0, np.uint32)
         if self.separator is not None:
             ids, ends = np.insert(ids, ends, self.separator), ends + np.arange(1, len(ends) + 1)
         return _TokenChunk(source, ids, ends, batch[-1].position if batch else 0)
-
-
-def _remake(
-    load: Callable[[], Tokenizer | EncoderVocabulary], settings: tuple, source: Path, path: Path
-) -> TokenFile:
-    """Tokenise one source again, in whichever process found its tokens damaged."""
-    cache = TokenCache(load(), *settings)
-    storage.repair(source)
-    chunks = _in_parallel(cache._encode, cache._batches([source]))
-    return TokenFile.write(path, cache.tokenizer.vocab_size, ((chunk.ids, chunk.ends) for chunk in chunks))
 
 
 def _whole_files(paths: Iterable[Path]) -> dict[Path, TokenFile]:

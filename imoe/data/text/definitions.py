@@ -61,14 +61,5 @@ def of_bpe(
 
 
 def _document(model: Component, **parts: Any) -> dict[str, Any]:
-    empty: dict[str, Any] = dict(
-        version='1.0',
-        truncation=None,
-        padding=None,
-        added_tokens=[],
-        normalizer=None,
-        pre_tokenizer=None,
-        post_processor=None,
-        decoder=None,
-    )
-    return empty | parts | dict(model=model)
+    keys = 'truncation', 'padding', 'added_tokens', 'normalizer', 'pre_tokenizer', 'post_processor', 'decoder'
+    return {'version': '1.0', **dict.fromkeys(keys), 'added_tokens': [], **parts, 'model': model}

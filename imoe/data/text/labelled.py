@@ -97,9 +97,7 @@ class LabelledRows:
         for row in rows:
             self._first_places.setdefault(row.cells[-1], (row.source, row.line))
         if names is None and (score := next(filter(_FRACTION.fullmatch, self._first_places), None)):
-            raise UserError(
-                f'{found_label(self._first_places[score], score)}. For scores, set regression=True.'
-            )
+            raise UserError(f'{found_label(self._first_places, score)}. For scores, set regression=True.')
         numbers = {label: number for number, label in enumerate(self._first_places)}
         self._spellings = np.array([numbers[row.cells[-1]] for row in rows], np.int32)
         self.class_names, classes = number_classes(self._first_places, names)
@@ -142,7 +140,9 @@ def _score(row: Row) -> float:
     except ValueError:
         score = math.nan
     if not abs(score) <= float(np.finfo(np.float32).max):
-        raise UserError(f'{found_label((row.source, row.line), label)}, expected a number such as 3.8.')
+        raise UserError(
+            f'{found_label({label: (row.source, row.line)}, label)}, expected a number such as 3.8.'
+        )
     return score
 
 
@@ -214,7 +214,7 @@ class LabelledText(LabelledRows, EncoderText):
         parts, lengths, shortened = [], [0], 0
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             texts = [text for row in rows[first : first + _ROWS_AT_ONCE] for text in row]
-            encoded, pieces = self._vocabulary._encode_many(texts), []
+            encoded, pieces = self._vocabulary.loaded._encode_many(texts), []
             for index in range(0, len(encoded), sentences):
                 whole = encoded[index : index + sentences]
                 a, *b = _shorten(whole, room)

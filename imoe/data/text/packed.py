@@ -4,9 +4,8 @@ import bisect
 import itertools
 import os
 from collections.abc import Sequence
-from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from imoe.data.text.cache import TokenCache
 from imoe.data.text.fairseq_file import FairseqFile
 from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile, join_checksums
-from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
+from imoe.data.text.tokenizer import LazyTokenizer, Tokenizer, load_tokenizer
 from imoe.errors import ConfigError
 from imoe.limits import MOST_POSITIONS
 from imoe.logs import logger
@@ -62,7 +61,7 @@ class CausalLMRows(Dataset[dict[str, torch.Tensor]]):
         append_eos: bool,
     ) -> None:
         self.seq_len = seq_len
-        self._tokenizer_name, self._text_key = tokenizer, text_key
+        self._tokenizer = LazyTokenizer(load_tokenizer, tokenizer)
         with under_key('tokenizer'):
             self.vocab_size = self.tokenizer.vocab_size
         if append_eos and self.tokenizer.eos_id is None:
@@ -70,15 +69,11 @@ class CausalLMRows(Dataset[dict[str, torch.Tensor]]):
                 'append_eos', f'found True, but tokenizer {str(tokenizer)!r} has no end-of-text token.'
             )
         check_text_key(text_key, sources)
-        self._separator = self.tokenizer.eos_id if append_eos else None
+        self._cache = TokenCache(self._tokenizer, text_key, self.tokenizer.eos_id if append_eos else None)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._tokenizer_name)
-
-    def _cache(self) -> TokenCache:
-        reload = partial(load_tokenizer, self._tokenizer_name)
-        return TokenCache(self.tokenizer, self._text_key, self._separator, reload=reload)
+        return self._tokenizer.loaded
 
     def _row(self, parts: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
         length = sum(map(len, parts))
@@ -89,10 +84,6 @@ class CausalLMRows(Dataset[dict[str, torch.Tensor]]):
         return dict(
             input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels), lengths=torch.tensor(length)
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Loader workers need no tokenizer, which can be megabytes. A copy that does loads it again."""
-        return {name: value for name, value in vars(self).items() if name != 'tokenizer'}
 
 
 @DATASETS.register_module()
@@ -129,7 +120,7 @@ class PackedText(CausalLMRows):
             sources = find_files(files)
         super().__init__(sources, seq_len, tokenizer, text_key, append_eos)
         with under_key('files'):
-            self._tokens = ConcatenatedTokens(sources, self._cache().get(sources))
+            self._tokens = ConcatenatedTokens(sources, self._cache.get(sources))
         shards = self._tokens.files
         self._num_tokens = self._tokens.offsets[-1]
         if max_documents:

@@ -15,7 +15,7 @@ from imoe.data.text.cache import TokenCache
 from imoe.data.text.packed import ConcatenatedTokens
 from imoe.data.text.pieces import check_text_key
 from imoe.data.text.token_file import TokenFile
-from imoe.data.text.tokenizer import load_tokenizer
+from imoe.data.text.tokenizer import LazyTokenizer, load_tokenizer
 from imoe.errors import ConfigError
 from imoe.registry import DATASETS
 from imoe.storage.checksums import BLOCK_BYTES
@@ -53,7 +53,7 @@ class Passages:
         check_text_key(text_key, sources)
         with under_key('files'):
             # With bytes for tokens, the cache holds the text as plain UTF-8 and the offset of each line.
-            cached = TokenCache(load_tokenizer('bytes'), text_key, by_line=True).get(sources)
+            cached = TokenCache(LazyTokenizer(load_tokenizer, 'bytes'), text_key, by_line=True).get(sources)
         self._files = [_NonBlankLines(file) for file in ConcatenatedTokens(sources, cached).files]
         if not self._files:
             raise ConfigError('files', f'found no text in {files!r:.200}.')

@@ -183,11 +183,11 @@ class StreamedText(CausalLMRows):
     def _tokens(self, shard: int) -> TokenFile:
         if self._prefetching and self._prefetching[0] == shard:
             self._prefetching[1].join()
-        return self._cache().get([storage.fetch(self._sources[shard])])[0]
+        return self._cache.get([storage.fetch(self._sources[shard])])[0]
 
     def _prefetch(self, shard: int) -> None:
         """Tokenise a shard in the background. A run that ends first does not wait for it."""
-        cache = replace(self._cache(), in_background=True)
+        cache = replace(self._cache, in_background=True)
 
         def work() -> None:
             with contextlib.suppress(Exception):  # It is met again, and reported, when the shard is needed.
@@ -197,7 +197,7 @@ class StreamedText(CausalLMRows):
         self._prefetching[1].start()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {'_prefetching': None}
+        return vars(self) | {'_prefetching': None}
 
 
 def _digest(value: object) -> str:

@@ -90,7 +90,7 @@ class TokenFile:
     def write(
         cls, path: Path, vocab_size: int, chunks: Iterable[tuple[np.ndarray, np.ndarray]]
     ) -> 'TokenFile':
-        """Write ``path``, which lies in a scratch folder.
+        """Write ``path``, which is a scratch name in the cache.
 
         Args:
             vocab_size: Decides how many bytes an id takes.
@@ -166,23 +166,19 @@ class TokenFile:
         with storage.locked_scratch(self.path.with_suffix('')) as scratch:
             _open.cache_clear()  # Another process may have done the work meanwhile.
             if self._read_verified(start, stop) is None:
-                self._repair(scratch)
+                logger.warning(f'The cached tokens in {self.path} are damaged, so they are made again.')
+                made = self.remake(scratch) if self.remake else None
+                if made is None or replace(made, path=self.path) != self:
+                    self.path.unlink()
+                    raise RunError(
+                        f'The cached tokens in {self.path} were damaged, and their source has changed since. '
+                        '--resume continues the run on the text as it is now.'
+                    )
+                storage.add_to_cache(scratch, self.path)
                 _open.cache_clear()
         if (data := self._read_verified(start, stop)) is None:
             raise RunError(f'{self.path} is damaged again. Check that disk, or move IMOE_CACHE_DIR.')
         return data
-
-    def _repair(self, scratch: Path) -> None:
-        logger.warning(f'The cached tokens in {self.path} are damaged, so they are made again.')
-        scratch.mkdir()
-        made = self.remake(scratch / 'tokens.partial') if self.remake else None
-        if made is None or replace(made, path=self.path) != self:
-            self.path.unlink()
-            raise RunError(
-                f'The cached tokens in {self.path} were damaged, and their source has changed since. '
-                '--resume continues the run on the text as it is now.'
-            )
-        storage.add_to_cache(made.path, self.path)
 
     def _agrees_with_header(self) -> bool:
         """Read the whole file. The header has no checksum of the document ends, but they can only rise."""

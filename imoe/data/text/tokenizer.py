@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import tokenizers
@@ -16,6 +16,8 @@ from imoe import storage
 from imoe.data.text import clip, definitions
 from imoe.errors import UserError
 from imoe.storage.reading import read_text
+
+T = TypeVar('T')
 
 _FORMAT_VERSION = 1
 _OLD_LIBRARY = tokenizers.__version__.startswith('0.')  # transformers still needs it.
@@ -106,6 +108,20 @@ class _ByteTokenizer(Tokenizer):
 
     def _encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+class LazyTokenizer(Generic[T]):
+    """Loads a tokenizer on first use, and pickles without it: loader workers seldom need its megabytes."""
+
+    def __init__(self, load: Callable[..., T], *arguments: object) -> None:
+        self._load, self._arguments = load, arguments
+
+    @cached_property
+    def loaded(self) -> T:
+        return self._load(*self._arguments)
+
+    def __reduce__(self) -> tuple:
+        return LazyTokenizer, (self._load, *self._arguments)
 
 
 def _compile(document: dict[str, Any]) -> Any:

@@ -2,10 +2,8 @@
 
 import hashlib
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +14,10 @@ from torch.utils.data import Dataset
 from imoe import storage
 from imoe.arguments import under_key
 from imoe.data.text.fairseq_file import BOS, EOS, PAD, UNKNOWN, Dictionary
-from imoe.data.text.tokenizer import Tokenizer, load_tokenizer
+from imoe.data.text.tokenizer import LazyTokenizer, Tokenizer, load_tokenizer
 from imoe.errors import ConfigError, UserError
 from imoe.protocols import keeps_all_data
+from imoe.storage import Location
 
 
 class EncoderVocabulary:
@@ -33,9 +32,7 @@ class EncoderVocabulary:
         tokenizer: One that gives these very ids, or None where they take a second look-up.
     """
 
-    def __init__(
-        self, tokenizer: str | os.PathLike | None = None, dictionary: str | os.PathLike | None = None
-    ) -> None:
+    def __init__(self, tokenizer: Location | None = None, dictionary: Location | None = None) -> None:
         with under_key('dictionary'):
             path = None if dictionary is None else storage.fetch(storage.expand(dictionary))
             self.dictionary = None if path is None else Dictionary.read(path)
@@ -77,21 +74,18 @@ class EncoderText(Dataset[dict[str, Tensor]]):
         bos_id: With ``pad_id`` and ``eos_id``, the ids of start, padding and end.
     """
 
-    def __init__(self, tokenizer: str | os.PathLike | None, dictionary: str | os.PathLike | None) -> None:
-        self._vocabulary_arguments = tokenizer, dictionary
-        self.vocab_size = self._vocabulary.vocab_size
-        self.bos_id = self._vocabulary.bos_id
-        self.pad_id = self._vocabulary.pad_id
-        self.eos_id = self._vocabulary.eos_id
-
-    @cached_property
-    def _vocabulary(self) -> EncoderVocabulary:
-        return EncoderVocabulary(*self._vocabulary_arguments)
+    def __init__(self, tokenizer: Location | None, dictionary: Location | None) -> None:
+        self._vocabulary = LazyTokenizer(EncoderVocabulary, tokenizer, dictionary)
+        vocabulary = self._vocabulary.loaded
+        self.vocab_size = vocabulary.vocab_size
+        self.bos_id = vocabulary.bos_id
+        self.pad_id = vocabulary.pad_id
+        self.eos_id = vocabulary.eos_id
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer that gives the ids of the rows, or None if a dictionary renumbers them."""
-        return self._vocabulary.tokenizer
+        return self._vocabulary.loaded.tokenizer
 
     @keeps_all_data
     def collate(self, samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
@@ -99,10 +93,6 @@ class EncoderText(Dataset[dict[str, Tensor]]):
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
         ids = pad_sequence(columns.pop('input_ids'), batch_first=True, padding_value=self.pad_id)
         return {'input_ids': ids} | {key: torch.stack(values) for key, values in columns.items()}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Loader workers need no tokenizer, which can be megabytes. A copy that does loads it again."""
-        return {name: value for name, value in vars(self).items() if name != '_vocabulary'}
 
 
 def _special_ids(tokenizer: Tokenizer) -> tuple[int | None, int | None, int | None]:

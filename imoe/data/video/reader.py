@@ -23,6 +23,7 @@ from imoe.data.vision import Unreadable
 from imoe.data.vision.sizes import MAX_CLIP_PIXELS, MAX_FRAME_PIXELS
 from imoe.errors import RunError
 from imoe.signals import STOP_SIGNALS
+from imoe.storage import Location
 
 Backend = Literal['pyav', 'decord']
 
@@ -32,7 +33,7 @@ _START_SECONDS = 300  # Imports from a cold network disk are slow, and are no fa
 
 
 def read_frames(
-    path: str | os.PathLike,
+    path: Location,
     choose: FrameSampler,
     backend: Backend = 'pyav',
     timeout: float = 60,

@@ -1,7 +1,7 @@
 """A small set of real video files that needs no download."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -47,19 +47,13 @@ class MovingShapes(LabelledVideos):
         fraction_seed: NonNegativeInt = 0,
         training: bool = False,
     ) -> None:
-        super().__init__(
-            None if split is None else _folder(split),
-            frames=FRAMES,
-            stride=1,
-            shuffle_frames=shuffle_frames,
-            backend=backend,
-            labelled=labelled,
-            transforms=transforms,
-            mixup=mixup,
-            fraction=fraction,
-            fraction_seed=fraction_seed,
-            training=training,
-        )
+        folder = None
+        if split is not None:
+            folder = storage.cache_dir('video') / f'moving-shapes-v{FORMAT_VERSION}' / split
+            storage.make_once(folder, lambda partial: _write(partial, split))
+        clips = dict[str, Any](frames=FRAMES, stride=1, shuffle_frames=shuffle_frames, backend=backend)
+        options = dict[str, Any](transforms=transforms, mixup=mixup, training=training, **clips)
+        super().__init__(folder, labelled=labelled, fraction=fraction, fraction_seed=fraction_seed, **options)
 
 
 def _draw(shape: str, random: np.random.Generator) -> np.ndarray:
@@ -97,9 +91,3 @@ def _write(folder: Path, split: str) -> None:
             frames = _draw(shape, random)
             _encode(folder / f'{forwards} {shape}' / f'{number:03}.mp4', frames)
             _encode(folder / f'{backwards} {shape}' / f'{number:03}.mp4', frames[::-1])
-
-
-def _folder(split: str) -> Path:
-    """The clips of ``split``, written now if they are missing."""
-    folder = storage.cache_dir('video') / f'moving-shapes-v{FORMAT_VERSION}' / split
-    return storage.make_once(folder, lambda partial: _write(partial, split))

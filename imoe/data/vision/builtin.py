@@ -22,12 +22,12 @@ from imoe.registry import DATASETS
 from imoe.seeding import derive_seed
 from imoe.storage.reading import decompressed, open_file
 
-_STRIPES_SIZE = 32
+_SIZE = 32
 _FASHION_CLASSES = (
     'T-shirt/top', 'Trouser', 'Pullover', 'Dress', 'Coat', 'Sandal', 'Shirt', 'Sneaker', 'Bag', 'Ankle boot'
 )  # fmt: skip
-_STRIPES_COUNTS = {'train': 8192, 'val': 512}
-_ROWS, _COLUMNS = np.mgrid[:_STRIPES_SIZE, :_STRIPES_SIZE].astype(np.float32)
+_COUNTS = {'train': 8192, 'val': 512}
+_ROWS, _COLUMNS = np.mgrid[:_SIZE, :_SIZE].astype(np.float32)
 
 MAX_IDX_BYTES = 2**30  # The largest file of EMNIST has half of that.
 _UNSIGNED_BYTES = 0x800
@@ -69,15 +69,13 @@ class Stripes(_InMemoryImages):
         training: bool = False,
     ) -> None:
         self._split = str(split)
-        self._labels = np.arange(_STRIPES_COUNTS[split] if split else 0) % len(self._names)
+        self._labels = np.arange(_COUNTS[split] if split else 0) % len(self._names)
         options = dict[str, Any](transforms=transforms, mixup=mixup, training=training)
         super().__init__(split, labelled=labelled, fraction=fraction, fraction_seed=fraction_seed, **options)
 
     def _prepare_image(self, image: np.ndarray) -> Tensor:
         """Any picture is first made 32 x 32, like those of the dataset."""
-        return self.pipeline(
-            import_mmcv().imresize(image, (_STRIPES_SIZE, _STRIPES_SIZE), interpolation='area')[None]
-        )[0]
+        return self.pipeline(import_mmcv().imresize(image, (_SIZE, _SIZE), interpolation='area')[None])[0]
 
     def _read(self, index: int) -> Tensor:
         draws = np.random.default_rng(derive_seed('stripes', self._split, index)).random(8, np.float32)
@@ -114,8 +112,8 @@ class FashionMNIST(_InMemoryImages):
     ) -> None:
         if split is not None:
             stem = storage.join(storage.expand(root), 'train' if split == 'train' else 't10k')
-            self._images = _find_and_read_idx(f'{stem}-images-idx3-ubyte', 3)
-            self._labels = _find_and_read_idx(f'{stem}-labels-idx1-ubyte', 1)
+            self._images = _read_idx(f'{stem}-images-idx3-ubyte', 3)
+            self._labels = _read_idx(f'{stem}-labels-idx1-ubyte', 1)
             if len(self._images) != len(self._labels):
                 raise ConfigError('root', f'has {len(self._images)} images for {len(self._labels)} labels.')
         options = dict[str, Any](transforms=transforms, mean=mean, std=std, mixup=mixup, training=training)
@@ -134,32 +132,26 @@ class FashionMNIST(_InMemoryImages):
         return self.pipeline(grey[None, :, :, None].repeat(3, axis=3))[0]
 
 
-def _find_and_read_idx(name: str, dimensions: int) -> np.ndarray:
-    """An array of bytes in the format of MNIST, gzipped or not."""
+def _read_idx(name: str, dimensions: int) -> np.ndarray:
+    """An array of bytes in the idx format of MNIST, from ``name`` or ``name.gz``."""
     name = name if storage.is_file(name) else f'{name}.gz'
     if not storage.is_file(name):
         raise ConfigError('root', f'there is no {name}. On Debian: apt-get install dataset-fashion-mnist')
-    path = storage.fetch(name)
+    path, layout = storage.fetch(name), struct.Struct(f'>{1 + dimensions}I')
     try:
-        return read_idx(path, dimensions)
+        with open_file(path) as file, decompressed(file, path) as content:
+            header = content.read(layout.size)
+            if len(header) < layout.size:
+                raise UserError(f'{path} ends within its header.')
+            kind, *shape = layout.unpack(header)
+            size = math.prod(shape)
+            if size > MAX_IDX_BYTES:
+                if kind != _UNSIGNED_BYTES + dimensions:
+                    raise UserError(f'{path} is not an idx file of bytes in {dimensions} dimensions.')
+                raise UserError(f'{path} declares {size:,} bytes, and the limit is {MAX_IDX_BYTES:,}.')
+            data = content.read(size)
+            if len(data) < size or content.read(1):
+                raise UserError(f'{path} does not hold the {size:,} bytes that it declares.')
     except UserError as error:
         raise ConfigError('root', f'the dataset is damaged: {error}') from None
-
-
-def read_idx(path: Path, dimensions: int) -> np.ndarray:
-    """An array of bytes, from a file that may be compressed."""
-    layout = struct.Struct(f'>{1 + dimensions}I')
-    with open_file(path) as file, decompressed(file, path) as content:
-        header = content.read(layout.size)
-        if len(header) < layout.size:
-            raise UserError(f'{path} ends within its header.')
-        kind, *shape = layout.unpack(header)
-        size = math.prod(shape)
-        if size > MAX_IDX_BYTES:
-            if kind != _UNSIGNED_BYTES + dimensions:
-                raise UserError(f'{path} is not an idx file of bytes in {dimensions} dimensions.')
-            raise UserError(f'{path} declares {size:,} bytes, and the limit is {MAX_IDX_BYTES:,}.')
-        data = content.read(size)
-        if len(data) < size or content.read(1):
-            raise UserError(f'{path} does not hold the {size:,} bytes that it declares.')
     return np.frombuffer(data, np.uint8).reshape(shape)

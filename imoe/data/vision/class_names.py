@@ -1,6 +1,5 @@
 """Files of class names: text, tables, JSON or Uni-Perceiver's pickles. See docs/tables.md."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -35,9 +34,7 @@ _NOT_A_NAME = re.compile(r'^```|^[-*] |\w:$|^"x"$|\t')
 Lines = dict[int, str]
 
 
-def read_class_names(
-    path: str | os.PathLike, tokenizer: str | os.PathLike | Tokenizer | None = None
-) -> list[str]:
+def read_class_names(path: Location, tokenizer: Location | Tokenizer | None = None) -> list[str]:
     """The names of the classes, in order.
 
     Args:
@@ -47,9 +44,7 @@ def read_class_names(
     return list(read_class_file(path, tokenizer))
 
 
-def read_class_file(
-    path: str | os.PathLike, tokenizer: str | os.PathLike | Tokenizer | None = None
-) -> ClassFile:
+def read_class_file(path: Location, tokenizer: Location | Tokenizer | None = None) -> ClassFile:
     """The names, and what else the file says about how labels refer to them."""
     file = storage.expand(path)
     if Path(file).suffix.lower() in ('.pkl', '.pickle'):
@@ -61,7 +56,7 @@ def read_class_file(
     return names
 
 
-def _read_pickled(path: Path, tokenizer: Tokenizer | str | os.PathLike | None) -> list[str]:
+def _read_pickled(path: Path, tokenizer: Tokenizer | Location | None) -> list[str]:
     content = read_pickle(path)
     entries = content.get('data') if isinstance(content, Mapping) else content
     if not isinstance(entries, list | tuple):

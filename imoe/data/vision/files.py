@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,14 +12,15 @@ import numpy as np
 from imoe import storage
 from imoe.data.classes import number_classes, plain_name, warn_of_contradictions
 from imoe.data.digests import fingerprint_of
-from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.data.files.sources import check_listed
 from imoe.data.strings import PackedStrings
-from imoe.data.vision.lists import ListEntry, folder_of
-from imoe.data.vision.published import names_beside, read_any_list
+from imoe.data.vision.class_names import read_names
+from imoe.data.vision.lists import ListEntry, folder_of, read_list
 from imoe.errors import UserError
 from imoe.logs import logger
-from imoe.storage.reading import read_text
+from imoe.storage import Location
+
+_UCF101_LIST = re.compile(r'(train|test)list0[123]\.txt')
 
 
 class LabelledFiles:
@@ -41,9 +43,9 @@ class LabelledFiles:
     def __init__(
         self,
         entries: Iterable[ListEntry],
-        root: str | os.PathLike = '',
+        root: Location = '',
         class_names: Sequence[str] | None = None,
-        source: str | os.PathLike = '',
+        source: Location = '',
         labelled: bool = True,
     ) -> None:
         self.root = storage.absolute(root)
@@ -78,9 +80,9 @@ class LabelledFiles:
 
 
 def read_labelled(
-    files: str | os.PathLike,
+    files: Location,
     extensions: Collection[str],
-    root: str | os.PathLike | None = None,
+    root: Location | None = None,
     class_names: Sequence[str] | None = None,
     labelled: bool = True,
 ) -> LabelledFiles:
@@ -106,29 +108,19 @@ def read_labelled(
     if Path(source).suffix.lower() in extensions:
         raise UserError(f'{source} is a single sample, expected a folder, a list or a CSV.')
     start = storage.parent(source) if root is None else storage.expand(root)
-    if labelled and class_names is None:
-        class_names = names_beside(source)
-    entries = _read_entries(source, start, extensions, labelled, class_names is not None)
+    if labelled and class_names is None and _UCF101_LIST.fullmatch(Path(source).name):
+        names = storage.join(storage.parent(source), 'classInd.txt')  # Its labels count from 1.
+        class_names = read_names(names) if storage.is_file(names) else None
+    entries = read_list(source, start, extensions, labelled)
+    first = list(itertools.islice(entries, 1))
+    entries = itertools.chain(first, entries)
+    if labelled and first and not first[0][1]:
+        entries = _labelled_by_folder(source, entries, has_names=class_names is not None)
     found = LabelledFiles(entries, start, class_names, source, labelled)
     if not len(found):
         raise UserError(f'{source} holds no samples.')
     check_listed(source, range(len(found)), found.path, 'its paths start from')
     return found
-
-
-def _read_entries(
-    source: str, root: storage.Location, extensions: Collection[str], labelled: bool, has_names: bool
-) -> Iterator[ListEntry]:
-    if suffix_of(source) in RECORD_SUFFIXES:
-        raise UserError(
-            f'{source} is JSON or Parquet, expected a folder, a list of paths and labels, or a CSV.'
-        )
-    entries = read_any_list(source, read_text(source), root, extensions, labelled)
-    first = list(itertools.islice(entries, 1))
-    entries = itertools.chain(first, entries)
-    if labelled and first and not first[0][1]:
-        return _labelled_by_folder(source, entries, has_names)
-    return entries
 
 
 def _labelled_by_folder(source: str, entries: Iterable[ListEntry], has_names: bool) -> Iterator[ListEntry]:
@@ -147,7 +139,7 @@ def _labelled_by_folder(source: str, entries: Iterable[ListEntry], has_names: bo
 
 
 def _compare_with_folders(
-    source: storage.Location, names: Sequence[str], classes: Sequence[int], folders: Sequence[str]
+    source: Location, names: Sequence[str], classes: Sequence[int], folders: Sequence[str]
 ) -> None:
     """Notice shifted labels. For each distinct label, these are its class and its first file's folder."""
     # The folder of the class 'cat' may be called 'cats'.

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +17,7 @@ from imoe.data.vision.display import Colour
 from imoe.data.vision.labelled import LabelledMedia
 from imoe.data.vision.media import Media, naming_file, read_media
 from imoe.registry import DATASETS
+from imoe.storage import Location
 
 PixelRange = Annotated[
     Sequence[float],
@@ -51,7 +51,7 @@ class Images(Media):
         options['files'] = files  # For the other parent, which lists them.
         super().__init__(**options)
 
-    def prepare(self, path: str | os.PathLike) -> Tensor:
+    def prepare(self, path: Location) -> Tensor:
         with naming_file(path):
             return self._prepare_bytes(read_media(path), str(path))
 

@@ -1,15 +1,21 @@
-"""Which part of a row of a list of images or videos is the path, and which is the label."""
+"""Lists of images or videos, with a path and a label in each row or as well-known datasets publish them."""
 
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from imoe import storage
 from imoe.data.files import tables
+from imoe.data.files.records import RECORD_SUFFIXES, suffix_of
 from imoe.data.files.tables import RawRow
 from imoe.errors import UserError, bad_line
 from imoe.logs import logger
-from imoe.storage import Location
+from imoe.storage.reading import read_text
+
+_IMAGENET_22K = re.compile(r'(?m)^[ \t]*(n[0-9]{8})[ \t]+([0-9]+)[ \t]+(?=[0-9]+[ \t]*$)')  # Then the class.
+_HMDB51_LIST = re.compile(r'\w+_test_split[123]\.txt')
 
 ListEntry = tuple[str, str, int]
 """A path, its label as written, and the number of its line (0 if it has none)."""
@@ -20,16 +26,72 @@ _ADD_LABELS = "Add a column 'label', or set labelled=False"
 _INDEX_TITLE = re.compile(r'|index|unnamed: \d+')  # What pandas and R write above the row numbers.
 
 
-def read_list(
-    source: Location, text: str, root: Location, extensions: Collection[str], labelled: bool
-) -> Iterator[ListEntry]:
-    """The entries of a list. Its form is taken from the first line that names a file.
+def read_list(source: str, root: str, extensions: Collection[str], labelled: bool) -> Iterator[ListEntry]:
+    """The entries of a list.
 
     Args:
         root: The folder that the paths start from.
         extensions: Those of the media. They show where a path ends, even one with spaces or commas in it.
         labelled: Whether to look for labels. They are empty otherwise, and in a list of bare paths.
     """
+    if suffix_of(source) in RECORD_SUFFIXES:
+        raise UserError(
+            f'{source} is JSON or Parquet, expected a folder, a list of paths and labels, or a CSV.'
+        )
+    text = read_text(source)
+    top = ''.join(itertools.islice(filter(str.strip, tables.lines_of(text)), 5))
+    if _IMAGENET_22K.match(top):
+        text = _IMAGENET_22K.sub(r'\1/\1_\2.JPEG ', text)
+    if labelled and _HMDB51_LIST.fullmatch(Path(source).name) and re.match(r'[^/\n]+\.avi [012]\s', top):
+        raise UserError(
+            f'{source} is a split file of HMDB51, where 1 and 2 mean training and test, and are not classes. '
+            'Join those of all classes into one list for each, with CLASS/VIDEO.avi in each line.'
+        )
+    words = set(re.findall(r'\w+', top.casefold()))
+    has_paths = any(extension in top.lower() for extension in extensions)  # Such a column has been added.
+    if not has_paths and {'youtube_id', 'time_start', 'time_end'} <= words:
+        if labelled and 'label' not in words:
+            raise UserError(f"{source} is a list of Kinetics without the column 'label'. Set labelled=False.")
+        return _kinetics(source, root, 'label' in words)
+    if not has_paths and {'imageid', 'predictionstring'} <= words:
+        return _imagenet_solution(source)
+    return _ordinary_list(source, text, root, extensions, labelled)
+
+
+def _kinetics(source: str, root: str, has_labels: bool) -> Iterator[ListEntry]:
+    """A clip is named for its video and its seconds, and lies in ``root`` or in the folder of its class."""
+
+    @functools.cache
+    def folder_for(label: str) -> str:
+        joined = label.replace(' ', '_')
+        spellings = label, joined, re.sub(r"['()]", '', joined)  # The last is torchvision's.
+        return next((f'{name}/' for name in spellings if storage.is_folder(storage.join(root, name))), '')
+
+    columns = ['youtube_id', 'time_start', 'time_end', 'label']
+    for cells, _, line in tables.read_table(source, columns if has_labels else columns[:3], header=True):
+        video, *times = cells[:3]
+        if not all(cells) or not all(re.fullmatch(r'[0-9]+(\.0*)?', time) for time in times):
+            raise bad_line(source, line, cells, 'expected an id, whole seconds and a label')
+        start, end = (time.partition('.')[0].zfill(6) for time in times)
+        label = cells[3] if has_labels else ''
+        folder = folder_for(label) if has_labels else ''
+        yield f'{folder}{video}_{start}_{end}.mp4', label, line
+
+
+def _imagenet_solution(source: str) -> Iterator[ListEntry]:
+    """Kaggle's ``LOC_val_solution.csv`` and ``LOC_train_solution.csv``. A synset stands before each box."""
+    for (image, boxes), _, line in tables.read_table(source, ['ImageId', 'PredictionString'], header=True):
+        synset = boxes.partition(' ')[0]
+        if not re.fullmatch('n[0-9]{8}', synset):
+            raise bad_line(source, line, boxes, 'expected a synset such as n01440764')
+        folder = f'{synset}/' if image.startswith(f'{synset}_') else ''
+        yield f'{folder}{image}.JPEG', synset, line
+
+
+def _ordinary_list(
+    source: str, text: str, root: str, extensions: Collection[str], labelled: bool
+) -> Iterator[ListEntry]:
+    """The form is taken from the first line that names a file."""
     ending = re.compile(f'(?:{"|".join(map(re.escape, extensions))})(?=$|[\\s"\',;|])', re.IGNORECASE)
     if '# ' in text:
         text = re.sub(r'(?m)^ *# .*', '', text)
@@ -108,7 +170,7 @@ def _without_trailing_comments(text: str, delimiter: str, ending: re.Pattern) ->
 
 
 def _columns(
-    source: Location, header: RawRow, first: RawRow, ending: re.Pattern, labelled: bool
+    source: str, header: RawRow, first: RawRow, ending: re.Pattern, labelled: bool
 ) -> tuple[int, int]:
     """Those of the path and the label."""
     titles, cells = [title.casefold() for title in header[1]], first[1]
@@ -156,5 +218,5 @@ def _split_at_spaces(text: str, start: int, ending: re.Pattern) -> Iterator[RawR
         yield number, cells
 
 
-def _exists(root: Location, path: str) -> bool:
+def _exists(root: str, path: str) -> bool:
     return bool(path) and storage.is_file(storage.join(root, path))

@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import functools
-import os
 import random
 import tempfile
 from abc import ABC, abstractmethod
@@ -24,6 +23,7 @@ from imoe.data.vision.transforms import CropError
 from imoe.errors import UserError, reading_file
 from imoe.logs import logger
 from imoe.protocols import keeps_all_data
+from imoe.storage import Location
 
 M = TypeVar('M', bound='Media')
 
@@ -47,7 +47,7 @@ Warn = Callable[[Notice, str], None]
 
 
 @contextlib.contextmanager
-def naming_file(name: str | os.PathLike) -> Iterator[None]:
+def naming_file(name: Location) -> Iterator[None]:
     """Put a file's name on the errors of decoding and transforming it."""
     try:
         yield
@@ -61,7 +61,7 @@ def naming_file(name: str | os.PathLike) -> Iterator[None]:
         ) from None
 
 
-def read_media(path: str | os.PathLike) -> bytes:
+def read_media(path: Location) -> bytes:
     """The bytes of a local file or a URL. An outage of the store is not ``Unreadable``, and ends the run."""
     with reading_file(path, Unreadable):
         return storage.read_bytes(path)
@@ -108,10 +108,11 @@ class Media(ABC):
     def without_data(cls: type[M], section: Mapping[str, Any]) -> M:
         """The dataset of a config section, for its ``prepare`` alone. None of its files need exist."""
         arguments = {key: value for key, value in section.items() if key not in ('type', 'mixup')}
-        return cls(**arguments | {cls._source_key: None})
+        arguments[cls._source_key] = None
+        return cls(**arguments)
 
     @abstractmethod
-    def prepare(self, path: str | os.PathLike) -> Tensor:
+    def prepare(self, path: Location) -> Tensor:
         """The pixels of any file, as a sample holds them. Raises ``Unreadable``."""
 
     @abstractmethod
@@ -146,7 +147,7 @@ class Media(ABC):
             finally:
                 del self._name_of_copy[file.name]
 
-    def _warn_once(self, path: str | os.PathLike, notice: Notice, problem: str) -> None:
+    def _warn_once(self, path: Location, notice: Notice, problem: str) -> None:
         """Name the first file of each kind. A dataset may hold millions like it."""
         number = list(Notice).index(notice)
         if self._warned[number]:

@@ -14,9 +14,10 @@ import imoe
 from imoe.data.text import PackedText, load_tokenizer, progress
 from imoe.data.text import cache as cache_module
 from imoe.data.text.cache import TokenCache
+from imoe.data.text.tokenizer import LazyTokenizer
 from imoe.errors import RunError, UserError
 
-BYTES = load_tokenizer('bytes')
+BYTES = LazyTokenizer(load_tokenizer, 'bytes')
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import torch
 from imoe.data.text import PackedText, Passages, TextBlocks
 from imoe.data.text.cache import TokenCache
 from imoe.data.text.token_file import TokenFile, _open
-from imoe.data.text.tokenizer import load_tokenizer
+from imoe.data.text.tokenizer import LazyTokenizer, load_tokenizer
 from imoe.errors import RunError
 from imoe.storage import checksums
 from tests.parallel.runs import assert_identical_run, on_ranks, train_all
@@ -91,7 +91,7 @@ def test_a_source_that_has_changed_does_not_stand_in(write, cache):
 
 
 def test_any_slice_equals_that_of_the_text(write):
-    (file,) = TokenCache(load_tokenizer('bytes')).get([write('a.txt', TEXT)])
+    (file,) = TokenCache(LazyTokenizer(load_tokenizer, 'bytes')).get([write('a.txt', TEXT)])
     generator = random.Random(0)
     edges = [checksums.BLOCK_BYTES * n - 40 + shift for n in range(7) for shift in (-1, 0, 1)]
     for _ in range(200):

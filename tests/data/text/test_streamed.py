@@ -143,7 +143,7 @@ def config(work_dir, files, **changes):
 def test_a_resume_with_an_empty_cache_is_exact_and_leaves_finished_shards_alone(
     files, tokenised, tmp_path, cache, monkeypatch
 ):
-    monkeypatch.setattr('imoe.ops.backend', lambda device: 'unused')  # A new cache would compile the op anew.
+    monkeypatch.setenv('IMOE_OPS', 'torch')  # A new cache would compile the op anew.
     build_runner(config(tmp_path / 'whole', files)).train()
     build_runner(config(tmp_path / 'parts', files, total_iters=7)).train()
     counts = Checkpoint(tmp_path / 'parts').state(at='run')['data']['stream']['rows']
