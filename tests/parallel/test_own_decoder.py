@@ -1,13 +1,19 @@
 """Decoders from outside the package: with a plan of their own, and as changed copies of ``MoELM``."""
 
 import dataclasses
+import json
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 
+from imoe import Predictor
 from imoe.builder import build_runner
+from imoe.checkpoint import Checkpoint
+from imoe.cli import main
+from imoe.data import load_tokenizer
 from imoe.errors import ConfigError
 from imoe.layers import Attention, DotProductAttention, LMHead
 from imoe.models import MoELM
@@ -133,6 +139,34 @@ def test_each_layout_matches_one_process(runs, case):
     alone, *others = runs[case]
     for work_dir in others:
         assert_same_run(work_dir, alone)
+
+
+@pytest.mark.slow
+def test_the_decoder_is_exported_imported_and_sampled_from(runs, tmp_path, capsys):
+    trained, folder = runs['own'][-1], tmp_path / 'export'
+    weights = dict(Checkpoint(trained).weights())
+    assert main(['export', trained, str(folder)]) == 0
+    config = json.loads((folder / 'config.json').read_text())
+    assert (config['model_type'], config['n_embd'], config['sliding_window']) == ('window', 16, 8)
+    stored = load_file(folder / 'model.safetensors')
+    assert stored['transformer.h.1.attn.q_proj.bias'].equal(weights['h.1.attn.query.bias'])
+    assert stored['transformer.h.1.experts.3.down.weight'].equal(weights['h.1.moe.experts.down_weight'][3])
+
+    runner = build_runner(config_of(tmp_path / 'tuned', dict(type='WindowLM'), load_from=str(folder), seed=1))
+    with runner.resources:
+        torch.testing.assert_close(dict(runner.model.state_dict()), weights, atol=0, rtol=0)
+
+    model = WindowLM()
+    model.load_state_dict(weights)
+    ids = list(b'abc')
+    for _ in range(6):
+        ids.append(model.head(model.features(torch.tensor([ids]))[0])[0, -1].argmax().item())
+    expected = load_tokenizer('bytes').decode(ids)
+    assert Predictor(folder).generate('abc', 6, temperature=0, tokenizer='bytes') == expected
+    capsys.readouterr()
+    options = ['--prompt', 'abc', '--max-new-tokens', '6', '--temperature', '0', '--tokenizer', 'bytes']
+    assert main(['generate', str(folder), *options]) == 0
+    assert capsys.readouterr().out == f'{expected}\n'
 
 
 @pytest.mark.parametrize(
