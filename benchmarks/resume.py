@@ -79,7 +79,7 @@ def figures(args: argparse.Namespace) -> Iterator[Row]:
             build_runner(config, resume=True).resources.close()
 
         def draw_and_resume() -> None:
-            with mock.patch('imoe.builder.first_weights.skipped_for_resuming', return_value=[]):
+            with mock.patch('imoe.builder.first_weights.skipped_parts', return_value=[]):
                 resume()
 
         seconds = time_interleaved({'skipped': resume, 'drawn': draw_and_resume}, args.rounds)

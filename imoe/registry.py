@@ -9,7 +9,7 @@ from typing import Any
 
 import mmengine.registry
 
-from imoe.arguments import check_arguments, check_value, join_keys, under_key
+from imoe.arguments import check_arguments, check_value, construct, join_keys
 from imoe.errors import ConfigError, UserError, suggest
 
 __all__ = [
@@ -71,10 +71,8 @@ class Registry(mmengine.registry.Registry):
     def build(self, cfg: Mapping[str, Any], key: str | None = None, **supplied: Any) -> Any:
         """Check and build ``cfg``. Errors name ``key``; ``supplied`` are arguments that no config gives."""
         key = self.name if key is None else key
-        self.check(cfg, key, supplied)
         target, arguments = self.lookup(cfg, key)
-        with under_key(key):
-            return target(**arguments, **supplied)
+        return construct(target, arguments, key, **supplied)
 
     def _register_module(self, module: Any, module_name: Any = None, force: bool = False) -> None:
         self.import_from_location()  # Built-in entries first, so that a clash is reported in the user's file.

@@ -5,22 +5,19 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from imoe.builder import data, first_weights, model, ready
 from imoe.builder.hooks import build_hooks, hooks_for_model
 from imoe.builder.kernels import keeping_backend
+from imoe.builder.lr_scaling import scaled_optimizer
 from imoe.builder.memory import check_memory
-from imoe.builder.precision import warn_without_tf32
-from imoe.builder.rates import scaled_optimizer
+from imoe.builder.precision import warn_if_slow
 from imoe.builder.settings import RunSettings
-from imoe.checkpoint import Checkpoint, LoadReport
-from imoe.checkpoint.frozen import Base
+from imoe.checkpoint import Checkpoint
 from imoe.config import Config
 from imoe.data import Loader
 from imoe.data.loader import BatchSource
 from imoe.engine import Runner
-from imoe.engine.evaluator import Evaluator
 from imoe.engine.hooks.teacher import start_teacher
 from imoe.engine.state import saved_position
 from imoe.layers import count_parameters
@@ -45,7 +42,8 @@ def assemble(
     network = model.build_model(settings, config.seed, world.size)
     if given:
         ready.check_fit(given, network, world)
-    if ready.object_in(settings.model) is network:
+    is_given = ready.object_in(settings.model) is network
+    if is_given:
         ready.share_weights(network, world)
     # These see the whole model, before sharding cuts it and renames its class.
     groups = None if given else plan_groups(network, solver)
@@ -53,22 +51,27 @@ def assemble(
     total, active = count_parameters(network)
     summary = f'{type(network).__name__}, {total:,} parameters, {active:,} active'
 
-    loader, evaluator = _build_data(network, settings, config.seed, world)
+    loader = data.build_train_loader(network, settings, config.seed, world)
+    evaluator = data.build_evaluator(network, settings.validation, world) if settings.validation else None
+    data.bind_datasets(network, loader, evaluator)
     world.gather(None)  # A rank may still be preparing data, and placing the model would wait inside NCCL.
     if settings.train_tasks:  # A task leaves the parameters of the others without a gradient.
         settings = dataclasses.replace(settings, find_unused_parameters=True)
 
     for_model = hooks_for_model(network)
-    skipped = _skipped_parts(network, settings, checkpoint)
+    skipped = first_weights.skipped_parts(network, settings, resuming=checkpoint is not None)
     initializer = model.initializer_for(network, settings, config.seed, skipped)
     executor = model.place_model(network, settings, config.seed, world, initializer)
-    model.warn_if_slow(executor.dtype, world.device)
-    if settings.tf32:
-        warn_without_tf32(world.device)
+    warn_if_slow(executor.dtype, world.device)
     report = None if checkpoint else model.load_initial_weights(executor.model, settings)
     if report and initializer:
         first_weights.draw_the_rest(executor.model, initializer, world, report.loaded)
-    base = _start_weights(executor.model, settings, checkpoint, report)
+    if checkpoint and settings.load_from is not None and not checkpoint.base():
+        logger.info('The run is resumed, so load_from is not read again.')
+    base = model.base_weights(executor.model, checkpoint or report, world) if settings.tuned_only else None
+    keeps_own = is_given and report is None
+    if offers(executor.model, HasTeacher) and not (checkpoint or keeps_own):
+        start_teacher(executor.model, set(report.loaded if report else ()))
 
     iters = _count_updates(settings, loader, checkpoint)
     logger.info(f'work_dir: {config.work_dir}, seed: {config.seed}, device: {world.device}')
@@ -79,7 +82,7 @@ def assemble(
         logger.info(line)
     if settings.auto_scale_lr:
         logger.info(f'learning rate: {solver["lr"]:g}, scaled to that batch size')
-    resources.enter_context(keeping_backend(world.device, checkpoint))
+    resources.enter_context(keeping_backend(world, checkpoint))
 
     seed_all(config.seed, 'hooks')
     if given:
@@ -103,40 +106,6 @@ def assemble(
         log_period=settings.log.period,
         base=base,
     )
-
-
-def _build_data(
-    network: nn.Module, settings: RunSettings, seed: int, world: World
-) -> tuple[BatchSource, Evaluator | None]:
-    assert settings.train
-    seed_all(seed, 'data')
-    loader = data.build_train_loader(settings, seed, world)
-    data.check_vocabulary(network, loader, settings.train)
-    evaluator = None
-    if settings.validation:
-        evaluator = data.build_evaluator(settings.validation, world)
-        data.check_vocabulary(network, evaluator, settings.validation)
-    data.bind_datasets(network, loader, evaluator)
-    return loader, evaluator
-
-
-def _skipped_parts(network: nn.Module, settings: RunSettings, checkpoint: Checkpoint | None) -> list[str]:
-    if checkpoint:
-        return first_weights.skipped_for_resuming(network, settings)
-    return [] if settings.load_from is None else first_weights.skipped_for_loading(network)
-
-
-def _start_weights(
-    network: nn.Module, settings: RunSettings, checkpoint: Checkpoint | None, report: LoadReport | None
-) -> Base | None:
-    """Finish the start from a checkpoint or ``load_from``. Returns what later checkpoints may leave out."""
-    if checkpoint and settings.load_from is not None and not checkpoint.base():
-        logger.info('The run is resumed, so load_from is not read again.')
-    base = model.base_weights(network, checkpoint or report) if settings.tuned_only else None
-    keeps_own = report is None and ready.object_in(settings.model) is not None
-    if offers(network, HasTeacher) and not (checkpoint or keeps_own):
-        start_teacher(network, set(report.loaded if report else ()))
-    return base
 
 
 def _count_updates(settings: RunSettings, loader: BatchSource, checkpoint: Checkpoint | None) -> int:

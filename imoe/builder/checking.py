@@ -6,8 +6,8 @@ from typing import Any
 from imoe.arguments import construct
 from imoe.builder.data import check_data
 from imoe.builder.hooks import check_hooks
+from imoe.builder.lr_scaling import check_scaling
 from imoe.builder.model import check_model_settings
-from imoe.builder.rates import check_scaling
 from imoe.builder.ready import check_sections, object_in, recorded
 from imoe.builder.settings import RunSettings, parse_sections
 from imoe.config import Config, dump_config
@@ -34,10 +34,11 @@ def as_config(config: Config | Mapping[str, Any]) -> Config:
 
 
 def _check(values: dict[str, Any], training: bool) -> RunSettings:
-    settings = parse_sections(Settings.of(values))
-    if settings.custom_imports is not None:
-        construct(import_modules, settings.custom_imports, 'custom_imports')
+    top_level = Settings.of(values)
+    if top_level.custom_imports is not None:
+        construct(import_modules, top_level.custom_imports, 'custom_imports')
     check_sections(values)
+    settings = parse_sections(top_level)
     check_model_settings(settings)
     check_data(settings)
     if settings.optimizer is not None and object_in(settings.optimizer) is None:

@@ -66,7 +66,7 @@ def _check_dataset(dataset: Section, key: str, settings: RunSettings) -> None:
     reason = f'since the length of {name} is not known beforehand'
     if not settings.by_iter:
         raise ConfigError('by_iter', f'found False, expected True, {reason}.')
-    if (settings.lr_config or {}).get('warmup_epochs'):
+    if (settings.scheduler or {}).get('warmup_epochs'):
         raise ConfigError('lr_config.warmup_epochs', f'must be given in updates, {reason}.')
 
 
@@ -77,10 +77,10 @@ def accumulation_steps(settings: RunSettings, data_ranks: int) -> int:
     ranks = f'{data_ranks} data-parallel ranks'
     if isinstance(options, TrainTasks):
         name, total = 'global_micro_batches', options.global_micro_batches
-        at_once, product = data_ranks, ranks
+        at_once, factors = data_ranks, ranks
     else:
         name, total = 'global_batch_size', options.global_batch_size
-        at_once, product = options.batch_size * data_ranks, f'batch_size {options.batch_size} x {ranks}'
+        at_once, factors = options.batch_size * data_ranks, f'batch_size {options.batch_size} x {ranks}'
 
     given = settings.gradient_accumulation_steps
     key, steps = 'gradient_accumulation_steps', given or 1
@@ -89,9 +89,9 @@ def accumulation_steps(settings: RunSettings, data_ranks: int) -> int:
         steps, rest = divmod(total, at_once)
         if rest:
             fitting = ' or '.join(str(n * at_once) for n in (steps, steps + 1) if n)
-            raise ConfigError(key, f'found {total}, expected a multiple of {product}, such as {fitting}.')
+            raise ConfigError(key, f'found {total}, expected a multiple of {factors}, such as {fitting}.')
         if given not in (None, steps):
-            problem = f'found {given}, but {name} {total} over {product} makes {steps}.'
+            problem = f'found {given}, but {name} {total} over {factors} makes {steps}.'
             raise ConfigError('gradient_accumulation_steps', f'{problem} Set one of the two to None.')
 
     # A rank reads all its micro-batches of an update before it runs the first.
@@ -104,37 +104,34 @@ def accumulation_steps(settings: RunSettings, data_ranks: int) -> int:
     return steps
 
 
-def build_train_loader(settings: RunSettings, seed: int, world: World) -> BatchSource:
+def build_train_loader(model: nn.Module, settings: RunSettings, seed: int, world: World) -> BatchSource:
     assert settings.train
     key, options = settings.train.key, settings.train.options
-    accumulation = accumulation_steps(settings, world.data_ranks)
-    shared: dict[str, Any] = _reading_options(options, key, world) | dict(
-        accumulation=accumulation, seed=seed
-    )
+    shared = _reading_options(options, key, world)
+    shared.update(accumulation=accumulation_steps(settings, world.data_ranks), seed=seed)
     if isinstance(options, TrainData):
-        dataset = _build_dataset(options.dataset, key)
-        order: dict[str, Any] = dict(
-            by_epoch=not settings.by_iter, shuffle=options.shuffle, drop_last=options.drop_last
-        )
+        seed_all(seed, 'data')
+        dataset = _build_dataset(options.dataset, key, model)
+        shared.update(by_epoch=not settings.by_iter, shuffle=options.shuffle, drop_last=options.drop_last)
         with under_key(key):
-            return Loader(dataset, options.batch_size, key=key, **order, **shared)
+            return Loader(dataset, options.batch_size, key=key, **shared)
     sources = {}
     for task, part in settings.train.parts.items():
         assert task and isinstance(part, TrainTask)
         seed_all(seed, 'data', task)
-        dataset = _build_dataset(part.dataset, settings.train.key_of(task))
+        dataset = _build_dataset(part.dataset, settings.train.key_of(task), model)
         sources[task] = TaskData(dataset, part.batch_size, part.weight, part.shuffle)
     return Mixture(sources, sampling=options.sampling, together=options.together, **shared)
 
 
-def build_evaluator(section: DataSection[Any, ValData], world: World) -> Evaluator:
+def build_evaluator(model: nn.Module, section: DataSection[Any, ValData], world: World) -> Evaluator:
     """Random masks and crops of validation data ignore the run's seed, so that runs can be compared."""
     sets = {}
     for task, part in section.parts.items():
         seed_all('val')
         key = section.key_of(task)
         metrics = [METRICS.build(metric, f'{key}.metrics[{i}]') for i, metric in enumerate(part.metrics)]
-        dataset = _build_dataset(part.dataset, key)
+        dataset = _build_dataset(part.dataset, key, model)
         options = _reading_options(part, key, world)
         loader = Loader(dataset, part.batch_size, by_epoch=True, shuffle=False, key=key, **options)
         if offers(type(dataset), SkipsUnreadable):
@@ -154,19 +151,17 @@ def bind_datasets(model: nn.Module, loader: BatchSource | None, evaluator: Evalu
         model.bind_datasets(training.get(task), evaluation.get(task), **named)
 
 
-def check_vocabulary(model: nn.Module, reader: BatchSource | Evaluator, section: DataSection) -> None:
+def _check_vocabulary(model: nn.Module, dataset: Any, key: str) -> None:
     """Refuse data whose token ids or classes are not the model's."""
-    names = model.class_names if offers(model, HasClassNames) else None
-    count = model.num_classes if offers(model, HasClassCount) else None
+    if offers(type(dataset), ChecksClasses):
+        names = model.class_names if offers(model, HasClassNames) else None
+        count = model.num_classes if offers(model, HasClassCount) else None
+        with under_key(f'{key}.dataset'):
+            dataset.check_classes(names, count)
     size = model.vocab_size if offers(model, HasVocabulary) else None
-    for task, dataset in reader.datasets.items():
-        key = section.key_of(task)
-        if offers(type(dataset), ChecksClasses):
-            with under_key(f'{key}.dataset'):
-                dataset.check_classes(names, count)
-        if size and offers(dataset, HasVocabulary) and size < dataset.vocab_size:
-            problem = f'found {size}, but the tokenizer of {key} has {dataset.vocab_size} tokens.'
-            raise ConfigError('model.vocab_size', problem)
+    if size and offers(dataset, HasVocabulary) and size < dataset.vocab_size:
+        problem = f'found {size}, but the tokenizer of {key} has {dataset.vocab_size} tokens.'
+        raise ConfigError('model.vocab_size', problem)
 
 
 def _supplied(dataset: Section, key: str) -> dict[str, bool]:
@@ -175,7 +170,7 @@ def _supplied(dataset: Section, key: str) -> dict[str, bool]:
     return {'training': key.startswith('train_data')} if offers(target, SkipsUnreadable) else {}
 
 
-def _build_dataset(section: Section, key: str) -> Any:
+def _build_dataset(section: Section, key: str, model: nn.Module) -> Any:
     try:
         with explaining_memory(f'{key}.dataset', 'while it was built', 'Check its sizes and its files.'):
             dataset = DATASETS.build(section, f'{key}.dataset', **_supplied(section, key))
@@ -186,6 +181,7 @@ def _build_dataset(section: Section, key: str) -> Any:
     training = key.startswith('train_data')
     if offers(type(dataset), SkipsUnreadable) and dataset.training != training:
         logger.warning(f'{key}.dataset reads its files with training={not training}. Give it {training}.')
+    _check_vocabulary(model, dataset, key)
     return dataset
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from imoe.builder.ready import class_of, share_weights
+from imoe.builder.settings import RunSettings
 from imoe.checkpoint.shards import fill
-from imoe.config.settings import Settings
 from imoe.layers.modules import blocks_of
 from imoe.parallel import World
 from imoe.parallel.initialization import Initializer
-from imoe.registry import HOOKS, OPTIMIZERS
+from imoe.registry import OPTIMIZERS
 from imoe.seeding import preserving_random_state
 
 
@@ -25,11 +25,12 @@ def skipped_for_loading(model: nn.Module) -> list[str]:
     return [] if any(map(_is_users, _readers_in(model))) else list(blocks_of(model))
 
 
-def skipped_for_resuming(model: nn.Module, settings: Settings) -> list[str]:
-    """All parts, since the run seeds whatever follows."""
-    hooks = [class_of(HOOKS.lookup(entry, 'custom_hooks')[0]) for entry in settings.custom_hooks or ()]
+def skipped_parts(model: nn.Module, settings: RunSettings, resuming: bool) -> list[str]:
+    """Those of a run. A resume skips all parts, since the run seeds whatever follows."""
+    if not resuming:
+        return [] if settings.load_from is None else skipped_for_loading(model)
     optimizer = class_of(OPTIMIZERS.lookup(settings.optimizer, 'optimizer')[0])
-    readers = [*_readers_in(model), optimizer, *(getattr(hook, 'prepare', hook) for hook in hooks)]
+    readers = [*_readers_in(model), optimizer, *(hook.cls.prepare for hook in settings.hooks)]
     return [] if any(map(_is_users, readers)) else [*blocks_of(model), '']
 
 
@@ -50,7 +51,7 @@ def draw_the_rest(
         for tensor, whole in initializer.draw_skipped(model, lambda tensor: id(tensor) not in kept):
             fill(tensor, whole)
             has_drawn = True
-    if has_drawn and not world.layout.fsdp and world.layout.fewest_ranks == 1:
+    if has_drawn and not world.layout.is_sharded:
         share_weights(model, world)  # As DDP did when it began, since CPUs differ in the last bit.
 
 

@@ -5,13 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from imoe.arguments import check_arguments, check_value, construct, parameters_of, under_key
-from imoe.builder.rates import scheduler_config
-from imoe.builder.ready import class_of
+from imoe.arguments import check_arguments, construct, parameters_of, under_key
 from imoe.builder.settings import RunSettings
 from imoe.config.settings import Section, refuse_replaced
 from imoe.engine import Hook, hooks
-from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
+from imoe.engine.hook import check_hook_class, priority_number
 from imoe.engine.hooks.checkpoint import check_saving
 from imoe.engine.hooks.expert_bias import bias_balanced
 from imoe.engine.hooks.optimizer import GradClip, build_loss_scaler
@@ -25,17 +23,15 @@ _REPLACED = {'prefix': 'Checkpoints are named iter_N; give each run a work_dir o
 
 def check_hooks(settings: RunSettings) -> None:
     """No hook is built here: a user's constructor may have effects."""
-    check_value(_advances_on_skip(settings), bool, 'lr_config.advance_on_skip')
-    check_schedule(scheduler_config(settings))
+    check_schedule(settings.scheduler)
     _check_optimizer_hook(settings)
     _check_checkpoint_hook(settings)
     names = []
-    for index, entry in enumerate(settings.custom_hooks or ()):
-        arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
-        HOOKS.check(arguments, f'custom_hooks[{index}]')
+    for key, _, section, attributes in settings.hooks:
+        HOOKS.check(section, key)
         name = attributes.get('name')
         if name and name in names:
-            raise ConfigError(f'custom_hooks[{index}].name', f'{name!r} is taken by an earlier hook.')
+            raise ConfigError(f'{key}.name', f'{name!r} is taken by an earlier hook.')
         names.append(name)
 
 
@@ -53,7 +49,7 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
     experts = hooks.ExpertUseHook(period)
     built = [
         hooks.TimerHook(period),
-        hooks.LrUpdaterHook(scheduler_config(settings), _advances_on_skip(settings), stride),
+        hooks.LrUpdaterHook(settings.scheduler, settings.advance_on_skip, stride),
         HOOKS.build(section, 'optimizer_config', **supplied),
         *for_model,  # They must know whether the step was skipped.
         *([hooks.EvalHook(settings.eval_iter_period)] if settings.validation else []),
@@ -65,15 +61,10 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
         hooks.HealthHook(period, experts),  # Its warnings follow the record that they are about.
         hooks.CheckpointHook(**settings.checkpoint_config or {}),
     ]
-    for index, entry in enumerate(settings.custom_hooks or ()):
-        arguments, attributes = _read_entry(entry, f'custom_hooks[{index}]')
-        built.append(HOOKS.build(arguments, f'custom_hooks[{index}]'))
-        vars(built[-1]).update(attributes)
+    for entry in settings.hooks:
+        built.append(HOOKS.build(entry.section, entry.key))
+        vars(built[-1]).update(entry.attributes)
     return built
-
-
-def _advances_on_skip(settings: RunSettings) -> bool:
-    return (settings.lr_config or {}).get('advance_on_skip', False)
 
 
 def _optimizer_hook_section(settings: RunSettings) -> tuple[Section, dict[str, Any]]:
@@ -111,25 +102,3 @@ def _check_checkpoint_hook(settings: RunSettings) -> None:
         for key in ('best_metric', 'best_mode'):
             if saving.get(key) and not settings.validation:
                 raise ConfigError(key, 'has no effect without val_data. Set it to None.')
-
-
-def _read_entry(entry: Section, key: str) -> tuple[Section, dict[str, Any]]:
-    """Split an entry of ``custom_hooks`` into what builds the hook, and the attributes that it then gets.
-
-    A ``level`` or ``name`` that the hook's constructor asks for is an ordinary argument.
-    """
-    cls, _ = HOOKS.lookup(entry, key)
-    taken = entry.keys() & {'priority', 'level', 'name'} - parameters_of(cls)[0].keys()
-    attributes = {}
-    with under_key(key):
-        check_hook_class(class_of(cls))
-        if 'priority' in entry and 'level' in taken:
-            raise ConfigError('level', 'is another way to give priority. Give only one of them.')
-        if 'priority' in entry:
-            attributes['priority'] = priority_number(entry['priority'])
-        if 'level' in taken:
-            attributes['priority'] = level_to_priority(entry['level'])
-        if 'name' in taken:
-            check_value(entry['name'], str, 'name')
-            attributes['name'] = entry['name']
-    return {name: value for name, value in entry.items() if name not in taken}, attributes

@@ -2,25 +2,20 @@
 
 from contextlib import AbstractContextManager
 
-import torch
-
 from imoe.checkpoint import Checkpoint
 from imoe.errors import UserError
 from imoe.logs import logger
 from imoe.ops import backends
-from imoe.parallel.world import current_world
+from imoe.parallel import World
 
 
-def keeping_backend(
-    device: torch.device, checkpoint: Checkpoint | None = None
-) -> AbstractContextManager[None]:
-    """Chooses the backend, logs it, and holds to it. A collective.
+def keeping_backend(world: World, checkpoint: Checkpoint | None = None) -> AbstractContextManager[None]:
+    """Choose the backend, log it, and hold to it. A collective.
 
-    Args:
-        device: That of this rank.
-        checkpoint: The one that is resumed. Its backend is kept, unless ``IMOE_OPS`` names another.
+    A resumed ``checkpoint`` keeps its backend, unless ``IMOE_OPS`` names another.
     """
-    world, candidates = current_world(), backends.candidates(device)
+    device = world.device
+    candidates = backends.candidates(device)
     stored = checkpoint.state(at='run').get('ops', {}).get(device.type) if checkpoint else None
 
     def own_choice() -> str:
@@ -37,7 +32,7 @@ def keeping_backend(
             user = 'This run has so far used' if name == stored else 'Another rank uses'
             raise UserError(
                 f'{user} the {name} backend of the expert op, which cannot be used here, because {reason}. '
-                'Mend that, or set IMOE_OPS=torch to go on with slower kernels that round differently.'
+                'Fix that, or set IMOE_OPS=torch to go on with slower kernels that round differently.'
             )
 
     world.each(load)

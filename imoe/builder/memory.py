@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from imoe.builder.model import fair_share, place_model
-from imoe.config.settings import Settings
+from imoe.builder.settings import RunSettings
 from imoe.memory import ADVICE_FOR_UPDATES, capacity, require_memory
 from imoe.parallel import World
+from imoe.parallel.initialization import replace_data
 from imoe.parallel.joining import pretending
 from imoe.parallel.layout import Layout
 from imoe.seeding import preserving_random_state
@@ -20,6 +21,7 @@ from imoe.solver.build import Group
 from imoe.tensors import local
 
 _MOST_COPIES = 6  # Of the weights: they, their gradients, and the state of the hungriest optimizer.
+_State = dict[str, list[Tensor]]  # The optimizer's tensors, by the name of their parameter.
 
 
 class Memory(NamedTuple):
@@ -33,58 +35,49 @@ class Memory(NamedTuple):
 
 
 def plan_memory(
-    model: nn.Module, settings: Settings, groups: list[Group], layout: Layout, size: int
+    model: nn.Module, settings: RunSettings, groups: list[Group], layout: Layout, size: int
 ) -> list[Memory]:
     """For the first rank of each pipeline rank's group, which has the largest shards. ``model`` is kept."""
-    state = _state_shapes(copy.deepcopy(model), settings, groups)
+    state = _state_shapes(model, settings, groups)
     plans = []
     for rank in range(0, size, size // layout.pipeline):
         with pretending(layout, rank, size) as world:
-            part = place_model(copy.deepcopy(model), settings, 0, world).model
-            shards = {name: local(parameter) for name, parameter in part.named_parameters()}
-            trainable = [
-                shards[name] for name, parameter in part.named_parameters() if parameter.requires_grad
-            ]
-        optimizer = None
-        if state is not None:
-            optimizer = sum(_scaled(t, shard) for name, shard in shards.items() for t in state.get(name, ()))
-        plans.append(
-            Memory(sum(t.nbytes for t in shards.values()), sum(t.nbytes for t in trainable), optimizer)
-        )
+            plans.append(_measure(place_model(copy.deepcopy(model), settings, 0, world).model, state))
     return plans
 
 
-def check_memory(model: nn.Module, settings: Settings, groups: list[Group] | None, world: World) -> None:
+def check_memory(model: nn.Module, settings: RunSettings, groups: list[Group] | None, world: World) -> None:
     """Refuse a run whose weights, gradients and optimizer state alone cannot fit, before any is allocated."""
-    parameters = dict(model.named_parameters())
-    if groups is None or not all(parameter.is_meta for parameter in parameters.values()):
+    if groups is None or not all(parameter.is_meta for parameter in model.parameters()):
         return
-    size = sum(parameter.nbytes for parameter in parameters.values())
+    size, what = _measure(model, None).weights, 'its weights'
     if _MOST_COPIES * fair_share(size, world) <= capacity(world.device).size:
         return  # An ordinary start is spared the optimizer's trial step.
-    what = 'its weights'
-    if _trains_every_parameter(model, settings):
+    # A subclass or a hook may leave some parameters without a gradient.
+    if vars(type(model)).get('trains_all_parameters') and not settings.hooks:
         what = 'its weights, gradients and optimizer state'
         with preserving_random_state(world.device):
-            state = _state_shapes(copy.deepcopy(model), settings, groups) or {}
-        size += sum(parameter.nbytes for parameter in parameters.values() if parameter.requires_grad)
-        size += sum(_scaled(t, parameters[name]) for name, tensors in state.items() for t in tensors)
+            size = _measure(model, _state_shapes(model, settings, groups)).total
     require_memory(fair_share(size, world), world.device, 'model', what, ADVICE_FOR_UPDATES)
 
 
-def _trains_every_parameter(model: nn.Module, settings: Settings) -> bool:
-    """Whether each that is not frozen is sure to get a gradient. A subclass or a hook may leave some out."""
-    return vars(type(model)).get('trains_all_parameters', False) and not settings.custom_hooks
+def _measure(model: nn.Module, state: _State | None) -> Memory:
+    weights = gradients = optimizer = 0
+    for name, parameter in model.named_parameters():
+        shard = local(parameter)
+        weights += shard.nbytes
+        gradients += shard.nbytes if parameter.requires_grad else 0
+        optimizer += sum(_scaled(tensor, shard) for tensor in (state or {}).get(name, ()))
+    return Memory(weights, gradients, None if state is None else optimizer)
 
 
-def _state_shapes(
-    model: nn.Module, settings: Settings, groups: list[Group]
-) -> dict[str, list[Tensor]] | None:
+def _state_shapes(model: nn.Module, settings: RunSettings, groups: list[Group]) -> _State | None:
     """What the optimizer keeps for each parameter, from one step on a miniature with sizes of at most 2."""
     assert settings.optimizer is not None
+    model = copy.deepcopy(model)
     for parameter in model.parameters():
         miniature = torch.ones([min(size, 2) for size in parameter.shape], dtype=parameter.dtype)
-        torch.utils.swap_tensors(parameter, nn.Parameter(miniature, parameter.requires_grad))
+        replace_data(parameter, miniature)
         parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
     optimizer = build_optimizer(model, settings.optimizer, groups=groups)
     try:

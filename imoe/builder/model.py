@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Collection
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 from imoe.arguments import check_arguments, under_key
 from imoe.builder.first_weights import draw_the_rest, skipped_for_loading
+from imoe.builder.precision import warn_without_tf32
 from imoe.builder.settings import RunSettings
 from imoe.builder.tasks import check_tasks
 from imoe.checkpoint import Checkpoint, LoadReport, load_weights
@@ -26,7 +26,6 @@ from imoe.parallel.checks import check_layout
 from imoe.parallel.initialization import Initializer, move_to_meta
 from imoe.parallel.parallelize import parallelize
 from imoe.parallel.replica import ShardedReplica
-from imoe.parallel.world import current_world
 from imoe.protocols import InitializesByBlock, offers
 from imoe.registry import MODEL_TRANSFORMS, MODELS
 from imoe.seeding import seed_all
@@ -94,7 +93,8 @@ def initializer_for(
     model: nn.Module, settings: Settings, seed: int, skipped: Collection[str] = ()
 ) -> Initializer | None:
     """What gives the result of ``build_model`` its weights, unless it has them."""
-    if not (_is_meta(model) and offers(model, InitializesByBlock)):
+    is_by_block = offers(model, InitializesByBlock)
+    if not (is_by_block and _is_meta(model)):
         return None
     if not settings.model_transforms:
         return Initializer(model, seed, skipped)
@@ -104,7 +104,7 @@ def initializer_for(
 
 @explaining_memory('model', 'while its weights were made', _SMALLER)
 def place_model(
-    model: nn.Module, settings: Settings, seed: int, world: World, initializer: Initializer | None = None
+    model: nn.Module, settings: RunSettings, seed: int, world: World, initializer: Initializer | None = None
 ) -> Executor:
     """Give the result of ``build_model`` its weights, and cut it down to this rank's part.
 
@@ -123,12 +123,16 @@ def place_model(
             initializer.fill(model, part, world.device)
         else:
             module.to(world.device)
-        if settings.recompute and (part or not has_blocks):
+        if has_blocks and not part:  # Only a model without blocks is checkpointed or compiled as a whole.
+            return
+        if settings.recompute:
             recompute(module)
-        if settings.compile is not False and (part or not has_blocks):
+        if settings.compile is not False:
             module.compile(**settings.compile if isinstance(settings.compile, dict) else {})
 
-    dtype = autocast_dtype(settings)
+    if settings.tf32 and world.device.type != 'meta':
+        warn_without_tf32(world.device)
+    dtype = settings.autocast_dtype
     replica = parallelize(model, world, prepare, dtype, settings.find_unused_parameters)
     if initializer and initializer.skips:
         draw_the_rest(model, initializer, world)
@@ -139,7 +143,7 @@ def place_model(
     return PipelineExecutor(replica, dtype)
 
 
-def place_for_loading(model: nn.Module, settings: Settings, world: World) -> Executor:
+def place_for_loading(model: nn.Module, settings: RunSettings, world: World) -> Executor:
     """As ``place_model``, for a model whose whole state dict is about to be loaded."""
     initializer = initializer_for(model, settings, 0, skipped_for_loading(model))
     return place_model(model, settings, 0, world, initializer)
@@ -148,12 +152,6 @@ def place_for_loading(model: nn.Module, settings: Settings, world: World) -> Exe
 def fair_share(size: int, world: World) -> int:
     """The fewest bytes that the fullest rank holds, of ``size`` bytes that are sharded like the weights."""
     return size // world.layout.weight_shards(world.size)
-
-
-def autocast_dtype(settings: Settings) -> torch.dtype | None:
-    if settings.fp16 is not None:
-        return torch.float16
-    return torch.bfloat16 if settings.bf16 else None
 
 
 def load_initial_weights(model: nn.Module, settings: RunSettings) -> LoadReport | None:
@@ -165,10 +163,11 @@ def load_initial_weights(model: nn.Module, settings: RunSettings) -> LoadReport 
         return load_weights(model, source.path, source.allow_missing, strict=source.strict)
 
 
-def base_weights(model: nn.Module, start: Checkpoint | LoadReport | None) -> Base | None:
+def base_weights(model: nn.Module, start: Checkpoint | LoadReport | None, world: World) -> Base | None:
     """What checkpoints may leave out under ``tuned_only``, in a run that began with ``start``."""
     if isinstance(start, Checkpoint):
-        if (base := start.base()) is None:
+        base = start.base()
+        if base is None:
             logger.warning(
                 'The resumed checkpoint holds all weights, so later ones do too, despite tuned_only.'
             )
@@ -177,28 +176,8 @@ def base_weights(model: nn.Module, start: Checkpoint | LoadReport | None) -> Bas
         raise ConfigError('checkpoint_config.tuned_only', 'needs load_from, which gives the other weights.')
     # A resized table may come out otherwise on another machine, so whatever was converted is saved.
     base = Base.of(model, start.path, set(start.loaded) - set(start.converted))
-    if not any(current_world().gather(bool(base.tensors))):
+    if not any(world.gather(bool(base.tensors))):
         problem = 'would leave nothing out: no weight of load_from is frozen. Set optimizer.trainable.'
         raise ConfigError('checkpoint_config.tuned_only', problem)
     logger.info(f'Checkpoints leave out the frozen weights, and need {base.path} for them. Keep it.')
     return base
-
-
-def warn_if_slow(dtype: torch.dtype | None, device: torch.device) -> None:
-    """Most CPUs emulate half precision. Timing one matmul finds that out on any of them."""
-    if dtype is None or device.type != 'cpu':
-        return
-
-    def seconds(matrix: torch.Tensor) -> float:
-        started = time.perf_counter()
-        torch.mm(matrix, matrix)
-        return time.perf_counter() - started
-
-    half, full = (
-        min(seconds(torch.ones(256, 256, dtype=d)) for _ in range(3)) for d in (dtype, torch.float32)
-    )
-    if half > 1.5 * full:
-        off = 'fp16=None' if dtype == torch.float16 else 'bf16=False'
-        logger.warning(
-            f'On this CPU {dtype} matmuls are {half / full:.0f} times slower than fp32. Try {off}.'
-        )

@@ -6,9 +6,9 @@ from typing import Any
 from imoe.builder.checking import check_config
 from imoe.builder.data import accumulation_steps
 from imoe.builder.hooks import build_hooks, hooks_for_model
+from imoe.builder.lr_scaling import scaled_optimizer
 from imoe.builder.memory import Memory, plan_memory
 from imoe.builder.model import build_model
-from imoe.builder.rates import scaled_optimizer, scheduler_config
 from imoe.builder.settings import TrainData, TrainSection
 from imoe.config import Config
 from imoe.engine.hook import arrange
@@ -35,8 +35,8 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     steps = accumulation_steps(settings, ranks)
     iters, epochs = settings.length()
     hooks = arrange(build_hooks(settings, steps, hooks_for_model(model)))
-    if iters:  # Some of a policy's mistakes show only beside the rates and the length.
-        build_schedule(scheduler_config(settings), build_optimizer(model, solver, groups=groups), iters)
+    if iters:  # Some mistakes in an LR scheduler show only beside the learning rates and the length.
+        build_schedule(settings.scheduler, build_optimizer(model, solver, groups=groups), iters)
     rows = {
         'model': type(model).__name__,
         'parameters': f'{total:,} in total, {active:,} active',

@@ -1,5 +1,6 @@
-"""The ``tf32`` key: fp32 matmuls on a GPU's tensor cores."""
+"""TF32 matmuls, and warnings for a device that gains nothing from TF32 or mixed precision."""
 
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,21 @@ def warn_without_tf32(device: torch.device) -> None:
         logger.warning(
             f'tf32=True has no effect on {device}: it needs a GPU of compute capability 8.0 or more.'
         )
+
+
+def warn_if_slow(dtype: torch.dtype | None, device: torch.device) -> None:
+    """Most CPUs emulate half precision. Timing one matmul finds that out on any of them."""
+    if dtype is None or device.type != 'cpu':
+        return
+    slowdown = _matmul_seconds(dtype) / _matmul_seconds(torch.float32)
+    if slowdown > 1.5:
+        off = 'fp16=None' if dtype == torch.float16 else 'bf16=False'
+        logger.warning(f'On this CPU {dtype} matmuls are {slowdown:.0f} times slower than fp32. Try {off}.')
+
+
+def _matmul_seconds(dtype: torch.dtype) -> float:
+    matrix = torch.ones(256, 256, dtype=dtype)
+    return min(timeit.repeat(lambda: torch.mm(matrix, matrix), number=1, repeat=3))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from imoe.arguments import join_keys
 from imoe.config.merging import DELETE
@@ -87,13 +88,9 @@ def check_sections(value: Any, key: str = '') -> None:
         check_sections(item, join_keys(key, str(name)))
 
 
-def recorded(value: Any) -> Any:
+def recorded(config: dict[str, Any]) -> dict[str, Any]:
     """A config as its run saves it, with the name of its class for each object."""
-    if isinstance(value, Mapping):
-        return {name: recorded(item) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(recorded, value))
-    return repr(value) if isinstance(value, Ready) else value
+    return tree_map_only(Ready, repr, config)
 
 
 def recorded_class(section: Mapping[str, Any]) -> str | None:
@@ -127,7 +124,7 @@ def share_weights(model: nn.Module, world: World) -> None:
 
 def check_fit(optimizer: Optimizer, model: nn.Module, world: World) -> None:
     """Refuse a user's optimizer that would update other tensors than the model runs on."""
-    if world.size > 1 and (world.layout.fsdp or world.layout.fewest_ranks > 1):
+    if world.size > 1 and world.layout.is_sharded:
         problem = 'is an object, and this parallel layout replaces the parameters that it holds.'
         raise ConfigError('optimizer', f'{problem} Give dict(type=...) instead.')
     own = set(model.parameters())

@@ -17,10 +17,10 @@ from imoe.checkpoint.lock import MirrorLock, lock_of
 from imoe.checkpoint.manifest import DamagedError, Manifest
 from imoe.checkpoint.remote import RemoteCheckpoint
 from imoe.checkpoint.uploader import RECORDS
-from imoe.config.settings import Settings
+from imoe.config.settings import PathLike, Settings
 from imoe.errors import ConfigError, RunError, UserError
 from imoe.logs import logger
-from imoe.parallel.world import current_world
+from imoe.parallel import World
 
 FORMAT_VERSION = 1
 _KEY = 'checkpoint_config.mirror'
@@ -45,18 +45,23 @@ def check_urls(settings: Settings) -> None:
         visit(getattr(settings, name), name, name in _PLACES)
 
 
-def with_local_weights(settings: RunSettings) -> RunSettings:
-    """The settings with a copy in the place of a URL in ``load_from``. All ranks must call it."""
+def local_weights(path: PathLike, world: World) -> PathLike:
+    """``path``, or a local copy if it is a URL. A collective."""
+    return str(world.each(lambda: remote.fetch_weights(str(path)))) if storage.is_url(path) else path
+
+
+def with_local_weights(settings: RunSettings, world: World) -> RunSettings:
+    """The settings with a local copy in the place of a URL in ``load_from``. A collective."""
     source = settings.initial_weights
-    if source is None or not storage.is_url(source.path):
+    if source is None:
         return settings
     with under_key('load_from'):
-        path = str(current_world().each(lambda: remote.fetch_weights(str(source.path))))
+        path = local_weights(source.path, world)
     return dataclasses.replace(settings, initial_weights=dataclasses.replace(source, path=path))
 
 
 class Mirror:
-    """A run's mirror, locked from ``claim`` until its context ends. Only the first rank calls its methods.
+    """A run's mirror, locked from ``claim`` until ``close``. Only the first rank calls its methods.
 
     ``mirror.json``, there and in the work directory, tells whether the two belong to one run.
     """
@@ -70,10 +75,7 @@ class Mirror:
         self._run = secrets.token_hex(8)
         self._lock = MirrorLock(self._url)
 
-    def __enter__(self) -> 'Mirror':
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._lock.release()
 
     def pull(self, newest: bool, path: str | os.PathLike | None) -> str | os.PathLike | None:

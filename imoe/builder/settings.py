@@ -3,14 +3,28 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
-from imoe.arguments import NonNegativeInt, PositiveInt, at_most, construct, satisfies
+import torch
+
+from imoe.arguments import (
+    NonNegativeInt,
+    PositiveInt,
+    at_most,
+    check_value,
+    construct,
+    parameters_of,
+    satisfies,
+    under_key,
+)
+from imoe.builder.ready import class_of
 from imoe.config.settings import DistSettings, LogSettings, PathLike, Section, Settings, refuse_replaced
 from imoe.data.mixture import Sampling
+from imoe.engine.hook import check_hook_class, level_to_priority, priority_number
 from imoe.errors import ConfigError
 from imoe.limits import MOST_PROCESSES
 from imoe.parallel.layout import Layout
+from imoe.registry import HOOKS
 
 _Workers = Annotated[NonNegativeInt, at_most(MOST_PROCESSES)]
 _Options = TypeVar('_Options')
@@ -122,6 +136,15 @@ class AutoScale:
     base_batch_size: PositiveInt
 
 
+class HookEntry(NamedTuple):
+    """An entry of ``custom_hooks``: what builds the hook, and the attributes that it then gets."""
+
+    key: str
+    cls: Any
+    section: Section
+    attributes: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class RunSettings(Settings):
     """``Settings`` with the sections that the builder itself reads. The rest go to constructors."""
@@ -131,6 +154,9 @@ class RunSettings(Settings):
     log: LogSettings = field(default_factory=LogSettings)
     initial_weights: LoadFrom | None = None
     lr_scaling: AutoScale | None = None
+    scheduler: Section | None = None  # ``lr_config`` without the next key, which belongs to its hook.
+    advance_on_skip: bool = False
+    hooks: Sequence[HookEntry] = ()
     train: TrainSection | None = None
     val: ValSection | None = None
     test: TestSection | None = None
@@ -151,6 +177,16 @@ class RunSettings(Settings):
         return self.train.tasks if self.train else []
 
     @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        if self.fp16 is not None:
+            return torch.float16
+        return torch.bfloat16 if self.bf16 else None
+
+    @property
+    def mirror(self) -> str | None:
+        return (self.checkpoint_config or {}).get('mirror')
+
+    @property
     def tuned_only(self) -> bool:
         return bool((self.checkpoint_config or {}).get('tuned_only'))
 
@@ -161,10 +197,14 @@ class RunSettings(Settings):
 
 
 def parse_sections(settings: Settings) -> RunSettings:
+    """``custom_imports`` must have been imported, since hooks are looked up."""
     load_from = settings.load_from
     if isinstance(load_from, PathLike):
         load_from = {'path': load_from}
     scaling = settings.auto_scale_lr
+    scheduler = dict(settings.lr_config or {})
+    advance_on_skip = scheduler.pop('advance_on_skip', False)
+    check_value(advance_on_skip, bool, 'lr_config.advance_on_skip')
     return RunSettings(
         **vars(settings),
         layout=construct(Layout, settings.parallel or {}, 'parallel'),
@@ -172,10 +212,34 @@ def parse_sections(settings: Settings) -> RunSettings:
         log=LogSettings(**settings.log_config or {}),
         initial_weights=None if load_from is None else construct(LoadFrom, load_from, 'load_from'),
         lr_scaling=None if scaling is None else construct(AutoScale, scaling, 'auto_scale_lr'),
+        scheduler=scheduler or None,
+        advance_on_skip=advance_on_skip,
+        hooks=[_parse_hook(entry, index) for index, entry in enumerate(settings.custom_hooks or ())],
         train=_parse_data(settings.train_data, 'train_data'),
         val=_parse_data(settings.val_data, 'val_data'),
         test=_parse_data(settings.test_data, 'test_data'),
     )
+
+
+def _parse_hook(entry: Section, index: int) -> HookEntry:
+    """A ``level`` or ``name`` that the hook's constructor asks for is an ordinary argument."""
+    key = f'custom_hooks[{index}]'
+    target, _ = HOOKS.lookup(entry, key)
+    taken = entry.keys() & {'priority', 'level', 'name'} - parameters_of(target)[0].keys()
+    attributes = {}
+    with under_key(key):
+        check_hook_class(class_of(target))
+        if 'priority' in entry and 'level' in taken:
+            raise ConfigError('level', 'is another way to give priority. Give only one of them.')
+        if 'priority' in entry:
+            attributes['priority'] = priority_number(entry['priority'])
+        if 'level' in taken:
+            attributes['priority'] = level_to_priority(entry['level'])
+        if 'name' in taken:
+            check_value(entry['name'], str, 'name')
+            attributes['name'] = entry['name']
+    section = {name: value for name, value in entry.items() if name not in taken}
+    return HookEntry(key, class_of(target), section, attributes)
 
 
 def _parse_data(section: Section | None, key: str) -> DataSection | None:

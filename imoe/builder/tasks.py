@@ -1,6 +1,7 @@
 """Whether a model, a layout and the tasks that the data sections name fit each other."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,7 @@ from imoe.builder.settings import DataSection, RunSettings, TrainTasks
 from imoe.errors import ConfigError, suggest
 from imoe.logs import logger
 from imoe.parallel.layout import Layout
-from imoe.protocols import HasTasks, NeedsAllRanks, offers
+from imoe.protocols import BindsDatasets, CountsLosses, HasTasks, NeedsAllRanks, offers
 
 
 def check_tasks(model: nn.Module, settings: RunSettings, world_size: int) -> None:
@@ -26,7 +27,7 @@ def check_tasks(model: nn.Module, settings: RunSettings, world_size: int) -> Non
         return
     tasks: Any = model.tasks
     for name in names:
-        task = tasks[name] if hasattr(tasks, 'keys') else None  # An nn.ModuleDict is no Mapping.
+        task = tasks[name] if isinstance(tasks, Mapping | nn.ModuleDict) else None
         if offers(task, NeedsAllRanks) and task.needs_all_ranks:
             raise ConfigError(
                 'train_data.together',
@@ -46,14 +47,18 @@ def _check_names(model: nn.Module, section: DataSection, layout: Layout) -> None
                 f'{key} = dict(tasks=dict({next(iter(own))}=dict(dataset=..., batch_size=...))).',
             )
         return
-    for method in ('forward', 'loss_counts', 'bind_datasets'):
+    methods: dict[str, Callable] = {'forward': model.forward}
+    if offers(model, CountsLosses):
+        methods['loss_counts'] = model.loss_counts
+    if offers(model, BindsDatasets):
+        methods['bind_datasets'] = model.bind_datasets
+    for name, method in methods.items():
         try:
-            if hasattr(model, method):
-                inspect.signature(getattr(model, method)).bind_partial(task=names[0])
+            inspect.signature(method).bind_partial(task=names[0])
         except TypeError:
-            problem = f'needs a task argument in {type(model).__name__}.{method}.'
+            problem = f'needs a task argument in {type(model).__name__}.{name}.'
             raise ConfigError(f'{key}.tasks', problem) from None
-    if layout.pipeline > 1 or layout.context > 1:
+    if layout.has_stages:
         raise ConfigError(f'{key}.tasks', 'cannot be combined with pipeline or context parallelism.')
     for name in names:
         if own is not None and name not in own:

@@ -4,7 +4,7 @@ import copy
 import os
 import secrets
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,15 @@ from imoe.config import Config
 from imoe.engine import Runner
 from imoe.engine.state import begin_history, restore
 from imoe.errors import ConfigError
-from imoe.logs import log_to_console, logger, logging_to_file
+from imoe.logs import logger, logging_to_file
+from imoe.parallel import World
 from imoe.parallel.joining import finish_start
-from imoe.parallel.world import current_world
 from imoe.storage import is_url
 
+_Resume = bool | str | os.PathLike
 
-def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.PathLike = False) -> Runner:
+
+def build_runner(config: Config | Mapping[str, Any], resume: _Resume = False) -> Runner:
     """Check the config, claim its work directory and build everything. ``train()`` then does the run.
 
     Args:
@@ -44,28 +46,28 @@ def build_runner(config: Config | Mapping[str, Any], resume: bool | str | os.Pat
     check_urls(settings)
     if is_url(settings.work_dir):
         raise ConfigError('work_dir', 'must be a local folder. checkpoint_config.mirror takes a URL.')
-    saving = settings.checkpoint_config or {}
     work_dir = work_dir_of(config)
     with ExitStack() as resources:
         world = resources.enter_context(joining_world(settings))
-        log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
         world.first(lambda: resources.enter_context(claiming(work_dir)))
         store = CheckpointStore(work_dir / 'checkpoints')
         if world.first(lambda: is_restart(work_dir)):
             resume = True
         if store.exists() and not (resume or settings.resume_from):
-            advice = 'Add {} to continue it, or choose another {}.'.format(*_ways_on())
+            advice = _advice('Add {} to continue it, or choose another {}.')
             raise ConfigError('work_dir', f'{work_dir} holds the checkpoints of an earlier run. {advice}')
         if world.rank == 0:
             resources.enter_context(logging_to_file(work_dir / 'train.log'))
-        mirror = resources.enter_context(Mirror(saving['mirror'], work_dir)) if saving.get('mirror') else None
-        if mirror and resume:
-            warn_of_shared_mirror(work_dir, saving['mirror'])
+        mirror = None
+        if settings.mirror:
+            mirror = resources.enter_context(closing(Mirror(settings.mirror, work_dir)))
+            if resume:
+                warn_of_shared_mirror(work_dir, settings.mirror)
         if settings.tuned_only:  # Even a resumed run reads load_from then.
-            settings = with_local_weights(settings)
-        checkpoint = _find_checkpoint(store, resume, settings, mirror)
+            settings = with_local_weights(settings, world)
+        checkpoint = _find_checkpoint(store, resume, settings, mirror, world)
         if not checkpoint:
-            settings = with_local_weights(settings)
+            settings = with_local_weights(settings, world)
 
         seed = settings.seed
         if seed is None:
@@ -99,14 +101,13 @@ def _record_config(runner: Runner, config: Config, continues: bool) -> None:
         write()
 
 
-def _ways_on() -> tuple[str, str]:
-    return option_name('--resume'), option_name('--work-dir')
+def _advice(template: str) -> str:
+    return template.format(option_name('--resume'), option_name('--work-dir'))
 
 
 def _find_checkpoint(
-    store: CheckpointStore, resume: bool | str | os.PathLike, settings: RunSettings, mirror: Mirror | None
+    store: CheckpointStore, resume: _Resume, settings: RunSettings, mirror: Mirror | None, world: World
 ) -> Checkpoint | None:
-    world = current_world()
     base = settings.base_path
     path = settings.resume_from if isinstance(resume, bool) else resume
     if mirror:
@@ -122,6 +123,6 @@ def _find_checkpoint(
     checkpoint = Checkpoint(local, base=base)
     if store.exists() and store.directory.resolve() not in checkpoint.path.resolve().parents:
         problem = f'{store.directory} holds other checkpoints than the one to resume from, {checkpoint.path}.'
-        advice = 'Use {} alone to continue them, or another {}.'.format(*_ways_on())
+        advice = _advice('Use {} alone to continue them, or another {}.')
         raise ConfigError('work_dir', f'{problem} {advice}')
     return checkpoint

@@ -102,12 +102,12 @@ def rewritten_records(work_dir: Path) -> list[Path]:
 
 def write_config(work_dir: Path, config: Config, history: History) -> None:
     """Write ``config.py``. The history goes into helper variables, which a loaded config does not have."""
-    values, text = config.to_dict(), _HEADER
+    values = config.to_dict()
     past = {
         EARLIER_SETTINGS: history.differences_from(to_plain(values)),
         VALIDATION_CHANGED: history.validation_changed_after,
     }
-    if past := {name: value for name, value in past.items() if value}:
-        text += _HISTORY + dump_config(past) + '\n'
+    past = {name: value for name, value in past.items() if value}
+    text = _HEADER + (f'{_HISTORY}{dump_config(past)}\n' if past else '')
     with storage.atomic_write(work_dir / 'config.py') as partial:
         partial.write_text(text + dump_config(values), encoding='utf-8')

@@ -9,6 +9,7 @@ import torch
 from imoe.builder.precision import allowing_tf32
 from imoe.builder.settings import RunSettings
 from imoe.errors import ConfigError
+from imoe.logs import log_to_console
 from imoe.ops.backends import fixed_backend
 from imoe.parallel import World
 from imoe.parallel.joining import joining, launched_ranks
@@ -34,6 +35,7 @@ def joining_world(settings: RunSettings, training: bool = True) -> Iterator[Worl
         )
     torch.backends.cudnn.benchmark = settings.CUDNN_BENCHMARK and training
     with joining(layout, device, backend, settings.dist.timeout) as world, allowing_tf32(settings.tf32):
+        log_to_console(settings.log_level if world.rank == 0 else 'ERROR')
         yield world
 
 
@@ -49,9 +51,9 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
         return torch.device('cpu')
     number, count = int(index or local_rank), torch.cuda.device_count()
     if number >= count:
-        cure = 'Start fewer ranks on each machine' if count and local_rank else "Use 'auto' or 'cpu'"
+        advice = 'Start fewer ranks on each machine' if count and local_rank else "Use 'auto' or 'cpu'"
         raise ConfigError(
-            'model_device', f'needs cuda:{number}, but torch sees {count} CUDA devices. {cure}.'
+            'model_device', f'needs cuda:{number}, but torch sees {count} CUDA devices. {advice}.'
         )
     torch.cuda.set_device(number)
     return torch.device('cuda', number)

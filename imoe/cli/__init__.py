@@ -1,31 +1,33 @@
 """The ``imoe`` command. Each subcommand imports what it needs when it runs, so ``--help`` answers at once."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from imoe import __version__
-from imoe.cli import (
-    cache,
-    configs,
-    convert_config,
-    env,
-    export,
-    generate,
-    launch,
-    predict,
-    report,
-    test,
-    train,
-)
 from imoe.cli.flags import Store, warn_of_repeats
 from imoe.cli.ranks import is_first_rank, print_error
 from imoe.errors import RunError, UserError
 from imoe.logs import log_to_console
 
 __all__ = ['main']
+
+_COMMANDS = [
+    'train',
+    'test',
+    'launch',
+    'report',
+    'generate',
+    'predict',
+    'export',
+    'convert-config',
+    'configs',
+    'cache',
+    'env',
+]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,20 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser('imoe', description='Train mixture-of-experts transformers.')
     parser.add_argument('--version', action='version', version=f'imoe {__version__}')
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
-    for module in (
-        train,
-        test,
-        launch,
-        report,
-        generate,
-        predict,
-        export,
-        convert_config,
-        configs,
-        cache,
-        env,
-    ):
-        name = module.__name__.rpartition('.')[2].replace('_', '-')
+    for name in _COMMANDS:
+        module = importlib.import_module(f'imoe.cli.{name.replace("-", "_")}')
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from imoe.cli.options import add_config_arguments, naming_origins, plan_config
-from imoe.errors import RunError, UserError
+from imoe.cli.options import add_config_arguments, naming_origins, plan_config, write_output
+from imoe.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from imoe.compat.reader import is_yaml
     from imoe.compat.writer import write_source
-    from imoe.storage import atomic_write
 
     if not is_yaml(args.config):
         raise UserError(f'{args.config}: expected a .yaml or .yml file. A Python config needs no converting.')
@@ -40,9 +39,5 @@ def run(args: argparse.Namespace) -> None:
     source = write_source(config.to_dict(), f'{foreign.origin()}.', foreign.translation.report.notes())
     if os.path.exists(output) and not args.force:
         raise UserError(f'{output} exists. Choose another name with -o, or add --force to replace it.')
-    try:
-        with atomic_write(output) as partial:
-            partial.write_text(source, encoding='utf-8', errors='backslashreplace')
-    except RunError as error:
-        raise UserError(f'{error} Choose another file with -o.') from None
+    write_output(output, source)
     print(f'{foreign.report()}\nWrote {output}')

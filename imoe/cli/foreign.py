@@ -41,9 +41,6 @@ class Foreign:
         parts = [heading, replace(report, assumptions=[])._summary(), '\n'.join([plan, *assumed])]
         return '\n\n'.join(filter(None, parts))
 
-    def warn(self) -> None:
-        self.translation.report.warn()
-
     def save(self, work_dir: Path) -> str:
         """Keep the report with the run, and sum it up in a line."""
         path, report = work_dir / 'translation.txt', self.translation.report

@@ -1,11 +1,12 @@
-"""The arguments by which a command takes a config."""
+"""The arguments by which a command takes a config, and names its output."""
 
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, RunError, UserError
 from imoe.logs import logger
 
 if TYPE_CHECKING:
@@ -60,12 +61,23 @@ def plan_config(args: argparse.Namespace, **flags: Any) -> tuple['Config', 'Fore
     config, foreign = read_config(args, args.world_size, **flags)
     if foreign is None or args.world_size:
         return config, foreign
-    from imoe.builder.settings import parse_sections
-    from imoe.config.settings import Settings
+    from imoe.arguments import construct
+    from imoe.parallel.layout import Layout
 
     with naming_origins(foreign):
-        fewest = parse_sections(Settings.of(config.to_dict())).layout.fewest_ranks
+        fewest = construct(Layout, config.get('parallel') or {}, 'parallel').fewest_ranks
     return read_config(args, fewest, **flags) if fewest > foreign.world_size else (config, foreign)
+
+
+def write_output(path: Path, text: str) -> None:
+    """Write the file that ``-o`` names."""
+    from imoe.storage import atomic_write
+
+    try:
+        with atomic_write(path) as partial:
+            partial.write_text(text, encoding='utf-8', errors='backslashreplace')
+    except RunError as error:
+        raise UserError(f'{error} Choose another file with -o.') from None
 
 
 @contextmanager

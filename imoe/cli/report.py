@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from imoe.errors import RunError, UserError
+from imoe.cli.options import write_output
+from imoe.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +18,6 @@ def run(args: argparse.Namespace) -> None:
     if output.suffix.lower() not in ('.html', '.htm'):  # A slip must not overwrite a run's records.
         raise UserError(f'--output: found {output}, expected a name ending in .html.')
     from imoe.report.page import render
-    from imoe.storage import atomic_write
 
-    page = render(folders)
-    try:
-        with atomic_write(output) as partial:
-            partial.write_text(page, encoding='utf-8', errors='backslashreplace')
-    except RunError as error:
-        raise UserError(f'{error} Choose another file with -o.') from None
+    write_output(output, render(folders))
     print(f'Wrote {output}.')

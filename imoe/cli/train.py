@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     from imoe.builder import build_runner
 
     if foreign:
-        foreign.warn()
+        foreign.translation.report.warn()
     with naming_origins(foreign):
         runner = build_runner(config, args.resume)
     if foreign and is_first_rank() and runner.iter < runner.total_iters:  # A finished run keeps its record.

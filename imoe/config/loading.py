@@ -76,7 +76,7 @@ def make_config(
 
 
 def explain_stray_keys(error: ConfigError, config: Config, check: Callable[[dict], object]) -> ConfigError:
-    """If ``error`` is about a key left over from a section's former type, name all such keys and the cure."""
+    """If ``error`` is about a key left over from a section's former type, name all such keys and the fix."""
     for change in vars(config).get('_type_changes', []):
         values = copy.deepcopy(config.to_dict())
         stray = []

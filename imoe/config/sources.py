@@ -134,8 +134,8 @@ def _parse(path: Path, origin: str) -> ast.Module:
     if not path.is_file():
         raise UserError(f'{path}{origin}: no such config file. {_nearest(path, bool(origin))}'.rstrip())
     if path.suffix != '.py':  # MMEngine's YAML reader would run whatever code the file names.
-        cure = 'Run imoe convert-config on it.' if origin else 'imoe.compat.load_config reads YAML.'
-        hint = f' {cure}' if path.suffix in ('.yaml', '.yml') else ''
+        advice = 'Run imoe convert-config on it.' if origin else 'imoe.compat.load_config reads YAML.'
+        hint = f' {advice}' if path.suffix in ('.yaml', '.yml') else ''
         raise UserError(f'{path}{origin}: a config is a Python file, ending in .py.{hint}')
     try:
         text = path.read_text(encoding='utf-8-sig')

@@ -137,7 +137,8 @@ def _fits_native_kernel(*tensors: Tensor) -> bool:
 
 def _causal_by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """torch's CPU kernel skips future keys only 512 at a time, so on short rows it does twice the work."""
-    length, outputs = q.shape[2], []
+    length = q.shape[2]
+    outputs = []
     past = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_()
     for start, block in zip(range(0, length, _QUERY_BLOCK), q.split(_QUERY_BLOCK, 2), strict=True):
         end = start + block.shape[2]

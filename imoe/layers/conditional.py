@@ -1,7 +1,7 @@
 """Conditional experts (Zhu et al., 2022): each expert is one linear map, chosen by a gate.
 
 A gate that reads the task, the modality or the attributes of a stretch of tokens decides once for all of
-them. The chosen maps are then merged before they are applied, and the layer costs one dense product. A gate
+them. The chosen maps are then merged before they are applied, and the layer costs one dense matmul. A gate
 that reads the tokens themselves sends them through ``imoe.ops``.
 """
 

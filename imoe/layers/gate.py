@@ -86,7 +86,9 @@ class Gate(nn.Module):
         super().__init__()
         if noise is None and noise_scale is not None:
             raise ConfigError('noise_scale', f'found {noise_scale}, which has no effect without noise.')
-        self.num_experts, self.top_k, self.condition, self.noise = num_experts, top_k, condition, noise
+        self.num_experts, self.top_k = num_experts, top_k
+        self.condition = condition
+        self.noise = noise
         usual = {None: 0.0, 'gaussian': 1 / num_experts, 'gumbel': 1.0, 'jitter': 0.01}[noise]
         self.noise_scale = usual if noise_scale is None else noise_scale
         if condition == 'attribute':
@@ -121,13 +123,11 @@ class Gate(nn.Module):
             vectors = vectors * torch.empty_like(vectors).uniform_(1 - self.noise_scale, 1 + self.noise_scale)
         ids, scores, weights, logits, probabilities = self.router(vectors)
         if noise == 'gumbel':
-            ids = (logits - self.noise_scale * torch.empty_like(logits).exponential_().log()).topk(
-                self.top_k
-            )[1]
+            gumbel = -torch.empty_like(logits).exponential_().log()
+            ids = (logits + self.noise_scale * gumbel).topk(self.top_k).indices
             scores, weights = probabilities.gather(-1, ids), logits.gather(-1, ids).softmax(-1)
-        if (
-            self.top_k == 1
-        ):  # A lone weight is always 1. It takes its score's gradient, or no gate would learn.
+        if self.top_k == 1:
+            # A lone weight is always 1. It takes its score's gradient, or no gate would learn.
             weights = 1 + (scores - scores.detach())
         if self._counts is not None:
             self._counts.scatter_add_(0, ids.flatten(), _tokens_behind(ids, lengths, len(x)).flatten())
@@ -171,7 +171,7 @@ def named_gates(model: nn.Module) -> dict[str, Gate]:
 def counting(gates: Mapping[str, Gate], device: torch.device) -> Iterator[dict[str, Tensor]]:
     """Yields, for each gate, how many tokens it sends to each expert inside the block, padding included.
 
-    Put it around a forward pass alone: a block that is recomputed in backward is then counted once.
+    Put it around a forward pass alone: activation checkpointing then counts nothing twice.
     """
     counts = {name: torch.zeros(g.num_experts, dtype=torch.long, device=device) for name, g in gates.items()}
     try:
@@ -184,7 +184,7 @@ def counting(gates: Mapping[str, Gate], device: torch.device) -> Iterator[dict[s
 
 
 def _tokens_behind(ids: Tensor, lengths: Sequence[int] | None, rows: int) -> Tensor:
-    """For how many tokens each choice stands. It is filled on the device, since a copy would wait for it."""
+    """For how many tokens each choice stands. It is filled on the device, since a copy is a host sync."""
     if lengths is None:
         return torch.ones_like(ids)
     return torch.stack([torch.full_like(ids[0], rows * length) for length in lengths])

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
 from imoe.layers.conditional import ExpertLinear
 from imoe.layers.moe import MoE
-from imoe.protocols import IsCopy, offers
+from imoe.protocols import HasBlocks, IsCopy, offers
 
 
 def list_blocks(model: nn.Module) -> list[nn.Module]:
-    """The blocks of a model that ``HasBlocks``, or none. They are FSDP's units, and their order is depth."""
-    method = getattr(model, 'blocks', None)
-    if isinstance(method, nn.Module) or not callable(method):
+    """The blocks of a model that ``HasBlocks``, or none."""
+    if not offers(model, HasBlocks) or isinstance(model.blocks, nn.Module) or not callable(model.blocks):
         return []
-    blocks = method()
+    blocks = model.blocks()
     return list(blocks.values() if isinstance(blocks, Mapping | nn.ModuleDict) else blocks)
 
 
@@ -27,7 +27,7 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def copied_modules(model: nn.Module) -> set[nn.Module]:
     """The modules that set ``is_copy``, such as a teacher that averages the student, and all within them."""
-    copies = [module for module in model.modules() if offers(module, IsCopy) and module.is_copy]
+    copies: list[Any] = [module for module in model.modules() if offers(module, IsCopy) and module.is_copy]
     return {part for copy in copies for part in copy.modules()}
 
 

@@ -134,7 +134,7 @@ def _check_pipeline(model: nn.Module, plan: ParallelPlan, layout: Layout) -> Non
 
 
 def _lacking(model: nn.Module, key: str, methods: str) -> ConfigError:
-    problem = f'only MoELM and models with {methods} can be split that way, not {type(model).__name__}'
+    problem = f'only a model with {methods} can be split that way, not {type(model).__name__}'
     return ConfigError(f'parallel.{key}', f'{problem}. Use 1; fsdp and expert work with every model.')
 
 
@@ -148,6 +148,5 @@ def _must_divide(name: str, ranks: int, sizes: Mapping[str, Iterable[int]]) -> N
     if common % ranks:
         what = ' and '.join(f'{label} ({", ".join(map(str, values))})' for label, values in distinct.items())
         fitting = ', '.join(str(n) for n in range(1, common + 1) if common % n == 0)
-        raise ConfigError(
-            f'parallel.{name}', f'found {ranks}, which must divide {what}. What fits: {fitting}.'
-        )
+        problem = f'found {ranks}, which must divide {what}.'
+        raise ConfigError(f'parallel.{name}', f'{problem} What fits: {fitting}.')

@@ -44,17 +44,19 @@ class UlyssesAttention:
     """
 
     def __init__(self, core: Callable[..., Tensor], group: ProcessGroup) -> None:
-        self._core, self._group = core, group
+        self._core = core
+        self._group = group
         self.was_called = False
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.was_called = True
         if k.shape[1] % self._group.size():  # Too few key heads to go round.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        q, k, v = (self._trade(x, cut=1, join=2) for x in (q, k, v))  # [batch, heads, length, head_size]
-        return self._trade(self._core(q, k, v, *args, **kwargs), cut=2, join=1)
+        # They are [batch, heads, length, head_size].
+        q, k, v = (self._all_to_all(x, cut=1, join=2) for x in (q, k, v))
+        return self._all_to_all(self._core(q, k, v, *args, **kwargs), cut=2, join=1)
 
-    def _trade(self, x: Tensor, cut: int, join: int) -> Tensor:
+    def _all_to_all(self, x: Tensor, cut: int, join: int) -> Tensor:
         pieces = all_to_all(x.unflatten(cut, (self._group.size(), -1)).movedim(cut, 0), self._group)
         return pieces.movedim(0, join).flatten(join, join + 1)
 
@@ -63,15 +65,16 @@ class _SharedCapacity:
     """Fills the experts' slots as one rank with the whole sequences would."""
 
     def __init__(self, capacity: Capacity, group: ProcessGroup) -> None:
-        self._capacity, self._group, self.factor = capacity, group, capacity.factor
+        self._capacity = capacity
+        self._group = group
+        self.factor = capacity.factor
 
     def keep(self, ids: Tensor, scores: Tensor, mask: Tensor, num_experts: int, factor: float) -> Tensor:
-        whole = self._capacity.keep(
-            self._join(ids), self._join(scores), self._join(mask), num_experts, factor
-        )
+        ids, scores, mask = map(self._all_gather, (ids, scores, mask))
+        whole = self._capacity.keep(ids, scores, mask, num_experts, factor)
         return whole.chunk(self._group.size(), 1)[self._group.rank()]
 
-    def _join(self, chunk: Tensor) -> Tensor:
+    def _all_gather(self, chunk: Tensor) -> Tensor:
         chunk = chunk.contiguous()
         chunks = [torch.empty_like(chunk) for _ in range(self._group.size())]
         dist.all_gather(chunks, chunk, group=self._group)

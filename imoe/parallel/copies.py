@@ -22,34 +22,24 @@ class Copies:
         self.starts = torch.searchsorted(in_order, torch.arange(num_tokens, device=sources.device))
 
     def gather(self, tokens: Tensor) -> Tensor:
-        return _Gather.apply(tokens, self)
+        return _GatherOrCombine.apply(tokens, self, True)
 
     def combine(self, rows: Tensor) -> Tensor:
         """The sum of each token's rows, accumulated in fp32, or zeros if it has none."""
-        return _Combine.apply(rows, self)
+        return _GatherOrCombine.apply(rows, self, False)
 
 
-class _Gather(torch.autograd.Function):
+class _GatherOrCombine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, copies: Copies) -> Tensor:
-        ctx.copies = copies
-        return tokens.index_select(0, copies.sources)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.copies.combine(gradient), None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, copies: Copies) -> Tensor:
-        ctx.copies = copies
+    def forward(ctx: Any, x: Tensor, copies: Copies, gathers: bool) -> Tensor:
+        ctx.back = (copies, not gathers)
+        if gathers:
+            return x.index_select(0, copies.sources)
         # The CPU kernel rounds bf16 ties away from zero, which would bias the sums.
-        terms = widen(rows) if rows.is_cpu else rows
+        terms = widen(x) if x.is_cpu else x
         # Unlike index_add_, it uses no atomics, so the result is the same on every run.
-        sums = F.embedding_bag(copies.rows_by_token, terms.detach(), copies.starts, mode='sum')
-        return sums.to(rows.dtype)
+        return F.embedding_bag(copies.rows_by_token, terms.detach(), copies.starts, mode='sum').to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.copies.gather(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _GatherOrCombine.apply(gradient, *ctx.back), None, None

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,9 @@ _BY_WIDTH = dict(up_weight=Shard(2), down_weight=Shard(2), up_bias=Shard(2), dow
 def split_experts(part: nn.Module, mesh: DeviceMesh) -> list[Experts]:
     """Shard the whole experts in ``part`` over the dimensions ``expert`` and ``tensor``, and return them."""
     dims = tuple(dim for dim in mesh.mesh_dim_names or () if dim in _DIMS and mesh[dim].size() > 1)
-    layers = [module for module in part.modules() if dims and type(module) is Experts]
+    if not dims:
+        return []
+    layers = [module for module in part.modules() if type(module) is Experts]
     for experts in layers:
         for name, whole in list(experts.named_parameters()):
             placements = [Shard(0) if dim == 'expert' else _BY_WIDTH[name] for dim in dims]
@@ -70,10 +73,9 @@ class SplitExperts(Experts):
         return output if shared_output is None else output + shared_output
 
     def _compute(self, x: Tensor, ids: Tensor, weights: Tensor, keep: Tensor | None = None) -> Tensor:
-        up, down, up_bias, down_bias = (
-            None if (part := getattr(self, name)) is None else part.to_local() for name in _BY_WIDTH
-        )
-        assert up is not None and down is not None
+        stacks: list[Any] = [self.up_weight, self.down_weight, self.up_bias, self.down_bias]
+        shards: list[Any] = [None if stack is None else stack.to_local() for stack in stacks]
+        up, down, up_bias, down_bias = shards
         if down_bias is not None and self.tensor_group:  # The ranks' outputs are summed, so only one adds it.
             down_bias = copy_to_tp_region(down_bias, self.tensor_group) * (self.tensor_group.rank() == 0)
         grouping = group_by_expert(ids, len(up), keep)
@@ -98,7 +100,8 @@ class _Dispatch:
         num_experts: int,
         group: ProcessGroup,
     ) -> None:
-        self._group, self._held = group, num_experts // group.size()
+        self._group = group
+        self._held = num_experts // group.size()
         if keep is not None:  # A dropped assignment goes to a rank past the last.
             ids = ids.masked_fill(~keep, num_experts)
         destinations = (ids // self._held).long().T

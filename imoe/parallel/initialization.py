@@ -12,12 +12,16 @@ from imoe.layers.modules import blocks_of
 from imoe.seeding import seed_all
 
 
+def replace_data(tensor: Tensor, data: Tensor) -> None:
+    """Give a parameter or buffer data of any shape and device. It is in place, so tied weights stay tied."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    torch.utils.swap_tensors(tensor, nn.Parameter(data, tensor.requires_grad) if is_parameter else data)
+
+
 def move_to_meta(model: nn.Module) -> nn.Module:
     """Free a real model's memory. Unlike ``to('meta')``, this leaves tied weights tied."""
     for parameter in model.parameters():
-        torch.utils.swap_tensors(
-            parameter, nn.Parameter(parameter.detach().to('meta'), parameter.requires_grad)
-        )
+        replace_data(parameter, parameter.detach().to('meta'))
     return model.to('meta')
 
 
@@ -66,7 +70,7 @@ class Initializer:
                 values[name] = torch.zeros_like(tensor, device=device)
             else:
                 _check_is_set(name, values[name])
-            torch.utils.swap_tensors(tensor, _like(tensor, values[name].to(device)))
+            replace_data(tensor, values[name].to(device))
 
     def draw_skipped(
         self, model: nn.Module, is_wanted: Callable[[Tensor], bool]
@@ -84,7 +88,7 @@ class Initializer:
 
     def _draw(self, part: str) -> dict[str, Tensor]:
         for tensor in _tensors_of(self._template, part).values():
-            torch.utils.swap_tensors(tensor, _like(tensor, _blank(tensor)))  # In place, to keep weights tied.
+            replace_data(tensor, _blank(tensor))
         seed_all(self._seed, 'weights', part)
         drawn = self._template
         with torch.no_grad():
@@ -94,7 +98,7 @@ class Initializer:
             self._transform(drawn)
         values = {name: tensor.detach() for name, tensor in _tensors_of(drawn, part).items()}
         for tensor in _tensors_of(self._template, part).values():
-            torch.utils.swap_tensors(tensor, _like(tensor, torch.empty_like(tensor, device='meta')))
+            replace_data(tensor, torch.empty_like(tensor, device='meta'))
         return values
 
 
@@ -116,10 +120,6 @@ def _tensors_of(model: nn.Module, part: str) -> dict[str, Tensor]:
     # By identity, since a weight that the block shares may be named after another part.
     inside = {id(tensor) for _, tensor in _tensors(model.get_submodule(part))}
     return {name: tensor for name, tensor in _tensors(model) if id(tensor) in inside}
-
-
-def _like(tensor: Tensor, data: Tensor) -> Tensor:
-    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
 
 def _blank(tensor: Tensor) -> Tensor:

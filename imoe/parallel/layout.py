@@ -56,6 +56,11 @@ class Layout:
         return self.tensor * self.context * self.pipeline
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether it is anything but plain data parallelism."""
+        return self.fsdp or self.fewest_ranks > 1
+
+    @property
     def has_stages(self) -> bool:
         """Whether the model runs as ``Stage``s, and not through its ``forward``."""
         return self.context > 1 or self.pipeline > 1

@@ -29,7 +29,8 @@ class Meshes:
         self._world = world
         layout = world.layout
         self._groups: dict[tuple[int, int], ProcessGroup] = {}
-        holders, shards = world.data_ranks * layout.context, layout.fsdp_shards(world.size)
+        holders = world.data_ranks * layout.context
+        shards = layout.fsdp_shards(world.size)
         self.dense = self.experts = self._mesh(replicate=holders // shards, shard=shards)
         if layout.expert > 1:
             shards = max(1, shards // layout.expert)

@@ -35,9 +35,9 @@ def parallelize(
         find_unused: Whether DDP must allow for parameters without a gradient. FSDP always does.
     """
     layout = world.layout
-    if world.size == 1 or not (layout.fsdp or layout.fewest_ranks > 1):
-        for part in (*blocks_of(model), ''):
-            prepare(part)
+    if world.size == 1 or not layout.is_sharded:
+        for name in (*blocks_of(model), ''):
+            prepare(name)
         if world.size == 1 or world.device.type == 'meta':
             return Replica(model, world)
         return DataParallelReplica(model, world, find_unused)

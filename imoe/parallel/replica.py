@@ -29,7 +29,8 @@ class Replica:
     """
 
     def __init__(self, model: nn.Module, world: World) -> None:
-        self.model, self.world = model, world
+        self.model = model
+        self.world = world
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -154,7 +155,8 @@ class ShardedReplica(Replica):
     def finish(self) -> None:
         if self.meshes.holders.size() == 1:
             return
-        whole, watched = [p for p in self._whole if p.requires_grad], self._usage.watched
+        whole = [p for p in self._whole if p.requires_grad]
+        watched = self._usage.watched
         flags = [p.grad is not None for p in whole] + [p in self._usage.used for p in watched]
         self._usage.used.clear()
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in whole]
@@ -188,5 +190,6 @@ def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
 def copy_first_buffers(model: nn.Module, group: Any) -> None:
     """Give all ranks the first one's running statistics, so that they evaluate the model that is saved."""
     for module, name in persistent_buffers(model):
-        if (buffer := getattr(module, name)) is not None:
+        buffer = getattr(module, name)
+        if buffer is not None:
             dist.broadcast(buffer, group=group, group_src=0)

@@ -122,7 +122,8 @@ def _output_to_fp32(module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
 
 
 def _tied_across_blocks(model: nn.Module) -> set[nn.Parameter]:
-    blocks, owners = set(blocks_of(model).values()), defaultdict(set)
+    blocks = set(blocks_of(model).values())
+    owners = defaultdict(set)
 
     def visit(module: nn.Module, part: nn.Module) -> None:
         for parameter in module.parameters(recurse=False):

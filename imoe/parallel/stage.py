@@ -15,7 +15,6 @@ from imoe.layers import MoE, ParallelPlan, RoutingSums
 from imoe.parallel.collectives import all_reduce
 from imoe.parallel.layout import Layout
 from imoe.parallel.world import World
-from imoe.protocols import RunsInStages
 
 
 class Tokens(NamedTuple):
@@ -28,9 +27,7 @@ class Tokens(NamedTuple):
     positions: Tensor
 
 
-def cut_tokens(
-    model: RunsInStages, batches: Sequence[Mapping[str, Tensor]], rank: int, ranks: int
-) -> list[Tokens]:
+def cut_tokens(model: Any, batches: Sequence[Mapping[str, Tensor]], rank: int, ranks: int) -> list[Tokens]:
     """Pad the batches to one shape, which a pipeline needs, and keep chunk ``rank`` of ``ranks``."""
     inputs = [model.token_inputs(**batch) for batch in batches]
     rows = max(len(ids) for ids, *_ in inputs)

@@ -46,8 +46,6 @@ class World:
 
     def sum(self, values: Mapping[K, Any]) -> dict[K, Any]:
         """The sums over ranks, key by key. A rank may lack any key."""
-        if self.size == 1:
-            return dict(values)
         totals: dict[K, Any] = {}
         for part in self.gather(values):
             for key, value in part.items():
@@ -68,15 +66,13 @@ class World:
             return step()
         try:
             result = step()
-        except (UserError, RunError) as error:
-            self._raise_first(error, error)
-            raise
         except Exception as error:
-            self._raise_first(
-                RunError(f'Rank {self.rank} failed with {type(error).__name__}: {error}'), error
-            )
-            raise
-        self._raise_first(None, None)
+            reported = error
+            if not isinstance(error, UserError | RunError):  # It might not survive pickling.
+                reported = RunError(f'Rank {self.rank} failed with {type(error).__name__}: {error}')
+            raise self._first_error(reported) or reported from error
+        if first := self._first_error(None):
+            raise first
         return result
 
     def first(self, step: Callable[[], T]) -> T:
@@ -84,10 +80,8 @@ class World:
         result: Any = self.each(lambda: step() if self.rank == 0 else None)
         return self.gather(result)[0]
 
-    def _raise_first(self, error: Exception | None, cause: Exception | None) -> None:
-        for reported in self.gather(error):
-            if reported is not None:
-                raise reported from cause
+    def _first_error(self, own: Exception | None) -> Exception | None:
+        return next((error for error in self.gather(own) if error is not None), None)
 
     @property
     def data_ranks(self) -> int:

@@ -15,4 +15,4 @@ def one_thread():
 def no_waiting(monkeypatch):
     """Syncing the disk and timing half precision take half of a toy run, and change none of its results."""
     monkeypatch.setattr('os.fsync', lambda descriptor: None)
-    monkeypatch.setattr('imoe.builder.model.warn_if_slow', lambda dtype, device: None)
+    monkeypatch.setattr('imoe.builder.assembly.warn_if_slow', lambda dtype, device: None)

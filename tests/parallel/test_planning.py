@@ -45,7 +45,7 @@ def test_a_layout_that_does_not_fit_is_refused_with_those_that_do(tmp_path, layo
         describe_run(lm_config(tmp_path, parallel=layout), size)
 
 
-@pytest.mark.parametrize(('name', 'message'), [('tensor', 'only MoELM'), ('expert', 'no MoE layer')])
+@pytest.mark.parametrize(('name', 'message'), [('tensor', 'parallel_plan'), ('expert', 'no MoE layer')])
 def test_a_users_model_is_refused_what_it_cannot_take(tmp_path, name, message):
     with pytest.raises(ConfigError, match=message):
         describe_run(toy_config(tmp_path, parallel={name: 2}), 2)

@@ -1,17 +1,10 @@
-"""The learning-rate schedule, and linear LR scaling with the batch size (Goyal et al., 2017)."""
+"""Linear scaling of the learning rate with the batch size (Goyal et al., 2017)."""
 
 from imoe.builder.data import accumulation_steps
 from imoe.builder.ready import object_in
 from imoe.builder.settings import RunSettings
 from imoe.config.settings import Section
 from imoe.errors import ConfigError
-
-
-def scheduler_config(settings: RunSettings) -> Section | None:
-    """``lr_config`` without the key that belongs to its hook."""
-    section = dict(settings.lr_config or {})
-    section.pop('advance_on_skip', None)
-    return section or None
 
 
 def check_scaling(settings: RunSettings) -> None:
