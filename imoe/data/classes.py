@@ -1,4 +1,4 @@
-"""From labels as they are written to the numbers of classes."""
+"""Map the labels in a file to class indices."""
 
 import re
 import unicodedata
@@ -40,12 +40,12 @@ class ClassFile(list[str]):
 
 
 def plain_name(name: str) -> str:
-    """What two spellings of one class have in common."""
+    """A name normalised for case, underscores, white space and Unicode form."""
     return ' '.join(unicodedata.normalize('NFKC', name).replace('_', ' ').split()).casefold()
 
 
 def number_classes(lines: Mapping[str, Place], given: Sequence[str] | None) -> tuple[list[str], list[int]]:
-    """The class names, and the class of each distinct label. ``lines`` says where each first stands."""
+    """The class names, and the class of each distinct label. ``lines`` gives where each first occurs."""
     numeric = {label for label in lines if _NUMERIC.fullmatch(label)}
     if isinstance(given, ClassFile) and _header_is_class(given, lines):
         given = [given.header, *given]
@@ -159,7 +159,7 @@ def _suspect_header(given: ClassFile, classes: Sequence[int], by_name: bool) -> 
     """A header leaves the first class empty if the labels are names, and the last if they are numbers."""
     unused = set(range(len(given))) - set(classes)
     suspects = unused & ({0} if by_name else {0, len(given) - 1})
-    # Names find their classes in spite of a header, so a split that lacks several is left in peace.
+    # Names find their classes in spite of a header, so a split that lacks several gets no warning.
     if len(given) > 2 and suspects and not (by_name and len(unused) > 1):
         logger.warning(
             f'{given.path}: no sample has the class {given[max(suspects)]!r}. If the first line, '

@@ -20,7 +20,7 @@ _ARRAY_BYTES, _ITEMS, _LEVELS = 64 << 20, 1024, 3
 
 
 def fingerprint_of(*parts: Any) -> str:
-    """What tells a resumed run that its data has changed. A part is bytes, a contiguous array or None."""
+    """A hash by which a resume detects changed data. A part is bytes, a contiguous array or None."""
     digest = hashlib.blake2b(digest_size=8)
     for part in parts:
         digest.update(b'' if part is None else part)
@@ -28,7 +28,7 @@ def fingerprint_of(*parts: Any) -> str:
 
 
 def fingerprint_of_arrays(dataset: object) -> str | None:
-    """For a dataset without a fingerprint: that of the arrays which it holds, if any. No sample is read."""
+    """A hash of the arrays that a dataset without a fingerprint holds, if any. No sample is read."""
     arrays = list(_arrays_in(dataset))
     digests = [_digest_of_array(array, _ARRAY_BYTES // len(arrays)) for array in arrays]
     return fingerprint_of(*digests) if digests else None
@@ -66,7 +66,7 @@ def _is_plain_array(value: object) -> bool:
 
 
 def _digest_of_array(array: np.ndarray | torch.Tensor, budget: int) -> bytes:
-    """Of a large one, which may be mapped from a file, it sees evenly spaced rows."""
+    """Of a large array, which may be memory-mapped, only evenly spaced rows are hashed."""
     if array.ndim and array.nbytes > budget:
         most_rows = min(max(budget * len(array) // array.nbytes, 1), _ITEMS)
         array = _evenly_spaced(array, most_rows)
@@ -77,7 +77,7 @@ def _digest_of_array(array: np.ndarray | torch.Tensor, budget: int) -> bytes:
 
 
 def fingerprint_of_file(path: Path, budget: int) -> str:
-    """That of the whole content, or of the start, middle and end of a file of more than ``budget`` bytes."""
+    """A hash of the content, or of the start, middle and end of a file of more than ``budget`` bytes."""
     with reading_file(path), path.open('rb') as file:
         size, piece = path.stat().st_size, budget // 3
         if size <= budget:
@@ -92,7 +92,7 @@ def cache_name(recipe: object) -> str:
 
 
 def stamp(source: Path) -> object:
-    """Changes when the file does. Reading a large one at every start would take too long."""
+    """A cache key that changes when the file does. Only a small file is hashed, to keep start-up fast."""
     with reading_file(source):
         status = source.stat()
         if status.st_size <= _SMALL_FILE_BYTES:

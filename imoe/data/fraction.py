@@ -1,4 +1,4 @@
-"""Keep a fixed share of a dataset, as for few-shot tuning."""
+"""Keep a fixed, stratified subset of a dataset, as for few-shot fine-tuning."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ KeptFraction = Annotated[float, satisfies(lambda x: 0 < x <= 1, 'a number above 
 
 
 def choose_fraction(count: int, fraction: float, seed: int, labels: np.ndarray | None) -> np.ndarray | None:
-    """The numbers of the samples to keep, in order, or None for all.
+    """The indices of the samples to keep, in order, or None for all.
 
     As in Uni-Perceiver, a class of n keeps ``floor(fraction * n) + 1``, so that none is lost. Without
     classes, ``floor(fraction * count)`` are kept, but at least one. A larger fraction includes a smaller.
@@ -20,11 +20,13 @@ def choose_fraction(count: int, fraction: float, seed: int, labels: np.ndarray |
         if seed:
             raise ConfigError('fraction_seed', 'has no effect with fraction=1. Set it to 0.')
         return None
-    lots = np.random.PCG64(seed).random_raw(count)  # NumPy promises this stream, unlike that of a Generator.
+    random_keys = np.random.PCG64(seed).random_raw(
+        count
+    )  # NumPy keeps this stream stable, unlike a Generator's.
     fraction += 1e-12  # Or 0.29 of 100 would be 28.
     if labels is None:
-        return np.sort(lots.argsort(kind='stable')[: max(1, int(fraction * count))])
-    order, sizes = np.lexsort((lots, labels)), np.bincount(labels)
+        return np.sort(random_keys.argsort(kind='stable')[: max(1, int(fraction * count))])
+    order, sizes = np.lexsort((random_keys, labels)), np.bincount(labels)
     classes = labels[order]
     place_in_class = np.arange(count) - (sizes.cumsum() - sizes)[classes]
     return np.sort(order[place_in_class <= (fraction * sizes).astype(int)[classes]])

@@ -1,4 +1,4 @@
-"""Cut the stream of samples into updates and micro-batches, and read this rank's share."""
+"""The data loader: it cuts the samples into updates and micro-batches, and reads those of this rank."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -19,8 +19,8 @@ class MicroBatch(NamedTuple):
 
     Attributes:
         data: The collated samples.
-        rows: How many samples count. It is 0 in a filler, which a rank gets when an epoch's last samples do
-            not reach it, so that it can still join the collectives of the others.
+        rows: How many samples count. It is 0 in a dummy batch, which a rank gets when an epoch's last samples
+            do not reach it, so that it can still join the collectives of the others.
         slot: Its number among all ranks' micro-batches of this update.
     """
 
@@ -30,7 +30,7 @@ class MicroBatch(NamedTuple):
 
     @property
     def task(self) -> None:
-        """It belongs to none, unlike a ``TaskBatch``."""
+        """It belongs to no task, unlike a ``TaskBatch``."""
 
 
 class TaskBatch(NamedTuple):
@@ -58,11 +58,11 @@ class BatchSource(ABC):
 
     Attributes:
         datasets: By task. Without tasks, the one dataset is under None.
-        size: The samples of all datasets.
-        accumulation: Micro-batches per rank and update.
+        size: The number of samples in all datasets.
+        accumulation: Gradient accumulation steps, which are the micro-batches per rank and update.
         global_batch_size: The samples in a full update. With tasks, it is their average.
         by_epoch: Whether an update ends where an epoch does.
-        cursor: Where reading stands, if the position does not say it all. Setting it undoes a read.
+        cursor: Any read state beyond the position. Restoring an earlier value undoes a prefetch.
     """
 
     datasets: Mapping[str | None, Any]
@@ -82,7 +82,7 @@ class BatchSource(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any], iteration: int, position: int) -> None:
-        """Go on from there. ``state`` may be that of another kind of source."""
+        """Resume from a checkpoint. ``state`` may be that of another kind of source."""
 
     def describe_tasks(self) -> list[str]:
         """A line of the log for each task."""
@@ -99,11 +99,11 @@ class Loader(BatchSource):
     Args:
         dataset: Anything with ``__len__`` and ``__getitem__``.
         batch_size: Samples in a micro-batch.
-        accumulation: Micro-batches per rank and update.
+        accumulation: Gradient accumulation steps, which are the micro-batches per rank and update.
         by_epoch: End an update where an epoch ends. Otherwise updates run across epochs and are all full.
         drop_last: With ``by_epoch``, leave out an epoch's last update if it is not full.
-        rank: This rank's place among the ``ranks`` data-parallel ones.
-        key: The config section that an error in reading names.
+        rank: The data-parallel rank, of ``ranks`` in all.
+        key: The config section that errors name.
     """
 
     def __init__(
@@ -163,7 +163,7 @@ class Loader(BatchSource):
             try:
                 for first, stop, _ in self._spans(start, count):
                     yield from self._requests(first, stop)
-            except Exception as error:  # Workers ask ahead, and the updates before a bad shard are good.
+            except Exception as error:  # Workers prefetch, and the updates before a bad shard are good.
                 failures.append(error)
 
         batches = read_batches(
@@ -224,7 +224,7 @@ class Loader(BatchSource):
 
 
 def own_fingerprint(dataset: Any) -> str | None:
-    """That of a dataset that ``HasFingerprint``. It is read once, since it may hash all the data."""
+    """The fingerprint of a dataset that ``HasFingerprint``. Reading it may hash all the data."""
     return getattr(dataset, 'fingerprint', None)
 
 

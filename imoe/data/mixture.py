@@ -1,4 +1,4 @@
-"""Train on several datasets at once: each micro-batch belongs to one task."""
+"""Multi-task training on several datasets: each micro-batch belongs to one task."""
 
 import bisect
 import itertools
@@ -33,8 +33,8 @@ class Mixture(BatchSource):
         sources: By the names of the tasks.
         sampling: Draw tasks in proportion to their weights, or take them in turn.
         together: Give all slots of an update the same task.
-        accumulation: Micro-batches per rank and update.
-        rank: This rank's place among the ``ranks`` data-parallel ones.
+        accumulation: Gradient accumulation steps, which are the micro-batches per rank and update.
+        rank: The data-parallel rank, of ``ranks`` in all.
 
     Attributes:
         slots: Micro-batches per update, over all ranks.
@@ -79,7 +79,7 @@ class Mixture(BatchSource):
         self.seek(0, {})
 
     def seek(self, iteration: int, positions: Mapping[str, int]) -> None:
-        """Go on from there. A task without a position starts at its beginning."""
+        """Continue from these positions. A task without a position starts at its beginning."""
         self.cursor = iteration, {name: positions.get(name, 0) for name in self.sources}
 
     @property
@@ -126,7 +126,7 @@ class Mixture(BatchSource):
         """Read the next ``count`` updates. ``start`` is the number of samples that all tasks have had."""
         first, _ = self.cursor
         iterations = range(first, first + count)
-        # Workers read ahead, so their requests are planned apart from the positions that a checkpoint takes.
+        # Workers prefetch, so their requests are planned apart from the positions that a checkpoint takes.
         ahead = self._plan(iterations, dict(self.positions))
         requests = (request for update in ahead for request in update[self._rank :: self._ranks])
         batches = read_batches(
@@ -142,7 +142,7 @@ class Mixture(BatchSource):
                 yield Update(own, samples, start)
 
     def _plan(self, iterations: range, positions: dict[str, int]) -> Iterator[list[BatchRequest]]:
-        """All slots of each update. It moves ``positions`` on."""
+        """The requests of all ranks for each update. It advances ``positions``."""
         for iteration in iterations:
             requests = []
             for slot in range(self.slots):

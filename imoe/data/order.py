@@ -1,4 +1,4 @@
-"""Which sample stands at each position of the endless stream of epochs."""
+"""The shuffled order of the samples, for any position in any epoch."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class SampleOrder:
         indices: list[int] = []
         while (left := len(positions) - len(indices)) > 0:
             position = positions[len(indices)]
-            first = self[position]  # Also brings in its block.
+            first = self[position]  # Also computes its block.
             if self._shuffle:
                 within = position % self._size % _BLOCK
                 indices += self._block[within : within + left]

@@ -31,14 +31,14 @@ class BatchRequest(NamedTuple):
 
 
 class BatchReader:
-    """Turns positions into collated samples, here or in a worker.
+    """Turns positions into a collated batch, in the main process or in a DataLoader worker.
 
-    Seeding Python and NumPy costs more than reading a cheap sample. It stops once the first samples have
-    used neither, and if a later one does after all, its micro-batch is read again and seeding resumes.
+    Seeding the RNGs of Python and NumPy costs more than reading a cheap sample. It stops once the first
+    samples have used neither. If a later one does, its micro-batch is read again and seeding resumes.
 
     Args:
         key: The config section that errors name.
-        resident_batches: How many micro-batches are kept at once.
+        resident_batches: How many micro-batches are in memory at once.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class BatchReader:
         self._order = SampleOrder(len(dataset), seed, shuffle)
         self._seed = seed
         self._first_seed = seeding.derive_seed(seed, 'sample') % 2**32
-        self._samples_to_probe = 64.0  # Samples still to be watched; infinite once one has drawn.
+        self._samples_to_probe = 64.0  # Infinite once a sample has used the RNG of Python or NumPy.
         self._key = join_keys(key, 'batch_size')
         self._resident_batches = resident_batches
         self._is_measured = False
@@ -68,7 +68,7 @@ class BatchReader:
             return self._collate((self._read_seeded(position) for position in request.positions), request)
 
     def _probe_rng_use(self, request: BatchRequest) -> None:
-        """Watch the first samples alone. Seeding a huge batch throughout would take minutes."""
+        """Probe with the first samples only. Seeding a huge batch throughout would take minutes."""
         for position in request.positions:
             if not 0 < self._samples_to_probe < math.inf:
                 return
@@ -91,7 +91,7 @@ class BatchReader:
         return samples
 
     def _check_size(self, sample: Any, request: BatchRequest) -> None:
-        """Tell from one sample that a batch cannot fit. Reading it all would take long, and end in a kill."""
+        """Estimate a batch's memory from one sample, before reading it all ends in an out-of-memory kill."""
         if self._is_measured:
             return
         self._is_measured = True
@@ -123,7 +123,7 @@ class BatchReader:
 
 
 def is_dense(value: Any) -> bool:
-    """Whether it is an array or a tensor that lies in RAM as one block."""
+    """Whether it is an array or a tensor in one block of CPU memory."""
     if isinstance(value, torch.Tensor):
         return value.is_cpu and value.layout == torch.strided and not value.is_nested
     return isinstance(value, np.ndarray)

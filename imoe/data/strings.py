@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class PackedStrings:
-    """A list of strings in two arrays. Reading a Python object writes to it, so workers would copy those."""
+    """A list of strings in two arrays. Forked workers would copy a list, since reads change refcounts."""
 
     def __init__(self, strings: Iterable[str] = ()) -> None:
         self.data, self.ends = bytearray(), array('q', [0])

@@ -1,4 +1,4 @@
-"""Read in worker processes, which stay up through the signals that end a run."""
+"""Read batches in DataLoader workers, which survive the signals that stop a run."""
 
 import signal
 import time
@@ -30,7 +30,7 @@ def read_batches(
     pin_memory: bool,
     section: str = '',
 ) -> Generator[T, None, None]:
-    """``read(request)`` for each, in order. Workers keep about two updates ahead. Errors name ``section``."""
+    """``read(request)`` for each, in order. Workers prefetch about two updates. Errors name ``section``."""
     if not num_workers:
         yield from map(read, requests)
         return
@@ -46,7 +46,7 @@ def read_batches(
         worker_init_fn=_ignore_signals,
         generator=torch.Generator(),
     )
-    # Workers inherit the mask, so a signal cannot end one before it has come to ignore them.
+    # Workers inherit the mask, so a signal cannot end one before it starts to ignore them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         results: Any = iter(loader)
@@ -71,7 +71,7 @@ def read_batches(
 
 @contextmanager
 def _detecting_dead_workers(results: Any, key: str) -> Iterator[None]:
-    """Notice the death of a worker inside, and nowhere else.
+    """Let a worker's death raise an error inside the block, and nowhere else.
 
     torch raises it from a signal handler, wherever the process then is. In the middle of an optimizer step,
     that would leave weights that cannot be saved.
@@ -111,7 +111,7 @@ def _check_workers(results: Any, key: str) -> None:
 
 
 class _WorkerDataset:
-    """Carries a user's mistake out of a worker as it is; torch would wrap it in a traceback."""
+    """Returns a user's error from a worker as a value, since torch would wrap it in a traceback."""
 
     def __init__(self, read: Callable[[BatchRequest], Any], key: str) -> None:
         self._read, self._key = read, key

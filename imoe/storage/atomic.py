@@ -21,8 +21,8 @@ def atomic_write(target: Location, durable: bool = True) -> Iterator[Path]:
     """A temporary path to write a file to. It replaces ``target`` if the block ends without an error.
 
     Missing folders are made. A symlink is followed, and an earlier file's permissions are kept. A pipe or a
-    device, such as ``/dev/stdout``, is sent the finished content. Without ``durable``, nothing waits for
-    the disk, so the file is safe from a kill but not from a power cut.
+    device, such as ``/dev/stdout``, is sent the finished content. Without ``durable``, there is
+    no fsync, so the file is safe from a kill but not from a power cut.
 
     Raises:
         RunError: For any ``OSError``, also one in the block. It names ``target``.
@@ -38,14 +38,14 @@ def atomic_write(target: Location, durable: bool = True) -> Iterator[Path]:
 
 
 def publish(partial: Path, target: Path) -> None:
-    """Give a finished file or folder its name, once all of it is on disk."""
+    """Rename a finished file or folder to ``target``, after an fsync of all of it."""
     sync_tree(partial)
     partial.replace(target)
     sync(target.parent)
 
 
 def sync_tree(path: Path) -> None:
-    """Force a file, or a folder with all that is in it, to disk."""
+    """Fsync a file, or a folder with all that is in it."""
     if path.is_dir():
         for inner in path.iterdir():
             if not inner.is_symlink():
@@ -54,7 +54,7 @@ def sync_tree(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Force a closed file, or the names in a folder, to disk."""
+    """Fsync a closed file, or the entries of a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -27,9 +27,9 @@ _SMALL_FILE_BYTES = 1 << 20
 
 @contextmanager
 def locked_scratch(scratch: Path) -> Iterator[Path]:
-    """A name in the cache for unfinished work. Nothing is there at the start, and nothing is left at the end.
+    """A temporary path in the cache, under an exclusive file lock. It is deleted before and after the block.
 
-    The lock is the kernel's, so it ends with a killed owner. Whoever had it before may have done the work.
+    The lock is the kernel's, so it ends with a killed owner. The previous owner may have done the work.
     """
     mark_in_use(scratch)
     try:

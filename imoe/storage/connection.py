@@ -1,6 +1,6 @@
 """Reach a store through fsspec, and interpret its errors without importing any backend.
 
-What a store says is absent is absent. Any other failure is an outage, which is waited out and never taken
+A file is missing only if the store says so. Any other failure is an outage, which is retried and never taken
 for a missing or damaged file.
 """
 
@@ -32,7 +32,7 @@ class Unreachable(RunError):
 
 
 class AccessDenied(Unreachable):
-    """A store that refuses."""
+    """A store that denies access."""
 
 
 def connect(url: str) -> tuple[Any, str]:
@@ -144,7 +144,7 @@ def is_not_found(error: Exception) -> bool:
 
 
 def is_access_denied(error: Exception) -> bool:
-    """Whether the store answered and refused, so that waiting is of no use."""
+    """Whether the store answered and refused, so that retrying is of no use."""
     if isinstance(error, PermissionError) or 'Credentials' in type(error).__name__:
         return True
     if isinstance(error, OSError) and error.errno in (errno.EPERM, errno.EROFS):

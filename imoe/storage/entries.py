@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from imoe.errors import RunError
 
-# The names that imoe gives in each folder of the cache. Anything else there is somebody's own.
+# The names that imoe gives in each folder of the cache. Anything else there is not imoe's.
 KINDS = {
     'ops': r'imoe_(cpu|cuda)_[0-9a-f]{16}\.(so|log|lock|build-\w+)',
     'text': r'[0-9a-f]{32}(\.tokens|\.lines|\.lock)?',
@@ -46,7 +46,7 @@ def cache_dir(kind: str) -> Path:
 
 
 class CacheEntry(NamedTuple):
-    """What is used, and deleted, as one."""
+    """The files that are locked and deleted together."""
 
     root: Path
     kind: str

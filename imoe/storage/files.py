@@ -134,7 +134,7 @@ def _read_whole(store: Any, path: str) -> bytes:
 
 
 def download(file: Remote, target: Path) -> None:
-    """Copy a file in pieces, so that an outage costs only one. Raises ``FileNotFoundError``."""
+    """Download a file in chunks, so that a retry repeats only one. Raises ``FileNotFoundError``."""
 
     def piece(start: int) -> bytes:
         span = (start, min(start + CHUNK_BYTES, file.size)) if file.size > CHUNK_BYTES else (None, None)

@@ -53,7 +53,7 @@ class CaptionedMedia(Media):
         clean: Turn ``<PERSON>`` into ``person``, and put a full stop after a last ASCII letter or digit.
         default_caption: For records without a caption, which are otherwise left out.
         per_caption: Make a sample of each caption, rather than of each file.
-        fraction: The share of the samples to keep.
+        fraction: The fraction of the samples to keep.
         fraction_seed: Decides which those are. The run's seed does not.
     """
 

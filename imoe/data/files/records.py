@@ -95,9 +95,11 @@ def parse_object(line: str, fields: Collection) -> dict[str, Any]:
 
 
 def check_characters(text: str, text_key: str) -> str:
-    """Refuse what JSON can spell but no tokenizer takes."""
+    """Refuse a lone surrogate, which JSON can spell but no tokenizer takes."""
     if not text.isascii() and (half := _SURROGATE.search(text)):
-        raise UserError(f'field {text_key!r} holds {half.group()!a}, which is half of a character.')
+        raise UserError(
+            f'field {text_key!r} holds {half.group()!a}, which is half of a character (a lone surrogate).'
+        )
     return text
 
 

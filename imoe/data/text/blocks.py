@@ -34,7 +34,7 @@ class TextBlocks(EncoderText):
     Args:
         files: Text, as for ``PackedText``, in which a line is a sentence and a blank line ends a document.
             Or fairseq's ``.bin`` files: ``'corpus/train'`` stands for ``train.bin``, ``train1.bin``, ...
-        seq_len: The most tokens in a row, the start token included.
+        seq_len: The maximum sequence length, the start (BOS) token included.
         tokenizer: As for ``PackedText``. By default ``'bytes'``, or the vocabulary of ``dictionary``.
         dictionary: fairseq's ``dict.txt``. For ``.bin`` files it defaults to the one beside the first.
         mode: ``'none'`` cuts anywhere, ``'complete'`` between lines, ``'complete_doc'`` also after each

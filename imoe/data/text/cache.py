@@ -1,7 +1,7 @@
 """Tokenise each source file once.
 
-A cached file is named after all that decides its content, so it never changes once it is written: editing a
-source cannot disturb a run that is reading the old tokens.
+A cached file is named by a hash of all that decides its content, so it never changes once it is written:
+editing a source cannot disturb a run that is reading the old tokens.
 """
 
 import functools
@@ -41,7 +41,7 @@ class _TokenChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenCache:
-    """The tokens of source files, under one way of reading them.
+    """The cached tokens of source files, for one tokenizer and one set of options.
 
     Args:
         tokenizer: Turns text into ids.

@@ -38,7 +38,7 @@ _ROWS_AT_ONCE = 4096
 class LabelledRows:
     """The labels of a dataset that is read from tables. ``LabelledText`` describes the arguments."""
 
-    _spellings: np.ndarray
+    _label_codes: np.ndarray
 
     def _read_rows(
         self,
@@ -80,7 +80,7 @@ class LabelledRows:
             rows = [rows[index] for index in kept]
             self._labels = None if self._labels is None else self._labels[kept]
             if self.class_names is not None:
-                self._spellings = self._spellings[kept]
+                self._label_codes = self._label_codes[kept]
         return [row.cells[: len(texts)] for row in rows]
 
     def use_classes(self, names: Sequence[str]) -> None:
@@ -90,7 +90,7 @@ class LabelledRows:
         if self.class_names != list(names):
             with under_key('files'):
                 self.class_names, classes = number_classes(self._first_places, names)
-            self._labels = np.array(classes, '<i8')[self._spellings]
+            self._labels = np.array(classes, '<i8')[self._label_codes]
 
     def _set_classes(self, place: object, rows: Sequence[Row], names: Sequence[str] | None) -> None:
         self._first_places: dict[str, Place] = {}
@@ -99,9 +99,9 @@ class LabelledRows:
         if names is None and (score := next(filter(_FRACTION.fullmatch, self._first_places), None)):
             raise UserError(f'{found_label(self._first_places, score)}. For scores, set regression=True.')
         numbers = {label: number for number, label in enumerate(self._first_places)}
-        self._spellings = np.array([numbers[row.cells[-1]] for row in rows], np.int32)
+        self._label_codes = np.array([numbers[row.cells[-1]] for row in rows], np.int32)
         self.class_names, classes = number_classes(self._first_places, names)
-        self._labels = np.array(classes, '<i8')[self._spellings]
+        self._labels = np.array(classes, '<i8')[self._label_codes]
         log_classes(place, self.class_names, self._labels)
         hashes = np.array([hash(tuple(row.cells[:-1])) for row in rows])
         warn_of_contradictions(place, hashes, self._labels, lambda index: rows[index].cells[:-1])
@@ -154,7 +154,7 @@ class LabelledText(LabelledRows, EncoderText):
 
     Args:
         files: A file, a glob pattern or a list of them.
-        seq_len: The most tokens in a row. The longer sentence loses its end first.
+        seq_len: The maximum sequence length. The longer sentence is truncated first.
         tokenizer: With ``dictionary``, as in the ``TextBlocks`` of pre-training. After pre-training on
             fairseq's files, the tokenizer that encoded them.
         dictionary: fairseq's ``dict.txt``.
@@ -163,7 +163,7 @@ class LabelledText(LabelledRows, EncoderText):
         regression: Labels are scores rather than classes.
         class_names: The classes in order. By default they are the names found, sorted, or the numbers.
         header: Whether the first row holds names. Only needed where all columns are given by number.
-        fraction: The share of each class to keep.
+        fraction: The fraction of each class to keep.
         fraction_seed: Decides which samples those are. The run's seed does not.
 
     Attributes:
@@ -211,20 +211,22 @@ class LabelledText(LabelledRows, EncoderText):
         """All ids in one array, which forked workers share, and the bounds of the rows in it."""
         start, end = np.array([self.bos_id], np.uint32), np.array([self.eos_id], np.uint32)
         room = self.seq_len - 2 * sentences
-        parts, lengths, shortened = [], [0], 0
+        parts, lengths, truncated = [], [0], 0
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             texts = [text for row in rows[first : first + _ROWS_AT_ONCE] for text in row]
             encoded, pieces = self._vocabulary.loaded._encode_many(texts), []
             for index in range(0, len(encoded), sentences):
                 whole = encoded[index : index + sentences]
-                a, *b = _shorten(whole, room)
+                a, *b = _truncate(whole, room)
                 pieces += [start, a, end, end, *b, end] if b else [start, a, end]
                 length = sum(map(len, whole))
                 lengths.append(min(length, room) + 2 * sentences)
-                shortened += length > room
+                truncated += length > room
             parts.append(np.concatenate(pieces, dtype='<u4'))
-        if shortened:
-            logger.info(f'{shortened:,} of {len(rows):,} samples are cut to seq_len={self.seq_len} tokens.')
+        if truncated:
+            logger.info(
+                f'{truncated:,} of {len(rows):,} samples are truncated to seq_len={self.seq_len} tokens.'
+            )
         return np.concatenate(parts), np.cumsum(lengths, dtype='<i8')
 
 
@@ -268,8 +270,8 @@ class LabelledSentences(LabelledRows):
         return dict(texts=[sample['texts'] for sample in samples], labels=labels)
 
 
-def _shorten(sentences: list[np.ndarray], room: int) -> list[np.ndarray]:
-    """Take tokens off the end of the longer sentence until all fit."""
+def _truncate(sentences: list[np.ndarray], room: int) -> list[np.ndarray]:
+    """Truncate the longer sentence first, until all fit."""
     if len(sentences) == 1:
         return [sentences[0][:room]]
     first, second = sentences

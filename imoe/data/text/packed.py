@@ -1,4 +1,4 @@
-"""Rows of equal length for a causal language model."""
+"""Packed sequences of equal length for a causal language model."""
 
 import bisect
 import itertools
@@ -96,14 +96,14 @@ class PackedText(CausalLMRows):
     Args:
         files: A file, a folder, a glob pattern or a list of them: plain text, JSON lines or Parquet.
             ``'stdlib:train'`` and ``'stdlib:val'`` are two parts of the source of Python's standard library.
-        seq_len: Tokens in a row.
+        seq_len: The sequence length, in tokens.
         tokenizer: ``'bytes'``, a ``tokenizer.json``, a folder with one, or a name on the Hugging Face hub.
         text_key: The field of a JSON line, or the Parquet column, that holds the text.
-        append_eos: Put the tokenizer's end-of-text token after each document.
+        append_eos: Put the tokenizer's end-of-text (EOS) token after each document.
         max_documents: Keep only so many documents, the first that are not empty.
 
     Attributes:
-        vocab_size: That of the tokenizer.
+        vocab_size: The tokenizer's vocabulary size.
         fingerprint: Changes when the rows do, and only then.
     """
 

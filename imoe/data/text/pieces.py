@@ -49,7 +49,7 @@ def check_text_key(text_key: str, sources: Sequence[Source]) -> None:
 
 
 def sniff_format(path: Path, text_key: str) -> TextFormat:
-    """Each of ``'records'`` is a document. Under another name, JSON without that field is code or a log."""
+    """Whether each record is a document. JSON without that field or a JSON suffix is code or a log."""
     if suffix_of(path) in RECORD_SUFFIXES:
         return 'records'
     if not records.holds_records(path):

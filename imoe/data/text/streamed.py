@@ -50,7 +50,7 @@ class StreamedText(CausalLMRows):
     started or resumed, so that a look at a sample never goes back to a finished shard.
 
     Attributes:
-        vocab_size: That of the tokenizer.
+        vocab_size: The tokenizer's vocabulary size.
         fingerprint: Changes with the names and sizes of the files, and with the other arguments.
     """
 
@@ -115,7 +115,7 @@ class StreamedText(CausalLMRows):
         }
 
     def seek(self, position: int, progress: Mapping[str, Any] | None) -> None:
-        """Go on from a checkpoint. A shard with another name or size is counted again."""
+        """Resume from a checkpoint. A shard with another name or size is counted again."""
         if progress and progress['format_version'] > _FORMAT_VERSION:
             raise UserError('The position in the data was stored by a newer imoe. Upgrade to resume.')
         progress = progress or {}

@@ -94,7 +94,7 @@ class Tokenizer:
         return hashlib.sha256(self._definition.encode()).hexdigest()
 
     def _encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Unlike ``encode``, this lets other threads run."""
+        """Unlike ``encode``, this releases the GIL."""
         encode = self._backend.encode_batch_fast if _OLD_LIBRARY else self._backend.encode_batch
         encodings = encode(list(map(self._clean, texts)), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]

@@ -21,7 +21,7 @@ from imoe.storage import Location
 
 
 class EncoderVocabulary:
-    """A tokenizer with ids for start, end and padding. Those that it lacks follow its own.
+    """A tokenizer with BOS, EOS and padding ids. Those that it lacks are appended to its vocabulary.
 
     Args:
         tokenizer: As for ``load_tokenizer``. By default ``'bytes'``, or the vocabulary of ``dictionary``.
@@ -29,7 +29,7 @@ class EncoderVocabulary:
             symbols are that tokenizer's ids in decimal, as in RoBERTa's corpora.
 
     Attributes:
-        tokenizer: One that gives these very ids, or None where they take a second look-up.
+        tokenizer: The tokenizer that gives these ids, or None if a dictionary renumbers them.
     """
 
     def __init__(self, tokenizer: Location | None = None, dictionary: Location | None = None) -> None:
@@ -119,7 +119,9 @@ def _dictionary_ids(tokenizer: Tokenizer, dictionary: Dictionary) -> np.ndarray:
         )
     numbers = [int(symbol) for symbol in dictionary.ids if symbol.isdecimal()]
     with under_key('tokenizer'):
-        if 2 * len(numbers) < dictionary.size - 12:  # All but the implicit symbols and the filling.
+        if (
+            2 * len(numbers) < dictionary.size - 12
+        ):  # All but the implicit symbols and fairseq's padding words.
             raise UserError(f'the symbols of {dictionary.path} are words, not ids. Set tokenizer to None.')
         if max(numbers, default=0) >= tokenizer.vocab_size:
             raise UserError(

@@ -50,7 +50,7 @@ class Video:
     def __init__(self, path: str, files: ExitStack, max_frame_pixels: int = 2**31 - 1) -> None:
         self._path, self._files, self._max_frame_pixels = path, files, max_frame_pixels
         stream, shown = self._find_video()
-        _check_whole(stream, self._times)
+        _check_not_truncated(stream, self._times)
         self._converter = VideoReformatter()
         self._size = {'width': stream.width, 'height': stream.height}
         self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
@@ -60,10 +60,10 @@ class Video:
         self.tags = {'pixel_aspect': self._pixel_aspect, 'hdr': self._codec.color_trc in _HDR_TRANSFERS}
         self.length, self.rate = len(shown), float(stream.average_rate or stream.guessed_rate or 30)
         self.seconds = self._timestamps(stream, shown)
-        self._packet_of_frame = self._order(stream, shown)
+        self._packet_of_frame = self._packet_order(stream, shown)
         if _has_separate_alpha(stream):
             self._codec = av.CodecContext.create(_ALPHA_DECODERS[self._codec.name], 'r')
-            self._closed_groups = False  # Keeps it from decord.
+            self._closed_gops = False  # Keeps it from decord.
         self._codec.thread_count = 1  # Loader workers are the parallelism.
         self._codec.options = {'max_pixels': str(max_frame_pixels)}  # Frames may grow within a stream.
 
@@ -71,7 +71,7 @@ class Video:
         """Upright RGB or RGBA frames for ascending ``numbers``, or None if ``length`` had to be corrected."""
         frames = None
         if self._packet_of_frame:
-            # Whether a failure means damage is for the plain way to say.
+            # Whether a failure means damage is left to sequential decoding.
             with suppress(av.FFmpegError, DamagedVideo):
                 frames = self._read_with_decord(numbers) if backend == 'decord' else None
                 frames = frames or self._read_needed_packets(numbers)
@@ -119,7 +119,7 @@ class Video:
         self._times: list[Any] = []
         self._decode_times: list[Any] = []
         self._keys, shown = [], []
-        self._closed_groups = self._codec.name in ('h264', 'vp9')
+        self._closed_gops = self._codec.name in ('h264', 'vp9')
         for number, packet in enumerate(_packets_of(stream)):
             if number == MAX_FRAMES:
                 raise DamagedVideo(
@@ -129,7 +129,7 @@ class Video:
             self._decode_times.append(packet.dts)
             if packet.is_keyframe:
                 self._keys.append(number)
-                self._closed_groups &= self._codec.name != 'h264' or _is_idr(packet, self._codec.extradata)
+                self._closed_gops &= self._codec.name != 'h264' or _is_idr(packet, self._codec.extradata)
             if not packet.is_discard:  # An edit list hides these, but later pictures may refer to them.
                 shown.append(number)
             if self._kept is not None:
@@ -144,7 +144,7 @@ class Video:
         return shown
 
     def _timestamps(self, stream: Any, shown: list[int]) -> list[float]:
-        """The value of ``seconds``."""
+        """The timestamps for ``seconds``."""
         times = self._decode_times if None in self._times else self._times
         if None in times or len(shown) == 1:
             return []
@@ -159,7 +159,7 @@ class Video:
         seconds = np.append(seconds, seconds[-1] + last)
         return [] if _is_constant(seconds, self.rate) else seconds.tolist()
 
-    def _order(self, stream: Any, shown: list[int]) -> list[int]:
+    def _packet_order(self, stream: Any, shown: list[int]) -> list[int]:
         """The packet that holds each frame, or nothing if only decoding can tell."""
         times = self._times
         if (
@@ -188,7 +188,7 @@ class Video:
         """Decode from the key frame before each wanted frame up to that frame, and nothing in between."""
         wanted, needed = [self._packet_of_frame[number] for number in numbers], set[int]()
         for last in wanted:
-            # In an open group, a frame shown before its key frame depends on the group before.
+            # In an open GOP, a frame shown before its key frame depends on the GOP before.
             first = max(key for key in self._keys if key <= last and self._times[key] <= self._times[last])
             needed.update(range(first, last + 1))
         found: dict[Any, Any] = dict.fromkeys(self._times[number] for number in wanted)
@@ -224,7 +224,7 @@ class Video:
 
     def _read_with_decord(self, numbers: Sequence[int]) -> list[np.ndarray] | None:
         """None for the files in which decord would seek to the wrong frame or give other pixels."""
-        if not self._closed_groups or self.length < len(self._times) or self._codec.pix_fmt != 'yuv420p':
+        if not self._closed_gops or self.length < len(self._times) or self._codec.pix_fmt != 'yuv420p':
             return None
         if not self._is_only_video:
             return None
@@ -281,7 +281,7 @@ def _has_separate_alpha(stream: Any) -> bool:
     )
 
 
-def _check_whole(stream: Any, times: list[Any]) -> None:
+def _check_not_truncated(stream: Any, times: list[Any]) -> None:
     """Refuse a file that ends before its own index or duration says it should."""
     index, container = stream.index_entries, stream.container
     cut = len(index) and index[len(index) - 1].pos >= container.size > 0
@@ -314,8 +314,10 @@ def _send(pipe: BinaryIO, frames: Sequence[np.ndarray] = (), **message: Any) -> 
     pipe.flush()
 
 
-def _answer(pipe: BinaryIO, backend: str, path: str, max_frame_pixels: int, max_clip_pixels: int) -> None:
-    """Tell the length, hear which frames are wanted, and send them."""
+def _handle_request(
+    pipe: BinaryIO, backend: str, path: str, max_frame_pixels: int, max_clip_pixels: int
+) -> None:
+    """Send the length, receive the indices of the wanted frames, and send those frames."""
     try:
         with ExitStack() as files:
             video, frames = Video(path, files, max_frame_pixels), None
@@ -336,8 +338,8 @@ def _answer(pipe: BinaryIO, backend: str, path: str, max_frame_pixels: int, max_
         _send(pipe, frames, shape=[len(frames), *shape], tags=video.tags)
 
 
-def _exit_with_owner() -> None:
-    """The owner's end of the socket closes however it dies, also while a decoder here is stuck."""
+def _exit_with_parent() -> None:
+    """The parent's end of the socket closes however it dies, also while a decoder here is stuck."""
     poll = select.poll()
     poll.register(0, select.POLLHUP)
     poll.poll()
@@ -345,7 +347,7 @@ def _exit_with_owner() -> None:
 
 
 def _serve(backend: str) -> None:
-    threading.Thread(target=_exit_with_owner, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     pipe: Any = socket.socket(fileno=0).makefile('rwb')
     if backend == 'decord':
         decord = importlib.import_module('decord')
@@ -354,7 +356,7 @@ def _serve(backend: str) -> None:
     with suppress(ConnectionError):
         _send(pipe)
         for line in pipe:
-            _answer(pipe, backend, *json.loads(line))
+            _handle_request(pipe, backend, *json.loads(line))
             gc.collect()  # A frame and its side data refer to each other, and would pile up.
     os._exit(0)
 

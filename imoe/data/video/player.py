@@ -19,7 +19,7 @@ _ROUNDING_SECONDS = 0.004  # GIF stores hundredths of a second, and Matroska tho
 
 @dataclass(frozen=True)
 class Player:
-    """``warn`` hears of whatever a real player would show otherwise. ``Videos`` describes the rest."""
+    """``warn`` is called where a player would show something else. ``Videos`` describes the rest."""
 
     warn: Warn
     background: Sequence[int] | None = None

@@ -1,4 +1,4 @@
-"""Read frames through a decoder process, so that no file can hang or crash the process that asks.
+"""Decode videos in a subprocess, so that no file can hang or crash the caller.
 
 Each process that reads videos keeps one decoder process per backend. It is not made by multiprocessing,
 which forbids that to DataLoader workers.
@@ -49,7 +49,7 @@ def read_frames(
         player: Without one, frames come as they are stored: by number whatever their times, and with alpha.
 
     Returns:
-        The distinct frames as upright RGB, uint8 ``[N, H, W, 3]``, and the place among them of each choice.
+        The distinct frames as upright RGB, uint8 ``[N, H, W, 3]``, and the index among them of each choice.
     """
     with _lock:
         if backend in _decoders and _decoders[backend].process.poll() is not None:
@@ -61,7 +61,7 @@ def read_frames(
             frames, places, tags = decoder.read(os.fspath(path), choose, timeout, player)
         except Unreadable:
             raise
-        except BaseException as error:  # It is in the middle of an exchange, and of no further use.
+        except BaseException as error:  # It is in the middle of a request, and of no further use.
             _decoders.pop(backend).stop()
             if isinstance(error, TimeoutError):
                 raise Unreadable(f'Cannot read {path}: it took longer than timeout={timeout:g} s.') from None

@@ -1,4 +1,4 @@
-"""Which frames make a clip, by the rules of Uni-Perceiver (Zhu et al., 2022).
+"""Frame sampling, by the rules of Uni-Perceiver (Zhu et al., 2022).
 
 A stride counts frames at 30 per second, so a clip spans the same time at any rate. A video that is shorter
 than the clip starts again from its first frame.
@@ -11,7 +11,7 @@ TICKS_PER_SECOND = 30
 
 
 def training_clip(length: int, rate: float, frames: int, stride: int) -> np.ndarray:
-    """The numbers ``[frames]`` of a clip that starts at a random place."""
+    """The frame indices ``[frames]`` of a clip that starts at a random place."""
     step = stride * rate / TICKS_PER_SECOND
     starts = max(1, length - int(step * (frames - 1) + 1))
     return (int(torch.randint(starts, ())) + (np.arange(frames) * step).astype(int)) % length
@@ -20,7 +20,7 @@ def training_clip(length: int, rate: float, frames: int, stride: int) -> np.ndar
 def evaluation_clips(
     length: int, rate: float, frames: int, stride: int, starts: int, clips: int, interleave: bool = True
 ) -> np.ndarray:
-    """The numbers ``[starts * clips, frames]`` of fixed clips.
+    """The frame indices ``[starts * clips, frames]`` of fixed clips.
 
     From each of ``starts`` evenly spread places, the first being frame 0, frames are taken ``clips`` times
     as densely as in training. They are dealt out to the clips in turn, or else cut into consecutive clips.

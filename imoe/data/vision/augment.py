@@ -56,7 +56,7 @@ class RandAugment:
     Args:
         num_ops: How many of the 15 operations are drawn, with replacement.
         magnitude: With ``magnitude_std``, the normal distribution of their strength, clipped to 0..10.
-        prob: The chance that an operation drawn is applied.
+        prob: The probability that an operation drawn is applied.
         fill: The colour of what a rotation, shear or shift exposes.
     """
 
@@ -96,8 +96,8 @@ class RandomErasing:
     No uint8 could hold that noise, so this acts on the normalised pixels and ends the list.
 
     Args:
-        scale: The range of the box's share of the area.
-        ratio: The range of its width over its height.
+        scale: The range of the box's fraction of the area.
+        ratio: The range of its aspect ratio, width over height.
     """
 
     after_normalization = True

@@ -41,7 +41,7 @@ class ImageDecoder:
     to_srgb: bool = False
 
     def __call__(self, data: bytes, name: str, warn: Warn) -> np.ndarray:
-        """Uint8 ``[H, W, 3]``. ``warn`` hears of whatever a viewer would show otherwise."""
+        """Uint8 ``[H, W, 3]``. ``warn`` is called where a viewer would show something else."""
         header = read_header(data)
         check_size('it has', header.height, header.width)
         file = _EncodedImage(data, name, header)

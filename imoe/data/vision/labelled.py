@@ -35,8 +35,8 @@ class LabelledMedia(Media):
             default, the names found, sorted.
         labelled: With False, the files need no labels. In their place a sample has ``readable``, and a
             ``seed`` for whatever the model draws for it, such as a mask.
-        mixup: The arguments of ``Mixup``. A batch's labels are then shares, ``[batch, classes]``.
-        fraction: The share of each class to keep.
+        mixup: The arguments of ``Mixup``. A batch's labels are then soft labels, ``[batch, classes]``.
+        fraction: The fraction of each class to keep.
         fraction_seed: Decides which samples those are. The run's seed does not.
 
     Attributes:

@@ -68,7 +68,7 @@ def read_media(path: Location) -> bytes:
 
 
 class Media(ABC):
-    """A dataset whose samples are the ``pixels`` of a file, and something said about them.
+    """A dataset whose samples are the ``pixels`` of a file, with a label or captions.
 
     One subclass says how a file is decoded (``extensions``, ``prepare``, ``_blank``), and another what goes
     with it (``_read``, ``_sample``). An unreadable file is named in the log. In training, another sample
@@ -121,18 +121,18 @@ class Media(ABC):
 
     @abstractmethod
     def _read(self, index: int) -> Tensor:
-        """The pixels of the file of that number."""
+        """The pixels of the file with that index."""
 
     @abstractmethod
     def _sample(self, index: int, pixels: Tensor, readable: bool) -> dict[str, Any]:
-        """The sample of that number."""
+        """The sample with that index."""
 
     def _prepare_any(self, path: str) -> Tensor:
         """``prepare`` for a path or a URL."""
         return self._prepare_bytes(read_media(path), path) if storage.is_url(path) else self.prepare(path)
 
     def _prepare_bytes(self, data: bytes, name: str) -> Tensor:
-        """``prepare`` for a file inside an archive, or from a store."""
+        """``prepare`` for a file inside an archive, or from an object store."""
         with tempfile.NamedTemporaryFile(suffix=Path(name).suffix) as file:
             file.write(data)
             file.flush()
@@ -155,7 +155,7 @@ class Media(ABC):
         self._warned[number] = True
         key, advice = notice.value
         sentences = [self._name_of_copy.get(str(path), str(path)), problem]
-        if key in parameters_of(type(self))[0]:  # The built-in sets take no such keys.
+        if key in parameters_of(type(self))[0]:  # The built-in datasets take no such keys.
             sentences.append(advice)
         logger.warning(' '.join([*sentences, 'Further files like it are not named.']))
 
@@ -200,7 +200,7 @@ class Media(ABC):
 
     @functools.cached_property
     def _shape(self) -> torch.Size:
-        """That of a sample's pixels. Where no transform fixes it, only a readable file can tell."""
+        """The shape of a sample's pixels. Where no transform fixes it, only a readable file can tell."""
         for file in map(self._file_of, range(0, len(self), len(self) // 8 + 1)):
             with contextlib.suppress(Unreadable):
                 if not self._unreadable[file]:

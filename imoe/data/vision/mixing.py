@@ -15,10 +15,10 @@ class Mixup:
     """Mixes sample i of B with sample B - 1 - i, and their labels in the same proportion.
 
     Args:
-        alpha: Mixup blends the two, keeping a share drawn from Beta(alpha, alpha). 0 turns it off.
+        alpha: Mixup blends the two, with a weight drawn from Beta(alpha, alpha). 0 turns it off.
         cutmix_alpha: The same for cutmix, which pastes a box of the partner.
-        prob: The chance of mixing at all.
-        switch_prob: The chance of cutmix rather than mixup, when both are on.
+        prob: The probability of mixing at all.
+        switch_prob: The probability of cutmix rather than mixup, when both are on.
         mode: Whether these are drawn once for the batch, for each pair or for each sample.
     """
 
@@ -50,7 +50,7 @@ class Mixup:
         return pixels, own * kept + own.flip(0) * (1 - kept)
 
     def _mix(self, own: Tensor, partner: Tensor) -> float:
-        """Change ``own``, and return the share of it that is left."""
+        """Change ``own``, and return its weight in the mix (lambda)."""
         if random.random() >= self.prob:
             return 1.0
         if random.random() >= self._cutmix_prob:

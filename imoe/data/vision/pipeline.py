@@ -1,4 +1,4 @@
-"""From frames to a model's input: the transforms of a config, then normalisation."""
+"""Preprocessing: the transforms of a config, then normalisation."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any

@@ -91,7 +91,7 @@ class Resize(_Resampling):
 
 @TRANSFORMS.register_module()
 class RandomResize(_Resampling):
-    """Resize the short side to a length drawn evenly from ``sizes=[lowest, highest]``, and rounded."""
+    """Resize the short side to a length drawn uniformly from ``sizes=[lowest, highest]``, and rounded."""
 
     def __init__(self, sizes: Annotated[Sequence[OutputSide], _is_range], **resampling: Any) -> None:
         super().__init__(**resampling)
@@ -106,8 +106,8 @@ class RandomResizedCrop(_Resampling):
     """Cut out a random box and resize it to ``size`` (Szegedy et al., 2015).
 
     Args:
-        scale: The range of the box's share of the area.
-        ratio: The range of its width over its height. If ten boxes do not fit, the centre is taken.
+        scale: The range of the box's fraction of the area.
+        ratio: The range of its aspect ratio, width over height. If ten boxes do not fit, the centre is taken.
     """
 
     def __init__(
@@ -162,7 +162,7 @@ class RandomCrop(_Crop):
 
 @TRANSFORMS.register_module()
 class RandomFlip:
-    """Exchange left and right, with probability ``prob``."""
+    """Flip horizontally, with probability ``prob``."""
 
     def __init__(self, prob: Fraction = 0.5) -> None:
         self.prob = prob
@@ -174,7 +174,7 @@ class RandomFlip:
 def random_box(
     height: int, width: int, scale: Sequence[float], ratio: Sequence[float]
 ) -> tuple[slice, slice] | None:
-    """Rows and columns of a box with a uniform area and a log-uniform shape, or None after ten misfits."""
+    """Rows and columns of a box with uniform area and log-uniform aspect ratio, or None after ten tries."""
     for _ in range(10):
         area = height * width * random.uniform(*scale)
         aspect = math.exp(random.uniform(math.log(ratio[0]), math.log(ratio[1])))
