@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import currently_in_test_context, reject, settings
 
 from imoe.ops import backends, build, staged
 
@@ -57,14 +57,21 @@ def kernels_on_host(request, patch):
 
     launch = triton_kernels.launching.launch
 
+    def leave_out(reason):
+        if currently_in_test_context():
+            reject()  # Only this example of a property test.
+        pytest.skip(reason)
+
     def interpret(kernel, programs, *arguments, **options):
         if any(getattr(argument, 'dtype', None) == torch.bfloat16 for argument in arguments):
-            pytest.skip("Triton's interpreter gets bf16 wrong")
-        if programs > 200:
-            pytest.skip("too large for Triton's interpreter")
+            leave_out("Triton's interpreter gets bf16 wrong")
+        if programs > 400:
+            leave_out("too large for Triton's interpreter")
         launch(kernel, programs, *arguments, **options)
 
     patch.setattr(triton_kernels.launching, 'launch', interpret)
+    # The interpreter sorts element by element. With short chunks, small inputs also span several.
+    patch.setattr(triton_kernels.permute, '_CHUNK', 16)
     patch.setattr(triton_kernels.tiles, 'capability', lambda device: (9, 0))
     return triton_kernels
 

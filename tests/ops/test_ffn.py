@@ -97,6 +97,12 @@ def test_other_dtypes(device, activation, dtype, sizes):
     case.check(case.token_loop, 1e-13 if dtype == torch.float64 else 3 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize('dtype', [torch.float32, torch.float16])
+def test_an_expert_spans_several_tiles_in_every_direction(device, dtype):
+    case = Case(device, (170, 272, 144, 2, 2), drop=0.1, dtype=dtype)
+    case.check(case.expert_loop, 1e-5 if dtype == torch.float32 else 3 * torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize('threads', [1, 3])
 def test_many_rows_under_skew(device, threads, set_threads):
     """Enough rows for several waves, several chunks of one expert, and both ways of sharing threads."""

@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-_HOPPER = {  # Measured on an H100.
+_HOPPER = {  # Large tiles that do not spill registers. They have not been timed.
     'gated_up': Tile(128, 256, 64, 8, 4),
     'up': Tile(128, 128, 64, 8, 4),
     'project': Tile(128, 256, 64, 8, 3),
