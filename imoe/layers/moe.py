@@ -23,7 +23,7 @@ from imoe.layers.experts import Activation, Experts, FeedForward
 from imoe.layers.router import Choice, Router, SequenceSums, route_and_count
 from imoe.limits import MOST_EXPERTS
 from imoe.ops.reference import routing_statistics
-from imoe.protocols import RoutingSums
+from imoe.protocols import RoutingSums, ignores_weights
 
 
 class MoE(nn.Module):
@@ -160,6 +160,7 @@ class MoE(nn.Module):
             sums = SequenceSums(*routing_statistics(choice.ids, choice.probabilities, real))
         return output.view(x.shape), self._totals(choice, sums, real, keep)
 
+    @ignores_weights
     def conversions(self, offered: Shapes) -> dict[str, Conversion]:
         """Each expert starts as a copy of a ``FeedForward`` (Komatsuzaki et al., 2023).
 
