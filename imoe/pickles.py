@@ -2,35 +2,21 @@
 
 A pickle is a program that calls whatever it imports. Here it imports nothing: the names of tensors, arrays
 and plain containers lead to the functions below, and every other name to an inert ``Foreign`` record.
+``torch.load`` cannot do that: even with ``safe_globals``, it refuses subclasses of list and dict.
 """
 
-import contextlib
 import io
 import os
 import pickle
-import zipfile
 from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.serialization import MAGIC_NUMBER, StorageType
 
 from imoe.errors import UserError
-
-_TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # The first pickle of torch's older format.
-_STORAGES = {
-    'Bool': torch.bool,
-    'Byte': torch.uint8,
-    'Char': torch.int8,
-    'Short': torch.int16,
-    'Int': torch.int32,
-    'Long': torch.int64,
-    'BFloat16': torch.bfloat16,
-    'Half': torch.float16,
-    'Float': torch.float32,
-    'Double': torch.float64,
-}
 
 
 class Foreign:
@@ -76,7 +62,7 @@ def read_pickle(path: str | os.PathLike) -> Any:
         with open(path, 'rb') as file:
             zipped = file.read(4) == b'PK\x03\x04'
             file.seek(0)
-            return _plain(_load_zip(file) if zipped else _load_stream(file), {})
+            return _plain(_load_zip(path) if zipped else _load_stream(file), {})
     except OSError as error:
         raise UserError(f'Cannot read {path}: {error.strerror or error}.') from None
     except Exception as error:  # A damaged pickle can fail in any way.
@@ -90,7 +76,8 @@ class _Unpickler(pickle.Unpickler):
 
     def __init__(self, file: IO[bytes], fetch: Callable[[str, int], Tensor] | None = None) -> None:
         super().__init__(file, encoding='latin1')  # As NumPy's arrays from Python 2 need.
-        self._fetch, self.storages = fetch, dict[str, Tensor]()
+        self._fetch = fetch
+        self.storages: dict[str, Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace('numpy.core', 'numpy._core').replace('__builtin__', 'builtins')
@@ -104,29 +91,26 @@ class _Unpickler(pickle.Unpickler):
         _, kind, key, _, count, *view = identity
         if self._fetch is None or any(view):
             raise ValueError('a storage in an unknown form')
-        dtype = _STORAGES[kind.name.rpartition('.')[2].removesuffix('Storage')]
+        dtype = StorageType(kind.name.rpartition('.')[2]).dtype
         if key not in self.storages:
             self.storages[key] = self._fetch(key, count * dtype.itemsize).view(dtype)
         return self.storages[key]
 
 
-def _load_zip(file: IO[bytes]) -> Any:
+def _load_zip(path: str | os.PathLike) -> Any:
     def fetch(key: str, size: int) -> Tensor:
-        with archive.open(f'{folder}/data/{key}') as member:
-            return _fill(_allocate(key, size), member)
+        return _fill(_allocate(key, size), io.BytesIO(archive.get_record(f'data/{key}')))
 
-    with zipfile.ZipFile(file) as archive:
-        folder = archive.namelist()[0].partition('/')[0]
-        with contextlib.suppress(KeyError):
-            if archive.read(f'{folder}/byteorder') != b'little':
-                raise ValueError('it was saved on a big-endian machine')
-        return _Unpickler(io.BytesIO(archive.read(f'{folder}/data.pkl')), fetch).load()
+    archive = torch.PyTorchFileReader(os.fsencode(path))
+    if archive.has_record('byteorder') and archive.get_record('byteorder') != b'little':
+        raise ValueError('it was saved on a big-endian machine')
+    return _Unpickler(io.BytesIO(archive.get_record('data.pkl')), fetch).load()
 
 
 def _load_stream(file: IO[bytes]) -> Any:
     """A plain pickle, or torch's older format: three pickles of heading, the content, keys and storages."""
     first = _Unpickler(file).load()
-    if not (isinstance(first, int) and first == _TORCH_MAGIC):
+    if not (isinstance(first, int) and first == MAGIC_NUMBER):
         return first
     for _ in range(2):
         _Unpickler(file).load()
