@@ -1,32 +1,36 @@
 """Use a trained model on prompts and files. ``imoe generate`` and ``imoe predict`` do no more than this."""
 
 import os
+import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from imoe.api.answers import Answer, Names, Question, answer_to
 from imoe.arguments import PositiveInt, check_value, under_key
 from imoe.builder.precision import allowing_tf32, warn_without_tf32
 from imoe.builder.ready import recorded_class
-from imoe.builder.trained import load_model, saved_config, saved_tokenizer
+from imoe.builder.trained import DATA_KEYS, load_model, saved_config, saved_tokenizer
 from imoe.builder.world import choose_device
-from imoe.checkpoint import Checkpoint
 from imoe.config.settings import PathLike
 from imoe.data import load_tokenizer
+from imoe.data.files.records import holds_records, suffix_of
+from imoe.data.files.tables import lines_of, read_table
 from imoe.data.text import Tokenizer
+from imoe.data.vision.lists import unquote
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
 from imoe.memory import explaining_memory
 from imoe.pretrained import load_pretrained
-from imoe.pretrained.folders import is_pretrained, local_folder, naming
-from imoe.pretrained.images import image_preparation
-from imoe.protocols import GeneratesText, PreparesFiles, offers
+from imoe.pretrained.folders import is_pretrained, local_folder
+from imoe.pretrained.images import image_processor
+from imoe.protocols import GeneratesText, Prediction, Predicts, PreparesFiles, offers
 from imoe.registry import DATASETS
 from imoe.seeding import preserving_random_state, seed_all
+from imoe.storage.reading import read_text
+
+Names = tuple[str, ...] | str  # Or the file that holds them.
 
 
 class Predictor:
@@ -56,12 +60,13 @@ class Predictor:
             if self._is_folder
             else load_model(self._path, ema=ema, device=device, model=model)
         )
-        self._tf32 = not self._is_folder and saved_config(self._path).get('tf32', False)
+        self._config = saved_config(self._path)
+        self._tf32 = self._config.get('tf32', False)
         if self._tf32:
             warn_without_tf32(self._device)
         self._tokenizers: dict[PathLike | None, Tokenizer] = {}
         self._datasets: dict[str | None, PreparesFiles] = {}
-        self._last: tuple[Question, Answer] | None = None  # It keeps the features of its class names.
+        self._last: tuple[tuple, Prediction] | None = None  # It keeps the features of its class names.
 
     @explaining_memory('max_new_tokens', 'in generation', 'Lower it, or shorten the prompt.')
     def generate(
@@ -134,21 +139,44 @@ class Predictor:
             problem = 'expected a path, or the tensor that dataset.prepare(path) gives'
             raise ConfigError('file', f'found a {type(file).__name__}, {problem}. Save it as a PNG file.')
         check_value(top_k, PositiveInt | None, 'top_k')
-        question = Question(task, _names(classes, 'classes'), _names(texts, 'texts'), top_k)
-        if self._last is None or self._last[0] != question:
-            self._last = question, answer_to(question, self.model, self._path)
-        answer = self._last[1]
+        options = task, _names(classes, 'classes'), _names(texts, 'texts')
+        if self._last is None or self._last[0] != options:
+            self._last = options, self._prediction(*options)
+        compute, candidates, task = self._last[1]
+        if top_k and candidates is None:
+            raise UserError(f'`top_k` does not apply to the task {task!r}, which writes one caption.')
         with torch.no_grad(), preserving_random_state(self._device), allowing_tf32(self._tf32):
             seed_all('predict')
-            pixels = file if isinstance(file, Tensor) else self._dataset(answer.task).prepare(file)
-            return answer.compute(pixels[None].to(self._device))
+            pixels = file if isinstance(file, Tensor) else self._dataset(task).prepare(file)
+            output = compute(pixels[None].to(self._device))[0]
+        if candidates is None:
+            return {'caption': output}
+        best = output.softmax(-1).topk(min(top_k or 5, len(candidates)))
+        names = [candidates[index] for index in best.indices.tolist()]
+        return {'classes' if texts is None else 'texts': names, 'probabilities': best.values.tolist()}
+
+    def _prediction(self, task: str | None, classes: Names | None, texts: Names | None) -> Prediction:
+        if classes is not None and texts is not None:
+            raise UserError('Give `classes` or `texts`, not both.')
+        if not offers(self.model, Predicts):
+            kind = type(self.model).__name__
+            raise UserError(f'{self._path} holds a {kind}, which labels no images or videos.')
+        with under_key('texts'):
+            lines = read_texts(texts) if isinstance(texts, str) else texts
+        prediction = self.model.prediction(task, classes, lines)
+        names = prediction.candidates
+        if names is not None and len(names) < 2:
+            kind = 'class' if texts is None else 'text'
+            found = f'only the {kind} {names[0]!r:.80}' if names else 'no texts'
+            raise UserError(f'Found {found}, expected two or more to choose from.')
+        return prediction
 
     def _tokenizer(self, name: PathLike | None) -> Tokenizer:
         if name not in self._tokenizers:
             if not name and self._is_folder:
                 source: PathLike | None = local_folder(self._path, 'tokenizer.json', 'tokenizer_config.json')
             else:
-                source = name or saved_tokenizer(Checkpoint(self._path, optimizer=False))
+                source = name or saved_tokenizer(self._config)
             if not source:
                 raise UserError(f'`tokenizer` is required: the config in {self._path} names none.')
             with under_key('tokenizer'):
@@ -157,8 +185,10 @@ class Predictor:
 
     def _dataset(self, task: str | None) -> PreparesFiles:
         if task not in self._datasets:
-            prepare = _dataset_of_folder if self._is_folder else _dataset_of_run
-            self._datasets[task] = prepare(self._path, task)
+            dataset = image_processor(self._path) if self._is_folder else None
+            if dataset is None:
+                dataset = _dataset_of_run(self._config, self._path, task)
+            self._datasets[task] = dataset
         return self._datasets[task]
 
 
@@ -171,18 +201,30 @@ def _names(given: Sequence[str] | PathLike | None, key: str) -> Names | None:
     return tuple(given)
 
 
-def _dataset_of_folder(path: str, task: str | None) -> PreparesFiles:
-    section = image_preparation(path)
-    with naming(Path(path)):
-        return DATASETS.build(dict(type='LabelledImages', files=None, **section), '')
+def read_texts(path: str) -> list[str]:
+    """One in each line, or the column ``text`` of a table."""
+    if holds_records(path):
+        return [row.cells[0] for row in read_table(path, ['text'], header=True)]
+    lines = [line.strip() for line in lines_of(read_text(path)) if line.strip()]
+    if lines and suffix_of(path) in ('.csv', '.tsv'):
+        if 'text' in re.split(r'\s*["\t;,|]\s*', lines[0].casefold()):
+            return [row.cells[0] for row in read_table(path, ['text'], header=True) if row.cells[0]]
+        return [unquote(line) for line in lines]
+    return lines
 
 
-def _dataset_of_run(path: str, task: str | None) -> PreparesFiles:
+def _dataset_of_run(config: dict[str, Any], path: str, task: str | None) -> PreparesFiles:
     """What prepares a file as the run's evaluation did. None of the run's data is read."""
-    config = saved_config(path)
-    for key in 'test_data', 'val_data', 'train_data':
+    if not config:
+        raise UserError(
+            f'{path} has no preprocessor_config.json, so nothing says how to prepare a file. '
+            'Give Predictor.predict the pixels.'
+        )
+    for key in DATA_KEYS:
         data = config.get(key) or {}
-        if section := data.get('dataset') or ((data.get('tasks') or {}).get(task) or {}).get('dataset'):
+        of_task = (data.get('tasks') or {}).get(task) or {}
+        section = data.get('dataset') or of_task.get('dataset')
+        if section:
             break
     else:
         raise UserError(f'{path} had no data for the task {task!r}, so nothing says how to prepare a file.')
@@ -191,7 +233,8 @@ def _dataset_of_run(path: str, task: str | None) -> PreparesFiles:
             f'{path} was trained on a {name} that was built in Python, so its transforms are unknown. '
             'Give Predictor.predict the result of dataset.prepare(file).'
         )
-    if (cls := DATASETS.get(section['type'])) is None:
+    cls = DATASETS.get(section['type'])
+    if cls is None:
         raise UserError(
             f'{path} was trained on a {section["type"]}. Import its module, or name it with --import MODULE.'
         )

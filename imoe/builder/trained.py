@@ -22,9 +22,13 @@ from imoe.config.settings import PathLike
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
 from imoe.parallel import World
+from imoe.pretrained.folders import CONFIG, is_pretrained, local_folder, read_object
 from imoe.pretrained.lazy import Tensors
 from imoe.pretrained.saving import cast
 from imoe.registry import DATASETS, MODEL_TRANSFORMS, MODELS, TASKS, TRANSFORMS
+
+DATA_KEYS = 'test_data', 'val_data', 'train_data'
+RUN_KEY = 'imoe_run'  # In an export's config.json: what ``Predictor`` needs of the run's config.
 
 
 def load_model(
@@ -123,15 +127,17 @@ def _with_names(value: Any) -> Any:
 
 
 def saved_config(path: str | os.PathLike) -> dict[str, Any]:
-    """The config in whatever ``load_model`` takes."""
+    """The config in whatever ``load_model`` takes, or the part of it that an exported folder keeps."""
+    if is_pretrained(path):
+        return _with_names(read_object(local_folder(path) / CONFIG).get(RUN_KEY, {}))
     if Path(path).is_file():
         return _with_names(read_header(path)['config'])
     return _with_names(Checkpoint(path, optimizer=False).state(at='config'))
 
 
-def saved_tokenizer(checkpoint: Checkpoint) -> str | None:
-    """The tokenizer that a checkpoint's training data names, or else the default of its dataset class."""
-    section = checkpoint.state(at=('config', 'train_data')).get('dataset')
+def saved_tokenizer(config: dict[str, Any]) -> str | None:
+    """The tokenizer that a saved config's training data names, or else the default of its dataset class."""
+    section = config['train_data'].get('dataset')
     # Tasks may each have their own, and a dictionary renumbers the tokens.
     if section is None or section.get('dictionary'):
         return None

@@ -7,7 +7,6 @@ heartbeats cannot win the lock back, since they go to the other file.
 """
 
 import json
-import logging
 import os
 import secrets
 import socket
@@ -21,9 +20,8 @@ from typing import Any
 from imoe import storage
 from imoe.checkpoint.remote_changes import make_folder
 from imoe.errors import UserError
+from imoe.logs import logger
 from imoe.storage.atomic import is_running
-
-logger = logging.getLogger('imoe')
 
 FORMAT_VERSION = 1
 _BEAT_SECONDS = 10.0

@@ -1,7 +1,6 @@
 """Opens a checkpoint at any world size and layout."""
 
 import functools
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,9 +18,8 @@ from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from imoe.checkpoint.part import Part, Weights
 from imoe.checkpoint.writer import rank_part
 from imoe.errors import UserError
+from imoe.logs import logger
 from imoe.parallel.world import current_world
-
-logger = logging.getLogger('imoe')
 
 
 class Checkpoint:

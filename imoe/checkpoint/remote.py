@@ -5,7 +5,6 @@ counts only once it has its manifest, which arrives last and leaves first. ``bes
 new one can be whole before the old one goes.
 """
 
-import logging
 import re
 import shutil
 from collections.abc import Iterable, Mapping
@@ -15,9 +14,8 @@ from pathlib import Path
 from imoe import storage
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from imoe.errors import UserError
+from imoe.logs import logger
 from imoe.storage import Remote
-
-logger = logging.getLogger('imoe')
 
 _NAME = re.compile(r'(iter|best)_([0-9]+)')
 # Overwrites a manifest that the store will not delete. A listing tells it by its size, which no manifest has.

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import logging
 import os
 import shutil
 import threading
@@ -19,9 +18,8 @@ from imoe.checkpoint.manifest import DamagedError, Manifest, NewerFormatError, s
 from imoe.checkpoint.reader import Checkpoint, listed
 from imoe.checkpoint.writer import Plan, make_plan
 from imoe.errors import ConfigError, RunError, UserError
+from imoe.logs import logger
 from imoe.parallel.world import World, current_world, world_for_thread
-
-logger = logging.getLogger('imoe')
 
 
 class CheckpointStore:

@@ -1,6 +1,5 @@
 """Keeps a mirror up with a run's ``checkpoints`` folder, from a thread."""
 
-import logging
 import os
 import re
 import threading
@@ -14,8 +13,7 @@ from imoe import storage
 from imoe.checkpoint import folder, remote_changes
 from imoe.checkpoint.lock import LockLost, lock_of
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
-
-logger = logging.getLogger('imoe')
+from imoe.logs import logger
 
 RECORDS = (
     'config.py',

@@ -1,24 +1,25 @@
 """``load_from``: starts a model from the weights in a checkpoint or a file, as far as they fit."""
 
 import fnmatch
-import logging
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from imoe.checkpoint.contents import all_shapes, hand_over, model_tree
-from imoe.checkpoint.converted import convert
 from imoe.checkpoint.folder import find
 from imoe.checkpoint.foreign import entries_of, open_file
 from imoe.checkpoint.reader import Checkpoint, listed
 from imoe.checkpoint.shards import fill
 from imoe.errors import ConfigError, UserError, suggest
+from imoe.layers.conversion import Conversion
+from imoe.logs import logger
 from imoe.parallel.world import current_world
-
-logger = logging.getLogger('imoe')
+from imoe.pretrained.lazy import LazyTensor, Tensors
+from imoe.protocols import ConvertsWeights, offers
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def load_weights(
         stored = world.each(lambda: checkpoint.weights(model).entries)
     else:
         stored = world.each(lambda: entries_of(open_file(model, path, shapes)))
-    source, own_verbs = world.each(lambda: convert(stored, model))
+    source, own_verbs = world.each(lambda: _convert(stored, model))
 
     def survey() -> tuple[list[str], dict[str, tuple[int, ...]], set[str]]:
         found = {name: tuple(source[name].shape) for name in targets if name in source}
@@ -114,6 +115,32 @@ def load_weights(
         if str(report):
             logger.warning('Skipped what did not fit in %s.\n%s', path, report)
     return report
+
+
+def _convert(source: Tensors, model: nn.Module) -> tuple[Tensors, dict[str, str]]:
+    """``source`` after the modules' conversions, such as upcycling, and the verb for each result."""
+    made: Tensors = {}
+    verbs = {}
+    used = set()
+    for module_name, module in model.named_modules():
+        if not offers(module, ConvertsWeights):
+            continue
+        prefix = f'{module_name}.' if module_name else ''
+        for name, conversion in module.conversions(functools.partial(_shape, source, prefix)).items():
+            target = model.get_parameter(prefix + name)
+            make = functools.partial(_make, source, prefix, conversion)
+            made[prefix + name] = LazyTensor.computed(target.shape, target.dtype, make)
+            verbs[prefix + name] = conversion.verb
+            used.update(prefix + part for part in conversion.sources)
+    return {name: tensor for name, tensor in source.items() if name not in used} | made, verbs
+
+
+def _shape(source: Tensors, prefix: str, name: str) -> tuple[int, ...] | None:
+    return tuple(source[prefix + name].shape) if prefix + name in source else None
+
+
+def _make(source: Tensors, prefix: str, conversion: Conversion) -> Tensor:
+    return conversion.make(*(source[prefix + name][...] for name in conversion.sources))
 
 
 def _judge(report: LoadReport, path: Path, patterns: list[str], strict: bool) -> None:

@@ -79,22 +79,25 @@ def _export_folded(args: argparse.Namespace, dtype: Any) -> None:
 
 def _export_folder(args: argparse.Namespace, dtype: Any) -> None:
     from imoe.arguments import under_key
-    from imoe.builder.trained import empty_model, lazy_weights, saved_tokenizer
+    from imoe.builder.trained import DATA_KEYS, RUN_KEY, empty_model, lazy_weights, saved_tokenizer
     from imoe.checkpoint import Checkpoint
     from imoe.data import load_tokenizer
     from imoe.pretrained import PretrainedModule, save_pretrained
-    from imoe.protocols import SavesPretrained, offers
+    from imoe.protocols import Predicts, SavesPretrained, offers
 
     _check_folder(Path(args.output), args.max_shard_size)
     checkpoint = Checkpoint(args.checkpoint, optimizer=False)
     model = empty_model(checkpoint)
-    name = saved_tokenizer(checkpoint)
+    run = checkpoint.state(at='config')
+    name = saved_tokenizer(run)
     with under_key('train_data.dataset.tokenizer'):
         tokenizer = load_tokenizer(name) if name else None
-    config = {'eos_token_id': tokenizer.eos_id} if tokenizer else {}
+    config: dict[str, Any] = {'eos_token_id': tokenizer.eos_id} if tokenizer else {}
     if offers(model, SavesPretrained) and type(model).save_pretrained is not PretrainedModule.save_pretrained:
         _export_by_method(args, dtype, config, tokenizer)
         return
+    if offers(model, Predicts):
+        config[RUN_KEY] = {key: run.get(key) for key in (*DATA_KEYS, 'tf32')}
     save_pretrained(
         model,
         args.output,

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -25,12 +26,12 @@ _INDEX = 'model.safetensors.index.json'
 _WEIGHT_FILES = r'model(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors|model\.safetensors\.index\.json'
 
 
-def is_pretrained(path: str | Path) -> bool:
+def is_pretrained(path: str | os.PathLike[str]) -> bool:
     """Whether it is such a folder, or the name of one on the hub."""
     return str(path).startswith(HUB_PREFIX) or Path(path, CONFIG).is_file()
 
 
-def local_folder(path: str | Path, *files: str) -> Path:
+def local_folder(path: str | os.PathLike[str], *files: str) -> Path:
     """``path`` itself, or for a hub name the folder in which its config and ``files`` now are."""
     if not str(path).startswith(HUB_PREFIX):
         return Path(path)
@@ -59,7 +60,7 @@ def naming(place: Path) -> Iterator[None]:
         raise UserError(f'{place}: {error}') from None
 
 
-def stored_tensors(path: str | Path) -> Tensors:
+def stored_tensors(path: str | os.PathLike[str]) -> Tensors:
     """The tensors of a folder or a hub name. Only the files' headers are read."""
     tensors: Tensors = {}
     for file in _weight_files(local_folder(path, 'model*.safetensors', _INDEX)):

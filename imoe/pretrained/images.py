@@ -2,23 +2,21 @@
 
 from typing import Any
 
-from imoe.errors import UserError
 from imoe.pretrained.adapter import require_supported
 from imoe.pretrained.folders import local_folder, naming, read_object
+from imoe.protocols import PreparesFiles
+from imoe.registry import DATASETS
 
 _FILE = 'preprocessor_config.json'
 _FILTERS = {0: 'nearest', 2: 'bilinear', 3: 'bicubic'}  # By Pillow's numbers.
 _FIXED = {'do_resize': True, 'do_rescale': True, 'rescale_factor': 1 / 255, 'do_normalize': True}
 
 
-def image_preparation(path: str) -> dict[str, Any]:
-    """The ``transforms``, ``mean`` and ``std`` of a dataset that does what ViT's and BEiT's processors do."""
+def image_processor(path: str) -> PreparesFiles | None:
+    """A dataset that does what the folder's ViT or BEiT image processor does, if it has one."""
     file = local_folder(path, _FILE) / _FILE
     if not file.is_file():
-        raise UserError(
-            f'{path} has no {_FILE}, so nothing says how to prepare a file. Use the checkpoint that it was '
-            'exported from, or give Predictor.predict the pixels.'
-        )
+        return None
     config = read_object(file)
     with naming(file):
         for key, value in _FIXED.items():
@@ -28,8 +26,10 @@ def image_preparation(path: str) -> dict[str, Any]:
         transforms = [dict(type='Resize', size=_size(config, 'size'), interpolation=interpolation)]
         if config.get('do_center_crop'):
             transforms.append(dict(type='CenterCrop', size=_size(config, 'crop_size')))
-    mean, std = (config.get(key, [0.5] * 3) for key in ('image_mean', 'image_std'))
-    return dict(transforms=transforms, mean=mean, std=std)
+        statistics = {key: config.get(f'image_{key}', [0.5] * 3) for key in ('mean', 'std')}
+        return DATASETS.build(
+            dict(type='LabelledImages', files=None, transforms=transforms, **statistics), ''
+        )
 
 
 def _size(config: dict[str, Any], key: str) -> list[Any]:

@@ -1,8 +1,10 @@
-"""Applies a ``WeightAdapter``'s table of names, in either direction."""
+"""Renames tensors: by a ``WeightAdapter``'s table in either direction, or by patterns for an import."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+
+from torch import Tensor
 
 from imoe.errors import UserError
 from imoe.pretrained.lazy import LazyTensor, Tensors, stack, unbind
@@ -47,6 +49,25 @@ def to_own_names(table: Names, stored: Tensors) -> Tensors:
             _require(stored, parts)
             experts[parts[0]] = _stack(stored, parts) if len(parts) > 1 else stored[parts[0]]
         result[own] = _stack(experts, list(experts)) if count else experts[templates[0]]
+    return result
+
+
+def apply_rules(name: str, rules: Mapping[str, str]) -> str:
+    """Replace each regular expression in turn."""
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def split_qkv(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each fused projection ``.qkv.`` becomes ``.q.``, ``.k.`` and ``.v.``."""
+    result = {}
+    for name, tensor in tensors.items():
+        if '.qkv.' in name and tensor.ndim:
+            for letter, part in zip('qkv', tensor.tensor_split(3), strict=True):
+                result[name.replace('.qkv.', f'.{letter}.')] = part
+        else:
+            result[name] = tensor
     return result
 
 

@@ -28,8 +28,9 @@ from imoe.pretrained import WeightAdapter, folders, load_pretrained, save_pretra
 from imoe.pretrained.names import to_own_names, to_stored_names
 from imoe.registry import ADAPTERS, MODELS
 from tests.parallel.runs import lm_config, on_ranks, train_all
-from tests.released.make import STORED
+from tests.released.make import STORED, STRIPES
 from tests.storage.hub import serving_the_hub
+from tests.toys import toy_config
 
 SIZES = dict(hidden_size=16, num_layers=2, num_heads=2, ffn_hidden_size=24)
 VISION = dict(SIZES, image_size=8, patch_size=4)
@@ -137,6 +138,27 @@ def test_a_classifier_folder_labels_a_file_as_transformers_does(tmp_path):
     answer = imoe.Predictor(tmp_path, device='cpu').predict(tmp_path / 'image.png')
     expected = dict(zip(model.class_names, logits[0].softmax(0).tolist(), strict=True))
     assert dict(zip(*answer.values(), strict=True)) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize('family', ['UniPerceiver', 'ViTClassifier'])
+def test_an_export_on_the_hub_labels_a_file_as_its_checkpoint_does(hub, tmp_path, family):
+    checkpoint, file = STORED / 'uni_perceiver/checkpoint', tmp_path / 'image.png'
+    if family == 'ViTClassifier':
+        checkpoint = tmp_path / 'run'
+        model = dict(type=family, num_classes=4, pool='class', **VISION)
+        train_all([toy_config(checkpoint, model=model, train_data=STRIPES, val_data=None, total_iters=1)])
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(11, 9, 3), dtype=np.uint8)).save(file)
+    assert not main(['export', str(checkpoint), str(tmp_path / 'repo'), '--max-shard-size', '10KB'])
+    expected = imoe.Predictor(checkpoint, device='cpu')
+    with DrawCounter() as draws:
+        found = imoe.Predictor('hub:org/name', device='cpu')
+    assert draws.count == 0
+    answers = [dict(zip(*each.predict(file).values(), strict=True)) for each in (found, expected)]
+    assert answers[0] == pytest.approx(answers[1], abs=1e-6)
+    for weight in found.model.parameters():
+        nn.init.zeros_(weight)
+    load_weights(found.model, 'hub:org/name', strict=True)
+    assert_close(tensors_of(found.model), tensors_of(expected.model), rtol=0, atol=0)
 
 
 def test_a_repeated_key_is_refused(tmp_path):

@@ -1,7 +1,6 @@
 """The text encoder that pre-training and fine-tuning share. It has RoBERTa's form (Liu et al., 2019)."""
 
 import functools
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -34,12 +33,11 @@ from imoe.layers import (
     build_feed_forwards,
 )
 from imoe.layers.conversion import Conversion, Shapes
+from imoe.logs import logger
 from imoe.models.tokens import check_length, real_tokens
 from imoe.pretrained import PretrainedModule
 from imoe.protocols import ignores_weights
 from imoe.tensors import on_host, upload
-
-logger = logging.getLogger('imoe')
 
 _PAD_POSITION = 1  # Real tokens start after it. Row 0 is never used.
 

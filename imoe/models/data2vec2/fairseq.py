@@ -1,7 +1,7 @@
 """The checkpoints of fairseq's ``data2vec_multi``, read without running the code that they name."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from imoe.models.data2vec2.encoder import TextEncoder
 from imoe.pickles import read_pickle
 from imoe.pretrained.adapter import FileAdapter
 from imoe.pretrained.lazy import Tensors
+from imoe.pretrained.names import apply_rules, split_qkv
 from imoe.registry import ADAPTERS
 
 _TEXT = 'modality_encoders.TEXT.'
@@ -23,6 +24,7 @@ _RULES = {
     r'^blocks\.': 'layers.',
     r'\.norm1\.': '.attention_norm.',
     r'\.norm2\.': '.feed_forward_norm.',
+    r'\.attn\.qkv\.': '.attention.qkv.',
     r'\.attn\.proj\.': '.attention.o.',
     r'\.mlp\.fc1\.': '.feed_forward.up.',
     r'\.mlp\.fc2\.': '.feed_forward.down.',
@@ -55,29 +57,20 @@ class FairseqAdapter(FileAdapter):
 
 def rename(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """The ``model`` entry of a checkpoint under imoe's names. Its ``_ema`` becomes the teacher."""
-    weights = dict(pair for name, value in state.items() for pair in _renamed(str(name), value))
+    weights = {_own_name(str(name)): value for name, value in state.items()}
     averages = state.get('_ema')
     if isinstance(averages, Mapping):
         for name, value in averages.items():
             name = str(name).removeprefix('blocks.')  # It has the prefix unless ema_encoder_only was set.
             if name[:1].isdigit():
-                weights.update(_renamed(f'teacher.{name}', value))
-    return weights
+                weights[_own_name(f'teacher.{name}')] = value
+    return split_qkv({name: value for name, value in weights.items() if isinstance(value, Tensor)})
 
 
-def _renamed(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if not isinstance(value, Tensor):
-        return
-    name = name.removeprefix(_TEXT)
-    for pattern, replacement in _RULES.items():
-        name = re.sub(pattern, replacement, name)
+def _own_name(name: str) -> str:
+    name = apply_rules(name.removeprefix(_TEXT), _RULES)
     # fairseq numbers the activations between the projections too.
-    name = re.sub(r'^decoder\.proj\.(\d+)', lambda match: f'decoder.projections.{int(match[1]) // 2}', name)
-    if '.attn.qkv.' in name and value.ndim:
-        for letter, part in zip('qkv', value.tensor_split(3), strict=True):
-            yield name.replace('.attn.qkv.', f'.attention.{letter}.'), part
-    else:
-        yield name, value
+    return re.sub(r'^decoder\.proj\.(\d+)', lambda match: f'decoder.projections.{int(match[1]) // 2}', name)
 
 
 def _check_settings(path: Path, settings: Mapping[str, Any], model: TextEncoder) -> None:

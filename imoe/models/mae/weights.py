@@ -1,20 +1,18 @@
 """Hugging Face's ViTMAE folder, and those of the two classifiers there that compute ``ViTClassifier``."""
 
-import logging
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from imoe.errors import ConfigError, UserError
+from imoe.logs import logger
 from imoe.models.mae.autoencoder import MAE
 from imoe.models.mae.classifier import ViTClassifier
 from imoe.models.mae.transformer import Stack
 from imoe.pretrained.adapter import Config, WeightAdapter, class_labels, require_supported
 from imoe.pretrained.lazy import Tensors
 from imoe.registry import ADAPTERS
-
-logger = logging.getLogger('imoe')
 
 # By the argument in imoe: the key in config.json, and what transformers takes where that is absent.
 _ENCODER_SETTINGS: dict[str, tuple[str, Any]] = {

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from imoe.arguments import NonNegativeFloat, PositiveInt, Repeats
-from imoe.errors import UserError
 from imoe.models.uni_perceiver.attributes import WORD_TARGETS, Segment
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.search import Memory, beam_search
@@ -131,10 +130,6 @@ class Captioning(Task):
 
     def _patches(self, model: 'UniPerceiver', pixels: Tensor) -> Segment:
         pixels = pixels.squeeze(1) if pixels.ndim == 6 else pixels
-        if pixels.ndim not in (4, 5):
-            raise UserError(
-                f'pixels has shape {list(pixels.shape)}, expected images or clips, one view of each.'
-            )
         return Segment(model.embedding.visual(pixels), self.input_attributes)
 
 

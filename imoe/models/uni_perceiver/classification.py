@@ -1,6 +1,5 @@
 """Images and videos, compared with the names of their classes."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from imoe.arguments import Fraction
 from imoe.errors import UserError
+from imoe.logs import logger
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.targets import TargetSet
 from imoe.models.uni_perceiver.task import Task
@@ -17,8 +17,6 @@ from imoe.registry import TASKS
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
-
-logger = logging.getLogger('imoe')
 
 
 @TASKS.register_module()
@@ -65,8 +63,6 @@ class Classification(Task):
             labels: Class numbers ``[batch]``, where -1 counts in no loss, or shares ``[batch, classes]``.
                 Without them there is no loss.
         """
-        if pixels.ndim not in (4, 5, 6):
-            raise UserError(f'pixels has shape {list(pixels.shape)}, expected a batch of images or clips.')
         tokens = model.embedding.visual(pixels.flatten(0, 1) if pixels.ndim == 6 else pixels)
         features = model.head(model.encode(self, [Segment(tokens, self.input_attributes)])[:, 0])
         targets = self.classes.features(model, self, self.split_targets)

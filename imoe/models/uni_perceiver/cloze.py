@@ -1,6 +1,5 @@
 """Text classification as a gap to fill (Schick and Schütze, 2021)."""
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from imoe.arguments import satisfies
 from imoe.errors import ConfigError, UserError
+from imoe.logs import logger
 from imoe.models.uni_perceiver.attributes import TEXT_INPUTS, WORD_TARGETS, Segment
 from imoe.models.uni_perceiver.embedding import pad
 from imoe.models.uni_perceiver.targets import TargetSet
@@ -20,8 +20,6 @@ from imoe.tensors import upload
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
-
-logger = logging.getLogger('imoe')
 
 _SENTENCE = re.compile(r'\{([ab])(:bare)?(:rest)?\}')
 

@@ -83,6 +83,9 @@ class Embedding(nn.Module):
 
     def visual(self, pixels: Tensor) -> Tensor:
         """The tokens of images ``[batch, 3, H, W]``, or of clips ``[batch, frames, 3, H, W]`` by frame."""
+        if pixels.ndim not in (4, 5):
+            problem = 'expected a batch of images or clips, one view of each'
+            raise UserError(f'pixels has shape {list(pixels.shape)}, {problem}.')
         patches = self.patches(pixels[:, None] if pixels.ndim == 4 else pixels).to(self.text_type.dtype)
         frames, room = patches.shape[1], len(self.temporal_positions)
         if frames > room:

@@ -26,7 +26,7 @@ from imoe.errors import ConfigError, UserError, suggest
 from imoe.layers import Block, Condition, PatchEmbedding, Router
 from imoe.layers.placement import routed_layers
 from imoe.logs import logger
-from imoe.models.uni_perceiver import inference, predict
+from imoe.models.uni_perceiver import inference
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.blocks import ExpertSettings, build_block
 from imoe.models.uni_perceiver.embedding import Embedding, pad
@@ -315,7 +315,7 @@ class UniPerceiver(PretrainedModule):
         self, task: str | None, classes: Sequence[str] | None, texts: Sequence[str] | None
     ) -> Prediction:
         """For ``Predictor``: the logits of classes or texts, or a caption."""
-        return predict.prediction(self, task, classes, texts)
+        return inference.prediction(self, task, classes, texts)
 
     def bind_datasets(self, training: Any, evaluation: Any, task: str | None = None) -> None:
         """Let a task read its datasets, such as for their class names. Either may be None."""

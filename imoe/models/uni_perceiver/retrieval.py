@@ -1,7 +1,6 @@
 """Images and videos, matched with their captions."""
 
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from imoe.errors import UserError
+from imoe.logs import logger
 from imoe.models.uni_perceiver.attributes import Segment
 from imoe.models.uni_perceiver.classification import Classification
 from imoe.models.uni_perceiver.gathering import gather_uneven
@@ -21,8 +20,6 @@ from imoe.tensors import true_places, upload
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
-
-logger = logging.getLogger('imoe')
 
 
 @TASKS.register_module()
@@ -98,8 +95,6 @@ def visual_features(model: 'UniPerceiver', task: Task, pixels: Tensor) -> Tensor
     if pixels.ndim == 6:
         views = visual_features(model, task, pixels.flatten(0, 1))
         return _unit(views.unflatten(0, pixels.shape[:2]).mean(1))
-    if pixels.ndim not in (4, 5):
-        raise UserError(f'pixels has shape {list(pixels.shape)}, expected a batch of images or clips.')
     hidden = model.encode(task, [Segment(model.embedding.visual(pixels), task.input_attributes)])
     return _unit(model.head(hidden[:, 0]))
 

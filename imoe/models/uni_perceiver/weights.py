@@ -1,15 +1,18 @@
-"""The weights of the original Uni-Perceiver, in its present naming and in that of its DeepSpeed days."""
+"""Uni-Perceiver's folder, and the original's files in their present naming and in that of DeepSpeed."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from imoe.arguments import check_value
 from imoe.errors import UserError
 from imoe.models.uni_perceiver.model import UniPerceiver
-from imoe.pretrained.adapter import FileAdapter
+from imoe.pretrained.adapter import Config, FileAdapter, WeightAdapter
 from imoe.pretrained.lazy import Tensors, stack
+from imoe.pretrained.names import apply_rules, split_qkv
 from imoe.registry import ADAPTERS
 
 _OLD_TO_NEW = {
@@ -67,6 +70,30 @@ _OPTIONAL = re.compile(r'^visual_embed\.|\.o\.gate\.|\.down_gate\.|\.log_scales\
 _VISUAL_TYPE, _PATCH_BIAS = 'embedding.visual_type', 'embedding.patches.bias'
 
 
+@ADAPTERS.register_module('imoe_uni_perceiver')
+class FolderAdapter(WeightAdapter):
+    """transformers has no such model, so the names are imoe's, and the config has all its arguments."""
+
+    model_class = UniPerceiver
+
+    def arguments(self, config: Config) -> dict[str, Any]:
+        for key in 'arguments', 'extra_state':
+            check_value(config.get(key), dict, key)
+        return config['arguments']
+
+    def build(self, config: Config, model_class: type[nn.Module]) -> nn.Module:
+        model = super().build(config, model_class)
+        model.set_extra_state(config['extra_state'])
+        return model
+
+    def config(self, model: UniPerceiver) -> dict[str, Any]:
+        tasks = {  # A type may have been given as a class.
+            name: {**section, 'type': getattr(section['type'], '__name__', section['type'])}
+            for name, section in model.arguments['tasks'].items()
+        }
+        return {'arguments': model.arguments | {'tasks': tasks}, 'extra_state': model.get_extra_state()}
+
+
 @ADAPTERS.register_module('uni_perceiver')
 class UniPerceiverAdapter(FileAdapter):
     model_class = UniPerceiver
@@ -77,12 +104,12 @@ class UniPerceiverAdapter(FileAdapter):
     def from_stored(self, tensors: Tensors, model: UniPerceiver) -> Tensors:
         plain: dict[str, Tensor] = {}
         experts: dict[str, dict[int, Tensor]] = {}
-        for original, tensor in tensors.items():
-            for name, part in _pieces(_replace(_replace(original, _OLD_TO_NEW), _NEW_TO_OWN), tensor[...]):
-                if match := _EXPERT.search(name):
-                    experts.setdefault(_EXPERT.sub('', name), {})[int(match[1])] = part
-                else:
-                    plain[name] = part
+        renamed = {own_name(original): tensor[...] for original, tensor in tensors.items()}
+        for name, tensor in split_qkv(renamed).items():
+            if match := _EXPERT.search(name):
+                experts.setdefault(_EXPERT.sub('', name), {})[int(match[1])] = tensor
+            else:
+                plain[name] = _reshaped(name, tensor)
         own = model.state_dict().keys()
         # Old models always added the visual type. Converted files have it in the bias, yet still hold it.
         old = any(name.startswith('encoder.') for name in tensors)
@@ -99,22 +126,17 @@ class UniPerceiverAdapter(FileAdapter):
         return result
 
 
-def _replace(name: str, rules: Mapping[str, str]) -> str:
-    for pattern, replacement in rules.items():
-        name = re.sub(pattern, replacement, name)
-    return name
+def own_name(original: str) -> str:
+    """imoe's name for a tensor of the original, before ``qkv`` is split and the experts are stacked."""
+    return apply_rules(apply_rules(original, _OLD_TO_NEW), _NEW_TO_OWN)
 
 
-def _pieces(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    if '.qkv.' in name and tensor.ndim:
-        for letter, part in zip('qkv', tensor.tensor_split(3), strict=True):
-            yield name.replace('.qkv.', f'.{letter}.'), part
-    elif name.endswith('_type') and tensor.ndim == 2:  # Only the first row of either table is ever read.
-        yield name, tensor[0]
-    elif '.log_scales.' in name or name.endswith(('_residual.scale', '.prompt_bias', '.similarity_scale')):
-        yield name, tensor.squeeze()
-    else:
-        yield name, tensor
+def _reshaped(name: str, tensor: Tensor) -> Tensor:
+    if name.endswith('_type') and tensor.ndim == 2:  # Only the first row of either table is ever read.
+        return tensor[0]
+    if '.log_scales.' in name or name.endswith(('_residual.scale', '.prompt_bias', '.similarity_scale')):
+        return tensor.squeeze()
+    return tensor
 
 
 def _is_spare(name: str, tensors: Mapping[str, Tensor]) -> bool:
