@@ -1,4 +1,4 @@
-"""The value of a sum such as ``160/224``, worked out without running it."""
+"""Evaluate arithmetic such as ``160/224`` without running any code."""
 
 import ast
 import operator
@@ -18,7 +18,7 @@ _OPERATORS: dict[type, Callable] = {
     ast.UAdd: operator.pos,
     ast.USub: operator.neg,
 }
-_PLAIN = 'only numbers, brackets and + - * / // % ** are accepted'
+_NOT_ARITHMETIC = 'only numbers, brackets and + - * / // % ** are accepted'
 _TOO_LARGE = f'a number in it exceeds {_LARGEST:.0e}'
 
 
@@ -31,9 +31,9 @@ def calculate(text: str) -> int | float:
             warnings.simplefilter('ignore')
             tree = ast.parse(text.strip(), mode='eval')
     except (SyntaxError, ValueError, MemoryError):
-        raise ValueError(_PLAIN) from None
+        raise ValueError(_NOT_ARITHMETIC) from None
     try:
-        return _value(tree.body)
+        return _evaluate(tree.body)
     except ZeroDivisionError:
         raise ValueError('it divides by zero') from None
     except OverflowError:
@@ -49,14 +49,14 @@ def bounded(number: object) -> int | float:
     return number
 
 
-def _value(node: ast.expr) -> int | float:
+def _evaluate(node: ast.expr) -> int | float:
     if isinstance(node, ast.Constant):
         return bounded(node.value)
     if isinstance(node, ast.UnaryOp) and type(node.op) in _OPERATORS:
-        return _OPERATORS[type(node.op)](_value(node.operand))
+        return _OPERATORS[type(node.op)](_evaluate(node.operand))
     if not (isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS):
-        raise ValueError(_PLAIN)
-    left, right = _value(node.left), _value(node.right)
+        raise ValueError(_NOT_ARITHMETIC)
+    left, right = _evaluate(node.left), _evaluate(node.right)
     if isinstance(node.op, ast.Pow):
         float(left) ** right  # Overflows at once, where integers would fill the memory.
     return bounded(_OPERATORS[type(node.op)](left, right))

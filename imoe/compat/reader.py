@@ -15,6 +15,7 @@ import yaml
 from imoe.arguments import join_keys
 from imoe.compat.arithmetic import calculate
 from imoe.errors import UserError, suggest
+from imoe.limits import MOST_DIGITS
 from imoe.storage.reading import read_text
 
 SUFFIXES = ('.yaml', '.yml')
@@ -168,8 +169,8 @@ class _ValueBuilder:
             self.refuse(node, f'the tag {tag} is not accepted: a config holds plain data, and runs no code')
         if not node.style and (':\xa0' in node.value or node.value.strip('\xa0') != node.value):
             self.refuse(node, f'found {node.value!r:.60}. ' + _INVISIBLE['\xa0'])
-        if tag in ('!!int', '!!float') and len(node.value) > 100:
-            self.refuse(node, 'this number has more than 100 digits')
+        if tag in ('!!int', '!!float') and len(node.value) > MOST_DIGITS:
+            self.refuse(node, f'this number has more than {MOST_DIGITS} digits')
         try:
             return self.loader.construct_object(node)
         except (ValueError, LookupError):
@@ -177,13 +178,12 @@ class _ValueBuilder:
 
     def arithmetic(self, node: yaml.Node) -> int | float:
         if not (isinstance(node, yaml.SequenceNode) and [type(n) for n in node.value] == [yaml.ScalarNode]):
-            self.refuse(node, 'the eval tag takes one sum in a list, such as ["160/224"]')
+            self.refuse(node, 'the eval tag takes one expression in a list, such as ["160/224"]')
+        text = node.value[0].value
         try:
-            return calculate(node.value[0].value)
+            return calculate(text)
         except ValueError as error:
-            self.refuse(
-                node, f'the eval tag takes plain arithmetic, not {node.value[0].value!r:.60}: {error}'
-            )
+            self.refuse(node, f'the eval tag takes plain arithmetic, not {text!r:.60}: {error}')
 
     def mapping(self, node: yaml.MappingNode, key: str, outer: tuple[yaml.Node, ...]) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
@@ -196,7 +196,8 @@ class _ValueBuilder:
             if len(name) > _LONGEST_NAME:
                 self.refuse(label, f'this key has more than {_LONGEST_NAME:,} characters')
             if label.tag == _TAG + 'merge' and name not in lines:
-                for source in reversed(item.value) if isinstance(item, yaml.SequenceNode) else [item]:
+                sources = item.value if isinstance(item, yaml.SequenceNode) else [item]
+                for source in reversed(sources):
                     if source.tag != _TAG + 'map' or not isinstance(source, yaml.MappingNode):
                         self.refuse(label, '<< takes an alias of a section, or a list of them')
                     inherited |= self.build(source, key, outer)

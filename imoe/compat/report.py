@@ -71,9 +71,8 @@ class Report:
         return [entry for entry in self.entries if entry.status in statuses]
 
     def tally(self) -> str:
-        return (
-            f'{len(self.having("mapped"))} keys mapped, {len(self.having("without effect"))} without effect'
-        )
+        mapped, ignored = self.having('mapped'), self.having('without effect')
+        return f'{len(mapped)} keys mapped, {len(ignored)} without effect'
 
     def notes(self) -> dict[str, list[str]]:
         """The sentences under their headings."""

@@ -86,7 +86,7 @@ def assumed(value: Any, default: Any, because: str) -> Rule:
 
 
 def no_effect(because: str) -> Rule:
-    return Rule('without effect', because)
+    return Rule('without effect', because, default=None)
 
 
 def under(section: str, rules: Table | None = None, /, **more: Rule) -> dict[str, Rule]:
@@ -125,7 +125,8 @@ class Keys:
 
     def peek(self, key: str) -> Any:
         """The value, without counting the key as mapped."""
-        rule, value = self._rule(key), find(self._document, key)
+        rule = self._rule(key)
+        value = find(self._document, key)
         assert rule is not None, f'{key} is not in the table'
         if value is ABSENT:
             if rule.default is REQUIRED:
@@ -218,7 +219,7 @@ class Keys:
         replaced = []
         for key, rule in self._table.items():
             lacks_default = rule.values and rule.default not in rule.values and '*' not in key
-            if not lacks_default or key in self or self._ignored_because(key) is not None:
+            if not lacks_default or key in self or self._ignored_because(key):
                 continue
             if rule.may_be_assumed:
                 replaced.append(f'{key} is {rule.values[0]!r}, not {rule.default!r}')
@@ -237,10 +238,10 @@ class Keys:
                 yield Entry(key, value, 'unknown', 'In a file, each part of a dotted key takes its own line.')
             elif inner and isinstance(value, list | Mapping):
                 yield from self._entries(value, f'{key}.')
+            elif because := self._ignored_because(key):
+                yield Entry(key, value, 'without effect', because)
             elif rule := self._rule(key):
                 yield self._entry(key, value, rule)
-            elif (because := self._ignored_because(key)) is not None:
-                yield Entry(key, value, 'without effect', because)
             elif inner and value is None:
                 yield Entry(key, value, 'without effect', 'an empty section')
             else:
@@ -248,8 +249,6 @@ class Keys:
                 yield Entry(key, value, 'unknown', 'Expected a section.' if inner else suggest(name, known))
 
     def _entry(self, key: str, value: Any, rule: Rule) -> Entry:
-        if (because := self._ignored_because(key)) is not None:
-            return Entry(key, value, 'without effect', because)
         if rule.values:
             status: Status = 'mapped' if value in rule.values else 'unsupported'
             return Entry(key, value, status, rule.detail, fixed=True)

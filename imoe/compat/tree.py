@@ -1,5 +1,6 @@
 """Nested sections and lists, and the dotted keys that lead into them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +12,7 @@ T = TypeVar('T')
 
 def entries(value: Any) -> Mapping[str, Any]:
     """What is in a section or a list, by name. Nothing for any other value."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return {str(number): item for number, item in enumerate(value)}
     return value if isinstance(value, Mapping) else {}
 
@@ -36,12 +37,12 @@ class KeyIndex(Generic[T]):
     """Items by dotted key, for finding those that ``overlap`` a key without trying them all."""
 
     def __init__(self, items: Iterable[tuple[str, T]]) -> None:
-        self._at: dict[str, list[T]] = {}
-        self._inside: dict[str, list[T]] = {}
+        self._at: dict[str, list[T]] = defaultdict(list)
+        self._inside: dict[str, list[T]] = defaultdict(list)
         for key, item in items:
-            self._at.setdefault(key, []).append(item)
+            self._at[key].append(item)
             for section in _parents(key):
-                self._inside.setdefault(section, []).append(item)
+                self._inside[section].append(item)
 
     def overlapping(self, key: str) -> list[T]:
         outer = [item for name in [*_parents(key), key] for item in self._at.get(name, [])]

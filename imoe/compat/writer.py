@@ -1,4 +1,4 @@
-"""Write a translated config as Python that a person can go on with, in the style of imoe's own configs."""
+"""Write a translated config as Python that a person can edit, in the style of imoe's own configs."""
 
 import builtins
 import keyword
@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from imoe.compat.tree import entries
 from imoe.config.settings import KEYS
 
 _WIDTH = 110
@@ -47,11 +48,9 @@ def _header(origin: str, notes: Mapping[str, Sequence[str]]) -> str:
     # Two fixed lines come first, since Python looks there for the name of an encoding.
     lines = ['# Written by `imoe convert-config`, and yours to edit.', '#', *comment(origin)]
     for heading, sentences in notes.items():
-        lines += [
-            '#',
-            f'# {heading}:',
-            *(line for text in sentences for line in comment(text, '# - ', '#   ')),
-        ]
+        lines += ['#', f'# {heading}:']
+        for sentence in sentences:
+            lines += comment(sentence, '# - ', '#   ')
     return '\n'.join(lines)
 
 
@@ -71,8 +70,8 @@ class _Writer:
         users.append(place)
         if len(users) > 1 and self.is_shared(value, key):
             return  # What is in it will be written once.
-        for name, item in _items(value):
-            self.count(item, (*place, name if isinstance(name, str) else ''))
+        for name, item in entries(value).items():
+            self.count(item, (*place, name if isinstance(value, Mapping) and isinstance(name, str) else ''))
 
     def is_shared(self, value: Any, key: str) -> bool:
         """Equal values under equal keys, if long, or if sizes on which model and data must agree."""
@@ -140,12 +139,6 @@ def _scalar(value: Any) -> str:
     quote = '"' if value.count("'") > value.count('"') else "'"
     body = ''.join('\\' + char if char == quote else repr(char)[1:-1] for char in value)
     return quote + body.replace('{{', r'{\x7b') + quote
-
-
-def _items(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    return list(enumerate(value)) if isinstance(value, list | tuple) else []
 
 
 def _is_name(name: Any) -> bool:

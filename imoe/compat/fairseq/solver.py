@@ -47,13 +47,12 @@ def precision(keys: Keys, micro_batches: int) -> dict[str, Any]:
 def _composite(keys: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
     _require(keys, 'lr_scheduler', 'pass_through', 'the groups of a composite optimizer have the schedules')
     optimizer, schedule = _group(keys, f'{_GROUPS}.default')
-    used = {f'{_GROUPS}.default'}
     if keys['model.decoder_group']:
         decoder, own = _group(keys, f'{_GROUPS}.decoder')
         optimizer['groups'] = dict(decoder=dict(params=['decoder.*'], **decoder, lr_config=own))
-        used.add(f'{_GROUPS}.decoder')
-    for group in set(keys.children(_GROUPS)) - used:
-        keys.ignore(group, 'no parameter belongs to this group')
+    for group in keys.children(_GROUPS):
+        if group.removeprefix(f'{_GROUPS}.') not in ('default', *optimizer.get('groups', ())):
+            keys.ignore(group, 'no parameter belongs to this group')
     return optimizer, schedule
 
 

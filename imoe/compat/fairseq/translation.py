@@ -124,7 +124,7 @@ def _saving(keys: Keys) -> dict[str, Any]:
 
 
 def _runtime(keys: Keys) -> dict[str, Any]:
-    config = dict(
+    config: dict[str, Any] = dict(
         keys.copy_to(''),
         by_iter=True,
         log_config=keys.copy_to('log_config'),

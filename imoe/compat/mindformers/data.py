@@ -15,8 +15,12 @@ _INTERPOLATIONS = dict(cubic='bicubic', linear='bilinear')
 
 def train_data(keys: Keys) -> dict[str, Any]:
     """The section ``train_data``, with the whole batch of one device."""
-    _check_masks(keys)
-    _check_copy(keys)
+    for name, own in dict(input_size='image_size', patch_size='patch_size', mask_ratio='mask_ratio').items():
+        if f'train_dataset.mask_policy.{name}' in keys:
+            _check_equal(keys, f'train_dataset.mask_policy.{name}', f'model.model_config.{own}')
+    # It is an alias of train_dataset, unless someone has written it out.
+    if _COPY in keys and keys.peek(_COPY) != keys.peek('train_dataset'):
+        keys.warn(f'{_COPY} differs from train_dataset, which is the one that is read.')
     files = keys['train_dataset.data_loader.dataset_dir']
     dataset = dict(type='LabelledImages', files=files, labelled=False, **_pipeline(keys))
     return dict(dataset=dataset, **keys.copy_to('train_data'))
@@ -28,18 +32,6 @@ def item_types(keys: Keys, key: str) -> dict[str, Any]:
         if f'{item}.type' not in keys:
             raise ConfigError(f'{item}.type', 'is required.')
     return {item: keys.peek(f'{item}.type') for item in keys.children(key)}
-
-
-def _check_copy(keys: Keys) -> None:
-    """The task's ``dataset_config`` is an alias of ``train_dataset``, unless someone has written it out."""
-    if _COPY in keys and keys.peek(_COPY) != keys.peek('train_dataset'):
-        keys.warn(f'{_COPY} differs from train_dataset, which is the one that is read.')
-
-
-def _check_masks(keys: Keys) -> None:
-    for name, own in dict(input_size='image_size', patch_size='patch_size', mask_ratio='mask_ratio').items():
-        if (key := f'train_dataset.mask_policy.{name}') in keys:
-            _check_equal(keys, key, f'model.model_config.{own}')
 
 
 def _check_equal(keys: Keys, key: str, other: str) -> None:

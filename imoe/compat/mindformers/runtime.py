@@ -57,7 +57,7 @@ def layout(keys: Keys, world_size: int, data: dict[str, Any]) -> dict[str, Any]:
         config['parallel'] = dict(fsdp=keys['use_parallel'])
     if sharded:
         keys.ignore('parallel.gradients_mean', 'in modes 1 and 2 the loss is a mean over all ranks')
-        if 'parallel.full_batch' in keys and keys.peek('parallel.full_batch'):
+        if keys.peek('parallel.full_batch'):
             data['global_batch_size'] = batch * keys['parallel_config.data_parallel']
     else:
         for name in _DEGREES:
@@ -87,7 +87,7 @@ def _start(keys: Keys) -> dict[str, Any]:
     if path.endswith('.ckpt'):
         keys.refuse(key, "imoe does not read MindSpore's files. Name a run of imoe, or a ViTMAE folder")
     if resume:
-        keys.differ("A resumed run goes on at its next sample. The original's does not.")
+        keys.differ("A resumed run continues at its next sample. The original's does not.")
     return {'resume_from' if resume else 'load_from': path}
 
 
@@ -114,7 +114,7 @@ def _mirror(keys: Keys) -> dict[str, Any]:
             'Set AWS_ENDPOINT_URL to the endpoint of that OBS region.'
         )
     keys.differ(
-        'Each checkpoint is mirrored, on any machine, before older copies go. The original mirrors its whole '
+        'Each checkpoint is mirrored, on any machine, before old copies go. The original mirrors its whole '
         'output folder, only on ModelArts, and deletes the old copies first.'
     )
     return dict(mirror=mirror)

@@ -48,7 +48,7 @@ def _optimizer(keys: Keys) -> dict[str, Any]:
     if 'weight_decay' in optimizer:
         # The class and mask tokens have three dimensions, so they decay, as in the original.
         optimizer['paramwise_cfg'] = dict(flat_decay_mult=0)
-    if 'layer_scale' in keys and keys.peek('layer_scale'):
+    if keys.peek('layer_scale'):
         keys.warn("layer_scale: all layers have one learning rate, since the original's MAE ignores it.")
     config = dict[str, Any](optimizer=optimizer)
     if keys['lr_scale']:

@@ -1,13 +1,14 @@
 """The model, and the weights that it starts from."""
 
-import inspect
 import json
 import os
 import posixpath
 import re
 from typing import Any
 
+from imoe.arguments import parameters_of
 from imoe.compat.table import Keys
+from imoe.compat.tree import without_defaults
 from imoe.errors import ConfigError, UserError
 from imoe.models import MoELM
 from imoe.models.moe_lm.weights import NOT_APPLIED, MixtralAdapter
@@ -33,7 +34,8 @@ def translate_model(keys: Keys) -> dict[str, Any]:
     name, path = keys['model.name_or_path'], keys['model.config_path']
     weights: Any = None
     if path:
-        if (arguments := _from_file(keys, 'model.config_path', path)) is None:
+        arguments = _from_file(keys, 'model.config_path', path)
+        if arguments is None:
             raise ConfigError('model.config_path', f'found {path!r}, but there is no such local file.')
     else:
         arguments = _from_file(keys, 'model.name_or_path', posixpath.join(name, 'config.json'))
@@ -57,7 +59,9 @@ def translate_model(keys: Keys) -> dict[str, Any]:
     if keys['max_length'] > (arguments['max_positions'] or keys['max_length']):
         keys.warn(f"max_length exceeds the model's {arguments['max_positions']} positions.")
         arguments['max_positions'] = None  # transformers takes such rows.
-    return dict(model=dict(type='MoELM', **_non_default(arguments)), load_from=weights)
+    defaults = {name: parameter.default for name, parameter in parameters_of(MoELM)[0].items()}
+    defaults['head_size'] = arguments['hidden_size'] // arguments['num_heads']
+    return dict(model=dict(type='MoELM', **without_defaults(arguments, **defaults)), load_from=weights)
 
 
 def _from_file(keys: Keys, key: str, path: str) -> dict[str, Any] | None:
@@ -95,9 +99,3 @@ def _from_name(keys: Keys, name: str) -> dict[str, Any]:
     )
     sizes = {key: values[_RELEASED.index(size)] for key, values in _RELEASED_SIZES.items()}
     return MixtralAdapter().arguments(_MIXTRAL | sizes)
-
-
-def _non_default(arguments: dict[str, Any]) -> dict[str, Any]:
-    defaults = {name: value.default for name, value in inspect.signature(MoELM).parameters.items()}
-    defaults['head_size'] = arguments['hidden_size'] // arguments['num_heads']
-    return {name: value for name, value in arguments.items() if value != defaults[name]}

@@ -198,7 +198,8 @@ def _imagenet_transforms(size: int, split: Split) -> list[Section]:
 
 def _clips(task: Scope, split: Split) -> Section:
     size, most = task.keys['MODEL.IMG_INPUT_SIZE'], task.keys['MODEL.VIDEO_EMBED.MAX_FRAMES']
-    if (frames := task['DATALOADER.FRAMES_PER_CLIP']) > most:
+    frames = task['DATALOADER.FRAMES_PER_CLIP']
+    if frames > most:
         task.refuse('DATALOADER.FRAMES_PER_CLIP', f'MODEL.VIDEO_EMBED.MAX_FRAMES is only {most}')
     resampling = dict(interpolation='bilinear', antialias=False, rounded=False)
     transforms = [dict(type='Resize', size=size, **resampling)]

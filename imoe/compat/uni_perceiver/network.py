@@ -119,10 +119,8 @@ def _prompts(top: Scope) -> dict[str, Any]:
     if not any(prompts.values()):
         for name in ('NAME', 'ACTIVATION', 'USE_NORM', 'DROPOUT'):
             top.keys.ignore(f'MODEL.PROMPT_EMBED.{name}', 'it is only for input and target prompts')
-    # Unless it is tuned, this vector stays 0.
-    prompts['token_bias'] = top['MODEL.PROMPT'] and any(
-        p in 's_token_bias' for p in top['MODEL.PROMPT_PARAM']
-    )
+    if top['MODEL.PROMPT']:  # Unless it is tuned, this vector stays 0.
+        prompts['token_bias'] = any(part in 's_token_bias' for part in top['MODEL.PROMPT_PARAM'])
     prompts['deep'] = embed('DEEP_PROMPT') and embed('INPUT_DEEP_PROMPT_LENGTH')
     prompts['fc'] = top['MODEL.FC_PROMPT'] and candidates('MODEL.FC_PROMPT_OUT')
     prompts = {name: value for name, value in prompts.items() if value}

@@ -31,6 +31,7 @@ _FILE = 'SHARED_TARGETS_CFG.FILE_PATH'
 class Task(NamedTuple):
     """``settings`` go under ``model.tasks``, and ``data`` has a data section for each split."""
 
+    scope: Scope
     name: str
     settings: Section
     data: dict[Split, Section]
@@ -71,10 +72,8 @@ def translate_task(task: Scope, tokenizer: str, together: bool) -> Task:
         split = target_set and task.keys.peek(f'{target_set}.SHARED_TARGETS_CFG.DISTRIBUTED')
         if split and not settings.get('split_targets'):
             task.differ('DISTRIBUTED sets are not sharded: the same result, for more time and memory.')
-    data = {
-        split: dict(dataset=section, **_loading(task, kind, split)) for split, section in datasets.items()
-    }
-    return Task(_name(task), without_defaults(settings, label_smoothing=0, loss_weight=1), data)
+    data = {split: dict(dataset=datasets[split], **_loading(task, kind, split)) for split in splits}
+    return Task(task, _name(task), without_defaults(settings, label_smoothing=0, loss_weight=1), data)
 
 
 def _name(task: Scope) -> str:
@@ -105,9 +104,7 @@ def _target_set(task: Scope, kind: str) -> str:
     key = entries[names[0]]
     vocabulary = task.keys[f'{key}.NAME'] == 'Vocab_Word'
     if vocabulary != (kind in ('Captioning', 'MaskedLM')):
-        task.refuse(
-            'DATASETS.TARGET_SET', 'Vocab_Word is the set of captioning and masked LM, and of no other'
-        )
+        task.refuse('DATASETS.TARGET_SET', 'captioning and masked LM, and no others, use Vocab_Word')
     if vocabulary:
         task.keys.ignore(f'{key}.{_FILE}', 'the candidates are made from the vocabulary itself')
     return key
@@ -115,10 +112,9 @@ def _target_set(task: Scope, kind: str) -> str:
 
 def _text_settings(task: Scope, kind: str, file_key: str, tokenizer: str) -> Section:
     most = task.keys['MODEL.TOKEN_EMBED.POSITION_MAX_LEN']
-    if not 2 <= (length := task['MODEL.MAX_SEQ_LEN']) <= most:
-        task.refuse(
-            'MODEL.MAX_SEQ_LEN', f'expected from 2 to MODEL.TOKEN_EMBED.POSITION_MAX_LEN, which is {most}'
-        )
+    length = task['MODEL.MAX_SEQ_LEN']
+    if not 2 <= length <= most:
+        task.refuse('MODEL.MAX_SEQ_LEN', f'expected from 2 to MODEL.TOKEN_EMBED.POSITION_MAX_LEN ({most})')
     settings: Section = dict(max_length=length)
     if kind == 'Cloze':
         settings |= dict(template=glue(task).template, words=_label_words(task, file_key, tokenizer))
@@ -134,13 +130,13 @@ def _text_settings(task: Scope, kind: str, file_key: str, tokenizer: str) -> Sec
 
 
 def _label_words(task: Scope, file_key: str, tokenizer: str) -> list[str]:
-    path, usual = task.locate(task.keys[file_key]), list(glue(task).words)
+    path = task.locate(task.keys[file_key])
+    usual = list(glue(task).words)
+    listed = ', '.join(usual)
     if not os.path.isfile(os.path.expanduser(path)):
-        task.assume(f"{path} is not here, so the label words are the original's: {', '.join(usual)}.")
+        task.assume(f"{path} is not here, so the label words are the original's: {listed}.")
     elif tokenizer == HUB_TOKENIZER:
-        task.warn(
-            f'{path} can be read only with {MERGES} at hand, so the label words are {", ".join(usual)}.'
-        )
+        task.warn(f'{path} can be read only with {MERGES} at hand, so the label words are {listed}.')
     else:
         words = read_class_names(path, tokenizer)
         if len(words) != len(usual):
@@ -151,9 +147,9 @@ def _label_words(task: Scope, file_key: str, tokenizer: str) -> list[str]:
 
 
 def _gathers(task: Scope, together: bool) -> bool:
-    top = task.keys
     alone = len(task.keys.children('TASKS')) == 1
-    gathers = (alone or (together and top['MODEL.FEATURE_GATHER_FORCE'])) and top['MODEL.FEATURE_GATHER']
+    allowed = alone or (together and task.keys['MODEL.FEATURE_GATHER_FORCE'])
+    gathers = allowed and task.keys['MODEL.FEATURE_GATHER']
     if gathers:
         task.differ('All-gathered features keep their whole gradient; on W ranks the original keeps 1/W.')
     return gathers
@@ -194,9 +190,7 @@ def _loading(task: Scope, kind: str, split: Split) -> Section:
 
 def _metrics(task: Scope, kind: str) -> list[dict[str, Any]]:
     if kind == 'Captioning':
-        task.differ(
-            "Captions get BLEU and CIDEr, on words split by imoe's own rules; no METEOR, ROUGE-L or SPICE."
-        )
+        task.differ("Captions get BLEU and CIDEr on imoe's own word split; no METEOR, ROUGE-L or SPICE.")
         return [dict(type='Bleu'), dict(type='Cider')]
     if kind == 'Cloze':
         return [dict(type=name) for name in ('Accuracy', glue(task).metric) if name]

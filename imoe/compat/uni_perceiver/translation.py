@@ -38,15 +38,15 @@ def translate(keys: Keys, world_size: int) -> dict[str, Any]:
 
     tokenizer = find_tokenizer(top)
     tasks = [translate_task(scope, tokenizer, together=strategy == 'turn') for scope in scopes]
-    for index, (scope, task) in enumerate(zip(scopes, tasks, strict=True)):
+    for index, task in enumerate(tasks):
         if any(task.name == other.name for other in tasks[:index]):
-            scope.refuse('NAME', f'another task is called {task.name} too')
+            task.scope.refuse('NAME', f'another task is called {task.name} too')
     model = network(top, tokenizer) | dict(tasks={task.name: task.settings for task in tasks})
     top.differ(describe_count(top, model))
 
     config = dict(model=model)
     if trained:
-        config['train_data'] = _training(top, scopes, tasks, strategy)
+        config['train_data'] = _training(top, tasks, strategy)
     config |= _evaluation(top, tasks)
     if trained:
         config |= solver(top, model)
@@ -56,10 +56,12 @@ def translate(keys: Keys, world_size: int) -> dict[str, Any]:
     return copy.deepcopy(config | _start(top))
 
 
-def _training(top: Scope, scopes: Sequence[Scope], tasks: Sequence[Task], strategy: str) -> Section:
-    for scope, task in zip(scopes, tasks, strict=True):
+def _training(top: Scope, tasks: Sequence[Task], strategy: str) -> Section:
+    for task in tasks:
         if not strategy and 'TRAIN' in task.data:
-            task.data['TRAIN'] |= without_defaults(dict(weight=scope['DATALOADER.SAMPLING_WEIGHT']), weight=1)
+            task.data['TRAIN'] |= without_defaults(
+                dict(weight=task.scope['DATALOADER.SAMPLING_WEIGHT']), weight=1
+            )
     section = _section(tasks, 'TRAIN')
     if strategy and len(section.get('tasks', ())) > 1:
         section |= dict(sampling='round_robin', together=strategy == 'turn')
@@ -87,14 +89,15 @@ def _evaluation(top: Scope, tasks: Sequence[Task]) -> dict[str, Any]:
 
 def _section(tasks: Sequence[Task], *splits: Split) -> Section:
     """A data section, with the first of ``splits`` that each task has."""
-    found = {
-        task.name: task.data[split] for split in reversed(splits) for task in tasks if split in task.data
-    }
+    found = {}
+    for split in reversed(splits):
+        found |= {task.name: task.data[split] for task in tasks if split in task.data}
     return dict(tasks=found) if len(tasks) > 1 else dict(*found.values())
 
 
 def _start(top: Scope) -> dict[str, Any]:
-    weights, seed = top['MODEL.WEIGHTS'], top['SEED']
+    weights = top['MODEL.WEIGHTS']
+    seed = top['SEED']
     folder = 'OUTPUT_DIR' in top and top['OUTPUT_DIR']  # Its default would put all runs into one folder.
     if weights:
         top.differ('Dense weights are copied into experts.')
