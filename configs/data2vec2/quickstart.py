@@ -33,7 +33,7 @@ optimizer = dict(
     betas=(0.9, 0.98),
     eps=1e-6,
     weight_decay=0.01,
-    # The teacher reads the student's embedding. At so high a rate, that would move the targets too fast.
+    # The teacher reads the student's embedding. The full learning rate would move the targets too fast.
     paramwise_cfg=dict(custom_keys={'embedding.': dict(lr_mult=0.02)}),
 )
 optimizer_config = dict(grad_clip=dict(max_norm=1.0))

@@ -1,4 +1,4 @@
-# A small MAE that learns to complete striped pictures, which it draws itself.
+# A small MAE that learns to reconstruct images of stripes, which it generates itself.
 # Watch pictures/ in the work directory.
 _base_ = ['../_base_/default_runtime.py']
 
@@ -14,7 +14,7 @@ model = dict(
     decoder_num_layers=2,
     decoder_num_heads=4,
     decoder_ffn_hidden_size=128,
-    mask_ratio=0.5,  # With more hidden, a model this small takes far longer to start learning.
+    mask_ratio=0.5,  # With more masked, a model this small takes far longer to start learning.
     norm_pix_loss=False,
 )
 

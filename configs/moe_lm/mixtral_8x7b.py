@@ -1,4 +1,4 @@
-# Mixtral 8x7B on C4. To go on from the released weights, add --load-from with their Hugging Face folder.
+# Mixtral 8x7B on C4. To continue from the released weights, add --load-from with their Hugging Face folder.
 _base_ = [
     '../_base_/models/mixtral_8x7b.py',
     '../_base_/datasets/c4_mlperf.py',
@@ -6,7 +6,7 @@ _base_ = [
     '../_base_/default_runtime.py',
 ]
 
-# For 32 devices or more. The 8 experts of a layer each live on ranks of their own.
+# For 32 devices or more. Expert parallelism puts each of a layer's 8 experts on its own ranks.
 parallel = dict(fsdp=True, expert=8)
 recompute = True
 log_config = dict(period=1)

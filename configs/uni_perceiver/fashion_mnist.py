@@ -1,4 +1,4 @@
-# A small Uni-Perceiver-MoE that compares Fashion-MNIST's pictures with the names of the ten classes.
+# A small Uni-Perceiver-MoE that compares Fashion-MNIST's images with the names of the ten classes.
 # On Debian: apt-get install dataset-fashion-mnist
 _base_ = ['../_base_/default_runtime.py']
 

@@ -1,5 +1,5 @@
-# Three tasks in every update: naming and captioning Fashion-MNIST's pictures, and filling gaps in WikiText-2.
-# benchmarks/task_interference.py compares it with a dense model, and writes the text a sentence to a line.
+# Three tasks in every update: classification and captioning of Fashion-MNIST, and masked LM on WikiText-2.
+# benchmarks/task_interference.py compares it with a dense model, and writes one sentence per line.
 _base_ = ['fashion_mnist.py']
 
 model = dict(

@@ -1,4 +1,4 @@
-# One small Uni-Perceiver-MoE on four tasks. It draws its own pictures, and reads Python's library as text.
+# One small Uni-Perceiver-MoE on four tasks. It generates its own images, and reads Python's library as text.
 _base_ = ['../_base_/default_runtime.py']
 
 model = dict(

@@ -1,5 +1,5 @@
 # Uni-Perceiver-MoE Base on 16 tasks: the second stage of the original's pre-training, at 224 pixels.
-# Add --load-from with the weights of the first, or raise the rate and the length to start afresh.
+# Add --load-from with the weights of the first, or raise the learning rate and length to start anew.
 _base_ = [
     '../_base_/models/uni_perceiver_moe_base.py',
     '../_base_/schedules/uni_perceiver_finetuning.py',
@@ -47,7 +47,7 @@ _data = dict(
     books=dict(dataset=_books, batch_size=512, weight=2.75),
 )
 
-# Each set of pairs serves both captioning and retrieval. With each stand its weight and its caption length.
+# Each image-text dataset serves both captioning and retrieval, with its sampling weight and caption length.
 _web = dict(file_key='image', join_words=True, clean=True)
 _sources = dict(
     yfcc=(0.584, 50, dict(_web, files='data/yfcc/train.jsonl')),

@@ -1,4 +1,4 @@
-# A small Uni-Perceiver-MoE that learns to name moving shapes, from .mp4 files that it writes itself.
+# A small Uni-Perceiver-MoE that learns to classify moving shapes, from .mp4 files that it writes itself.
 _base_ = ['../_base_/default_runtime.py']
 
 model = dict(
@@ -34,7 +34,7 @@ optimizer = dict(
     lr=1e-3,
     betas=(0.9, 0.95),
     weight_decay=0.01,
-    # Only this table tells the order of the frames, and it starts far smaller than the patches.
+    # Only this embedding encodes the order of the frames, and it starts far smaller than the patches.
     paramwise_cfg=dict(custom_keys=dict(temporal_positions=dict(lr_mult=50))),
 )
 optimizer_config = dict(grad_clip=dict(max_norm=1.0))

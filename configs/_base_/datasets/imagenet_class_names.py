@@ -1,6 +1,6 @@
 # ImageNet-1k with the names of its classes.
 # meta/train.txt and meta/val.txt have a path and a class number in each line.
-# meta/class_names.txt has the 1000 names in that order, as words: they are what a picture is compared with.
+# meta/class_names.txt has the 1000 names in that order, as words: they are what an image is compared with.
 _images = dict(type='LabelledImages', class_names='data/imagenet/meta/class_names.txt')
 
 train_data = dict(

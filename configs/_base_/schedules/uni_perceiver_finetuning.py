@@ -1,11 +1,11 @@
-# What Uni-Perceiver's fine-tuning recipes share. Each adds its rate, weight decay and length.
+# What Uni-Perceiver's fine-tuning recipes share. Each adds its learning rate, weight decay and length.
 by_iter = True
 eval_iter_period = 2000
 
 optimizer = dict(
     type='AdamW',
     eps=1e-6,
-    # Only matrices decay, and of those neither the tables nor the gates.
+    # Weight decay applies only to matrices, and not to the embeddings or the gates.
     paramwise_cfg=dict(
         flat_decay_mult=0.0,
         custom_keys={

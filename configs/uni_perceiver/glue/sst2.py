@@ -1,4 +1,4 @@
-# Uni-Perceiver-MoE Base, fine-tuned to fill a gap after each sentence of SST-2.
+# Uni-Perceiver-MoE Base, fine-tuned to predict a masked word after each sentence of SST-2.
 # Add --load-from with the pre-trained weights. The other GLUE tasks keep these settings, which are the
 # original's for SST-2.
 _base_ = [
@@ -16,7 +16,7 @@ _task = dict(
     label_smoothing=0.1,
 )
 model = dict(position_scale=1.0, tasks=dict(glue=_task))
-find_unused_parameters = True  # Text leaves the patches' weights without a gradient.
+find_unused_parameters = True  # The patch embedding gets no gradient from text.
 
 _table = dict(type='LabelledSentences', text_key=0, label_key=1, header=True)
 train_data = dict(dataset=dict(_table, files='data/glue/SST-2/train.tsv'), batch_size=32)
@@ -27,7 +27,7 @@ val_data = dict(
 total_iters = 22000
 eval_iter_period = 1000
 checkpoint_config = dict(iter_period=2000, best_metric='accuracy', best_mode='max')
-_tables = dict(decay_mult=0.5)  # Unlike in the other recipes, the embedding tables decay, by 0.05.
+_tables = dict(decay_mult=0.5)  # Unlike in the other recipes, the embeddings have a weight decay of 0.05.
 optimizer = dict(
     lr=1e-5,
     betas=(0.9, 0.98),
