@@ -1,11 +1,10 @@
 """Leave undrawn the weights that a checkpoint is about to replace, without changing any result.
 
-Each part of a model is drawn from a seed of its own, so one can be left out, or drawn later. Code of the
-user's that runs before the load may read the weights, though, and then everything is drawn.
+Each part of a model is drawn from a seed of its own, so one can be left out, or drawn later. Code that
+runs before the load may read the weights, though, so all are drawn unless it ``ignores_weights``.
 """
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
 
 import torch
 from torch import nn
@@ -16,22 +15,27 @@ from imoe.checkpoint.shards import fill
 from imoe.layers.modules import blocks_of
 from imoe.parallel import World
 from imoe.parallel.initialization import Initializer
-from imoe.registry import OPTIMIZERS
+from imoe.protocols import ConvertsWeights, ReadsWeights, RenamesWeights, may_read_weights, offers
+from imoe.registry import HOOKS, OPTIMIZERS
 from imoe.seeding import preserving_random_state
 
 
 def skipped_for_loading(model: nn.Module) -> list[str]:
     """The blocks. The rest is drawn last, and what follows goes on from the random state that it leaves."""
-    return [] if any(map(_is_users, _readers_in(model))) else list(blocks_of(model))
+    return [] if any(map(may_read_weights, _weight_readers(model))) else list(blocks_of(model))
 
 
 def skipped_parts(model: nn.Module, settings: RunSettings, resuming: bool) -> list[str]:
     """Those of a run. A resume skips all parts, since the run seeds whatever follows."""
     if not resuming:
         return [] if settings.load_from is None else skipped_for_loading(model)
+    readers = [*_weight_readers(model), *(hook.cls.prepare for hook in settings.hooks)]
+    if 'type' in (settings.optimizer_config or {}):
+        readers.append(class_of(HOOKS.lookup(settings.optimizer_config, 'optimizer_config')[0]).prepare)
     optimizer = class_of(OPTIMIZERS.lookup(settings.optimizer, 'optimizer')[0])
-    readers = [*_readers_in(model), optimizer, *(hook.cls.prepare for hook in settings.hooks)]
-    return [] if any(map(_is_users, readers)) else [*blocks_of(model), '']
+    if optimizer not in vars(torch.optim).values():  # torch's read no values, and carry no mark.
+        readers.append(optimizer)
+    return [] if any(map(may_read_weights, readers)) else [*blocks_of(model), '']
 
 
 @torch.no_grad()
@@ -55,11 +59,11 @@ def draw_the_rest(
         share_weights(model, world)  # As DDP did when it began, since CPUs differ in the last bit.
 
 
-def _readers_in(model: nn.Module) -> list[Any]:
+def _weight_readers(model: nn.Module) -> list[Callable]:
     """The methods by which a model takes part in reading weights."""
-    names = 'conversions', 'foreign_weights', 'rename_weights'
-    return [getattr(module, name) for module in model.modules() for name in names if hasattr(module, name)]
-
-
-def _is_users(code: Any) -> bool:
-    return str(getattr(code, '__module__', None)).partition('.')[0] not in ('imoe', 'torch')
+    readers: list[Callable] = [part.conversions for part in model.modules() if offers(part, ConvertsWeights)]
+    if offers(model, ReadsWeights):
+        readers.append(model.foreign_weights)
+    if offers(model, RenamesWeights):
+        readers.append(model.rename_weights)
+    return readers

@@ -17,6 +17,7 @@ from imoe.layers.attention import Attention
 from imoe.layers.conversion import Conversion, Shapes
 from imoe.layers.gate import Condition, Decision, Gate
 from imoe.ops import Grouping, combine, gather, group_by_expert
+from imoe.protocols import ignores_weights
 
 
 class _Merge(torch.autograd.Function):
@@ -116,6 +117,7 @@ class ExpertLinear(nn.Module):
         outputs = [F.linear(*operands) for operands in zip(rows, self.weight, self.bias, strict=True)]
         return combine(torch.cat(outputs), weights, grouping)
 
+    @ignores_weights
     def conversions(self, offered: Shapes) -> dict[str, Conversion]:
         """Each expert starts as a copy of a dense map. The output stays, as a gate's weights sum to 1."""
         return {
