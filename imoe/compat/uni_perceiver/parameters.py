@@ -1,31 +1,37 @@
-"""The original's parameters beside imoe's, worked out from the settings of a model without building it."""
+"""The original's parameters, listed from the settings of a model without building it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from imoe.compat.uni_perceiver.scope import Scope
 from imoe.compat.uni_perceiver.table import TEMPERATURES
+from imoe.models.uni_perceiver.weights import own_name
+
+_EXPERT = re.compile(r'experts\.deepspeed_experts\.\d+\.')
 
 
 class Parameter(NamedTuple):
-    """A tensor of the original, or a part of it. ``own`` is None if it is never used, and so left out."""
+    """A tensor of the original, or a part of it. imoe leaves out those that are never used."""
 
-    original: str
-    own: str | None
+    name: str
     size: int
+    used: bool = True
 
 
 def describe_count(top: Scope, model: Mapping[str, Any]) -> str:
-    total = sum(parameter.size for parameter in parameters(top, model))
-    spare = sum(parameter.size for parameter in parameters(top, model) if parameter.own is None)
+    total = sum(parameter.size for parameter in _parameters(top, model))
+    spare = sum(parameter.size for parameter in _parameters(top, model) if not parameter.used)
     return f'The original has {total:,} parameters. imoe leaves out the {spare:,} that are never used.'
 
 
 def trainable(top: Scope, model: Mapping[str, Any]) -> list[str]:
     """Short patterns for the parameters that ``PROMPT_PARAM`` picks by their original names."""
     parts = top['MODEL.PROMPT_PARAM']
-    used = [(p.own, any(part in p.original for part in parts)) for p in parameters(top, model) if p.own]
-    tuned, frozen = [name for name, picked in used if picked], {name for name, picked in used if not picked}
+    used = [parameter.name for parameter in _parameters(top, model) if parameter.used]
+    picked = dict.fromkeys((_EXPERT.sub('', name), any(part in name for part in parts)) for name in used)
+    tuned = [own for name, is_picked in picked if is_picked for own in _own_names(name)]
+    frozen = {own for name, is_picked in picked if not is_picked for own in _own_names(name)}
     if not tuned:
         top.refuse('MODEL.PROMPT_PARAM', 'it matches no parameter, so nothing would be trained')
     if frozen.intersection(tuned):
@@ -33,48 +39,41 @@ def trainable(top: Scope, model: Mapping[str, Any]) -> list[str]:
     patterns: list[str] = []
     for name in tuned:
         if not any(pattern in name for pattern in patterns):
-            patterns.append(
-                next((p for p in _phrases(name) if not any(p in other for other in frozen)), name)
-            )
+            unique = (phrase for phrase in _phrases(name) if not any(phrase in other for other in frozen))
+            patterns.append(next(unique, name))
     return patterns
 
 
-def parameters(top: Scope, model: Mapping[str, Any]) -> Iterator[Parameter]:
+def _own_names(original: str) -> list[str]:
+    name = own_name(original)
+    return [name.replace('.qkv.', f'.{letter}.') for letter in 'qkv'] if '.qkv.' in name else [name]
+
+
+def _parameters(top: Scope, model: Mapping[str, Any]) -> Iterator[Parameter]:
     width, patch = model['hidden_size'], top['MODEL.PATCH_SIZE']
-    patches = (top['MODEL.IMG_INPUT_SIZE'] // patch) ** 2
     text, video = 'token_embed.embeddings', 'video_embed.embeddings'
-    for original, own, rows in (
-        (text, 'embedding.words.weight', model['vocab_size']),
-        (
-            f'{text}_pos.position_embeddings',
-            'embedding.text_positions',
-            top['MODEL.TOKEN_EMBED.POSITION_MAX_LEN'],
-        ),
-        (f'{text}_token_type', 'embedding.text_type', 1),
-        (f'{text}_token_type', None, 1),
-        (f'{video}_type', 'embedding.visual_type' if 'visual_type' in model else None, 1),
-        (f'{video}_st_pos.spatial_pos_embed', 'embedding.spatial_positions', patches),
-        (
-            f'{video}_st_pos.temporal_pos_embed',
-            'embedding.temporal_positions',
-            top['MODEL.VIDEO_EMBED.MAX_FRAMES'],
-        ),
+    for name, rows, used in (
+        (text, model['vocab_size'], True),
+        (f'{text}_pos.position_embeddings', top['MODEL.TOKEN_EMBED.POSITION_MAX_LEN'], True),
+        (f'{text}_token_type', 1, True),
+        (f'{text}_token_type', 1, False),
+        (f'{video}_type', 1, 'visual_type' in model),
+        (f'{video}_st_pos.spatial_pos_embed', (top['MODEL.IMG_INPUT_SIZE'] // patch) ** 2, True),
+        (f'{video}_st_pos.temporal_pos_embed', top['MODEL.VIDEO_EMBED.MAX_FRAMES'], True),
     ):
-        yield Parameter(f'{original}.weight', own, rows * width)
-    yield from _affine(f'{text}_norm.', 'embedding.norm.', width)
+        yield Parameter(f'{name}.weight', rows * width, used)
+    yield from _affine(f'{text}_norm.', width)
     if not top['MODEL.SHARE_LAYERNORM']:
-        yield from _affine(f'{video}_norm.', 'embedding.visual_norm.', width)
-    yield from _affine(f'{video}.', 'embedding.patches.', width, 3 * patch**2)
+        yield from _affine(f'{video}_norm.', width)
+    yield from _affine(f'{video}.', width, 3 * patch**2)
     for index in range(model['num_layers']):
-        for original, own, size in _layer(model, index):
-            yield Parameter(f'fused_encoder.layers.{index}.{original}', own and f'layers.{index}.{own}', size)
-    yield from _affine('loss_prepare.ln_post.', 'head.norm.', width)
-    yield from _affine('loss_prepare.proj.', 'head.projection.', width, width)
-    used = {task.get('temperature', name) for name, task in model['tasks'].items()}
+        for name, size, used in _layer(model, index):
+            yield Parameter(f'fused_encoder.layers.{index}.{name}', size, used)
+    yield from _affine('loss_prepare.ln_post.', width)
+    yield from _affine('loss_prepare.proj.', width, width)
+    temperatures = {task['temperature'] for task in model['tasks'].values()}
     for name in TEMPERATURES:
-        yield Parameter(
-            f'loss_prepare.logit_scale_{name}', f'head.log_scales.{name}' if name in used else None, 1
-        )
+        yield Parameter(f'loss_prepare.logit_scale_{name}', 1, name in temperatures)
     yield from _prompts(model.get('prompts', {}), width, model['num_layers'])
 
 
@@ -83,62 +82,45 @@ def _layer(model: Mapping[str, Any], index: int) -> Iterator[Parameter]:
     layers = moe.get('layers', 'all')
     routed = moe and (layers == 'all' or (index % 2 == 0 if layers == 'even' else index in layers))
     branches = moe.get('branches', ('attention', 'feed_forward')) if routed else ()
-    for number, branch in enumerate(('attention', 'feed_forward'), 1):
-        yield from _affine(f'norm{number}.', f'{branch}_norm.', width)
+    for number in (1, 2):
+        yield from _affine(f'norm{number}.', width)
         if 'layer_scale' in model:
-            yield Parameter(f'gamma_{number}', f'{branch}_residual.scale', width)
+            yield Parameter(f'gamma_{number}', width)
     qkv, out = ('qkv_proj.', 'dense.') if moe else ('in_proj_', 'out_proj.')
-    maps: Sequence[tuple[str, str, Sequence[str], str | None, int, int]] = (
-        (f'self_attn.{qkv}', 'attention', 'qkv', 'gate', width, width),
-        (f'self_attn.{out}', 'attention', 'o', None, width, width),
-        ('linear1.', 'feed_forward', ['up'], 'gate', inner, width),
-        (
-            'linear2.',
-            'feed_forward',
-            ['down'],
-            None if moe.get('share_gate', True) else 'down_gate',
-            width,
-            inner,
-        ),
-    )
-    for original, branch, names, gate, outputs, inputs in maps:
-        copies = [original]
+    for name, branch, outputs, inputs, uses_gate in (
+        (f'self_attn.{qkv}', 'attention', 3 * width, width, True),
+        (f'self_attn.{out}', 'attention', width, width, False),
+        ('linear1.', 'feed_forward', inner, width, True),
+        ('linear2.', 'feed_forward', width, inner, not moe.get('share_gate', True)),
+    ):
         if branch in branches:
-            copies = [f'{original}experts.deepspeed_experts.{e}.' for e in range(moe['num_experts'])]
-            yield from _gate(f'{original}gate.', gate and f'{branch}.{gate}.', width, len(copies))
-        for copy in copies:
-            for name in names:
-                yield from _affine(copy, f'{branch}.{name}.', outputs, inputs)
-
-
-def _gate(original: str, own: str | None, width: int, num_experts: int) -> Iterator[Parameter]:
-    yield from _affine(f'{original}tag_transform.0.', own and f'{own}projection.', width, 8)
-    yield from _affine(f'{original}tag_transform.1.', own and f'{own}norm.', width)
-    yield Parameter(f'{original}wg.weight', own and f'{own}router.weight', num_experts * width)
+            yield from _affine(f'{name}gate.tag_transform.0.', width, 8, uses_gate)
+            yield from _affine(f'{name}gate.tag_transform.1.', width, 1, uses_gate)
+            yield Parameter(f'{name}gate.wg.weight', moe['num_experts'] * width, uses_gate)
+            for expert in range(moe['num_experts']):
+                yield from _affine(f'{name}experts.deepspeed_experts.{expert}.', outputs, inputs)
+        else:
+            yield from _affine(name, outputs, inputs)
 
 
 def _prompts(prompts: Mapping[str, Any], width: int, num_layers: int) -> Iterator[Parameter]:
-    tables = [
-        ('token_bias', 's_token_bias', 'embedding.prompt_bias'),
-        ('inputs', 'prompt_embed.embeddings.weight', 'prompts.inputs.weight'),
-        ('targets', 'prompt_embed.target_embedding.weight', 'prompts.targets.weight'),
-        ('labels', 'prompt_embed.target_embedding', 'prompts.labels'),
-    ]
+    tables = {
+        's_token_bias': 'token_bias',
+        'prompt_embed.embeddings.weight': 'inputs',
+        'prompt_embed.target_embedding.weight': 'targets',
+        'prompt_embed.target_embedding': 'labels',
+    }
     for index in range(num_layers):
-        for key, name in (('deep', 'embedding'), ('deep_targets', 'target_embedding')):
-            original = f'fused_encoder.layers.{index}.deep_prompt_embedding.{name}.weight'
-            tables.append((key, original, f'prompts.{key}.{index}.weight'))
-    yield from (
-        Parameter(original, own, prompts[key] * width) for key, original, own in tables if prompts.get(key)
-    )
+        deep = f'fused_encoder.layers.{index}.deep_prompt_embedding'
+        tables |= {f'{deep}.embedding.weight': 'deep', f'{deep}.target_embedding.weight': 'deep_targets'}
+    yield from (Parameter(name, prompts[key] * width) for name, key in tables.items() if prompts.get(key))
     if 'fc' in prompts:
-        yield from _affine('fc_prompt.', 'prompts.fc_', prompts['fc'], width)
-        yield Parameter('similarity_weight', 'prompts.similarity_scale', 1)
+        yield from _affine('fc_prompt.', prompts['fc'], width)
+        yield Parameter('similarity_weight', 1)
 
 
-def _affine(original: str, own: str | None, outputs: int, inputs: int = 1) -> Iterator[Parameter]:
-    yield Parameter(f'{original}weight', own and f'{own}weight', outputs * inputs)
-    yield Parameter(f'{original}bias', own and f'{own}bias', outputs)
+def _affine(prefix: str, outputs: int, inputs: int = 1, used: bool = True) -> list[Parameter]:
+    return [Parameter(f'{prefix}weight', outputs * inputs, used), Parameter(f'{prefix}bias', outputs, used)]
 
 
 def _phrases(name: str) -> Iterator[str]:

@@ -89,7 +89,7 @@ def _evaluation(top: Scope, tasks: Sequence[Task]) -> dict[str, Any]:
 
 def _section(tasks: Sequence[Task], *splits: Split) -> Section:
     """A data section, with the first of ``splits`` that each task has."""
-    found = {}
+    found: dict[str, Section] = {}
     for split in reversed(splits):
         found |= {task.name: task.data[split] for task in tasks if split in task.data}
     return dict(tasks=found) if len(tasks) > 1 else dict(*found.values())
