@@ -8,7 +8,7 @@ A key whose value carries over unchanged needs only its ``copied`` rule, and no 
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 from imoe.arguments import check_value, join_keys
@@ -75,23 +75,24 @@ def copied(kind: Any, default: Any, to: str, idle: str = Rule.idle, omit: Any = 
     return Rule('mapped', to, kind, default, idle, is_copied=True, omit=omit)
 
 
-def only(*values: Any, because: str, default: Any = REQUIRED) -> Rule:
+def only(*values: Any, because: str = '', default: Any = REQUIRED) -> Rule:
     """A key that imoe supports only at these equivalent values. ``default`` is the first, unless given."""
+    because = because or f'imoe has only {", ".join(map(repr, values))}'
     return Rule('mapped', because, default=values[0] if default is REQUIRED else default, values=values)
 
 
-def assumed(value: Any, default: Any, because: str) -> Rule:
+def assumed(value: Any, default: Any = '', because: str = '') -> Rule:
     """As ``only``, but a file that leaves the key out gets ``value`` with a warning, not ``default``."""
-    return Rule('mapped', because, default=default, values=(value,), may_be_assumed=True)
+    return replace(only(value, because=because, default=default), may_be_assumed=True)
 
 
 def no_effect(because: str) -> Rule:
     return Rule('without effect', because, default=None)
 
 
-def under(section: str, rules: Table | None = None, /, **more: Rule) -> dict[str, Rule]:
+def under(section: str, /, *tables: Table, **more: Rule) -> dict[str, Rule]:
     """Rules for the keys of a section, given by their names in it."""
-    return {f'{section}.{name}': rule for name, rule in {**(rules or {}), **more}.items()}
+    return {f'{section}.{name}': rule for table in (*tables, more) for name, rule in table.items()}
 
 
 def alike(names: str, rule: Rule) -> dict[str, Rule]:

@@ -71,7 +71,7 @@ def explosion(item):
         (f'a: {EVAL} ["print(1)"]', 'line 1: the eval tag takes plain arithmetic'),
         (f'a: {EVAL} ["9**9**9"]', 'exceeds'),
         (f'a: {EVAL} ["1/0"]', 'divides by zero'),
-        (f'a: {EVAL} "1/2"', 'one sum in a list'),
+        (f'a: {EVAL} "1/2"', 'one expression in a list'),
         ('a: ' + '9' * 5000, 'digits'),
         ('a: &a [*a]', 'cycle'),
         ('a: &a {<<: *a}', 'cycle'),

@@ -14,17 +14,16 @@ _Counts = PositiveInt | Annotated[Sequence[PositiveInt], _non_empty]
 
 _NO_FP16 = 'common.fp16 is off'
 _NO_VALIDATION = 'validation is off'
-_MODEL_MASKS = no_effect('the model does the masking')
-_FIXED_INPUTS = no_effect("d2v2_multi fixes the model's inputs")
 _BY_UPDATES = no_effect('the run goes by updates, not by epochs')
 _BY_LAUNCH = no_effect('the launcher starts and connects the processes')
 _SPEED = no_effect("it only tunes the original's speed or memory")
-_NO_DROP_PATH = only(0, because='the text encoder has no drop path')
 _ONE_PERIOD = "the cosine has one period, of the run's length"
 
 _MODEL = {
     **under(
         'model',
+        alike('layer_norm_targets instance_norm_targets', mapped(bool, False, 'model.targets.final_norms')),
+        alike('start_drop_path_rate end_drop_path_rate', only(0, because='text has no drop path')),
         _name=only('data2vec_multi', because='only data2vec_multi is translated', default=None),
         supported_modality=only('TEXT', because='imoe has no data2vec for audio or images', default=None),
         embed_dim=copied(PositiveInt, 768, 'model.hidden_size', omit=768),
@@ -46,8 +45,6 @@ _MODEL = {
         min_pred_var=copied(NonNegativeFloat, 0.01, 'model.guards.min_pred_var', omit=0.01),
         mlp_ratio=mapped(PositiveFloat, 4, 'model.ffn_hidden_size'),
         layer_norm_first=only(False, because="blocks are post-norm; the original's others lose a residual"),
-        start_drop_path_rate=_NO_DROP_PATH,
-        end_drop_path_rate=_NO_DROP_PATH,
         ema_encoder_only=only(True, because='the teacher has blocks only'),
         ema_anneal_end_step=mapped(PositiveInt | None, None, 'model.ema.anneal_iters'),
         average_top_k_layers=mapped(PositiveInt, 8, 'model.targets.top_layers'),
@@ -55,8 +52,6 @@ _MODEL = {
         batch_norm_target_layer=mapped(bool, False, 'model.targets.layer_norms'),
         instance_norm_target_layer=mapped(bool, False, 'model.targets.layer_norms'),
         layer_norm_target_layer=mapped(bool, False, 'model.targets.layer_norms'),
-        layer_norm_targets=mapped(bool, False, 'model.targets.final_norms'),
-        instance_norm_targets=mapped(bool, False, 'model.targets.final_norms'),
         decoder_group=mapped(bool, False, 'optimizer.groups', 'the optimizer is not composite'),
     ),
     **under(
@@ -79,7 +74,7 @@ _MODEL = {
         projection_ratio=copied(PositiveFloat, 2, 'model.decoder.projection_ratio', omit=2),
         input_dropout=copied(Fraction, 0.1, 'model.decoder.input_dropout', omit=0.1),
     ),
-    **dict.fromkeys(('model.modalities.audio', 'model.modalities.image'), no_effect('only text is built')),
+    **alike('model.modalities.audio model.modalities.image', no_effect('only text is built')),
     'criterion._name': only('model', because='the model computes the loss', default='cross_entropy'),
     'criterion.log_keys': no_effect("all of the model's values are logged"),
 }
@@ -87,6 +82,8 @@ _MODEL = {
 _DATA = {
     **under(
         'task',
+        alike('mask_prob random_token_prob leave_unmasked_prob', no_effect('the model does the masking')),
+        alike('include_target_tokens include_index', no_effect("d2v2_multi fixes the model's inputs")),
         _name=only('masked_lm', because='only masked_lm is translated', default=None),
         data=mapped(str, REQUIRED, 'train_data.dataset.files, model.vocab_size'),
         sample_break_mode=mapped(
@@ -95,11 +92,6 @@ _DATA = {
         tokens_per_sample=mapped(PositiveInt, 1024, 'train_data.dataset.seq_len'),
         skip_masking=only(True, because='the model does the masking', default=False),
         d2v2_multi=only(True, because='the model takes tokens and no target', default=False),
-        include_target_tokens=_FIXED_INPUTS,
-        include_index=_FIXED_INPUTS,
-        mask_prob=_MODEL_MASKS,
-        random_token_prob=_MODEL_MASKS,
-        leave_unmasked_prob=_MODEL_MASKS,
     ),
     **under(
         'dataset',
@@ -119,8 +111,8 @@ _DATA = {
     ),
     **under(
         'distributed_training',
-        alike('distributed_port distributed_init_method distributed_backend distributed_rank', _BY_LAUNCH)
-        | alike('nprocs_per_node distributed_no_spawn device_id', _BY_LAUNCH),
+        alike('distributed_port distributed_init_method distributed_backend distributed_rank', _BY_LAUNCH),
+        alike('nprocs_per_node distributed_no_spawn device_id', _BY_LAUNCH),
         find_unused_parameters=copied(bool, False, 'find_unused_parameters', omit=False),
         bucket_cap_mb=_SPEED,
         distributed_world_size=mapped(PositiveInt | None, None, 'train_data.global_batch_size'),
@@ -191,6 +183,7 @@ _RUNTIME = {
     ),
     **under(
         'checkpoint',
+        alike('no_epoch_checkpoints save_interval', _BY_UPDATES),
         save_dir=mapped(str | None, None, 'work_dir'),
         finetune_from_model=mapped(str | None, None, 'load_from'),
         restore_file=only('checkpoint_last.pt', because='use --resume, or --load-from for weights alone'),
@@ -198,8 +191,6 @@ _RUNTIME = {
         keep_interval_updates=mapped(int, -1, 'checkpoint_config.max_num_checkpoints'),
         best_checkpoint_metric=only('loss', because='validation gives only the loss'),
         maximize_best_checkpoint_metric=only(False, because='the best checkpoint has the lowest loss'),
-        no_epoch_checkpoints=_BY_UPDATES,
-        save_interval=_BY_UPDATES,
     ),
     'hydra': no_effect("sets up Hydra's launcher and folders"),
 }

@@ -18,7 +18,6 @@ _ASCEND = no_effect("tunes MindSpore's runtime on Ascend")
 _LOADER = no_effect("tunes MindSpore's data pipeline")
 _DEAD = no_effect('the original does not use it for MAE')
 _ANY_LAYOUT = no_effect('a checkpoint can be resharded to any layout')
-_COLUMNS = no_effect('the model takes its inputs by name')
 _NOT_PROFILING = 'profile is off'
 _BY_LAUNCH = 'the launch sets the number of processes, and each takes its own share of the data'
 _OTHER_TYPE = 'an entry of this type does not use it'
@@ -67,17 +66,14 @@ _DATA = {
     'train_dataset': mapped(dict, REQUIRED, 'train_data'),
     **under(
         'train_dataset',
+        alike('python_multiprocessing numa_enable prefetch_size', _LOADER),
+        alike('input_columns output_columns', no_effect('the model takes its inputs by name')),
         seed=no_effect('the top-level seed replaces it'),
         batch_size=no_effect('runner_config.batch_size replaces it'),
         num_parallel_workers=copied(NonNegativeInt, 0, 'train_data.num_workers', omit=0),
         drop_remainder=copied(bool, False, 'train_data.drop_last', omit=False),
         repeat=mapped(PositiveInt, 1, 'total_epochs'),
-        input_columns=_COLUMNS,
-        output_columns=_COLUMNS,
         column_order=_DEAD,
-        python_multiprocessing=_LOADER,
-        numa_enable=_LOADER,
-        prefetch_size=_LOADER,
     ),
     **under(
         'train_dataset.data_loader',
@@ -88,13 +84,7 @@ _DATA = {
     ),
     **under(
         'train_dataset.transforms.*',
-        type=only(
-            'RandomCropDecodeResize',
-            'RandomHorizontalFlip',
-            'Normalize',
-            'HWC2CHW',
-            because='the transforms are RandomCropDecodeResize, RandomHorizontalFlip, Normalize and HWC2CHW',
-        ),
+        type=only('RandomCropDecodeResize', 'RandomHorizontalFlip', 'Normalize', 'HWC2CHW'),
         size=mapped(PositiveInt, REQUIRED, 'RandomResizedCrop.size', _OTHER_TYPE),
         scale=mapped(Sequence[PositiveFloat], [0.08, 1], 'RandomResizedCrop.scale', _OTHER_TYPE),
         ratio=mapped(Sequence[PositiveFloat], [3 / 4, 4 / 3], 'RandomResizedCrop.ratio', _OTHER_TYPE),
@@ -114,8 +104,8 @@ _DATA = {
     ),
     'train_dataset_task.type': only('MIMDataset', because='the data is images without labels'),
     'train_dataset_task.dataset_config': no_effect('repeats train_dataset, which is read instead'),
-    **dict.fromkeys(('eval_dataset', 'eval_dataset_task', 'eval_callbacks'), _DEAD),
-    **dict.fromkeys(('auto_tune', 'filepath_prefix', 'autotune_per_step'), _LOADER),
+    **alike('eval_dataset eval_dataset_task eval_callbacks', _DEAD),
+    **alike('auto_tune filepath_prefix autotune_per_step', _LOADER),
 }
 
 _SOLVER = {
@@ -142,8 +132,7 @@ _SOLVER = {
     ),
     'lr_scale': mapped(bool, False, 'auto_scale_lr'),
     'lr_scale_factor': mapped(PositiveInt, REQUIRED, 'auto_scale_lr.base_batch_size', 'lr_scale is off'),
-    'layer_scale': _DEAD,
-    'layer_decay': _DEAD,
+    **alike('layer_scale layer_decay', _DEAD),
     **under(
         'runner_wrapper',
         type=only('MFTrainOneStepCell', because='a step scales the loss, and is skipped on overflow'),
@@ -153,7 +142,7 @@ _SOLVER = {
     ),
     **under(
         'runner_wrapper.scale_sense',
-        type=only('FixedLossScaleUpdateCell', because='only FixedLossScaleUpdateCell is translated'),
+        type=only('FixedLossScaleUpdateCell'),
         loss_scale_value=mapped(PositiveFloat, REQUIRED, 'fp16.loss_scale'),
     ),
 }
@@ -164,8 +153,7 @@ _RUNTIME = {
     'output_dir': copied(str, './output', 'work_dir'),
     'load_checkpoint': mapped(str | None, None, 'load_from, or resume_from'),
     'resume_training': mapped(bool, False, 'resume_from'),
-    'auto_trans_ckpt': _ANY_LAYOUT,
-    'src_strategy_path_or_dir': _ANY_LAYOUT,
+    **alike('auto_trans_ckpt src_strategy_path_or_dir', _ANY_LAYOUT),
     'only_save_strategy': only(False, because='--dry-run prints the plan without training'),
     'remote_save_url': mapped(
         str | None, None, 'checkpoint_config.mirror', 'it needs to be a URL, with ObsMonitor in callbacks'
@@ -180,10 +168,10 @@ _RUNTIME = {
     ),
     **under(
         'context',
-        alike('enable_graph_kernel graph_kernel_flags max_call_depth save_graphs save_graphs_path', _COMPILER)
-        | alike('jit_config enable_compile_cache compile_cache_path memory_optimize_level', _COMPILER)
-        | alike('max_device_memory variable_memory_max_size mempool_block_size', _ASCEND)
-        | alike('ascend_config runtime_num_threads affinity_cpu_list', _ASCEND),
+        alike('enable_graph_kernel graph_kernel_flags max_call_depth memory_optimize_level', _COMPILER),
+        alike('save_graphs save_graphs_path enable_compile_cache compile_cache_path jit_config', _COMPILER),
+        alike('max_device_memory variable_memory_max_size mempool_block_size', _ASCEND),
+        alike('ascend_config runtime_num_threads affinity_cpu_list', _ASCEND),
         mode=no_effect("MindSpore's graph or eager mode; imoe's nearest is compile=True"),
         device_target=mapped(str, 'Ascend', 'model_device', 'imoe uses a GPU if there is one'),
         device_id=no_effect('CUDA_VISIBLE_DEVICES chooses the device'),
@@ -198,13 +186,7 @@ _RUNTIME = {
     'profile_communication': no_effect('a trace always has the collectives'),
     **under(
         'callbacks.*',
-        type=only(
-            'MFLossMonitor',
-            *SAVERS,
-            'ObsMonitor',
-            'SummaryMonitor',
-            because='the callbacks are MFLossMonitor, CheckpointMonitor, ObsMonitor and SummaryMonitor',
-        ),
+        type=only('MFLossMonitor', *SAVERS, 'ObsMonitor', 'SummaryMonitor'),
         per_print_times=mapped(PositiveInt, 1, 'log_config.period', _OTHER_TYPE),
         save_checkpoint_steps=copied(PositiveInt, 1, 'checkpoint_config.iter_period', _OTHER_TYPE),
         keep_checkpoint_max=copied(PositiveInt, 5, 'checkpoint_config.max_num_checkpoints', _OTHER_TYPE),
@@ -218,34 +200,29 @@ _PARALLEL = {
     'use_parallel': mapped(bool, False, 'parallel', _BY_LAUNCH),
     **under(
         'parallel',
+        alike('enable_alltoall search_mode', _COMPILER),
         parallel_mode=only(0, 1, 2, because='mode 3 needs a model that is sharded by hand'),
         gradients_mean=only(True, because='gradients are averaged over the ranks'),
         enable_parallel_optimizer=mapped(bool, False, 'parallel.fsdp'),
         full_batch=no_effect('each rank reads only its own samples'),
-        enable_alltoall=_COMPILER,
-        search_mode=_COMPILER,
         strategy_ckpt_save_file=_ANY_LAYOUT,
     ),
     **under(
         'parallel_config',
+        alike('pipeline_stage micro_batch_num', only(1, because='MAE has no pipeline stages')),
+        alike('expert_parallel gradient_aggregation_group', _DEAD),
         data_parallel=mapped(
             PositiveInt, 1, 'train_data.global_batch_size', 'it counts only with full_batch, in mode 1 or 2'
         ),
         model_parallel=only(1, because="imoe's MAE has no tensor parallelism"),
-        pipeline_stage=only(1, because='MAE has no pipeline stages'),
-        micro_batch_num=only(1, because='MAE has no pipeline stages'),
         optimizer_shard=mapped(bool, False, 'parallel.fsdp', 'it counts only in the parallel modes 1 and 2'),
-        expert_parallel=_DEAD,
         vocab_emb_dp=no_effect('MAE has no vocabulary'),
-        gradient_aggregation_group=_DEAD,
     ),
     'micro_batch_interleave_num': mapped(PositiveInt, 1, 'gradient_accumulation_steps'),
     **under(
         'recompute_config',
+        alike('parallel_optimizer_comm_recompute mp_comm_recompute recompute_slice_activation', _DEAD),
         recompute=copied(bool, False, 'recompute', omit=False),
-        parallel_optimizer_comm_recompute=_DEAD,
-        mp_comm_recompute=_DEAD,
-        recompute_slice_activation=_DEAD,
     ),
 }
 

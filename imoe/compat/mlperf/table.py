@@ -13,6 +13,7 @@ _DEAD = no_effect('the original never uses it')
 _NOT_IN_RUN_DIR = 'run_dir is given, and does not mention it'
 _C4_ONLY = 'only c4_mlperf uses it'
 _HOLD_ONLY = 'only WarmupHoldPolicy uses it'
+_RECOMPUTED = 'the GPU backend computes it again'
 _GLOBAL_WINS = 'the global batch size is given, and does not mention it'
 
 TABLE: Table = {
@@ -22,13 +23,9 @@ TABLE: Table = {
     'hydra': no_effect("Hydra's own files are not written"),
     'seed': copied(NonNegativeInt, 0, 'seed'),
     'per_device_train_batch_size': mapped(PositiveInt, 1, 'train_data.batch_size', _GLOBAL_WINS),
-    'global_train_batch_size': mapped(
-        PositiveInt | None, None, 'train_data.batch_size', 'the GPU backend computes it again'
-    ),
+    'global_train_batch_size': mapped(PositiveInt | None, None, 'train_data.batch_size', _RECOMPUTED),
     'per_device_eval_batch_size': mapped(PositiveInt, 1, 'val_data.batch_size', _GLOBAL_WINS),
-    'global_eval_batch_size': mapped(
-        PositiveInt | None, None, 'val_data.batch_size', 'the GPU backend computes it again'
-    ),
+    'global_eval_batch_size': mapped(PositiveInt | None, None, 'val_data.batch_size', _RECOMPUTED),
     'gradient_accumulation_steps': copied(PositiveInt, 1, 'gradient_accumulation_steps', omit=1),
     'max_steps': copied(PositiveInt, REQUIRED, 'total_iters'),
     'max_length': mapped(_Length, 512, 'seq_len of both datasets'),

@@ -35,21 +35,16 @@ _NO_PROMPT = 'that prompt is off'
 _DATASET = 'the type of the dataset'
 _WIDTH = mapped(PositiveInt, 1024, 'model.hidden_size')
 _BETAS = Annotated[list[Fraction], satisfies(lambda betas: len(betas) == 2, 'two numbers')]
-
-
-def _named(name: str, default: str = '') -> Rule:
-    return assumed(name, default, because=f'imoe has only {name}')
+_NO_ACTIVATION_OR_DROPOUT = dict(ACTIVATION=only('none'), DROPOUT=only(0))
+_EMBEDDING = dict(
+    _NO_ACTIVATION_OR_DROPOUT,
+    ELU_ALPHA=no_effect('embeddings have no activation'),
+    USE_NORM=assumed(True, False, because='embeddings are always normalised'),
+)
 
 
 def _at_default(**defaults: Any) -> dict[str, Rule]:
-    return {name: only(value, because=f'imoe has only {value!r}') for name, value in defaults.items()}
-
-
-def _plain(what: str) -> dict[str, Rule]:
-    return {
-        'ACTIVATION': only('none', because=f'{what} have no activation'),
-        'DROPOUT': only(0, because=f'{what} have no dropout'),
-    }
+    return {name: only(value) for name, value in defaults.items()}
 
 
 # What a task reads from its own entry, or else from the top level.
@@ -67,16 +62,16 @@ _TASK = {
     ),
     **under(
         'DATALOADER',
-        alike('SEQ_PER_SAMPLE MIN_SEQ_PER_SAMPLE RANDOM_MASK ONE_STREAM CACHE_ORIGIN_IMAGE TASK_TYPE', _DEAD)
-        | alike('AS_NUMPY_AS_POSSIBLE CLASS_NAME_FILE CIRCULAR_CACHE_MODE PADDING_TO_MAX', _DEAD)
-        | alike('CACHE_MODE SAMPLER', _MEMORY)
-        | alike('DO_AS_GEN SINGLE_CLASS MAX_FEAT_NUM', _VQA)
-        | alike('LOCAL_PREFIX VISUAL_FEAT NEGATIVE_SIZE INF_BATCH_SIZE DO_AS_RETRIEVAL SYNC_TASK', _DEAD)
-        | alike('TURN_LOG NUM_GTS USE_SEG_ID MINI_BATCHES USE_WEIGHTED_SAMPLER', _DEAD)
-        | alike('USE_GLOBAL_V VQA_INPUT SMALL_VAL BLOCK_VQ TWO_EOT', _VQA)
-        | alike('RELATION_FILE GV_FEAT_FILE ATTRIBUTE_FILE', _INACTIVE)
-        | alike('PIN_MEM PREFETCH_FACTOR', _SPEED)
-        | _at_default(FAKE_DATA=False, DATA_K_SAMPLE=-1, LOAD_INLABEL=True),
+        alike('SEQ_PER_SAMPLE MIN_SEQ_PER_SAMPLE RANDOM_MASK ONE_STREAM CACHE_ORIGIN_IMAGE TASK_TYPE', _DEAD),
+        alike('AS_NUMPY_AS_POSSIBLE CLASS_NAME_FILE CIRCULAR_CACHE_MODE PADDING_TO_MAX', _DEAD),
+        alike('CACHE_MODE SAMPLER', _MEMORY),
+        alike('DO_AS_GEN SINGLE_CLASS MAX_FEAT_NUM', _VQA),
+        alike('LOCAL_PREFIX VISUAL_FEAT NEGATIVE_SIZE INF_BATCH_SIZE DO_AS_RETRIEVAL SYNC_TASK', _DEAD),
+        alike('TURN_LOG NUM_GTS USE_SEG_ID MINI_BATCHES USE_WEIGHTED_SAMPLER', _DEAD),
+        alike('USE_GLOBAL_V VQA_INPUT SMALL_VAL BLOCK_VQ TWO_EOT', _VQA),
+        alike('RELATION_FILE GV_FEAT_FILE ATTRIBUTE_FILE', _INACTIVE),
+        alike('PIN_MEM PREFETCH_FACTOR', _SPEED),
+        _at_default(FAKE_DATA=False, DATA_K_SAMPLE=-1, LOAD_INLABEL=True),
         TCS_CONF_PATH=no_effect("fsspec's settings give the endpoint"),
         UNIFIED_DATASET=assumed(True, False, because='the original aborts without it'),
         TRAIN_BATCH_SIZE=mapped(PositiveInt, 64, 'train_data: batch_size, for each process'),
@@ -129,15 +124,15 @@ _TASK = {
     ),
     **under(
         'DECODE_STRATEGY',
-        NAME=_named('CaptionBeamSearcherV3', 'none'),
+        NAME=assumed('CaptionBeamSearcherV3', 'none'),
         BEAM_SIZE=mapped(PositiveInt, 1, "the task's beam_size", 'the task writes no captions'),
         LEN_PENALTY=mapped(NonNegativeFloat, 0, "the task's length_penalty", 'the task writes no captions'),
     ),
     **under(
         'INFERENCE',
-        alike('ID_KEY VALUE', no_effect('no file of predictions is written'))
-        | alike('VAL_ANNFILE TEST_ANNFILE', no_effect('the answers are those of the evaluated dataset'))
-        | _at_default(VAL_EVAL_START=-1, TEST_EVAL_START=-1),
+        alike('ID_KEY VALUE', no_effect('no file of predictions is written')),
+        alike('VAL_ANNFILE TEST_ANNFILE', no_effect('the answers are those of the evaluated dataset')),
+        _at_default(VAL_EVAL_START=-1, TEST_EVAL_START=-1),
         NAME=no_effect("the metrics follow from the task's type and dataset"),
         EVAL_BS=no_effect('recall counts every query, however many there are'),
         VOCAB=only('CLIP', because='the original has no other tokenizer'),
@@ -150,17 +145,17 @@ _TASK = {
 _MODEL = {
     **under(
         'BERT',
-        alike('NORMALIZE_DECISION INTERMEDIATE_DROP FFN_DROPOUT_PROB ATTENTION_PROBS_DROPOUT_PROB', _DEAD)
-        | alike('V_TARGET_SIZE LAYER_DROP V_NUM_HIDDEN_LAYERS V_LAYER_DROP NUM_UNDERSTANDING_LAYERS', _DEAD)
-        | alike('U_LAYER_DROP G_LAYER_DROP NORMALIZE_BEFORE NUM_GENERATION_LAYERS', _DEAD)
-        | _at_default(SKIP_TARGET_ENCODE=False, QKV_BIAS=True),
+        alike('NORMALIZE_DECISION INTERMEDIATE_DROP FFN_DROPOUT_PROB ATTENTION_PROBS_DROPOUT_PROB', _DEAD),
+        alike('V_TARGET_SIZE LAYER_DROP V_NUM_HIDDEN_LAYERS V_LAYER_DROP NUM_UNDERSTANDING_LAYERS', _DEAD),
+        alike('U_LAYER_DROP G_LAYER_DROP NORMALIZE_BEFORE NUM_GENERATION_LAYERS', _DEAD),
+        _at_default(SKIP_TARGET_ENCODE=False, QKV_BIAS=True),
         SCALE_MULTI_BEFORE=_ROUNDING,
         UNIFY_QKV=only(True, because='the original aborts without it'),
         HIDDEN_SIZE=copied(PositiveInt, 512, 'model.hidden_size'),
         NUM_HIDDEN_LAYERS=copied(LayerCount, 12, 'model.num_layers'),
         NUM_ATTENTION_HEADS=copied(PositiveInt, 8, 'model.num_heads'),
         INTERMEDIATE_SIZE=copied(PositiveInt, 2048, 'model.ffn_hidden_size'),
-        HIDDEN_ACT=_named('gelu', 'gelu'),
+        HIDDEN_ACT=assumed('gelu', 'gelu'),
         HIDDEN_DROPOUT_PROB=copied(Fraction, 0.1, 'model.dropout', omit=0),
         DROP_PATH_PROB=copied(Fraction, 0.0, 'model.drop_path', omit=0),
         DROP_PATH_PROB_FIXED=mapped(bool, False, 'model.drop_path_rises', 'DROP_PATH_PROB is 0'),
@@ -174,7 +169,6 @@ _MODEL = {
     **alike('TOKEN_EMBED_COPY TOKEN_EMBED_VALID_END VIDEO_TOKENIZER', _DEAD),
     **alike('PRED_DROPOUT V_PREDICTOR USE_PREDICTOR_BIAS SHARE_PREDICTOR_HIDDEN TRANSFORM', _INACTIVE),
     **alike('PRETRAINING TimmParamsInitSTD TimmParamsINIT_EMBEDDING_STD PROMPT_EMBED.DIM', _INACTIVE),
-    **alike('TOKEN_EMBED.ELU_ALPHA VIDEO_EMBED.ELU_ALPHA', no_effect('embeddings have no activation')),
     **_at_default(SwitchParamsInit=False, TimmParamsInit=False, MOCOv3ParamsInit=False, POS_BEFORE=True),
     **_at_default(FC_PROMPT_WEIGHTS='learn', FC_PROMPT_INDEX=-1, BW_WORD_ALONE=False, BW_OWD_EMBED=False),
     **_at_default(CHECKPOINT_FILETER_VIDEO=True, UniformTokenEmbed=False),
@@ -183,9 +177,9 @@ _MODEL = {
     **alike('DECODER DECODER_DIM CLS_TOKEN QUEUE_LEN MAX_LABEL_LEN VISUAL_EMBED IN_TUNING', _DEAD),
     **alike('LN_FP32 GATE_FP32 TAG_TRANSFORM_FP32 LAYER_SCALE_FP32', _ROUNDING),
     'CHECKPOINT_FILETER': mapped(bool, True, 'model.interpolate_positions'),
-    'META_ARCHITECTURE': _named('MultiTaskTransformerEncoder'),
-    'ENCODER': _named('UnifiedBertEncoder'),
-    'PREDICTOR': _named('EmbedClsAsRetrievalPredictor'),
+    'META_ARCHITECTURE': assumed('MultiTaskTransformerEncoder'),
+    'ENCODER': assumed('UnifiedBertEncoder'),
+    'PREDICTOR': assumed('EmbedClsAsRetrievalPredictor'),
     'WEIGHTS': mapped(str, '', 'load_from'),
     'VOCAB_SIZE': copied(PositiveInt, 1000, 'model.vocab_size'),
     'ENCODER_DIM': _WIDTH,
@@ -217,23 +211,21 @@ _MODEL = {
     'FC_PROMPT_OUT': mapped(int, -1, 'model.prompts.fc', _NO_PROMPT),
     **under(
         'TOKEN_EMBED',
-        _plain('embeddings') | _at_default(TYPE_SEG_SIZE=0),
-        NAME=_named('TokenBaseEmbedding'),
+        _EMBEDDING,
+        _at_default(TYPE_SEG_SIZE=0),
+        NAME=assumed('TokenBaseEmbedding'),
         DIM=_WIDTH,
-        USE_NORM=assumed(True, False, because='embeddings are always normalised'),
-        POSITION=_named('NNEmbeddingEncoding', 'none'),
+        POSITION=assumed('NNEmbeddingEncoding', 'none'),
         POSITION_MAX_LEN=copied(PositiveInt, 5000, 'model.max_text_length', omit=512),
         TYPE_VOCAB_SIZE=assumed(2, 0, because='text always has its type vector'),
     ),
     **under(
         'VIDEO_EMBED',
-        _plain('embeddings') | alike('PATCH_SIZE_S USE_VISUAL_TOKENIZER USE_VISUAL_POS', _DEAD),
-        POSITION=_DEAD,
-        MAX_LENGTH=_DEAD,
-        NAME=_named('VideoBaseEmbedding'),
+        _EMBEDDING,
+        alike('PATCH_SIZE_S USE_VISUAL_TOKENIZER USE_VISUAL_POS POSITION MAX_LENGTH', _DEAD),
+        NAME=assumed('VideoBaseEmbedding'),
         IN_DIM=mapped(PositiveInt, 2048, 'the three channels of a patch'),
         OUT_DIM=_WIDTH,
-        USE_NORM=assumed(True, False, because='embeddings are always normalised'),
         TYPE_SIZE=assumed(1, 0, because='patches have one type'),
         PATCH_SIZE_T=assumed(1, 8, because='a patch lies in one frame'),
         DIVIDE_ST_POS=assumed(True, False, because='frames and patches have a position table each'),
@@ -243,7 +235,8 @@ _MODEL = {
     ),
     **under(
         'PROMPT_EMBED',
-        _plain('prompts') | alike('WITH_POS', _DEAD),
+        _NO_ACTIVATION_OR_DROPOUT,
+        WITH_POS=_DEAD,
         NAME=assumed('PrefixPromptEmbedding', 'none', because='imoe has no other prompts'),
         ELU_ALPHA=no_effect('prompts have no activation'),
         USE_NORM=only(False, because='prompts have no norm'),
@@ -332,9 +325,9 @@ _RUN = {
     **under('SOLVER', _SOLVER),
     **under(
         'LR_SCHEDULER',
-        alike('STEP_SIZE MODEL_SIZE FACTOR WARMUPTYPE MILESTONES', _DEAD)
-        | alike('GAMMA STEPS WARMUP_FACTOR WARMUP_METHOD', _INACTIVE),
-        NAME=_named('WarmupCosine', 'StepLR'),
+        alike('STEP_SIZE MODEL_SIZE FACTOR WARMUPTYPE MILESTONES', _DEAD),
+        alike('GAMMA STEPS WARMUP_FACTOR WARMUP_METHOD', _INACTIVE),
+        NAME=assumed('WarmupCosine', 'StepLR'),
         WARMUP=copied(NonNegativeInt, 1000, 'lr_config.num_warmup_steps'),
         MIN_LR=copied(NonNegativeFloat, 1e-6, 'lr_config.min_lr', omit=0),
     ),
@@ -345,7 +338,7 @@ _RUN = {
     **_at_default(VERSION=1, ENCODERS=[]),
     'SCORER': _DEAD,
     'CUDNN_BENCHMARK': _SPEED,
-    'ENGINE.NAME': _named('UnifiedTrainer'),
+    'ENGINE.NAME': assumed('UnifiedTrainer'),
     'DATALOADER.STRATEGY': mapped(
         Literal['', 'turn', 'uniform', 'uniformv2'], '', 'train_data.sampling', 'only one task is trained'
     ),
@@ -359,16 +352,10 @@ TABLE: Table = {
     **_RUN,
     **under('TASKS.*', dict.fromkeys(_RUN, no_effect('it is read from the top level only'))),
     **under('TASKS.*', _TASK, NAME=mapped(str, REQUIRED, "the task's name")),
+    'SHARED_TARGETS.*.NAME': mapped(str, REQUIRED, 'which tasks use these candidates'),
     **under(
-        'SHARED_TARGETS.*',
-        {
-            'SHARED_TARGETS_CFG.FILE_PATH': mapped(
-                str, REQUIRED, 'dataset.class_names, or the words of a cloze'
-            ),
-            'SHARED_TARGETS_CFG.DISTRIBUTED': mapped(
-                bool, False, "the task's split_targets", 'each process encodes the whole set, if it needs it'
-            ),
-        },
-        NAME=mapped(str, REQUIRED, 'which tasks use these candidates'),
+        'SHARED_TARGETS.*.SHARED_TARGETS_CFG',
+        FILE_PATH=mapped(str, REQUIRED, 'dataset.class_names, or the words of a cloze'),
+        DISTRIBUTED=mapped(bool, False, "the task's split_targets", 'each process encodes the whole set'),
     ),
 }
