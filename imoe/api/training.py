@@ -76,7 +76,6 @@ def build_runner(config: Source = None, *, resume: bool | PathLike = False, **ke
         _untrained[place] = runner = builder.build_runner(values, resume)
     finally:
         CALLED_FROM_PYTHON.reset(token)
-    runner._how_to_resume = 'resume=True'
     if work_dir_of(values) != first and runner.rank == 0:
         (place / _SERIES).touch()
     return runner

@@ -21,9 +21,9 @@ def image_processor(path: str) -> PreparesFiles | None:
     with naming(file):
         for key, value in _FIXED.items():
             require_supported(key, config.get(key, value), value)
-        require_supported('resample', config.get('resample'), *_FILTERS)
-        interpolation = _FILTERS[config['resample']]
-        transforms = [dict(type='Resize', size=_size(config, 'size'), interpolation=interpolation)]
+        resample = config.get('resample', 2)  # Older files leave out what is ViT's default.
+        require_supported('resample', resample, *_FILTERS)
+        transforms = [dict(type='Resize', size=_size(config, 'size'), interpolation=_FILTERS[resample])]
         if config.get('do_center_crop'):
             transforms.append(dict(type='CenterCrop', size=_size(config, 'crop_size')))
         statistics = {key: config.get(f'image_{key}', [0.5] * 3) for key in ('mean', 'std')}

@@ -120,7 +120,8 @@ def test_a_hub_name_generates_with_its_tokenizer(hub, tmp_path):
     assert found == load_tokenizer('bytes').decode(expected)
 
 
-def test_a_classifier_folder_labels_a_file_as_transformers_does(tmp_path):
+@pytest.mark.parametrize('older', [False, True])
+def test_a_classifier_folder_labels_a_file_as_transformers_does(tmp_path, older):
     transformers = pytest.importorskip('transformers')
     model = FAMILIES['vit']()
     model.class_names = ['ant', 'bee', 'cat']
@@ -130,8 +131,10 @@ def test_a_classifier_folder_labels_a_file_as_transformers_does(tmp_path):
     image.save(tmp_path / 'image.png')
     with pytest.raises(UserError, match=r'has no preprocessor_config\.json'):
         imoe.Predictor(tmp_path).predict(tmp_path / 'image.png')
-    processor = transformers.ViTImageProcessorPil(size=dict(height=8, width=8), image_std=[0.2, 0.3, 0.4])
-    processor.save_pretrained(tmp_path)
+    transformers.ViTImageProcessorPil(size=dict(height=8, width=8)).save_pretrained(tmp_path)
+    if older:
+        (tmp_path / 'preprocessor_config.json').write_text('{"size": 8, "image_std": [0.2, 0.3, 0.4]}')
+    processor = transformers.ViTImageProcessorPil.from_pretrained(tmp_path)
     logits = transformers.ViTForImageClassification.from_pretrained(tmp_path)(
         **processor(image, return_tensors='pt')
     ).logits
