@@ -36,7 +36,8 @@ class Foreign:
 
     def __new__(cls, *args: Any, **_: Any) -> 'Foreign':
         self = super().__new__(cls)
-        self.args, self.contents = args, {}
+        self.args = args
+        self.contents = {}
         return self
 
     def __setstate__(self, state: Any) -> None:

@@ -67,7 +67,8 @@ def download(values: Sequence[Any]) -> list[Any]:
     for by_dtype in places.values():
         # Tensors of one dtype are joined by one kernel, and mixed ones by one each.
         parts = [torch.cat([values[i].reshape(-1) for i in group]).double() for group in by_dtype.values()]
-        flat, start = torch.cat(parts).cpu().numpy(), 0
+        flat = torch.cat(parts).cpu().numpy()
+        start = 0
         for index in (index for group in by_dtype.values() for index in group):
             like = values[index]
             results[index] = _unpacked(flat[start : start + like.numel()], like)

@@ -84,7 +84,8 @@ def build_runner(config: Source = None, *, resume: bool | PathLike = False, **ke
 def _read(config: Source, keys: dict[str, Any]) -> Config:
     if isinstance(config, str | os.PathLike):
         return load_config(config, keys)
-    name, changes = 'run', []
+    name = 'run'
+    changes = []
     if isinstance(config, Config):
         name = config.filename or name
         changes = vars(config).get('_type_changes', [])

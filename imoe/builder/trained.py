@@ -116,7 +116,8 @@ def _with_names(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     section = {key: _with_names(item) for key, item in value.items()}
-    if isinstance(saved := section.get('type'), str) and '.' in saved:
+    saved = section.get('type')
+    if isinstance(saved, str) and '.' in saved:
         name = saved.rpartition('.')[2]
         for registry in MODELS, MODEL_TRANSFORMS, TASKS, DATASETS, TRANSFORMS:
             # Its module may have moved since, but a built-in class does not stand in for the user's.

@@ -83,7 +83,7 @@ def remove(path: Path) -> None:
 
 def recover(directory: Path) -> None:
     """Undoes an interrupted replacement, and deletes what interrupted saves and removals left."""
-    for entry in sorted(directory.iterdir()) if directory.is_dir() else []:
+    for entry in sorted(directory.glob('.*')):
         if match := re.fullmatch(rf'\.{_NAME}\.(partial|previous|removed)', entry.name):
             if match[2] == 'previous' and not (directory / match[1]).exists():
                 entry.rename(directory / match[1])

@@ -64,7 +64,7 @@ def entries_of(weights: Mapping[str, torch.Tensor]) -> Tensors:
 
 
 def _read(file: Path) -> Any:
-    """Maps the file into memory if it can, so that a tensor is read only when it is used."""
+    """Memory-maps a file of plain tensors, so that a rank reads only the slices that it uses."""
     try:
         if file.suffix == '.safetensors':
             return load_file(file)

@@ -95,8 +95,8 @@ class _Completed(Weights):
     def _from_base(self, name: str) -> Tensor:
         # A file often has a tied tensor under one of its names only.
         wanted = self._omitted[name]
-        twins = (other for other, found in self._omitted.items() if found == wanted)
-        for stored in name, *twins:
+        tied = (other for other, found in self._omitted.items() if found == wanted)
+        for stored in name, *tied:
             if stored in self._source:
                 tensor = self._source[stored].detach().to(self.dtype(name))
                 if _fingerprint(tensor) == wanted:

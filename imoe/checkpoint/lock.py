@@ -78,7 +78,8 @@ class MirrorLock:
     def take(self) -> None:
         """Raises ``UserError`` if another run has come first since ``wait``."""
         began = time.monotonic()
-        if (owner := self._read('owner')) != self._previous:
+        owner = self._read('owner')
+        if owner != self._previous:
             raise self._refusal(owner)
         holder = {'host': socket.gethostname(), 'machine': _machine(), 'pid': self._pid}
         try:
@@ -88,7 +89,8 @@ class MirrorLock:
             return
         # A run that read the old owner when we did needs about as long to write. The last to write wins.
         time.sleep(min(0.05 + 2 * (time.monotonic() - began), _BEAT_SECONDS))
-        if (owner := self._read('owner')).get('token') != self._token:
+        owner = self._read('owner')
+        if owner.get('token') != self._token:
             raise self._refusal(owner)
         _held[self._url] = self
         self._heart.start()

@@ -47,7 +47,8 @@ class Checkpoint:
         optimizer: bool = True,
         base: str | os.PathLike[str] | None = None,
     ) -> None:
-        given, world = Path(path), current_world()
+        given = Path(path)
+        world = current_world()
         candidates = world.first(lambda: find(given))
         if not candidates:
             problem = f'it has no {MANIFEST} and no iter_N folder' if given.exists() else 'it does not exist'
@@ -101,7 +102,7 @@ class Checkpoint:
         shapes = all_shapes(targets, world)
         check_fit(self.path, nodes, weights, shapes)
 
-        def fill() -> None:
+        def read() -> None:
             for name, target in targets.items():
                 if shapes[name] is None:
                     targets[name] = part.decode(nodes[name])
@@ -109,7 +110,7 @@ class Checkpoint:
                     weights.read_into(name, target)
             hand_over(model, targets)
 
-        world.each(fill)
+        world.each(read)
 
     def load_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Replaces the optimizer's state. A parameter that had none when it was saved has none after."""
@@ -118,10 +119,12 @@ class Checkpoint:
         self._unread = []
 
         def read() -> dict[torch.Tensor, Any]:
-            part, weights = Part(self.path, 'optimizer'), self.weights()
+            part = Part(self.path, 'optimizer')
+            weights = self.weights()
             if part.tree is None:
                 raise UserError(f'The checkpoint {self.path} was saved without an optimizer.')
-            nodes, state = tree.entries(part.tree), {}
+            nodes = tree.entries(part.tree)
+            state = {}
             for names, parameter, group in optimized(model_tree(model), optimizer):
                 name = next((name for name in names if name in nodes), None)
                 if name is None:

@@ -96,7 +96,8 @@ def find_remote(url: str) -> list[RemoteCheckpoint]:
 
 def fetch_checkpoint(url: str, optimizer: bool = True) -> Path:
     """A copy in the cache of the newest whole checkpoint at ``url``."""
-    if not (candidates := find_remote(url)):
+    candidates = find_remote(url)
+    if not candidates:
         raise UserError(f'There is no checkpoint at {url}.')
     return _fetch_first(url, candidates, optimizer)
 
@@ -109,7 +110,8 @@ def fetch_weights(url: str) -> Path:
         return copy
     if candidates := find_remote(url):
         return _fetch_first(url, candidates, optimizer=False)
-    if not (files := storage.list_remote(url, recursive=False)):
+    files = storage.list_remote(url, recursive=False)
+    if not files:
         raise UserError(f'Cannot load weights from {url}: there is no such file, folder or checkpoint.')
 
     def make(partial: Path) -> None:

@@ -91,7 +91,8 @@ def abort_uploads(store: Any, path: str) -> None:
         return
     bucket, key, _ = store.split_path(path)
     for folder in 'checkpoints', 'set_aside':
-        prefix, more = f'{key}/{folder}/'.lstrip('/'), True
+        prefix = f'{key}/{folder}/'.lstrip('/')
+        more = True
         while more:  # s3fs's own helpers see one page, and cover the whole bucket.
             page = store.call_s3('list_multipart_uploads', Bucket=bucket, Prefix=prefix)
             uploads = [upload for upload in page.get('Uploads', []) if upload['Key'].startswith(prefix)]

@@ -79,11 +79,10 @@ class CheckpointStore:
         if contents.base:
             contents = dataclasses.replace(contents, base=contents.base.seen_from(self.directory))
         plan = make_plan(contents, world)
-        if world.rank == 0 and (conflicts := set(plan.conflicts) - self._warned):
-            self._warned |= conflicts
-            logger.warning(
-                "Saving the lowest rank's value where ranks differ: %s.", listed(sorted(conflicts))
-            )
+        conflicts = sorted(set(plan.conflicts) - self._warned)
+        if conflicts and world.rank == 0:
+            self._warned.update(conflicts)
+            logger.warning("Saving the lowest rank's value where ranks differ: %s.", listed(conflicts))
         if not background:
             self._write(names, iteration, plan, world)
             return
@@ -105,7 +104,8 @@ class CheckpointStore:
         """Waits for a background save, and raises its failure."""
         if self._thread is not None:
             self._thread.join()
-            failure, self._failure, self._thread = self._failure, None, None
+            self._thread = None
+            failure, self._failure = self._failure, None
             if failure is not None:
                 raise failure
 
@@ -209,10 +209,9 @@ class CheckpointStore:
             return _stamp(path)
 
         world.first(begin)
-        files = {
-            name: entry for written in world.gather(world.each(write)) for name, entry in written.items()
-        }
-        manifest = Manifest(iteration, world.size, dict(sorted(files.items())))
+        written = world.gather(world.each(write))
+        files = sorted(entry for of_rank in written for entry in of_rank.items())
+        manifest = Manifest(iteration, world.size, dict(files))
         self._whole[path] = world.first(finish)
 
     def _prune(self, iteration: int, keep: int, world: World) -> None:
@@ -224,7 +223,9 @@ class CheckpointStore:
         wanted = keep - 1
         while 0 < wanted < len(older):
             wanted -= self._is_whole(self.directory / older.pop(), world)
-        for name in older if wanted == 0 else []:
+        if wanted:
+            return
+        for name in older:
             self._whole.pop(self.directory / name, None)
             world.first(functools.partial(_discard, self.directory / name))
 

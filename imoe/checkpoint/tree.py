@@ -159,7 +159,8 @@ def walk(value: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     """Every value of a tree that is not encoded, containers included, with its path."""
     yield path, value
     if isinstance(value, Mapping | list | tuple | deque):
-        for step, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for step, item in items:
             yield from walk(item, (*path, step))
 
 

@@ -48,7 +48,8 @@ class Uploader:
     """
 
     def __init__(self, work_dir: Path, url: str) -> None:
-        self._work_dir, self._url = work_dir, url
+        self._work_dir = work_dir
+        self._url = url
         self._keep: int | None = None
         self._changed = threading.Condition()
         self._asked = self._served = 0
@@ -60,7 +61,8 @@ class Uploader:
         self._lock = lock_of(url)
         self._withdrawing: list[str] = []
         self._attempt: threading.Thread | None = None
-        self._moved, self._stall = 0.0, _STALL_SECONDS
+        self._moved = 0.0
+        self._stall = _STALL_SECONDS
         threading.Thread(target=self._serve, name='imoe-mirror', daemon=True).start()
 
     def notify(self, keep: int | None) -> None:
@@ -114,13 +116,16 @@ class Uploader:
             if self._failure and not self._closed:
                 logger.warning(f'Uploads to {self._url} work again.')
             with self._changed:
-                self._failure, self._served, pause = '', asked, _PAUSES[0]
+                self._failure = ''
+                self._served = asked
+                pause = _PAUSES[0]
                 self._changed.notify_all()
 
     def _stand_down(self, error: LockLost) -> None:
         logger.warning(f'Nothing more is uploaded to {self._url}: {error}. Training goes on.')
         with self._changed:
-            self._failure, self._closed = str(error), True
+            self._failure = str(error)
+            self._closed = True
             self._changed.notify_all()
 
     def _report(self, error: Exception) -> None:
@@ -188,7 +193,8 @@ class Uploader:
         opened = []
         for path in self._newest():
             with suppress(DamagedError, FileNotFoundError):
-                content, manifest = (path / MANIFEST).read_bytes(), Manifest.read(path)
+                content = (path / MANIFEST).read_bytes()
+                manifest = Manifest.read(path)
                 files: dict[str, BinaryIO] = {
                     name: stack.enter_context((path / name).open('rb')) for name in manifest.files
                 }
@@ -234,7 +240,9 @@ class Uploader:
 
     def _send(self, store: Any, source: BinaryIO, target: str) -> dict[str, int]:
         """Uploads a file as far as it is written now, and returns its entry in a manifest."""
-        size, crc, end = 0, 0, os.fstat(source.fileno()).st_size
+        size = 0
+        crc = 0
+        end = os.fstat(source.fileno()).st_size
         self._may_change()
         with store.open(target, 'wb') as stream:
             try:

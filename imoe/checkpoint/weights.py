@@ -65,7 +65,8 @@ def load_weights(
         UserError: The file is missing or damaged, nothing in it fits, or a pattern matches no name. The model
             is unchanged.
     """
-    path, world = Path(path), current_world()
+    path = Path(path)
+    world = current_world()
     patterns = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
     targets = world.each(lambda: model_tree(model))
     shapes = {name: shape for name, shape in all_shapes(targets, world).items() if shape is not None}
@@ -158,7 +159,8 @@ def _judge(report: LoadReport, path: Path, patterns: list[str], strict: bool) ->
         allowed.update(matched)
     if not report.loaded and not allowed.issuperset(unfilled):
         raise UserError(f'No tensor in {path} fits the model.\n{report}')
-    if strict and (refused := [name for name in (*unfilled, *report.unexpected) if name not in allowed]):
+    refused = [name for name in (*unfilled, *report.unexpected) if name not in allowed]
+    if strict and refused:
         raise UserError(
             f'{path} does not fit the model, and allow_missing lacks {listed(refused)}.\n{report}'
         )

@@ -41,7 +41,7 @@ class _Holding(NamedTuple):
 
 
 class _Part:
-    """One rank's share of a part."""
+    """One rank's shards of a part."""
 
     def __init__(self, name: str, value: Any) -> None:
         tensors: dict[str, torch.Tensor] = {}
@@ -95,7 +95,7 @@ class Plan:
 
 
 def make_plan(contents: Contents, world: World) -> Plan:
-    """Checks the contents and divides the writing among the ranks. Touches no file."""
+    """Checks the contents and assigns each block to a rank. Touches no file."""
 
     def split() -> list[_Part]:
         weights = model_tree(contents.model)

@@ -10,7 +10,7 @@ from imoe.arguments import Fraction, VocabularySize, under_key
 from imoe.errors import ConfigError
 from imoe.layers import MoE
 from imoe.models.data2vec2.encoder import TextEncoder
-from imoe.protocols import ModelOutput
+from imoe.protocols import ModelOutput, RenumbersClasses, offers
 from imoe.registry import MODELS
 from imoe.tensors import widen
 
@@ -37,8 +37,8 @@ class Data2VecTextClassifier(TextEncoder):
     Args:
         num_classes: 1 gives a regression by squared error, and more a classification by cross-entropy.
         pooling: Whether the head reads the first token, or the mean of the real ones.
-        head_dropout: Dropout before each map of the head.
-        linear_probe: Freeze the encoder, in evaluation mode, under a head of one linear map.
+        head_dropout: Dropout before each linear layer of the head.
+        linear_probe: Freeze the encoder, in evaluation mode, under a head of one linear layer.
 
     Attributes:
         class_names: Those of the training data, if it has any.
@@ -56,7 +56,9 @@ class Data2VecTextClassifier(TextEncoder):
         **encoder: Any,
     ) -> None:
         super().__init__(**encoder)
-        self.num_classes, self.pooling, self.linear_probe = num_classes, pooling, linear_probe
+        self.num_classes = num_classes
+        self.pooling = pooling
+        self.linear_probe = linear_probe
         self.class_names: list[str] = []
         if linear_probe:
             self.requires_grad_(False)
@@ -115,7 +117,7 @@ class Data2VecTextClassifier(TextEncoder):
         """Number the classes of both alike, and refuse data whose labels do not suit the head."""
         super().bind_datasets(training, evaluation)
         self.class_names = list(getattr(training, 'class_names', None) or self.class_names)
-        if self.class_names and hasattr(evaluation, 'use_classes'):
+        if self.class_names and offers(evaluation, RenumbersClasses):
             with under_key('val_data.dataset'):
                 evaluation.use_classes(self.class_names)
         for key, dataset in (('train_data', training), ('val_data', evaluation)):

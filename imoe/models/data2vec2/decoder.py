@@ -6,14 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import (
-    Fraction,
-    LayerCount,
-    NonNegativeFactor,
-    PositiveFactor,
-    PositiveInt,
-    Width,
-)
+from imoe.arguments import Fraction, LayerCount, NonNegativeFactor, PositiveFactor, PositiveInt, Width
 from imoe.errors import ConfigError
 from imoe.models.data2vec2.masking import take
 
@@ -28,7 +21,7 @@ class ConvDecoder(nn.Module):
         kernel_size: The positions that one of them reads.
         groups: Their groups of channels.
         residual: Whether a layer's input is added to its output, where the widths agree.
-        projection_layers: The linear maps at the end, with a GELU between each two.
+        projection_layers: The linear layers at the end, with a GELU between each two.
         projection_ratio: The width between them, over ``hidden_size``.
         input_dropout: Dropout on the encoder's output.
         noise_std: The standard deviation of the noise that stands at the hidden positions in training.
@@ -52,7 +45,9 @@ class ConvDecoder(nn.Module):
             raise ConfigError(
                 'groups', f'found {groups}, expected a divisor of {input_size} and {hidden_size}.'
             )
-        self.residual, self.input_dropout, self.noise_std = residual, input_dropout, noise_std
+        self.residual = residual
+        self.input_dropout = input_dropout
+        self.noise_std = noise_std
         self.convolutions = nn.ModuleList(
             nn.Conv1d(width, hidden_size, kernel_size, padding=kernel_size // 2, groups=groups)
             for width in [input_size] + [hidden_size] * (num_layers - 1)

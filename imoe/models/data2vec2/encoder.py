@@ -36,7 +36,7 @@ from imoe.layers.conversion import Conversion, Shapes
 from imoe.logs import logger
 from imoe.models.tokens import check_length, real_tokens
 from imoe.pretrained import PretrainedModule
-from imoe.protocols import ignores_weights
+from imoe.protocols import HasVocabulary, IsCopy, ignores_weights, offers
 from imoe.tensors import on_host, upload
 
 _PAD_POSITION = 1  # Real tokens start after it. Row 0 is never used.
@@ -51,7 +51,7 @@ class Dropouts:
         input: Before the student's first block.
         attention: On the attention weights.
         attention_output: On the attention branch.
-        activation: On the outputs of both maps of a dense feed-forward layer.
+        activation: On the outputs of both projections of a dense feed-forward layer.
         feed_forward: On the feed-forward branch.
         layer: The chance that a micro-batch passes a block by (Fan et al., 2020).
     """
@@ -82,7 +82,9 @@ class TextEmbedding(nn.Module):
     @ignores_weights
     def conversions(self, offered: Shapes) -> dict[str, Conversion]:
         """A table for another ``max_positions`` is cut, or repeated as by Beltagy et al. (2020)."""
-        name, own, first = 'positions.weight', self.positions.weight.shape, _PAD_POSITION + 1
+        name = 'positions.weight'
+        own = self.positions.weight.shape
+        first = _PAD_POSITION + 1
         shape = offered(name)
         if shape is None or shape == own or shape[1:] != own[1:] or shape[0] <= first:
             return {}
@@ -108,8 +110,8 @@ class TextEncoder(PretrainedModule):
         max_positions: The most tokens in a row.
         pad_id: The padding token.
         norm_eps: That of the blocks' norms.
-        dropout: The keys of ``Dropouts``, or one share for the four of them that are on by default.
-        init_std: The standard deviation of the initial embeddings and linear maps.
+        dropout: The keys of ``Dropouts``, or one probability for the four of them that are on by default.
+        init_std: The standard deviation of the initial embeddings and linear layers.
     """
 
     def __init__(
@@ -129,12 +131,16 @@ class TextEncoder(PretrainedModule):
         super().__init__()
         if pad_id >= vocab_size:
             raise ConfigError('pad_id', f'found {pad_id}, expected less than vocab_size ({vocab_size}).')
-        self.vocab_size, self.hidden_size = vocab_size, hidden_size
-        self.num_layers, self.num_heads = num_layers, num_heads
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
+        self.num_layers = num_layers
+        self.num_heads = num_heads
         self.ffn_hidden_size = ffn_hidden_size or 4 * hidden_size
         self.moe = None if moe is None else dict(moe)
-        self.max_positions, self.pad_id = max_positions, pad_id
-        self.norm_eps, self.init_std = norm_eps, init_std
+        self.max_positions = max_positions
+        self.pad_id = pad_id
+        self.norm_eps = norm_eps
+        self.init_std = init_std
         if not isinstance(dropout, Mapping):
             dropout = dict.fromkeys(('embedding', 'attention', 'attention_output', 'feed_forward'), dropout)
         self.dropouts = construct(Dropouts, dropout, 'dropout')
@@ -146,19 +152,21 @@ class TextEncoder(PretrainedModule):
         self.routing_loss = RoutingLoss(self.layers)
 
     def _build_blocks(self) -> list[Block]:
-        width, rates, blocks = self.hidden_size, self.dropouts, []
+        width = self.hidden_size
+        dropout = self.dropouts
+        blocks = []
         norm = functools.partial(nn.LayerNorm, eps=self.norm_eps)
         for feed_forward in build_feed_forwards(
             self.num_layers, width, self.ffn_hidden_size, self.moe, activation='gelu', bias=True
         ):
-            core = DotProductAttention(dropout=rates.attention)
+            core = DotProductAttention(dropout=dropout.attention)
             attention = Attention(width, self.num_heads, bias=True, core=core)
             block = Block(width, attention, feed_forward, norm=norm, pre_norm=False)
-            block.attention_residual.dropout = rates.attention_output
+            block.attention_residual.dropout = dropout.attention_output
             # Two dropouts in a row are one, which keeps what both would.
-            block.feed_forward_residual.dropout = 1 - (1 - rates.activation) * (1 - rates.feed_forward)
+            block.feed_forward_residual.dropout = 1 - (1 - dropout.activation) * (1 - dropout.feed_forward)
             if isinstance(feed_forward, FeedForward):
-                feed_forward.dropout = rates.activation
+                feed_forward.dropout = dropout.activation
             blocks.append(block)
         return blocks
 
@@ -166,7 +174,7 @@ class TextEncoder(PretrainedModule):
     def reset_parameters(self) -> None:
         """Initialise in place. Parts on the meta device draw nothing."""
         for child in self.children():
-            if not getattr(child, 'is_copy', False):
+            if not (offers(child, IsCopy) and child.is_copy):
                 child.apply(self._reset)
 
     def _reset(self, module: nn.Module) -> None:
@@ -214,7 +222,9 @@ class TextEncoder(PretrainedModule):
 
     def _encode(self, x: Tensor, real: Tensor) -> tuple[Tensor, dict[str, RoutingSums]]:
         """The student's last hidden states, and the sums of each ``MoE`` by its name."""
-        training, keys, routing = self.layers.training, visible_keys(real), {}
+        training = self.layers.training
+        keys = visible_keys(real)
+        routing = {}
         x = F.dropout(x, self.dropouts.input, training)
         for index, block in enumerate(self.layers):
             output, sums = block(x, real, attention_mask=keys)[:2]
@@ -228,12 +238,15 @@ class TextEncoder(PretrainedModule):
     def bind_datasets(self, training: Any, evaluation: Any) -> None:
         """Refuse data that pads with another token, or has a row that would fail only when it is reached."""
         for key, dataset in (('train_data', training), ('val_data', evaluation)):
-            if (pad_id := getattr(dataset, 'pad_id', None)) not in (None, self.pad_id):
+            pad_id = getattr(dataset, 'pad_id', None)
+            if pad_id not in (None, self.pad_id):
                 raise ConfigError('model.pad_id', f'found {self.pad_id}, but {key} pads with {pad_id}.')
-            if (longest := getattr(dataset, 'longest_row', 0)) > self.max_positions:
+            longest = getattr(dataset, 'longest_row', 0)
+            if longest > self.max_positions:
                 problem = f'gives a row of {longest} tokens, but model.max_positions is {self.max_positions}.'
                 raise ConfigError(f'{key}.dataset.seq_len', f'{problem} Set it to that or less.')
-        if (size := getattr(training, 'vocab_size', None)) and size < self.vocab_size:
+        if offers(training, HasVocabulary) and training.vocab_size < self.vocab_size:
+            size = training.vocab_size
             logger.warning(f'model.vocab_size is {self.vocab_size}, but train_data has only {size} tokens.')
 
 

@@ -11,7 +11,8 @@ def draw_masks(seed: Tensor, length: int, copies: int, mask_ratio: float) -> Ten
 
     Each copy keeps a uniformly drawn ``floor(length * (1 - mask_ratio))`` positions, and at least one.
     """
-    generator, orders = torch.Generator(), []
+    generator = torch.Generator()
+    orders = []
     for value in seed.tolist():
         generator.manual_seed(value)
         orders.append(torch.rand(copies, length, generator=generator, dtype=torch.float64).argsort(1))

@@ -6,14 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.arguments import (
-    NonNegativeFloat,
-    PositiveFactor,
-    Repeats,
-    arguments_of,
-    construct,
-    satisfies,
-)
+from imoe.arguments import NonNegativeFloat, PositiveFactor, Repeats, arguments_of, construct, satisfies
 from imoe.errors import ConfigError, UserError
 from imoe.models.data2vec2.decoder import ConvDecoder
 from imoe.models.data2vec2.encoder import TextEncoder
@@ -30,7 +23,7 @@ class Data2VecText(TextEncoder):
 
     Args:
         num_masks: How many differently masked copies of each row share one pass of the teacher.
-        mask_ratio: The share of positions that a copy hides.
+        mask_ratio: The fraction of positions that a copy hides.
         decoder: The arguments of ``ConvDecoder``.
         targets: The keys of ``Targets``.
         ema: The keys of ``Averaging``.
@@ -56,16 +49,18 @@ class Data2VecText(TextEncoder):
         **encoder: Any,
     ) -> None:
         super().__init__(**encoder)
-        self.num_masks, self.mask_ratio, self.loss_beta = num_masks, mask_ratio, loss_beta
+        self.num_masks = num_masks
+        self.mask_ratio = mask_ratio
+        self.loss_beta = loss_beta
         self.loss_scale = loss_scale or self.hidden_size**-0.5
         self.ema = construct(Averaging, ema or {}, 'ema')
         self.guards = construct(Guards, guards or {}, 'guards')
         self.decoder = construct(ConvDecoder, decoder or {}, 'decoder', input_size=self.hidden_size)
         self.teacher = Teacher(self.layers, construct(Targets, targets or {}, 'targets'))
-        if (top := self.teacher.targets.top_layers or 0) > self.num_layers:
-            raise ConfigError(
-                'targets.top_layers', f'found {top}, expected 1 to num_layers ({self.num_layers}).'
-            )
+        top = self.teacher.targets.top_layers
+        if top and top > self.num_layers:
+            problem = f'found {top}, expected 1 to num_layers ({self.num_layers}).'
+            raise ConfigError('targets.top_layers', problem)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -167,9 +162,8 @@ class Data2VecText(TextEncoder):
                     'Data2VecText needs a seed for each row, as TextBlocks gives, or else a mask.'
                 )
             mask = draw_masks(on_host(seed), length, self.num_masks, self.mask_ratio)
-        elif list(mask.shape) != (expected := [batch * self.num_masks, length]):
-            raise UserError(
-                f'mask has shape {list(mask.shape)}, expected {expected}: num_masks for each row.'
-            )
+        elif mask.shape != (batch * self.num_masks, length):
+            expected = f'{[batch * self.num_masks, length]}: num_masks for each row'
+            raise UserError(f'mask has shape {list(mask.shape)}, expected {expected}.')
         kept, hidden = split_positions(on_host(mask).bool())
         return upload(kept, input_ids.device), upload(hidden, input_ids.device)

@@ -71,7 +71,8 @@ class Teacher(nn.ModuleList):
     @torch.no_grad()
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         """The targets, shaped like the embedded rows ``x``, in fp32 or wider."""
-        count, keys = self.targets.top_layers or len(self), visible_keys(real)
+        count = self.targets.top_layers or len(self)
+        keys = visible_keys(real)
         total = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
         x = x.detach()
         for index, block in enumerate(self):

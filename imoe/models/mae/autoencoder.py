@@ -20,17 +20,17 @@ _AUX_LOSS_COEF = 0.001  # A tenth of MoE's own, as this loss is about a tenth of
 
 @MODELS.register_module()
 class MAE(PretrainedModule):
-    """Encodes a few patches of a picture, and predicts the pixels of the rest (He et al., 2022).
+    """Encodes a few patches of an image, and predicts the pixels of the rest (He et al., 2022).
 
     The defaults are the original's ViT-B/16.
 
     Args:
         moe: Arguments of ``imoe.layers.MoE``, and the ``layers`` of the encoder that get one. Here
             ``aux_loss_coef`` is 0.001 by default.
-        mask_ratio: The share of patches that is hidden.
+        mask_ratio: The fraction of patches that is hidden.
         norm_pix_loss: Whether each patch of the target is brought to mean 0 and variance 1.
         unbiased_variance: Whether that variance divides by one less than the number of values.
-        qkv_bias: Whether queries, keys and values have biases. All other linear maps do.
+        qkv_bias: Whether queries, keys and values have biases. All other linear layers do.
         skip_from_norm: Whether a skip connection starts after the norm instead of before it.
         dropout: On the output of each feed-forward layer.
         attention_dropout: On the attention weights.
@@ -84,7 +84,8 @@ class MAE(PretrainedModule):
             )
         if norm_pix_loss and channels * patch_size == 1:
             raise ConfigError('norm_pix_loss', 'needs more than one value in a patch. Set it to False.')
-        self.mask_ratio, self.norm_pix_loss = mask_ratio, norm_pix_loss
+        self.mask_ratio = mask_ratio
+        self.norm_pix_loss = norm_pix_loss
         self.unbiased_variance = unbiased_variance
         dropouts = dropout, attention_dropout, drop_path
         style = Style(activation, norm_eps, qkv_bias, skip_from_norm, *dropouts, init, init_std)
@@ -127,12 +128,13 @@ class MAE(PretrainedModule):
 
         Args:
             pixels: ``[batch, channels, size, size]``.
-            seed: ``[batch]`` integers, each of which decides its picture's mask. Without these and ``noise``,
+            seed: ``[batch]`` integers, each of which decides its image's mask. Without these and ``noise``,
                 masks come from the global generator.
-            readable: ``[batch]``, False for a picture that counts in no loss.
+            readable: ``[batch]``, False for an image that counts in no loss.
             noise: ``[batch, patches]``, instead of ``seed``. The patches with the lowest stay visible.
         """
-        patches, kept = self.encoder.cut(pixels), self.num_visible
+        patches = self.encoder.cut(pixels)
+        kept = self.num_visible
         order = self._shuffle(pixels, seed, noise)
         patches = pick(patches, order)
         features, routing = self.encoder(patches[:, :kept], order[:, :kept], readable)
@@ -162,7 +164,8 @@ class MAE(PretrainedModule):
 
         A normalised prediction is given the mean and the variance of the true patch.
         """
-        patches, predicted = self.encoder.cut(batch['pixels']), predictions['patches']
+        patches = self.encoder.cut(batch['pixels'])
+        predicted = predictions['patches']
         if self.norm_pix_loss:
             mean, std = self._statistics(patches)
             predicted = predicted * std + mean

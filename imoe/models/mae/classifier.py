@@ -11,7 +11,7 @@ from imoe.errors import ConfigError, UserError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
 from imoe.models.mae.transformer import Activation, Encoder, Style
 from imoe.pretrained import PretrainedModule
-from imoe.protocols import ModelOutput, Prediction
+from imoe.protocols import HasClassNames, ModelOutput, Prediction, offers
 from imoe.registry import MODELS
 
 
@@ -24,7 +24,7 @@ class ViTClassifier(PretrainedModule):
         pool: ``'mean'`` averages the patches and then applies a new norm. ``'class'`` takes the class token
             after the encoder's own norm.
         batch_norm: Whether the head's input is standardised, as a linear probe's is.
-        label_smoothing: The share of a label that is spread over all classes, in training.
+        label_smoothing: The fraction of a label that is spread over all classes, in training.
 
     Attributes:
         class_names: Those of the training data, if it has any.
@@ -54,7 +54,9 @@ class ViTClassifier(PretrainedModule):
         drop_path: Fraction = 0.0,
     ) -> None:
         super().__init__()
-        self.num_classes, self.pool, self.label_smoothing = num_classes, pool, label_smoothing
+        self.num_classes = num_classes
+        self.pool = pool
+        self.label_smoothing = label_smoothing
         self.class_names: list[str] = []
         style = Style(activation, norm_eps, qkv_bias, skip_from_norm, dropout, attention_dropout, drop_path)
         patches = PatchEmbedding(hidden_size, image_size, patch_size, channels)
@@ -91,14 +93,14 @@ class ViTClassifier(PretrainedModule):
 
         Args:
             pixels: ``[batch, channels, size, size]``.
-            labels: Class numbers ``[batch]``, where -1 counts in no loss, or shares ``[batch, classes]``.
+            labels: Class indices ``[batch]``, where -1 is ignored, or soft labels ``[batch, classes]``.
                 Without them there is no loss.
         """
         hidden, routing = self.encoder(self.encoder.cut(pixels))
         features = hidden[:, 0] if self.norm is None else self.norm(hidden[:, 1:].mean(1))
         if self.batch_norm is not None:
             if self.training and len(features) == 1:
-                problem = 'leaves one picture in a micro-batch, and model.batch_norm needs two or more.'
+                problem = 'leaves one image in a micro-batch, and model.batch_norm needs two or more.'
                 raise ConfigError('train_data.batch_size', f'{problem} Raise it, or set drop_last=True.')
             features = self.batch_norm(features)
         logits = self.head(features)
@@ -108,7 +110,9 @@ class ViTClassifier(PretrainedModule):
         loss = F.cross_entropy(
             logits,
             labels,
-            ignore_index=-100 if labels.is_floating_point() else -1,  # torch accepts no other with shares.
+            ignore_index=-100
+            if labels.is_floating_point()
+            else -1,  # torch accepts no other with soft labels.
             reduction='sum',
             label_smoothing=self.label_smoothing if self.training else 0.0,
         )
@@ -124,8 +128,8 @@ class ViTClassifier(PretrainedModule):
         for key, dataset in (('train_data', training), ('val_data', evaluation)):
             if getattr(dataset, 'class_names', None) == []:
                 raise ConfigError(f'{key}.dataset.labelled', 'must be True, since a classifier needs labels.')
-        if len(names := getattr(training, 'class_names', ())) == self.num_classes:
-            self.class_names = list(names)
+        if offers(training, HasClassNames) and len(training.class_names) == self.num_classes:
+            self.class_names = list(training.class_names)
 
     def prediction(
         self, task: str | None, classes: Sequence[str] | None, texts: Sequence[str] | None

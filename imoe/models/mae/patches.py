@@ -1,4 +1,4 @@
-"""Cut pictures into patches, shuffle those, and put them together again."""
+"""Cut images into patches, shuffle those, and put them together again."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ def to_patches(pixels: Tensor, size: int) -> Tensor:
 
 
 def to_pixels(patches: Tensor, size: int) -> Tensor:
-    """The inverse of ``to_patches``, for square pictures."""
+    """The inverse of ``to_patches``, for square images."""
     grid = round(patches.shape[1] ** 0.5)
     cells = patches.reshape(len(patches), grid, grid, size, size, -1)
     return cells.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
@@ -27,7 +27,7 @@ def pick(rows: Tensor, indices: Tensor) -> Tensor:
 def seeded_noise(seed: Tensor, count: int) -> Tensor:
     """``[batch, count]`` distinct random integers, each row a function of its ``seed`` alone.
 
-    A hash needs no generator per row, never waits for the device, and gives the same on all of them.
+    A hash needs no generator per row and no host sync, and gives the same on every device.
     """
     x = (seed[:, None] & _LOW_BITS) + torch.arange(count, device=seed.device) * 0x9E3779B9 & _LOW_BITS
     for _ in range(3):  # Each step is one-to-one on 32 bits, and no product overflows.

@@ -54,8 +54,10 @@ class VisionBlock(Block):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, first: int = 0) -> BlockOutput:  # type: ignore[override]
         """The result from position ``first`` on. All positions serve as keys."""
-        attention, normed = self.attention, self.attention_norm(x)
-        skip, queries = normed if self.skip_from_norm else x, normed
+        attention = self.attention
+        normed = self.attention_norm(x)
+        skip = normed if self.skip_from_norm else x
+        queries = normed
         if first:
             skip, queries = skip[:, first:], normed[:, first:]
         mixed = attention.attend(attention.q(queries), attention.k(normed), attention.v(normed))
@@ -78,12 +80,17 @@ class Stack(nn.Module):
         super().__init__()
         if hidden_size % 4:
             raise ConfigError('hidden_size', f'found {hidden_size}, but the positions need a multiple of 4.')
-        self.hidden_size, self.num_heads, self.ffn_hidden_size = hidden_size, num_heads, ffn_hidden_size
-        self.grid, self.style = grid, style
+        self.hidden_size = hidden_size
+        self.num_heads = num_heads
+        self.ffn_hidden_size = ffn_hidden_size
+        self.grid = grid
+        self.style = style
         self.register_buffer('positions', torch.empty(1, 1 + grid**2, hidden_size))
 
     def build_layers(self, count: int, moe: Mapping[str, Any] | None = None) -> nn.ModuleList:
-        style, width, layers = self.style, self.hidden_size, nn.ModuleList()
+        style = self.style
+        width = self.hidden_size
+        layers = nn.ModuleList()
         norm = functools.partial(nn.LayerNorm, eps=style.norm_eps)
         feed_forwards = build_feed_forwards(
             count, width, self.ffn_hidden_size, moe, activation=style.activation, bias=True
@@ -91,11 +98,13 @@ class Stack(nn.Module):
         for index, feed_forward in enumerate(feed_forwards):
             core = DotProductAttention(dropout=style.attention_dropout)
             attention = Attention(width, self.num_heads, bias=True, core=core)
-            for linear in () if style.qkv_bias else (attention.q, attention.k, attention.v):
-                linear.register_parameter('bias', None)
+            if not style.qkv_bias:
+                for linear in attention.q, attention.k, attention.v:
+                    linear.register_parameter('bias', None)
             drop_path = style.drop_path * index / max(1, count - 1)
             block = VisionBlock(width, attention, feed_forward, norm=norm, drop_path=drop_path)
-            block.skip_from_norm, block.feed_forward_residual.dropout = style.skip_from_norm, style.dropout
+            block.skip_from_norm = style.skip_from_norm
+            block.feed_forward_residual.dropout = style.dropout
             layers.append(block)
         return layers
 
@@ -157,7 +166,7 @@ class Encoder(Stack):
         channels, size = self.patches.in_channels, self.patches.image_size
         if pixels.shape[1:] != (channels, size, size):
             raise UserError(
-                f'The data gives pictures of shape {list(pixels.shape[1:])}, but model.channels and '
+                f'The data gives images of shape {list(pixels.shape[1:])}, but model.channels and '
                 f'model.image_size call for {[channels, size, size]}. Add a crop or a Resize.'
             )
         return to_patches(pixels, self.patch_size)
@@ -170,14 +179,15 @@ class Encoder(Stack):
         Args:
             patches: ``[batch, count, values]``. Hidden patches are left out, so they cost nothing here.
             places: ``[batch, count]``, the number of each patch; None for all of them in order.
-            rows: ``[batch]``, False for the pictures that routing does not count.
+            rows: ``[batch]``, False for the images that routing does not count.
         """
         table = self.positions[0, 1:]
         x = F.linear(patches, self.patches.weight.permute(0, 2, 3, 1).flatten(1), self.patches.bias)
         x = x + (table if places is None else table[places])
         x = torch.cat([(self.class_token + self.positions[:, :1]).expand(len(x), -1, -1), x], 1)
         x = widen(x)  # FSDP may have rounded the table.
-        mask, routing = None if rows is None else rows[:, None].expand(x.shape[:2]), {}
+        mask = None if rows is None else rows[:, None].expand(x.shape[:2])
+        routing = {}
         for index, block in enumerate(self.layers):
             x, sums, _ = block(x, mask)
             if sums is not None:

@@ -260,11 +260,13 @@ class MoELM(PretrainedModule):
         caches = {name: KeyValueCache(total) for name in self.layers}
         positions = torch.arange(total, device=input_ids.device)
         ended = torch.zeros_like(input_ids[:, 0], dtype=torch.bool)
-        pieces, start = [input_ids], 0
+        pieces = [input_ids]
+        start = 0
         with in_evaluation_mode(self):
             for end in range(input_ids.shape[1], total):
                 hidden, _ = self.features(pieces[-1], positions=positions[start:end], caches=caches)
-                tokens, start = sample(self.head(hidden[:, -1])), end
+                tokens = sample(self.head(hidden[:, -1]))
+                start = end
                 if eos_token_id is not None:
                     tokens = tokens.masked_fill(ended, eos_token_id)
                     ended = tokens == eos_token_id

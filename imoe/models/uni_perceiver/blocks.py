@@ -1,18 +1,10 @@
 """The encoder's blocks, and the ``moe`` argument that gives some of them conditional experts."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from imoe.arguments import (
-    ExpertCount,
-    NonNegativeInt,
-    PositiveFactor,
-    PositiveInt,
-    satisfies,
-    under_key,
-)
+from imoe.arguments import ExpertCount, NonNegativeInt, PositiveFactor, PositiveInt, satisfies, under_key
 from imoe.errors import ConfigError
 from imoe.layers import (
     Attention,
@@ -39,7 +31,7 @@ class ExpertSettings:
     Attributes:
         layers: Those that get experts, counted from 0.
         branches: The halves of such a layer that get them.
-        share_gate: Whether the second feed-forward map follows the decision for the first.
+        share_gate: Whether the feed-forward's down projection is routed as its up projection is.
     """
 
     num_experts: ExpertCount
@@ -69,7 +61,14 @@ def build_block(
 ) -> Block:
     """A pre-norm block with GELU and biases, and with the experts of ``moe``."""
     core = DotProductAttention(dropout=dropout)
-    gate = functools.partial(_build_gate, moe, hidden_size, num_tasks)
+
+    def gate(token_size: int) -> Gate:
+        assert moe is not None
+        choice = moe.num_experts, moe.top_k, moe.condition, moe.noise, moe.noise_scale
+        sizes = dict(num_attributes=len(Attributes._fields), num_tasks=num_tasks)
+        with under_key('moe'):
+            return Gate(token_size, hidden_size, *choice, **sizes)
+
     attention = (
         ConditionalAttention(hidden_size, num_heads, gate(hidden_size), core)
         if moe and 'attention' in moe.branches
@@ -83,12 +82,3 @@ def build_block(
     return Block(
         hidden_size, attention, feed_forward, layer_scale=layer_scale, drop_path=drop_path, dropout=dropout
     )
-
-
-def _build_gate(moe: ExpertSettings | None, hidden_size: int, num_tasks: int, token_size: int) -> Gate:
-    assert moe is not None
-    choice = (moe.num_experts, moe.top_k, moe.condition, moe.noise, moe.noise_scale)
-    with under_key('moe'):
-        return Gate(
-            token_size, hidden_size, *choice, num_attributes=len(Attributes._fields), num_tasks=num_tasks
-        )

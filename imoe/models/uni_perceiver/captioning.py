@@ -44,8 +44,10 @@ class Captioning(Task):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.max_length, self.max_steps = max_length, max_steps or 0
-        self.beam_size, self.length_penalty = beam_size, length_penalty
+        self.max_length = max_length
+        self.max_steps = max_steps or 0
+        self.beam_size = beam_size
+        self.length_penalty = length_penalty
         self.words = WholeVocabulary()
 
     def fit_lengths(self, max_text_length: int) -> None:
@@ -116,7 +118,8 @@ class Captioning(Task):
         if readable is not None:
             real = on_host(real) & on_host(readable)[:, None]
         counted = true_places(real, model.device)
-        patches, length = self._patches(model, pixels), ids.shape[1]
+        patches = self._patches(model, pixels)
+        length = ids.shape[1]
         parts = ids, torch.full_like(ids, model.vocabulary.mask_id)
         text = Segment(torch.cat([model.embedding.text(part) for part in parts], 1), self.text_attributes)
         mask = _visibility(patches.tokens.shape[1], length, model.device).expand(len(ids), -1, -1)

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 @TASKS.register_module()
 class Classification(Task):
-    """Scores a picture or a clip against the ``class_names`` of its dataset.
+    """Scores an image or a clip against the ``class_names`` of its dataset.
 
     Args:
-        label_smoothing: The share of a label that is spread over all classes, in training.
-        split_targets: In training, each rank encodes a share of the names instead of all.
+        label_smoothing: The fraction of a label that is spread over all classes, in training.
+        split_targets: In training, each rank encodes a shard of the names instead of all.
 
     Attributes:
         trained: The classes of the training data.
@@ -60,7 +60,7 @@ class Classification(Task):
             model: The encoder.
             pixels: Images ``[batch, 3, H, W]``, clips ``[batch, frames, 3, H, W]``, or several views of each
                 video, ``[batch, views, frames, 3, H, W]``, whose probabilities are averaged.
-            labels: Class numbers ``[batch]``, where -1 counts in no loss, or shares ``[batch, classes]``.
+            labels: Class indices ``[batch]``, where -1 is ignored, or soft labels ``[batch, classes]``.
                 Without them there is no loss.
         """
         tokens = model.embedding.visual(pixels.flatten(0, 1) if pixels.ndim == 6 else pixels)

@@ -66,7 +66,9 @@ class Cloze(Task):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.template, self.words, self.max_length = template, TargetSet(words), max_length
+        self.template = template
+        self.words = TargetSet(words)
+        self.max_length = max_length
         fields = _SENTENCE.findall(template)
         self._sentences = len({letter for letter, _, _ in fields})
         self._takes_rest = any(rest for _, _, rest in fields)

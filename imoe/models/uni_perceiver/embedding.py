@@ -1,4 +1,4 @@
-"""From text and pictures to tokens of one width."""
+"""From text and images to tokens of one width."""
 
 import math
 from collections.abc import Sequence
@@ -46,7 +46,8 @@ class Embedding(nn.Module):
     ) -> None:
         super().__init__()
         width = patches.out_channels
-        self.position_scale, self.random_time_offset = position_scale, random_time_offset
+        self.position_scale = position_scale
+        self.random_time_offset = random_time_offset
         if interpolate_positions is None:
             # A fixed table that position_scale has laid over the old grid is more exact than interpolation.
             interpolate_positions = position_scale == 1 or learn_spatial_positions

@@ -22,7 +22,8 @@ def fold(model: 'UniPerceiver', task: Task) -> 'UniPerceiver':
     routed = {name: found[0] for name, found in gates.items() if found}
     if not routed:
         raise UserError('The model has no experts to fold: it is dense already.')
-    if (gate := next(iter(routed.values()))).reads_tokens:
+    gate = next(iter(routed.values()))
+    if gate.reads_tokens:
         raise UserError(
             f'Experts chosen by {gate.condition} differ from token to token, and cannot be folded.'
         )

@@ -1,6 +1,6 @@
 """The features of all ranks, with the gradient that one process would find.
 
-The model can only be copied or sharded over ranks, so all of them are data-parallel.
+The model can only be replicated or sharded over ranks, so all of them are data-parallel.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from imoe.tensors import upload
 
 
-class GatherRanks(torch.autograd.Function):
+class AllGather(torch.autograd.Function):
     """All ranks' rows in order. The gradient of this rank's rows is the sum of what every rank found."""
 
     @staticmethod
@@ -34,13 +34,15 @@ def gather_uneven(rows: Tensor, real: bool) -> tuple[Tensor, slice]:
 
     Rows that are not ``real`` are left out, unless no rank has any others.
     """
-    rank, sizes = dist.get_rank(), torch.zeros(2, dist.get_world_size(), dtype=torch.long, device='cpu')
+    rank = dist.get_rank()
+    sizes = torch.zeros(2, dist.get_world_size(), dtype=torch.long, device='cpu')
     sizes[0, rank], sizes[1, rank] = len(rows), len(rows) * real
     sizes = upload(sizes, rows.device)
     dist.all_reduce(sizes)
     given, counted = sizes.tolist()
-    counts, most = counted if any(counted) else given, max(given)
-    parts = GatherRanks.apply(F.pad(rows, (0, 0, 0, most - len(rows)))).split(most)
+    counts = counted if any(counted) else given
+    most = max(given)
+    parts = AllGather.apply(F.pad(rows, (0, 0, 0, most - len(rows)))).split(most)
     start = sum(counts[:rank])
     gathered = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
     return gathered, slice(start, start + counts[rank])

@@ -42,7 +42,8 @@ class MaskedLM(Task):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.max_length, self.mask_prob = max_length, mask_prob
+        self.max_length = max_length
+        self.mask_prob = mask_prob
         self.words = WholeVocabulary()
 
     def forward(self, model: 'UniPerceiver', texts: Sequence[str], seeds: Tensor) -> ModelOutput:
@@ -51,7 +52,8 @@ class MaskedLM(Task):
         ids, real = pad(rows, model.device)
         padded, _ = pad(answers, 'cpu')
         is_picked = on_host(real) & (padded >= 0)
-        picked, labels = true_places(is_picked, model.device), upload(padded[is_picked], model.device)
+        picked = true_places(is_picked, model.device)
+        labels = upload(padded[is_picked], model.device)
         hidden = model.encode(self, [Segment(model.embedding.text(ids), self.input_attributes)], real)
         logits = self.logits(model, model.head(hidden[:, 1:][picked]), self.words.features(model, self))
         output = self.output(logits, labels)
@@ -63,7 +65,8 @@ class MaskedLM(Task):
 
     def corrupt(self, text: str, seed: int) -> tuple[list[int], list[int]]:
         """The ids that the model reads, and for each the true one, or -1 if its word was not picked."""
-        vocabulary, draw = self.vocabulary, random.Random(seed).random
+        vocabulary = self.vocabulary
+        draw = random.Random(seed).random
         ids, labels = list[int](), list[int]()
         whole = vocabulary.encode(text.removesuffix(f' {END_OF_TEXT}'), self.max_length)  # It ends once.
         for word in vocabulary.words(whole):

@@ -71,7 +71,7 @@ class UniPerceiver(PretrainedModule):
         tasks: By name, each as ``dict(type='Classification', ...)``.
         moe: The fields of ``ExpertSettings``. None gives a dense model.
         tokenizer: Whatever ``imoe.data.load_tokenizer`` takes. It is read when it is first needed.
-        image_size: The side of a picture, in pixels.
+        image_size: The side of an image, in pixels.
         patch_size: The side of a patch.
         max_frames: The most frames in a clip.
         max_text_length: The most tokens in a text.
@@ -81,8 +81,8 @@ class UniPerceiver(PretrainedModule):
         visual_type: Add a learned vector to every patch, as text always has one.
         share_norm: Whether text and patches go through the same norm.
         layer_scale: The first value of a learned factor on each branch; None for no factor.
-        drop_path: The share of sequences that skip a branch in training.
-        drop_path_rises: Whether that share rises from 0 in the first layer, or is the same in all.
+        drop_path: The fraction of sequences that skip a branch in training.
+        drop_path_rises: Whether that fraction rises from 0 in the first layer, or is the same in all.
         dropout: On attention weights, after the GELU and on each branch.
         temperature: The first value of the temperatures.
         learn_temperature: Whether they are trained.
@@ -164,7 +164,9 @@ class UniPerceiver(PretrainedModule):
         _check_tasks(tasks, 'tasks')
         built = {name: TASKS.build(section, f'tasks.{name}') for name, section in tasks.items()}
         for number, (name, task) in enumerate(built.items()):
-            task.name, task.number, task.vocabulary = name, number, self.vocabulary
+            task.name = name
+            task.number = number
+            task.vocabulary = self.vocabulary
             with under_key(f'tasks.{name}'):
                 task.fit_lengths(max_text_length)
         temperatures = dict.fromkeys(task.temperature or name for name, task in built.items())
@@ -255,7 +257,8 @@ class UniPerceiver(PretrainedModule):
             ``[batch, 1 + length, hidden_size]``.
         """
         tokens, attributes = zip(*segments, strict=True)
-        is_target, lead = attributes[0].is_target, self.embedding.lead().expand(len(tokens[0]), 1, -1)
+        is_target = attributes[0].is_target
+        lead = self.embedding.lead().expand(len(tokens[0]), 1, -1)
         front = self.prompts.follow(lead, is_target, candidates)
         added = front.shape[1]
         lengths = [part.shape[1] + added * (index == 0) for index, part in enumerate(tokens)]

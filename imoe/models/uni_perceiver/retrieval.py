@@ -16,7 +16,7 @@ from imoe.models.uni_perceiver.gathering import gather_uneven
 from imoe.models.uni_perceiver.task import Captions, Task, TextLength, check_text_lists
 from imoe.protocols import ModelOutput
 from imoe.registry import TASKS
-from imoe.tensors import true_places, upload
+from imoe.tensors import true_places, upload, widen
 
 if TYPE_CHECKING:
     from imoe.models.uni_perceiver.model import UniPerceiver
@@ -106,4 +106,4 @@ def text_features(model: 'UniPerceiver', task: Task, texts: Sequence[str]) -> Te
 
 
 def _unit(features: Tensor) -> Tensor:
-    return F.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
+    return F.normalize(widen(features), dim=-1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from imoe.models.uni_perceiver.attributes import Segment
 from imoe.models.uni_perceiver.embedding import pad
-from imoe.models.uni_perceiver.gathering import GatherRanks
+from imoe.models.uni_perceiver.gathering import AllGather
 from imoe.tensors import upload
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class TargetSet:
         self._kept: tuple[tuple, Tensor] | None = None
 
     def features(self, model: 'UniPerceiver', task: 'Task', split: bool = False) -> Tensor:
-        """``[candidates, hidden_size]``. With ``split``, each rank encodes only its share in training."""
+        """``[candidates, hidden_size]``. With ``split``, each rank encodes only its shard in training."""
         if self._padded is None:
             with torch.inference_mode(False):  # Training may follow.
                 self._padded = pad(self._tokenize(model), 'cpu')
@@ -49,9 +49,9 @@ class TargetSet:
         self.forget()
         if not (split and model.training and dist.is_initialized()):
             return self._encode(model, task, rows)
-        share = -(-count // dist.get_world_size())
-        rows = (dist.get_rank() * share + rows[:share]).clamp(max=count - 1)  # Equal shares.
-        return GatherRanks.apply(self._encode(model, task, rows))[:count]
+        shard = -(-count // dist.get_world_size())
+        rows = (dist.get_rank() * shard + rows[:shard]).clamp(max=count - 1)  # Equal shards.
+        return AllGather.apply(self._encode(model, task, rows))[:count]
 
     def forget(self) -> None:
         """Drop the kept features."""

@@ -30,7 +30,7 @@ class Task(nn.Module, ABC):
     Args:
         temperature: The name of its learned temperature; by default the task's own name. Tasks may share one.
         loss_weight: The coefficient of its loss.
-        label_smoothing: The share of a label that is spread over all candidates, in training.
+        label_smoothing: The fraction of a label that is spread over all candidates, in training.
 
     Attributes:
         input_attributes: Those of the input sequence.
@@ -59,7 +59,9 @@ class Task(nn.Module, ABC):
         label_smoothing: Fraction = 0.0,
     ) -> None:
         super().__init__()
-        self.temperature, self.loss_weight, self.label_smoothing = temperature, loss_weight, label_smoothing
+        self.temperature = temperature
+        self.loss_weight = loss_weight
+        self.label_smoothing = label_smoothing
 
     @abstractmethod
     def forward(self, model: 'UniPerceiver', *args: Any, **batch: Any) -> ModelOutput:
@@ -78,13 +80,14 @@ class Task(nn.Module, ABC):
 
         Args:
             logits: ``[rows, candidates]``.
-            labels: Numbers ``[rows]``, where -1 counts in no loss, or shares ``[rows, candidates]``. Without
-                them there is no loss.
+            labels: Numbers ``[rows]``, where -1 counts in no loss, or soft labels ``[rows, candidates]``.
+                Without them there is no loss.
         """
         if labels is None:
             return ModelOutput({}, predictions={'logits': logits})
-        smoothing, soft = self.label_smoothing if self.training else 0.0, labels.is_floating_point()
-        ignored = -100 if soft else -1  # torch accepts no other with shares.
+        smoothing = self.label_smoothing if self.training else 0.0
+        soft = labels.is_floating_point()
+        ignored = -100 if soft else -1  # torch accepts no other with soft labels.
         loss = F.cross_entropy(
             logits, labels, ignore_index=ignored, reduction='sum', label_smoothing=smoothing
         )

@@ -22,7 +22,9 @@ class Vocabulary:
     """
 
     def __init__(self, source: str, size: int, max_length: int) -> None:
-        self._source, self.size, self._max_length = source, size, max_length
+        self._source = source
+        self.size = size
+        self._max_length = max_length
         self._tokenizer: Tokenizer | None = None
         self._recent = OrderedDict[str, tuple[int, ...]]()
         self._breaks: dict[tuple[int, int], bool] = {}
