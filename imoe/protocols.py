@@ -12,55 +12,6 @@ from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 import torch
 from torch import Tensor, nn
 
-__all__ = [
-    'AfterUpdate',
-    'AveragesWeights',
-    'BindsDatasets',
-    'ChecksClasses',
-    'CollapseLimits',
-    'Collates',
-    'ComparesDatasets',
-    'ConvertsWeights',
-    'CountsLosses',
-    'DecaySchedule',
-    'Denormalizes',
-    'DrawsPictures',
-    'Folds',
-    'GeneratesText',
-    'HasBlocks',
-    'HasClassCount',
-    'HasClassNames',
-    'HasEncoder',
-    'HasFingerprint',
-    'HasParallelPlan',
-    'HasSideBlocks',
-    'HasTarget',
-    'HasTasks',
-    'HasTeacher',
-    'HasVocabulary',
-    'InitializesByBlock',
-    'IsCopy',
-    'ModelOutput',
-    'NeedsAllRanks',
-    'PadsRows',
-    'Prediction',
-    'Predicts',
-    'PreparesFiles',
-    'ReadsWeights',
-    'RenamesWeights',
-    'RenumbersClasses',
-    'RunsInStages',
-    'SavesPretrained',
-    'SkipsUnreadable',
-    'Spread',
-    'Stream',
-    'TrainsAllParameters',
-    'ignores_weights',
-    'keeps_all_data',
-    'may_read_weights',
-    'offers',
-]
-
 _Contract = TypeVar('_Contract')
 _Method = TypeVar('_Method', bound=Callable)
 
@@ -521,3 +472,11 @@ class HasTarget(Protocol):
     """A hook like ``EarlyStoppingHook``, by which ``MLPerfLoggerHook`` tells whether a run succeeded."""
 
     reached_target: bool
+
+
+# All that is defined here is public.
+__all__ = [
+    name
+    for name, value in globals().items()
+    if getattr(value, '__module__', None) == __name__ and not name.startswith('_')
+]
