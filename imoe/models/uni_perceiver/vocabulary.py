@@ -1,8 +1,8 @@
 """The tokenizer, and the two tokens that the model needs beside its own."""
 
+import functools
 import itertools
 import re
-from collections import OrderedDict
 from collections.abc import Sequence
 
 from imoe.arguments import under_key
@@ -10,8 +10,6 @@ from imoe.data.text import Tokenizer, load_tokenizer
 from imoe.errors import UserError
 
 END_OF_TEXT = '<|endoftext|>'  # Not every tokenizer has this mark, which ``Passages`` puts after a line.
-_REMEMBERED = 8192  # Texts: more than one rank reads in an update.
-_PAIRS = 1 << 20  # Of neighbouring tokens. Decoding them anew would take longer than a GPU's update.
 
 
 class Vocabulary:
@@ -26,8 +24,6 @@ class Vocabulary:
         self.size = size
         self._max_length = max_length
         self._tokenizer: Tokenizer | None = None
-        self._recent = OrderedDict[str, tuple[int, ...]]()
-        self._breaks: dict[tuple[int, int], bool] = {}
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -46,15 +42,8 @@ class Vocabulary:
         return self.size - 1
 
     def tokens(self, text: str) -> Sequence[int]:
-        """The ids of ``text`` alone. The latest are kept, since a batch is counted before it is run."""
-        if text not in self._recent:
-            if re.search('[\ud800-\udfff]', text):  # How Python keeps the stray bytes of a folder's name.
-                raise UserError(f'{text!r:.80} is not UTF-8 text. Rename it.')
-            if len(self._recent) >= _REMEMBERED:
-                self._recent.popitem(last=False)
-            first, *rest = map(self.tokenizer.encode, re.split(f' ?{re.escape(END_OF_TEXT)} ?', text))
-            self._recent[text] = (*first, *(token for ids in rest for token in (self.end_id, *ids)))
-        return self._recent[text]
+        """The ids of ``text`` alone."""
+        return _tokens(self.tokenizer, self.end_id, text)
 
     def encode(self, text: str, max_length: int | None = None) -> list[int]:
         """The ids of ``text``, and the one that ends it. With ``max_length``, a longer text is cut to fit."""
@@ -72,21 +61,12 @@ class Vocabulary:
     def words(self, ids: Sequence[int]) -> list[list[int]]:
         """``ids`` cut wherever the tokenizer writes a space. CLIP's writes one after each of its words."""
         words = [[*ids[:1]]]
-        if len(self._breaks) > _PAIRS:
-            self._breaks.clear()
-        for pair in itertools.pairwise(ids):
-            if pair not in self._breaks:
-                self._breaks[pair] = self._breaks_between(*pair)
-            if self._breaks[pair]:
+        tokenizer, end_id = self.tokenizer, self.end_id
+        for left, right in itertools.pairwise(ids):
+            if end_id in (left, right) or _has_space_between(tokenizer, left, right):
                 words.append([])
-            words[-1].append(pair[1])
+            words[-1].append(right)
         return words
-
-    def _breaks_between(self, left: int, right: int) -> bool:
-        before = self.tokenizer.decode([left])
-        after = self.tokenizer.decode([left, right])[len(before) :]
-        spaced = after[:1].isspace() or (before[-1:].isspace() and not before.isspace())
-        return spaced or self.end_id in (left, right)
 
     def describe(self) -> str | None:
         """The whole tokenizer as text, if it has been read."""
@@ -103,3 +83,18 @@ class Vocabulary:
         if self.size < needed or (has_lead and self.size != needed):
             raise UserError(f'{self._source} needs model.vocab_size={needed}, but that is {self.size}.')
         return tokenizer
+
+
+@functools.lru_cache(8192)  # A batch is counted before it is run. This is more than a rank's in an update.
+def _tokens(tokenizer: Tokenizer, end_id: int, text: str) -> tuple[int, ...]:
+    if re.search('[\ud800-\udfff]', text):  # How Python keeps the stray bytes of a folder's name.
+        raise UserError(f'{text!r:.80} is not UTF-8 text. Rename it.')
+    first, *rest = map(tokenizer.encode, re.split(f' ?{re.escape(END_OF_TEXT)} ?', text))
+    return (*first, *(token for ids in rest for token in (end_id, *ids)))
+
+
+@functools.lru_cache(1 << 20)  # Decoding each pair anew would take longer than a GPU's update.
+def _has_space_between(tokenizer: Tokenizer, left: int, right: int) -> bool:
+    before = tokenizer.decode([left])
+    after = tokenizer.decode([left, right])[len(before) :]
+    return after[:1].isspace() or (before[-1:].isspace() and not before.isspace())
