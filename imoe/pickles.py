@@ -102,7 +102,7 @@ def _load_zip(path: str | os.PathLike) -> Any:
     def fetch(key: str, size: int) -> Tensor:
         return _fill(_allocate(key, size), io.BytesIO(archive.get_record(f'data/{key}')))
 
-    archive = torch.PyTorchFileReader(os.fsencode(path))
+    archive = torch.PyTorchFileReader(os.fsencode(path))  # type: ignore[call-overload]
     if archive.has_record('byteorder') and archive.get_record('byteorder') != b'little':
         raise ValueError('it was saved on a big-endian machine')
     return _Unpickler(io.BytesIO(archive.get_record('data.pkl')), fetch).load()

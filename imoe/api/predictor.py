@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from imoe.arguments import PositiveInt, check_value, under_key
 from imoe.builder.precision import allowing_tf32, warn_without_tf32
 from imoe.builder.ready import recorded_class
-from imoe.builder.trained import DATA_KEYS, load_model, saved_config, saved_tokenizer
+from imoe.builder.trained import DATA_KEYS, exported_config, load_model, saved_config, saved_tokenizer
 from imoe.builder.world import choose_device
 from imoe.config.settings import PathLike
 from imoe.data import load_tokenizer
@@ -60,7 +60,7 @@ class Predictor:
             if self._is_folder
             else load_model(self._path, ema=ema, device=device, model=model)
         )
-        self._config = saved_config(self._path)
+        self._config = exported_config(self._path) if self._is_folder else saved_config(self._path)
         self._tf32 = self._config.get('tf32', False)
         if self._tf32:
             warn_without_tf32(self._device)

@@ -22,7 +22,7 @@ from imoe.config.settings import PathLike
 from imoe.errors import ConfigError, UserError
 from imoe.logs import logger
 from imoe.parallel import World
-from imoe.pretrained.folders import CONFIG, is_pretrained, local_folder, read_object
+from imoe.pretrained.folders import CONFIG, local_folder, read_object
 from imoe.pretrained.lazy import Tensors
 from imoe.pretrained.saving import cast
 from imoe.registry import DATASETS, MODEL_TRANSFORMS, MODELS, TASKS, TRANSFORMS
@@ -128,12 +128,15 @@ def _with_names(value: Any) -> Any:
 
 
 def saved_config(path: str | os.PathLike) -> dict[str, Any]:
-    """The config in whatever ``load_model`` takes, or the part of it that an exported folder keeps."""
-    if is_pretrained(path):
-        return _with_names(read_object(local_folder(path) / CONFIG).get(RUN_KEY, {}))
+    """The config in whatever ``load_model`` takes."""
     if Path(path).is_file():
         return _with_names(read_header(path)['config'])
     return _with_names(Checkpoint(path, optimizer=False).state(at='config'))
+
+
+def exported_config(path: str | os.PathLike) -> dict[str, Any]:
+    """The part of its run's config that a Hugging Face folder keeps, if any."""
+    return _with_names(read_object(local_folder(path) / CONFIG).get(RUN_KEY, {}))
 
 
 def saved_tokenizer(config: dict[str, Any]) -> str | None:

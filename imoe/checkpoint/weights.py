@@ -122,7 +122,7 @@ def _convert(source: Tensors, model: nn.Module) -> tuple[Tensors, dict[str, str]
     """``source`` after the modules' conversions, such as upcycling, and the verb for each result."""
     made: Tensors = {}
     verbs = {}
-    used = set()
+    used: set[str] = set()
     for module_name, module in model.named_modules():
         if not offers(module, ConvertsWeights):
             continue

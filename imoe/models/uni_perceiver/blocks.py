@@ -65,9 +65,9 @@ def build_block(
     def gate(token_size: int) -> Gate:
         assert moe is not None
         choice = moe.num_experts, moe.top_k, moe.condition, moe.noise, moe.noise_scale
-        sizes = dict(num_attributes=len(Attributes._fields), num_tasks=num_tasks)
+        width = len(Attributes._fields)
         with under_key('moe'):
-            return Gate(token_size, hidden_size, *choice, **sizes)
+            return Gate(token_size, hidden_size, *choice, num_attributes=width, num_tasks=num_tasks)
 
     attention = (
         ConditionalAttention(hidden_size, num_heads, gate(hidden_size), core)
