@@ -72,7 +72,8 @@ class History:
         differences = {}
         first = 1
         for last, earlier in self.configs.items():
-            if changes := changed_settings(earlier, config):
+            changes = changed_settings(earlier, config)
+            if changes:
                 differences[f'iterations {first} to {last}'] = {key: old for key, (old, _) in changes.items()}
             first = last + 1
         return differences

@@ -41,7 +41,8 @@ class Accuracy(LabelMetric):
         if not top_k:
             raise ConfigError('top_k', f'found {top_k!r}, expected at least one number.')
         super().__init__(label_key)
-        self.top_k, self.per_class = top_k, per_class
+        self.top_k = top_k
+        self.per_class = per_class
         self.names = ['accuracy' if k == 1 else f'accuracy_top{k}' for k in top_k]
 
     def collect(self, predictions: Any, batch: Any) -> _Counts:

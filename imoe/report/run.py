@@ -118,7 +118,8 @@ class Run:
         if record.mode == 'train':
             self.monitor.add(record)
             self.gates.update(record.gates)
-        if counts := pooled([record]):
+        counts = pooled([record])
+        if counts:
             self._add_to_history(record.iter, counts)
         for task in record.tasks.keys() - {''}:
             kept = self._by_task[task]

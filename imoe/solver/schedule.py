@@ -217,7 +217,8 @@ def build_schedule(
         _build_schedule(own.cfg, owner, total_iters, own.key, epoch_iters)
         for owner, own in optimizer.policies.items()
     ]
-    if rest := optimizer.without_own_policy():
+    rest = optimizer.without_own_policy()
+    if rest:
         schedules.insert(0, _build_schedule(cfg, rest, total_iters, key, epoch_iters))
     elif cfg != {'policy': 'ConstantSchedule'}:
         raise ConfigError(
