@@ -90,11 +90,8 @@ def _gibibytes(size: float) -> str:
 
 
 def _machine_memory() -> tuple[float, float]:
-    """The bytes of RAM and of swap. Other systems than Linux grow their swap as needed."""
-    try:
-        text = (_PROC / 'meminfo').read_text()
-    except OSError:
-        return math.inf, math.inf
+    """The bytes of RAM and of swap. Other systems than Linux grow their swap as needed, so have no bound."""
+    text = _read(_PROC / 'meminfo')
     sizes = {name: int(kibibytes) * 1024 for name, kibibytes in re.findall(r'(\w+):\s+(\d+) kB', text)}
     return sizes.get('MemTotal', math.inf), sizes.get('SwapTotal', 0)
 

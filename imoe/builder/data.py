@@ -74,16 +74,18 @@ def accumulation_steps(settings: RunSettings, data_ranks: int) -> int:
     """The gradient accumulation: micro-batches per rank and update."""
     assert settings.train
     options = settings.train.options
-    ranks = f'{data_ranks} data-parallel ranks'
+    factors = f'{data_ranks} data-parallel ranks'
     if isinstance(options, TrainTasks):
         name, total = 'global_micro_batches', options.global_micro_batches
-        at_once, factors = data_ranks, ranks
+        at_once = data_ranks
     else:
         name, total = 'global_batch_size', options.global_batch_size
-        at_once, factors = options.batch_size * data_ranks, f'batch_size {options.batch_size} x {ranks}'
+        at_once = options.batch_size * data_ranks
+        factors = f'batch_size {options.batch_size} x {factors}'
 
     given = settings.gradient_accumulation_steps
-    key, steps = 'gradient_accumulation_steps', given or 1
+    key = 'gradient_accumulation_steps'
+    steps = given or 1
     if total is not None:
         key = f'train_data.{name}'
         steps, rest = divmod(total, at_once)

@@ -43,7 +43,8 @@ class Rendezvous:
     """
 
     def __init__(self, address: str, port: int, nodes: int, node: int) -> None:
-        self._master, self._nodes, self._node = (address.strip('[]'), port), nodes, node
+        self._master = address.strip('[]'), port
+        self._nodes, self._node = nodes, node
         self._peers: dict[int, socket.socket] = {}
         self._listener = _listen(port) if nodes > 1 and node == 0 else None
         self.store = self._master

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from imoe.parallel.layout import Layout
 from imoe.parallel.meshes import set_timeout
 from imoe.parallel.world import World, gloo_groups
 
-_START_SECONDS = 1800  # Machines can be slow to start, however quickly a frozen rank is to be noticed.
+_START_TIMEOUT = timedelta(minutes=30)  # Machines can be slow to start, whatever dist_params.timeout is.
 _PREPARATION_SECONDS = 86400  # For one rank to download a checkpoint, say, or to tokenize a corpus.
 _INTERFACES = (
     'Unless a rank has died, set GLOO_SOCKET_IFNAME on each machine to the network interface that reaches '
@@ -39,10 +40,11 @@ def joining(layout: Layout, device: torch.device, backend: str, timeout: float) 
     owned = not dist.is_initialized()
     try:
         group = _connect(device, backend)
-        gloo_groups[_default_group()] = group
+        everyone: Any = dist.group.WORLD
+        gloo_groups[everyone] = group
         set_timeout(group, max(timeout, _PREPARATION_SECONDS))
         if owned:
-            set_timeout(_default_group(), timeout)
+            set_timeout(everyone, timeout)
         yield World(dist.get_rank(), dist.get_world_size(), device, layout, group, timeout)
     except RuntimeError as error:
         if explanation := _explain(error, timeout):
@@ -78,17 +80,12 @@ def pretending(layout: Layout, rank: int, size: int) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def _default_group() -> dist.ProcessGroup:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD
-
-
 def _connect(device: torch.device, backend: str) -> dist.ProcessGroup:
     """A gloo group of all ranks, after the default group if there is none yet."""
     try:
         if not dist.is_initialized():
             _initialize(device, backend)
-        group = dist.new_group(backend='gloo', timeout=timedelta(seconds=_START_SECONDS))
+        group = dist.new_group(backend='gloo', timeout=_START_TIMEOUT)
         dist.barrier(group)
     except RuntimeError as error:
         if not _is_from_backend(error):
@@ -99,15 +96,14 @@ def _connect(device: torch.device, backend: str) -> dist.ProcessGroup:
 
 
 def _initialize(device: torch.device, backend: str) -> None:
-    patience = timedelta(seconds=_START_SECONDS)
-    store, rank, size = next(dist.rendezvous('env://', timeout=patience))
+    store, rank, size = next(dist.rendezvous('env://', timeout=_START_TIMEOUT))
     if os.environ.get('TORCHELASTIC_USE_AGENT_STORE') == 'True':
         # That store outlives a restart, and gloo would dial the addresses of the dead ranks.
         attempt = os.environ.get('TORCHELASTIC_RUN_ID'), os.environ.get('TORCHELASTIC_RESTART_COUNT')
         store = dist.PrefixStore(f'attempt {attempt}', store)
     bound = device if backend == 'nccl' else None
     dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=patience, device_id=bound
+        backend, store=store, rank=rank, world_size=size, timeout=_START_TIMEOUT, device_id=bound
     )
 
 
