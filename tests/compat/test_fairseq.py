@@ -120,7 +120,7 @@ def test_the_defaults_that_are_left_out_are_the_models():
 def test_the_vocabulary_is_the_dictionarys(small, tmp_path, text, encoding):
     (tmp_path / 'dict.txt').write_bytes(text.encode(encoding))
     config, report, _ = translate_file(small, [f'task.data={tmp_path}:other'])
-    assert config['model']['vocab_size'] == Dictionary.read(tmp_path / 'dict.txt').vocab_size == 7
+    assert config['model']['vocab_size'] == Dictionary(tmp_path / 'dict.txt').vocab_size == 7
     assert config['train_data']['dataset']['files'] == [f'{tmp_path}/train', 'other/train']
     assert not report.assumptions
 

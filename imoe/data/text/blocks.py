@@ -95,7 +95,7 @@ class TextBlocks(EncoderText):
         if binary:
             dictionary = self._vocabulary.loaded.dictionary
             assert dictionary is not None
-            return [FairseqFile.open(source, dictionary.size) for source in sources]
+            return [FairseqFile(source, dictionary.size) for source in sources]
         return TokenCache(self._vocabulary, text_key, self.eos_id, by_line=True).get(sources)
 
     def _line_lengths(self, binary: bool) -> Iterator[np.ndarray]:

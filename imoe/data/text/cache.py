@@ -77,7 +77,6 @@ class TokenCache:
                 found = _whole_files(targets.values())
                 # Keyed by target first, since equal sources share one.
                 if todo := {target: source for source, target in targets.items() if target not in found}:
-                    scratch.mkdir(exist_ok=True)
                     found |= self._make({source: target for target, source in todo.items()}, scratch)
         remake = {source: functools.partial(self._remake, source.absolute()) for source in sources}
         return [replace(found[targets[source]], remake=remake[source]) for source in sources]
@@ -104,10 +103,9 @@ class TokenCache:
         with silence if self.in_background else byte_progress('Tokenising', sum(sizes)) as report:
             all_chunks = _in_parallel(self._encode, self._batches(targets))
             for source, chunks in itertools.groupby(all_chunks, lambda chunk: chunk.source):
-                target, partial = targets[source], scratch / 'tokens.partial'
-                written = TokenFile.write(partial, self.tokenizer.loaded.vocab_size, contents(source, chunks))
-                storage.add_to_cache(partial, target)
-                made[target] = replace(written, path=target)
+                written = TokenFile.write(scratch, self.tokenizer.loaded.vocab_size, contents(source, chunks))
+                storage.add_to_cache(scratch, targets[source])
+                made[targets[source]] = replace(written, path=targets[source])
         count = sum(handle.num_tokens for handle in made.values())
         logger.info(f'Made {count:,} tokens in {time.monotonic() - began:.1f} s')
         return made

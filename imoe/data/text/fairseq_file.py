@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import os
 import struct
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from imoe import storage
-from imoe.data.files.sources import Files, Source, entries_of, list_files, location_of
+from imoe.data.files.sources import Files, entries_of, list_files, location_of
 from imoe.data.text import definitions
 from imoe.data.text.tokenizer import Tokenizer
 from imoe.errors import UserError, bad_line, reading_file
@@ -23,7 +22,7 @@ BOS, PAD, EOS, UNKNOWN = range(4)
 _IMPLICIT = ('<s>', '<pad>', '</s>', '<unk>')
 _OVERWRITE = ' #fairseq:overwrite'
 
-SUFFIXES = ('.bin', '.idx')
+_SUFFIXES = ('.bin', '.idx')
 LINES_AT_ONCE = 1 << 18
 
 _MAGIC = b'MMIDIDX\0\0'
@@ -32,7 +31,6 @@ _TYPES = {1: 'u1', 2: 'i1', 3: '<i2', 4: '<i4', 5: '<i8', 6: '<f8', 7: '<f8', 8:
 _SAMPLES, _SAMPLE_LENGTH = 64, 4096
 
 
-@dataclass(frozen=True)
 class Dictionary:
     """Four implicit symbols, then one for each line of the file, then ``<mask>`` unless it is among them.
 
@@ -41,12 +39,7 @@ class Dictionary:
         size: The number of ids that data may hold.
     """
 
-    path: Path
-    ids: dict[str, int]
-    size: int
-
-    @classmethod
-    def read(cls, path: Path) -> 'Dictionary':
+    def __init__(self, path: Path) -> None:
         ids = {symbol: index for index, symbol in enumerate(_IMPLICIT)}
         size = len(ids)
         for number, line in enumerate(map(str.rstrip, read_text(path).split('\n')), 1):
@@ -64,11 +57,8 @@ class Dictionary:
             size += 1
         if size == len(_IMPLICIT):
             raise UserError(f'{path} holds no symbols.')
-        return cls(path, ids, size)
-
-    @property
-    def vocab_size(self) -> int:
-        return self.size + ('<mask>' not in self.ids)
+        self.path, self.ids, self.size = path, ids, size
+        self.vocab_size = size + ('<mask>' not in ids)
 
     def word_tokenizer(self) -> Tokenizer:
         """Splits at white space and looks each word up, as fairseq's binariser does."""
@@ -83,26 +73,25 @@ def find_corpus(files: Files) -> list[Path]:
 
 def _files_of(entry: str) -> list[Path]:
     parts = (f'{entry}{number or ""}' for number in itertools.count())
-    stems = list(itertools.takewhile(lambda part: any(storage.is_file(part + s) for s in SUFFIXES), parts))
+    stems = list(itertools.takewhile(lambda part: any(storage.is_file(part + s) for s in _SUFFIXES), parts))
     if stems:
         return list(map(_fetch_pair, stems))
     if storage.is_folder(entry):
         splits = [name.removesuffix('.idx') for name in storage.files_in(entry) if name.endswith('.idx')]
         if splits:
             raise UserError(f"{entry} holds fairseq's files. Name a split, such as {splits[-1]!r}.")
-    return list(dict.fromkeys(map(_fetch, list_files(entry))))  # A pattern may match both files of a pair.
-
-
-def _fetch(source: Source) -> Path:
-    stem, suffix = os.path.splitext(location_of(source))
-    return _fetch_pair(stem) if suffix in SUFFIXES else storage.fetch(source)
+    paths = []
+    for source in list_files(entry):
+        stem, suffix = os.path.splitext(location_of(source))
+        paths.append(_fetch_pair(stem) if suffix in _SUFFIXES else storage.fetch(source))
+    return list(dict.fromkeys(paths))  # A pattern may match both files of a pair.
 
 
 def _fetch_pair(stem: str) -> Path:
     """A local ``stem.bin``, with its index and any ``dict.txt`` beside it."""
     if not storage.is_url(stem):
         return Path(f'{stem}.bin')
-    files = [storage.fetch(stem + suffix) for suffix in SUFFIXES]
+    files = [storage.fetch(stem + suffix) for suffix in _SUFFIXES]
     if dictionary := storage.look_up(storage.join(storage.parent(stem), 'dict.txt')):
         files.append(storage.fetch(dictionary))
 
@@ -114,7 +103,6 @@ def _fetch_pair(stem: str) -> Path:
     return storage.cached([str(file) for file in files], 'corpus', link) / files[0].name
 
 
-@dataclass(frozen=True)
 class FairseqFile:
     """A handle on one checked pair of files. It pickles without its data.
 
@@ -123,28 +111,20 @@ class FairseqFile:
         limit: All ids must be below it.
     """
 
-    path: Path
-    dtype: str
-    num_documents: int
-    num_tokens: int
-    limit: int
-
-    @classmethod
-    def open(cls, path: Path, limit: int) -> 'FairseqFile':
+    def __init__(self, path: Path, limit: int) -> None:
         """Raises ``UserError`` unless the index is whole and agrees with itself and with ``path``."""
+        self.path, self.limit = path.absolute(), limit
         index = path.with_suffix('.idx')
         storage.repair(index)
         with reading_file(index):
-            dtype, num_lines = _read_header(index)
+            self.dtype, self.num_documents = _read_header(index)
         with reading_file(path):
             size = path.stat().st_size
-        width = np.dtype(dtype).itemsize
-        found = cls(path.absolute(), dtype, num_lines, size // width, limit)
-        expected = found._check_index(width)
+        self.num_tokens = size // self.dtype.itemsize
+        expected = self._check_index()
         if size != expected:
             problem = 'is truncated' if size < expected else 'belongs to another index'
             raise UserError(f'{path} {problem}: it has {size:,} bytes, and {index.name} lists {expected:,}.')
-        return found
 
     def document_lengths(self, first: int, stop: int) -> np.ndarray:
         """The number of tokens in each line from ``first`` up to ``stop``."""
@@ -152,8 +132,7 @@ class FairseqFile:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Checks the ids as they are read, since to read them all at each start would take too long."""
-        width = np.dtype(self.dtype).itemsize
-        storage.repair(self.path, start * width, stop * width)
+        storage.repair(self.path, start * self.dtype.itemsize, stop * self.dtype.itemsize)
         ids = self._tokens[start:stop]
         if (wrong := np.flatnonzero((ids < 0) | (ids >= self.limit))).size:
             raise UserError(
@@ -180,13 +159,13 @@ class FairseqFile:
     def _read_index(self, dtype: str, offset: int, count: int) -> np.ndarray:
         return np.fromfile(self.path.with_suffix('.idx'), dtype, count, offset=offset)
 
-    def _check_index(self, width: int) -> int:
+    def _check_index(self) -> int:
         """Each line must start where the last one ends. Returns the end of all, in bytes."""
         end = 0
         for first in range(0, self.num_documents, LINES_AT_ONCE):
             lengths = self.document_lengths(first, first + LINES_AT_ONCE)
             starts = self._read_index('<i8', _HEADER.size + 4 * self.num_documents + 8 * first, len(lengths))
-            bounds = end + width * np.cumsum(np.append(0, lengths), dtype=np.int64)
+            bounds = end + self.dtype.itemsize * np.cumsum(np.append(0, lengths), dtype=np.int64)
             if (wrong := np.flatnonzero((lengths < 1) | (starts != bounds[:-1]))).size:
                 at = wrong[0]
                 raise UserError(
@@ -197,7 +176,7 @@ class FairseqFile:
         return end
 
 
-def _read_header(index: Path) -> tuple[str, int]:
+def _read_header(index: Path) -> tuple[np.dtype, int]:
     with index.open('rb') as file:
         header, size = file.read(_HEADER.size), file.seek(0, os.SEEK_END)
     if not _MAGIC.startswith(header[: len(_MAGIC)]):
@@ -212,4 +191,4 @@ def _read_header(index: Path) -> tuple[str, int]:
         raise UserError(
             f'{index} {problem}: it has {size:,} bytes, and {num_lines:,} lines take {expected:,}.'
         )
-    return _TYPES[code], num_lines
+    return np.dtype(_TYPES[code]), num_lines

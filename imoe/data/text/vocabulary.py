@@ -35,7 +35,7 @@ class EncoderVocabulary:
     def __init__(self, tokenizer: Location | None = None, dictionary: Location | None = None) -> None:
         with under_key('dictionary'):
             path = None if dictionary is None else storage.fetch(storage.expand(dictionary))
-            self.dictionary = None if path is None else Dictionary.read(path)
+            self.dictionary = None if path is None else Dictionary(path)
         if self.dictionary and tokenizer is None:
             self._base_tokenizer = self.dictionary.word_tokenizer()
         else:

@@ -66,9 +66,12 @@ class LabelledMedia(Media):
         self.files = LabelledFiles((), labelled=False)
         if files is not None:
             with under_key('class_names'):
-                names = _names_of(class_names)
+                if isinstance(class_names, Mapping):
+                    class_names = read_class_file(**class_names)
+                elif isinstance(class_names, str | Path):
+                    class_names = read_class_file(class_names)
             with under_key('files'):
-                self.files = self._find_files(files, root, names, labelled)
+                self.files = self._find_files(files, root, class_names, labelled)
             if self.files.labels is not None:
                 log_classes(files, self.files.class_names, self.files.labels)
         self.class_names = self.files.class_names
@@ -112,9 +115,3 @@ class LabelledMedia(Media):
         aligned = (numbered or ours == theirs[: len(ours)]) and not self._mixup
         if len(own) > count or (len(own) < count and not aligned):
             raise ConfigError('class_names', f'the data has {len(own)} classes, the model {count}. {advice}')
-
-
-def _names_of(given: Sequence[str] | str | Path | Mapping | None) -> Sequence[str] | None:
-    if isinstance(given, Mapping):
-        return read_class_file(**given)
-    return read_class_file(given) if isinstance(given, str | Path) else given

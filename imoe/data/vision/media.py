@@ -160,8 +160,10 @@ class Media(ABC):
         logger.warning(' '.join([*sentences, 'Further files like it are not named.']))
 
     def _set_samples(self, files: int, fingerprint: str, file_of_sample: np.ndarray | None) -> None:
-        """There are that many ``files``. ``file_of_sample`` is None if each file is one sample."""
-        self._file_of_sample, self.fingerprint, self._files_in_use = file_of_sample, fingerprint, files
+        """``files`` is their number. ``file_of_sample`` is None if each file is one sample."""
+        self._file_of_sample = file_of_sample
+        self.fingerprint = fingerprint
+        self._files_in_use = files
         if file_of_sample is not None:
             self._files_in_use = int(np.count_nonzero(np.bincount(file_of_sample)))
             self.fingerprint = fingerprint_of(fingerprint.encode(), file_of_sample.astype('<i8'))
@@ -208,7 +210,8 @@ class Media(ABC):
         return self._blank().shape
 
     def _report_unreadable(self, index: int, error: Unreadable) -> None:
-        known, self._unreadable[index] = bool(self._unreadable[index]), True
+        known = bool(self._unreadable[index])
+        self._unreadable[index] = True
         count = int(self._unreadable.count_nonzero())
         if self.training and count == self._files_in_use:
             raise UserError(f'{error} None of the {count} training files can be read.') from None

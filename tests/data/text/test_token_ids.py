@@ -24,7 +24,7 @@ def clip(tmp_path):
 @pytest.fixture
 def words(tmp_path):
     (tmp_path / 'dict.txt').write_text('the 9\ncafé 5\nthe 2 #fairseq:overwrite\n', encoding='utf-8')
-    return Dictionary.read(tmp_path / 'dict.txt').word_tokenizer()
+    return Dictionary(tmp_path / 'dict.txt').word_tokenizer()
 
 
 @pytest.fixture
