@@ -17,6 +17,7 @@ from pathlib import Path
 import imoe
 from imoe.checkpoint import Checkpoint
 from imoe.cli import main
+from imoe.pretrained import save_pretrained
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
 from benchmarks.processes import memory, require_linux
@@ -36,7 +37,7 @@ def stream(run: str, folder: str, dtype: str) -> None:
 
 def load_and_save(run: str, folder: str, dtype: str) -> None:
     model = imoe.load_model(run)
-    (model.bfloat16() if dtype == 'bf16' else model).save_pretrained(folder, SHARD_SIZE)
+    save_pretrained(model.bfloat16() if dtype == 'bf16' else model, folder, SHARD_SIZE)
 
 
 def _peak_rise(export: Export, root: str, dtype: str) -> int:

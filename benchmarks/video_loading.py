@@ -61,7 +61,7 @@ def with_plain_decord(dataset: LabelledVideos, path: Path) -> Tensor:
     reader = decord.VideoReader(str(path), num_threads=1)
     chosen = dataset._choose(len(reader), reader.get_avg_fps())
     numbers = np.unique(chosen)
-    return dataset._arrange(reader.get_batch(numbers).asnumpy(), np.searchsorted(numbers, chosen))
+    return dataset._make_clips(reader.get_batch(numbers).asnumpy(), np.searchsorted(numbers, chosen))
 
 
 def load_all(load: Callable[[Path], Tensor], paths: list[Path]) -> list[Tensor]:

@@ -36,7 +36,8 @@ def test_every_range_but_that_of_torch_ends_at_the_tested_major_version():
 
 def test_every_package_that_imoe_imports_is_a_requirement():
     required = {name for name, _ in requirements()}
-    imported = {name.split('.')[0] for path in (ROOT / 'imoe').rglob('*.py') for name in imported_names(path)}
+    trees = (ast.parse(path.read_text()) for path in (ROOT / 'imoe').rglob('*.py'))
+    imported = {name.split('.')[0] for tree in trees for name in imported_names(tree)}
     installed = packages_distributions()
     for module in imported & installed.keys() - {'imoe', *sys.stdlib_module_names}:
         assert required & set(map(canonicalize_name, installed[module])), module
