@@ -1,7 +1,8 @@
 """Differentiable forms of torch's collectives. Each one's backward is another of them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,19 +11,38 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 
+class LinearOp(torch.autograd.Function):
+    """Applies a linear ``function`` to a tensor, and so its ``transpose`` to the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, function: Callable, transpose: Callable) -> Tensor:
+        ctx.back = (transpose, function)
+        return function(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return LinearOp.apply(gradient, *ctx.back), None, None
+
+
 def all_to_all(parts: Tensor, group: ProcessGroup) -> Tensor:
     """Send ``parts[r]`` to rank r. Entry r of the result comes from rank r."""
-    return _AllToAll.apply(parts, group)
+
+    def send(tensor: Tensor) -> Tensor:
+        result = tensor.new_empty(tensor.shape)
+        dist.all_to_all_single(result, tensor.contiguous(), group=group)
+        return result
+
+    return LinearOp.apply(parts, send, send)
 
 
 def reduce_from_tp_region(part: Tensor, group: ProcessGroup) -> Tensor:
     """The sum of the ranks' parts, which all of them then use alike."""
-    return _Sum.apply(part, group, True)
+    return LinearOp.apply(part, partial(all_reduce, group=group), _identity)
 
 
 def copy_to_tp_region(whole: Tensor, group: ProcessGroup) -> Tensor:
     """Marks a tensor that all ranks have, and that each uses for its own part: its gradient is their sum."""
-    return _Sum.apply(whole, group, False)
+    return LinearOp.apply(whole, _identity, partial(all_reduce, group=group))
 
 
 def all_reduce(part: Tensor, group: ProcessGroup) -> Tensor:
@@ -30,6 +50,10 @@ def all_reduce(part: Tensor, group: ProcessGroup) -> Tensor:
     total = part.detach().clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
+
+
+def _identity(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor)
 
 
 class AsyncAllToAll:
@@ -118,29 +142,3 @@ class _Wait(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         ctx.back.start(list(itertools.compress(gradients, ctx.floating)))
         return None, None, gradients[0].new_empty(0, dtype=torch.float32)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        result = parts.new_empty(parts.shape)
-        dist.all_to_all_single(result, parts.contiguous(), group=group)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return all_to_all(gradient, ctx.group), None
-
-
-class _Sum(torch.autograd.Function):
-    """Sums over the ranks in one direction, and does nothing in the other."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup, now: bool) -> Tensor:
-        ctx.back = (group, not now)
-        return all_reduce(tensor, group) if now else tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Sum.apply(gradient, *ctx.back), None, None

@@ -4,12 +4,11 @@
 those would be unused, and the host knows the exact number anyway.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imoe.parallel.collectives import LinearOp
 from imoe.tensors import widen
 
 
@@ -22,24 +21,17 @@ class Copies:
         self.starts = torch.searchsorted(in_order, torch.arange(num_tokens, device=sources.device))
 
     def gather(self, tokens: Tensor) -> Tensor:
-        return _GatherOrCombine.apply(tokens, self, True)
+        return LinearOp.apply(tokens, self._gather, self._combine)
 
     def combine(self, rows: Tensor) -> Tensor:
         """The sum of each token's rows, accumulated in fp32, or zeros if it has none."""
-        return _GatherOrCombine.apply(rows, self, False)
+        return LinearOp.apply(rows, self._combine, self._gather)
 
+    def _gather(self, tokens: Tensor) -> Tensor:
+        return tokens.index_select(0, self.sources)
 
-class _GatherOrCombine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, copies: Copies, gathers: bool) -> Tensor:
-        ctx.back = (copies, not gathers)
-        if gathers:
-            return x.index_select(0, copies.sources)
+    def _combine(self, rows: Tensor) -> Tensor:
         # The CPU kernel rounds bf16 ties away from zero, which would bias the sums.
-        terms = widen(x) if x.is_cpu else x
+        terms = widen(rows) if rows.is_cpu else rows
         # Unlike index_add_, it uses no atomics, so the result is the same on every run.
-        return F.embedding_bag(copies.rows_by_token, terms.detach(), copies.starts, mode='sum').to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _GatherOrCombine.apply(gradient, *ctx.back), None, None
+        return F.embedding_bag(self.rows_by_token, terms.detach(), self.starts, mode='sum').to(rows.dtype)
