@@ -53,16 +53,16 @@ class Registry(mmengine.registry.Registry):
         """Split ``cfg``, found under the config key ``key``, into the entry it names and the arguments."""
         check_value(cfg, dict, key)
         arguments = dict(cfg)
-        name = arguments.pop(self._selector, None)
+        return self.require(arguments.pop(self._selector, None), join_keys(key, self._selector)), arguments
+
+    def require(self, name: Any, key: str) -> Callable[..., Any]:
+        """The entry that the config key ``key`` names. A class may stand in the place of its name."""
         target = self.get(name) if isinstance(name, str) else name
         if not callable(target):
             problem = 'is required.' if name is None else f'no {self.name} is registered as {name!r}.'
-            raise ConfigError(
-                join_keys(key, self._selector),
-                f'{problem} {suggest(name or "", self.module_dict)} '
-                'A class of your own needs its module named in custom_imports.',
-            )
-        return target, arguments
+            advice = 'A class of your own needs its module named in custom_imports.'
+            raise ConfigError(key, f'{problem} {suggest(name or "", self.module_dict)} {advice}')
+        return target
 
     def check(self, cfg: Any, key: str, supplied: Collection[str] = ()) -> None:
         """Raise ``ConfigError`` unless ``cfg`` fits the entry that it names. Builds nothing."""

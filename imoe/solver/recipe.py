@@ -155,14 +155,7 @@ class Options:
     trainable: Patterns | None = None
 
     def make_constructor(self, recipe: Recipe) -> Any:
-        target = OPTIMIZER_BUILDERS.get(self.constructor)
-        if target is None:
-            raise ConfigError(
-                'constructor',
-                f'no optimizer constructor is registered as {self.constructor!r}. '
-                f'{suggest(self.constructor, OPTIMIZER_BUILDERS.module_dict)} '
-                'A class of your own needs its module named in custom_imports.',
-            )
+        target = OPTIMIZER_BUILDERS.require(self.constructor, 'constructor')
         return target(recipe.cfg, copy.deepcopy(self.paramwise_cfg))  # Constructors often pop keys.
 
 

@@ -190,7 +190,6 @@ def check_schedule(cfg: Mapping[str, Any] | None, key: str = 'lr_config') -> Non
 
 def check_group_scheduler(policy: GroupScheduler) -> None:
     """As ``check_schedule``, for the policy of one of ``optimizer.groups``."""
-    check_value(policy.cfg, dict, policy.key)
     check_schedule(*policy)
     if is_subclass(LR_SCHEDULERS.lookup(*policy)[0], ReduceLROnPlateau):
         raise ConfigError(policy.key, "only the run's own lr_config can follow a metric.")
