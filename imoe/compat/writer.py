@@ -1,7 +1,6 @@
 """Write a translated config as Python that a person can edit, in the style of imoe's own configs."""
 
 import builtins
-import keyword
 import math
 import re
 import textwrap
@@ -11,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from imoe.compat.tree import entries
+from imoe.config.dump import is_name
 from imoe.config.settings import KEYS
 
 _WIDTH = 110
@@ -76,7 +76,7 @@ class _Writer:
     def is_shared(self, value: Any, key: str) -> bool:
         """Equal values under equal keys, if long, or if sizes on which model and data must agree."""
         users = [place[0] for place in self.users[key, repr(value)]]
-        if len(users) < 2 or not _is_name(key) or key == 'type' or key in users:
+        if len(users) < 2 or not is_name(key) or key == 'type' or key in users:
             return False
         if type(value) is int:
             return value > 1 and 'model' in users and any(section in users for section in _DATA)
@@ -103,7 +103,7 @@ class _Writer:
                 place[2].split('_')[0].lower() for place in places if place[1:2] == ('tasks',) and place[2:]
             }
             owner = tasks.pop() if len(tasks) == 1 else places[0][0].removesuffix('_data')
-            key = f'{owner}_{key}' if _is_name(owner) else key
+            key = f'{owner}_{key}' if is_name(owner) else key
         stem = f'shared_{key}' if key in KEYS or key[0] == '_' or hasattr(builtins, key) else key
         names = (stem, *(f'{stem}_{number}' for number in range(2, len(self.names) + 2)))
         return next(name for name in names if name not in self.names.values())
@@ -111,7 +111,7 @@ class _Writer:
     def literal(self, value: Any, indent: int, used: int) -> str:
         """``used`` is the width of what else stands on the line."""
         if isinstance(value, Mapping):
-            named = all(map(_is_name, value))
+            named = all(map(is_name, value))
             opening, closing = ('dict(', ')') if named else '{}'
             items = [(f'{n}=' if named else f'{_scalar(n)}: ', n, item) for n, item in value.items()]
         elif isinstance(value, list | tuple):
@@ -139,10 +139,6 @@ def _scalar(value: Any) -> str:
     quote = '"' if value.count("'") > value.count('"') else "'"
     body = ''.join('\\' + char if char == quote else repr(char)[1:-1] for char in value)
     return quote + body.replace('{{', r'{\x7b') + quote
-
-
-def _is_name(name: Any) -> bool:
-    return isinstance(name, str) and name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
 def _width(text: str) -> int:

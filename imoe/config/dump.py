@@ -38,13 +38,15 @@ def to_plain(value: Any, key: str = '') -> Any:
     return '.'.join(_importable(value, key)) if scalar is NotImplemented else scalar
 
 
+def is_name(key: Any) -> bool:
+    """Whether a key can be written as a variable, or as an argument of ``dict``."""
+    return isinstance(key, str) and key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
+
+
 def _format(value: Any, key: str, imports: set[str], indent: int, used: int) -> str:
     """``used`` is the width of what already stands on the line."""
     if isinstance(value, Mapping):
-        named = all(
-            isinstance(n, str) and n.isascii() and n.isidentifier() and not keyword.iskeyword(n)
-            for n in value
-        )
+        named = all(map(is_name, value))
         opening, closing = ('dict(', ')') if named else '{}'
         labels = {n: f'{n}=' if named else f'{_format(n, key, imports, indent, 0)}: ' for n in value}
         items = [(labels[n], join_keys(key, str(n)), v) for n, v in value.items()]

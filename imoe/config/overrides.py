@@ -27,14 +27,7 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 _TWICE = 'is given twice in one dict. Keep one.'
-_WORDS = {
-    'true': True,
-    'false': False,
-    'none': None,
-    'null': None,
-    'inf': float('inf'),
-    '-inf': -float('inf'),
-}
+_WORDS = {'true': True, 'false': False, 'none': None, 'null': None}
 
 
 def _parse_value(text: str) -> Any:
