@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from imoe.arguments import check_arguments, construct, parameters_of, under_key
+from imoe.arguments import construct, parameters_of, under_key
 from imoe.builder.settings import RunSettings
 from imoe.config.settings import Section, refuse_replaced
 from imoe.engine import Hook, hooks
 from imoe.engine.hook import check_hook_class, priority_number
-from imoe.engine.hooks.checkpoint import check_saving
 from imoe.engine.hooks.expert_bias import bias_balanced
 from imoe.engine.hooks.optimizer import GradClip, build_loss_scaler
 from imoe.errors import ConfigError, UserError
@@ -22,7 +21,7 @@ _REPLACED = {'prefix': 'Checkpoints are named iter_N; give each run a work_dir o
 
 
 def check_hooks(settings: RunSettings) -> None:
-    """No hook is built here: a user's constructor may have effects."""
+    """No hook of the user's is built here: its constructor may have effects."""
     check_schedule(settings.scheduler)
     _check_optimizer_hook(settings)
     _check_checkpoint_hook(settings)
@@ -94,9 +93,8 @@ def _check_optimizer_hook(settings: RunSettings) -> None:
 def _check_checkpoint_hook(settings: RunSettings) -> None:
     saving = settings.checkpoint_config or {}
     refuse_replaced(saving, 'checkpoint_config', _REPLACED)
-    check_arguments(hooks.CheckpointHook, saving, 'checkpoint_config')
+    construct(hooks.CheckpointHook, saving, 'checkpoint_config')
     with under_key('checkpoint_config'):
-        check_saving(**saving)
         if saving.get('epoch_period') and settings.by_iter:
             raise ConfigError('epoch_period', 'has no effect with by_iter. Use iter_period.')
         for key in ('best_metric', 'best_mode'):
