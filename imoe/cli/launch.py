@@ -99,8 +99,6 @@ def _silence_torchrun() -> None:
 
 
 def _torchrun_options(job: Job, attempt: Attempt, address: str, port: int) -> list[str]:
-    from imoe.cli.supervision import LEFT_TO_TORCHRUN
-
     options = {
         'nnodes': job.nodes,
         'node-rank': job.node_rank,
@@ -110,7 +108,7 @@ def _torchrun_options(job: Job, attempt: Attempt, address: str, port: int) -> li
         'max-restarts': 0,
         'rdzv-id': f'{attempt.launch}-{attempt.restarts}',
         'rdzv-conf': f'timeout={_STORE_SECONDS}',
-        'signals-to-handle': LEFT_TO_TORCHRUN,
+        'signals-to-handle': 'SIGQUIT',  # `supervising` passes the others on to the ranks.
     }
     return [f'--{name}={value}' for name, value in options.items()]
 

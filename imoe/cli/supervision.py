@@ -20,7 +20,6 @@ from imoe.errors import RunError
 from imoe.logs import logger
 from imoe.signals import ALWAYS_CAUGHT, STOP_SIGNALS, catching_signals
 
-LEFT_TO_TORCHRUN = 'SIGQUIT'
 _NOTICE_SECONDS = 30  # For the ranks to notice a lost machine, or to meet the same mistake, and say so.
 
 

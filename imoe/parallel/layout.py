@@ -34,14 +34,10 @@ class Layout:
     pipeline_dtype: Literal['float32', 'bfloat16'] = 'float32'
 
     def __post_init__(self) -> None:
-        if self.virtual_pipeline > 1 and self.pipeline == 1:
-            raise ConfigError(
-                'virtual_pipeline', f'found {self.virtual_pipeline}, which needs pipeline above 1.'
-            )
-        if self.pipeline_dtype != 'float32' and self.pipeline == 1:
-            raise ConfigError(
-                'pipeline_dtype', f'found {self.pipeline_dtype!r}, which needs pipeline above 1.'
-            )
+        for key in ('virtual_pipeline', 'pipeline_dtype'):
+            value, default = getattr(self, key), getattr(Layout, key)
+            if value != default and self.pipeline == 1:
+                raise ConfigError(key, f'found {value!r}, which needs pipeline above 1.')
         if self.hybrid_shard and not self.fsdp:
             raise ConfigError('hybrid_shard', f'found {self.hybrid_shard}, which needs fsdp=True.')
         if self.hybrid_shard and self.hybrid_shard % self.expert and self.expert % self.hybrid_shard:
