@@ -53,7 +53,12 @@ def all_shapes(targets: dict[str, Any], world: World) -> dict[str, tuple[int, ..
         else tuple(value.shape)
         for name, value in targets.items()
     }
-    return {name: shape for shapes in world.gather(mine) for name, shape in shapes.items()}
+    return gather_dicts(mine, world)
+
+
+def gather_dicts(own: dict[str, Any], world: World) -> dict[str, Any]:
+    """The union of all ranks' dicts. A collective."""
+    return {name: value for of_rank in world.gather(own) for name, value in of_rank.items()}
 
 
 def hand_over(model: nn.Module, filled: dict[str, Any]) -> None:

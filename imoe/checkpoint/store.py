@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from imoe import storage
 from imoe.checkpoint import folder
-from imoe.checkpoint.contents import Contents
-from imoe.checkpoint.manifest import DamagedError, Manifest, NewerFormatError, sync
+from imoe.checkpoint.contents import Contents, gather_dicts
+from imoe.checkpoint.manifest import DamagedError, Manifest, NewerFormatError
 from imoe.checkpoint.reader import Checkpoint, listed
 from imoe.checkpoint.writer import Plan, make_plan
 from imoe.errors import ConfigError, RunError, UserError
 from imoe.logs import logger
 from imoe.parallel.world import World, current_world, world_for_thread
+from imoe.storage import atomic_write, sync
 
 
 class CheckpointStore:
@@ -155,7 +155,7 @@ class CheckpointStore:
             with _writing(aside):
                 aside.mkdir()
                 for record in filter(Path.exists, records):
-                    with storage.atomic_write(aside / record.name) as partial:
+                    with atomic_write(aside / record.name) as partial:
                         shutil.copyfile(record, partial)
                 for path in reversed(later):  # The newest goes last, so a kill leaves it the newest.
                     path.rename(aside / path.name)
@@ -199,7 +199,7 @@ class CheckpointStore:
         def write() -> dict[str, dict[str, int]]:
             if not partial.is_dir():
                 raise RunError(f'Rank {world.rank} cannot see {partial}: all ranks must share that folder.')
-            return plan.write(partial, world.rank)
+            return plan.write(partial)
 
         @_writing(path)
         def finish() -> Any:
@@ -209,16 +209,13 @@ class CheckpointStore:
             return _stamp(path)
 
         world.first(begin)
-        written = world.gather(world.each(write))
-        files = sorted(entry for of_rank in written for entry in of_rank.items())
-        manifest = Manifest(iteration, world.size, dict(files))
+        files = gather_dicts(world.each(write), world)
+        manifest = Manifest(iteration, world.size, dict(sorted(files.items())))
         self._whole[path] = world.first(finish)
 
     def _prune(self, iteration: int, keep: int, world: World) -> None:
         """Removes what is older than the newest ``keep`` whole checkpoints up to ``iteration``."""
-        names = world.first(
-            lambda: [name for name in folder.checkpoints(self.directory) if name != folder.BEST]
-        )
+        names = world.first(lambda: list(folder.checkpoints(self.directory).keys() - {folder.BEST}))
         older = sorted((name for name in names if folder.number(name) < iteration), key=folder.number)
         wanted = keep - 1
         while 0 < wanted < len(older):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from imoe.checkpoint.contents import all_shapes, hand_over, model_tree
+from imoe.checkpoint.contents import all_shapes, gather_dicts, hand_over, model_tree
 from imoe.checkpoint.folder import find
 from imoe.checkpoint.foreign import entries_of, open_file
 from imoe.checkpoint.reader import Checkpoint, listed
@@ -79,17 +79,13 @@ def load_weights(
         stored = world.each(lambda: entries_of(open_file(model, path, shapes)))
     source, own_verbs = world.each(lambda: _convert(stored, model))
 
-    def survey() -> tuple[list[str], dict[str, tuple[int, ...]], set[str]]:
-        found = {name: tuple(source[name].shape) for name in targets if name in source}
-        filled = {id(targets[name]) for name in found if found[name] == shapes[name]}
-        # A tied tensor is filled under all its names, though a file often has only one of them.
-        return list(source), found, {name for name, target in targets.items() if id(target) in filled}
-
-    surveys = world.gather(world.each(survey))
-    offered = dict.fromkeys(name for names, _, _ in surveys for name in names)
-    found = {name: shape for _, some, _ in surveys for name, shape in some.items()}
-    filled = {name for _, _, names in surveys for name in names}
-    verbs = {name: verb for some in world.gather(own_verbs) for name, verb in some.items()}
+    verbs = gather_dicts(own_verbs, world)
+    offered = gather_dicts(dict.fromkeys(source), world)
+    found = gather_dicts({name: tuple(source[name].shape) for name in targets if name in source}, world)
+    fitting = {name: target for name, target in targets.items() if found.get(name) == shapes[name]}
+    # A tied tensor is filled under all its names, though a file often has only one of them.
+    ids = {id(target) for target in fitting.values()}
+    filled = gather_dicts({name: None for name, target in targets.items() if id(target) in ids}, world)
     report = LoadReport(
         loaded=[name for name in shapes if name in filled],
         missing=[name for name in shapes if name not in filled and name not in found],
@@ -101,7 +97,6 @@ def load_weights(
     _judge(report, path, patterns, strict)
 
     def read() -> None:
-        fitting = {name: target for name, target in targets.items() if found.get(name) == shapes[name]}
         for name, target in fitting.items():
             fill(target, source[name])
         hand_over(model, fitting)

@@ -6,23 +6,24 @@ a tree and an index of its tensors, beside safetensors files with the blocks of 
 
 import json
 import math
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner, HuggingFaceStorageWriter, SavePlan, WriteItem
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from imoe.checkpoint import frozen, tree
 from imoe.checkpoint.contents import Contents, model_tree, optimizer_tree, refuse_non_finite
-from imoe.checkpoint.manifest import FORMAT_VERSION, fingerprint, sync
+from imoe.checkpoint.manifest import FORMAT_VERSION, fingerprint
 from imoe.checkpoint.shards import Block, blocks, reduced
 from imoe.errors import RunError
 from imoe.parallel.world import World
+from imoe.pretrained.folders import write_safetensors
+from imoe.pretrained.lazy import Tensors
+from imoe.storage import sync
 
-# The writer holds a file in memory about three times over, so files are kept small.
+# A save copies all of a file's blocks to main memory at once, so files are kept small.
 FILE_BYTES = 256 << 20
 
 
@@ -81,15 +82,15 @@ class Plan:
         self.files = {name: _copied(content) for name, content in self.files.items()}
         self._detached = True
 
-    def write(self, folder: Path, rank: int) -> dict[str, dict[str, int]]:
+    def write(self, folder: Path) -> dict[str, dict[str, int]]:
         """Writes the files, forces them to disk, and returns their entries for the manifest."""
         for name, content in self.files.items():
-            _write_blocks(folder / name, content if self._detached else _copied(content), rank)
+            _write_blocks(folder / name, content if self._detached else _copied(content))
         for name, document in self.documents.items():
             (folder / name).write_text(json.dumps(document, allow_nan=False, separators=(',', ':')) + '\n')
         written = {}
         for name in (*self.files, *self.documents):
-            sync(folder / name)  # The storage writer syncs before it has flushed.
+            sync(folder / name)
             written[name] = fingerprint(folder / name)
         return written
 
@@ -127,8 +128,7 @@ def _assign(plan: Plan, part: _Part, shares: dict[int, tuple[Any, dict[str, _Hol
     conflicts: list[tree.TreePath] = []
     merged = shares[min(shares)][0]
     for rank, (encoded, holdings) in shares.items():
-        if rank != min(shares):
-            merged = tree.merge(merged, encoded, conflicts)
+        merged = tree.merge(merged, encoded, conflicts)
         packer = _Packer(f'{part.name}-{rank:05d}')
         stored: dict[Any, tuple[str, str]] = {}
         for key, held in holdings.items():
@@ -170,24 +170,20 @@ class _Packer:
 
     def __init__(self, stem: str) -> None:
         self.stem = stem
-        self.files: list[dict[str, int]] = []
-        self.sizes: list[int] = []
+        self.sizes: Counter[int] = Counter()
+        self.placed: set[tuple[int, str]] = set()
 
     def place(self, key: str, size: int) -> str:
-        fitting = (
-            n for n, used in enumerate(self.sizes) if used + size <= FILE_BYTES and key not in self.files[n]
-        )
-        number = next(fitting, len(self.files))
-        if number == len(self.files):
-            self.files.append({})
-            self.sizes.append(0)
-        self.files[number][key] = size
+        number = 0
+        while self.sizes[number] and (self.sizes[number] + size > FILE_BYTES or (number, key) in self.placed):
+            number += 1
         self.sizes[number] += size
+        self.placed.add((number, key))
         return f'{self.stem}-{number:03d}.safetensors'
 
 
 def _copied(content: dict[str, Block]) -> dict[str, Block]:
-    """Contiguous copies in main memory that share no storage, as safetensors requires."""
+    """Contiguous copies in main memory. A complex block becomes a real one, with a last dimension of 2."""
     copies = {}
     for key, (offset, data) in content.items():
         copy = torch.empty(data.shape, dtype=data.dtype, device='cpu').copy_(data)
@@ -197,27 +193,8 @@ def _copied(content: dict[str, Block]) -> dict[str, Block]:
     return copies
 
 
-class _BlockPlanner(DefaultSavePlanner):
-    """Hands the storage writer ready blocks. The default planner takes every shard for a single block."""
-
-    def __init__(self, content: dict[str, Block]) -> None:
-        super().__init__()
-        self.content = content
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return self.content[write_item.index.fqn].data
-
-
-def _write_blocks(file: Path, content: dict[str, Block], rank: int) -> None:
-    items = []
-    for key, (offset, data) in content.items():
-        chunk = ChunkStorageMetadata(torch.Size(offset), data.shape)
-        described = TensorWriteData(chunk, TensorProperties(data.dtype), data.shape)
-        items.append(WriteItem(MetadataIndex(key, offset), WriteItemType.SHARD, tensor_data=described))
-    writer = HuggingFaceStorageWriter(str(file.parent), save_distributed=True)
-    # The blocks are on the host already. To copy ahead, it would synchronise this thread's device, GPU 0.
-    writer.per_thread_copy_ahead = 0
-    # The writer names its file after the plan's position in the list, which keeps the ranks apart.
-    plan = writer.prepare_global_plan([SavePlan([])] * rank + [SavePlan(items)])[rank]
-    results = writer.write_data(plan, _BlockPlanner(content)).wait()
-    (file.parent / results[0].storage_data.relative_path).rename(file)
+def _write_blocks(file: Path, content: dict[str, Block]) -> None:
+    """The metadata gives each block's offset in the form that ``torch.distributed.checkpoint`` reads."""
+    offsets = {key: {'saved_offsets': block.offset} for key, block in content.items()}
+    tensors: Tensors = {key: block.data for key, block in content.items()}
+    write_safetensors(tensors, file, DCP_SHARDING_INFO=json.dumps(offsets), DCP_VERSION='1.0')

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
@@ -91,6 +93,18 @@ def test_files_are_json_and_safetensors_with_tied_weights_once(saved):
     stored = load_file(path / 'model-00000-000.safetensors')
     assert torch.equal(stored['embed.weight'], model.embed.weight)
     assert 'head.weight' not in stored
+
+
+@pytest.mark.filterwarnings('ignore:torch.distributed is disabled')
+def test_the_files_say_where_their_blocks_lie_as_torchs_own_writer_does(tmp_path):
+    CheckpointStore(tmp_path).save(1, Contents(Toy()))
+    ours = tmp_path / 'iter_1/model-00000-000.safetensors'
+    storage_writer = dcp.HuggingFaceStorageWriter(str(tmp_path / 'torch'), save_distributed=True)
+    dcp.save(load_file(ours), storage_writer=storage_writer, no_dist=True)
+    (theirs,) = tmp_path.glob('torch/*.safetensors')
+    found, expected = (safe_open(file, 'pt').metadata() for file in (ours, theirs))
+    assert json.loads(found.pop('DCP_SHARDING_INFO')) == json.loads(expected.pop('DCP_SHARDING_INFO'))
+    assert found == expected
 
 
 def test_large_parts_are_split_into_files(tmp_path, monkeypatch):
