@@ -12,7 +12,6 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -110,14 +109,22 @@ class MirrorLock:
             self._heart.join(_RELEASE_SECONDS)
 
     def _keep_beating(self) -> None:
-        _attempt(self._beat, _SILENCE_SECONDS / 2)
+        self._beat(_SILENCE_SECONDS / 2)
         while not self._released.wait(_BEAT_SECONDS):
-            _attempt(self._beat, _SILENCE_SECONDS / 2)
-        _attempt(self._beat, _RELEASE_SECONDS)
+            self._beat(_SILENCE_SECONDS / 2)
+        self._beat(_RELEASE_SECONDS)
 
-    def _beat(self) -> None:
-        self.confirm()
-        self._write(*storage.connect(self._url), 'heartbeat', {'released': self._released.is_set()})
+    def _beat(self, timeout: float) -> None:
+        """In a thread, since a client may wait for ever on a silent server. The uploader reports outages."""
+
+        def write() -> None:
+            with suppress(Exception):
+                self.confirm()
+                self._write(*storage.connect(self._url), 'heartbeat', {'released': self._released.is_set()})
+
+        thread = threading.Thread(target=write, name='imoe-mirror-beat', daemon=True)
+        thread.start()
+        thread.join(timeout)
 
     def _write(self, store: Any, root: str, name: str, fields: dict[str, Any]) -> None:
         note = {'format_version': FORMAT_VERSION, 'token': self._token, 'time': time.time(), **fields}
@@ -147,18 +154,6 @@ def _is_over(owner: dict[str, Any], beat: dict[str, Any]) -> bool:
     if not beat or beat.get('token') != owner.get('token'):
         return False
     return beat.get('released', False) or time.time() - beat.get('time', 0) > _CLOCK_SKEW_SECONDS
-
-
-def _attempt(action: Callable[[], None], seconds: float) -> None:
-    """In a thread, since a client may wait for ever on a silent server. The uploader reports outages."""
-
-    def quietly() -> None:
-        with suppress(Exception):
-            action()
-
-    thread = threading.Thread(target=quietly, name='imoe-mirror-beat', daemon=True)
-    thread.start()
-    thread.join(seconds)
 
 
 def _has_ended(pid: int) -> bool:

@@ -68,19 +68,15 @@ class RemoteCheckpoint:
             raise
 
 
-def group(directory: str, files: Mapping[str, Remote]) -> list[RemoteCheckpoint]:
-    """The checkpoints among the files below ``directory``, newest first. Of equals, ``best`` is second."""
+def in_folder(directory: str) -> list[RemoteCheckpoint]:
+    """The checkpoints in ``directory``, newest first. Of equals, ``best`` is second."""
     folders: dict[str, dict[str, Remote]] = {}
-    for path, file in files.items():
+    for path, file in storage.list_remote(directory).items():
         name, _, rest = path.partition('/')
         if rest and _NAME.fullmatch(name):
             folders.setdefault(name, {})[rest] = file
     found = (RemoteCheckpoint(f'{directory}/{name}', inside) for name, inside in folders.items())
     return sorted((one for one in found if one.counts), key=lambda c: (-c.iteration, c.is_best))
-
-
-def in_folder(directory: str) -> list[RemoteCheckpoint]:
-    return group(directory, storage.list_remote(directory))
 
 
 def find_remote(url: str) -> list[RemoteCheckpoint]:

@@ -56,7 +56,7 @@ def _delete(store: Any, path: str, verify: bool) -> None:
 def copy_aside(store: Any, path: str, proceed: Callable[[], None] = lambda: None) -> None:
     """Copies a checkpoint to the mirror's ``set_aside`` folder, where no resume looks for it."""
     root, _, name = path.rsplit('/', 2)
-    files = storage.listing(store, path)
+    files = sizes(store, path)
     if not has_manifest(files):  # An earlier attempt has come further.
         return
     taken = {other.partition('/')[0] for other in storage.listing(store, f'{root}/set_aside')}
@@ -79,10 +79,14 @@ def withdraw(store: Any, path: str, proceed: Callable[[], None] = lambda: None) 
     return None
 
 
-def has_manifest(files: Mapping[str, Mapping[str, Any]], folder: str = '') -> bool:
-    """Whether a listing shows a checkpoint that counts. ``folder`` is empty, or ends in a slash."""
-    manifest = files.get(folder + MANIFEST)
-    return manifest is not None and manifest['size'] != len(WITHDRAWN)
+def sizes(store: Any, path: str) -> dict[str, int]:
+    """The size of each file below a folder, by relative name."""
+    return {name: details['size'] for name, details in storage.listing(store, path).items()}
+
+
+def has_manifest(files: Mapping[str, int], folder: str = '') -> bool:
+    """Whether these ``sizes`` show a checkpoint that counts. ``folder`` is empty, or ends in a slash."""
+    return folder + MANIFEST in files and files[folder + MANIFEST] != len(WITHDRAWN)
 
 
 def abort_uploads(store: Any, path: str) -> None:

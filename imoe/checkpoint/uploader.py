@@ -206,11 +206,10 @@ class Uploader:
         sizes = {name: entry['size'] for name, entry in checkpoint.manifest.files.items()}
         if path in self._withdrawing:
             raise TimeoutError(f'no answer to an earlier request to delete {checkpoint.name}')
-        if remote_changes.has_manifest(storage.listing(store, path)):
-            if (
-                sizes.items() <= _sizes(store, path).items()
-                and store.cat_file(f'{path}/{MANIFEST}') == checkpoint.manifest_bytes
-            ):
+        stored = remote_changes.sizes(store, path)
+        if remote_changes.has_manifest(stored):
+            is_complete = sizes.items() <= stored.items()
+            if is_complete and store.cat_file(f'{path}/{MANIFEST}') == checkpoint.manifest_bytes:
                 return
             self._set_aside(store, path)  # It may be the only good one, so it is not written over.
         self._may_change()
@@ -223,7 +222,7 @@ class Uploader:
             if (self._work_dir / name).exists():
                 with (self._work_dir / name).open('rb') as source:
                     sizes[f'records/{name}'] = self._send(store, source, f'{path}/records/{name}')['size']
-        if short := sizes.items() - _sizes(store, path).items():
+        if short := sizes.items() - remote_changes.sizes(store, path).items():
             raise OSError(f'{min(short)[0]} did not arrive whole')
         self._may_change()
         store.pipe_file(f'{path}/{MANIFEST}', checkpoint.manifest_bytes)
@@ -272,7 +271,7 @@ class Uploader:
 
     def _prune(self, store: Any, root: str) -> None:
         """Removes unfinished uploads, and old checkpoints if a later one of their kind has been sent."""
-        files = storage.listing(store, root)
+        files = remote_changes.sizes(store, root)
         names = {name.partition('/')[0] for name in files}
         for kind, keep in ('iter', self._keep), ('best', 1):
             numbers = sorted(int(name[5:]) for name in names if re.fullmatch(f'{kind}_[0-9]+', name))
@@ -285,7 +284,3 @@ class Uploader:
 
 def _name_of(path: Path, manifest: Manifest) -> str:
     return f'{"best" if folder.BEST in path.name else "iter"}_{manifest.iteration}'
-
-
-def _sizes(store: Any, path: str) -> dict[str, int]:
-    return {name: details['size'] for name, details in storage.listing(store, path).items()}
