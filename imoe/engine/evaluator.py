@@ -97,7 +97,7 @@ class Evaluator:
                 predictions = executor.evaluate(batch, accumulator)
                 updates.read_ahead()
                 if metrics and batch.rows and world.leads_data_rank:
-                    data = executor.to_device(batch.data)
+                    data = executor.uploads.take(batch.data)
                     results = [metric.collect(predictions, data) for metric in metrics]
                     collected[end, batch.slot] = tree_map_only(Tensor, Tensor.cpu, results)
         totals = world.sum(counts)

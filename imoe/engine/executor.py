@@ -99,9 +99,6 @@ class Executor:
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.world.device.type, self.dtype) if self.dtype else nullcontext()
 
-    def to_device(self, data: Any) -> Any:
-        return self.uploads.take(data)
-
     def _count_by_task(self, micro_batches: Sequence[Batch]) -> tuple[dict[Any, dict], dict[Any, float]]:
         """Over all ranks, and in the same order on each: every task's counts, and its share of the slots."""
         own: dict[tuple[str | None, str | None], float] = defaultdict(float)
@@ -132,7 +129,7 @@ class Executor:
         if not batch.rows and 'filler' in inspect.signature(type(self.model).forward).parameters:
             forward = functools.partial(forward, filler=True)
         with self.autocast():
-            return as_output(_call(forward, self.to_device(batch.data), batch.task), batch.rows)
+            return as_output(_call(forward, self.uploads.take(batch.data), batch.task), batch.rows)
 
 
 def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: float) -> Tensor:

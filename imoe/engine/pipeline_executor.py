@@ -85,7 +85,7 @@ class PipelineExecutor(Executor):
                 accumulator.add(ModelOutput(losses, routing=routing), 1, rows)
             return loss_of(losses, rows) if losses else None
 
-        data = [self.to_device(batch.data) for batch in micro_batches]
+        data = [self.uploads.take(batch.data) for batch in micro_batches]
         chunks = cut_tokens(
             cast(RunsInStages, self.model), data, self._context_rank, self.world.layout.context
         )

@@ -198,7 +198,7 @@ class Runner:
 
     def predict(self, batch: Batch) -> tuple[Any, Any]:
         """The model's predictions, and the batch's data on the device. Call it in ``evaluating``."""
-        return self.executor.evaluate(batch, MetricAccumulator()), self.executor.to_device(batch.data)
+        return self.executor.evaluate(batch, MetricAccumulator()), self.executor.uploads.take(batch.data)
 
     def single_datasets(self, hook: Hook) -> tuple[Any, Any]:
         """The training set, and the validation set or None, for a hook that cannot work with tasks."""

@@ -1,7 +1,7 @@
 """An exponential moving average of the weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -84,20 +84,16 @@ class EMAHook(Hook):
         """Inside, the model has the averaged weights and buffers."""
         buffers = self._buffers()
         self._follow_shapes(buffers)
-        weights = {name: local(weight).detach() for name, weight in self._weights.items()}
-        originals = {name: weight.to('cpu', copy=True) for name, weight in weights.items()}
-        try:
-            for name, weight in weights.items():
-                weight.copy_(local(self.averages[name]))
+        with ExitStack() as undo:
+            for name, weight in self._weights.items():
+                shard = local(weight).detach()
+                undo.callback(shard.copy_, shard.to('cpu', copy=True))
+                shard.copy_(local(self.averages[name]))
             # Not in place: a buffer may be an expanded view, or a forward pass may replace it.
             for name, buffer in buffers.items():
+                undo.callback(setattr, *self._places[name], buffer)
                 setattr(*self._places[name], self.averages[name].to(buffer.dtype, copy=True))
             yield
-        finally:
-            for name, weight in weights.items():
-                weight.copy_(originals[name])
-            for name, buffer in buffers.items():
-                setattr(*self._places[name], buffer)
 
     def state_dict(self) -> dict[str, Any]:
         averages = {name: self.averages[name] for name in self._tensors() if name in self.averages}
