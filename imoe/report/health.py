@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imoe.report.records import Counts, Record, add_counts
+from imoe.report.records import Counts, Record, summed
 
 WINDOW = 100  # The updates that are judged together.
 SHORTEST = 10  # A run that ends before one window is judged if it has this many.
@@ -99,11 +99,7 @@ class Monitor:
 
 def pooled(records: Iterable[Record]) -> Counts:
     """The counts of all these records and all tasks."""
-    totals: Counts = {}
-    for record in records:
-        for counts in record.tasks.values():
-            add_counts(totals, counts)
-    return totals
+    return summed(counts for record in records for counts in record.tasks.values())
 
 
 def routes_tokens(layer: str, gates: Mapping[str, str]) -> bool:

@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,6 +94,13 @@ def add_counts(totals: Counts, counts: Counts) -> None:
     for layer, row in counts.items():
         total = totals.get(layer)
         totals[layer] = total + row if total is not None and len(total) == len(row) else row
+
+
+def summed(parts: Iterable[Counts]) -> Counts:
+    totals: Counts = {}
+    for counts in parts:
+        add_counts(totals, counts)
+    return totals
 
 
 def read_log(work_dir: Path) -> Log:

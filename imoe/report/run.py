@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from collections import defaultdict, deque
-from collections.abc import Iterable
 from pathlib import Path
 
 from imoe.errors import UserError
@@ -15,10 +14,10 @@ from imoe.report.records import (
     VALIDATION_CHANGED,
     Counts,
     Record,
-    add_counts,
     read_config,
     read_log,
     read_records,
+    summed,
 )
 
 Curve = dict[int, float]  # By iteration.
@@ -130,25 +129,18 @@ class Run:
     def _add_to_history(self, iteration: int, counts: Counts) -> None:
         if not self._room:
             if len(self.history) == _MOST_COLUMNS:
-                self.history = [_joined(self.history[i : i + 2]) for i in range(0, _MOST_COLUMNS, 2)]
+                pairs = zip(self.history[::2], self.history[1::2], strict=True)
+                self.history = [(end, summed([first, second])) for (_, first), (end, second) in pairs]
                 self._stride *= 2
             self.history.append((iteration, {}))
             self._room = self._stride
-        self.history[-1] = _joined([self.history[-1], (iteration, counts)])
+        self.history[-1] = iteration, summed([self.history[-1][1], counts])
         self._room -= 1
 
 
 def _holds_run(folder: Path) -> bool:
     """A ``config.py`` proves nothing: the folder in which a user works often has one."""
     return any(os.path.exists(folder / file) for file in ('metrics.jsonl', 'train.log'))
-
-
-def _joined(stretches: Iterable[tuple[int, Counts]]) -> tuple[int, Counts]:
-    ends, parts = zip(*stretches, strict=True)
-    totals: Counts = {}
-    for counts in parts:
-        add_counts(totals, counts)
-    return ends[-1], totals
 
 
 def _numbers(name: str) -> list[int]:

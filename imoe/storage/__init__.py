@@ -1,7 +1,7 @@
 """Atomic writes, files behind URLs, and the cache folder. docs/storage.md is the manual."""
 
 # ruff: noqa: F401 (these names serve the rest of imoe, and only those in __all__ are public)
-from imoe.storage.atomic import atomic_write, publish, sync
+from imoe.storage.atomic import atomic_write, sync
 from imoe.storage.cache import add_to_cache, cached, fetch, locked_scratch, make_once, repair
 from imoe.storage.checksums import is_intact
 from imoe.storage.connection import (

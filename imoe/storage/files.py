@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from imoe.errors import RunError, UserError
+from imoe.storage.atomic import sync
 from imoe.storage.connection import is_not_found, with_retries
 from imoe.storage.paths import Location, is_url
 
@@ -145,8 +146,7 @@ def download(file: Remote, target: Path) -> None:
         with target.open('wb') as stream:
             for start in range(0, file.size or 1, CHUNK_BYTES):
                 stream.write(piece(start))
-            stream.flush()
-            os.fsync(stream.fileno())
+        sync(target)
     except OSError as error:
         if error.filename == file.url:
             raise
