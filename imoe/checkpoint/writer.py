@@ -175,7 +175,7 @@ class _Packer:
 
     def place(self, key: str, size: int) -> str:
         number = 0
-        while self.sizes[number] and (self.sizes[number] + size > FILE_BYTES or (number, key) in self.placed):
+        while (number, key) in self.placed or self.sizes[number] > max(FILE_BYTES - size, 0):
             number += 1
         self.sizes[number] += size
         self.placed.add((number, key))

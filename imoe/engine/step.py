@@ -39,7 +39,7 @@ class Step:
         self._values: dict[str, Any] = {}
 
     def add(self, name: str, tensor: Tensor) -> None:
-        """Have the next ``sync`` sum ``tensor`` over all ranks. Tensors of the same name are added up."""
+        """Have the next ``sync`` sum ``tensor`` over all ranks, and over all calls with this name."""
         self._added[name] = self._added.get(name, 0) + tensor.detach()
 
     def add_norm(self, name: str, tensors: Sequence[Tensor], order: float = 2) -> None:
@@ -59,7 +59,9 @@ class Step:
         if self.pending:
             self.routing = summary.routing
             self.expert_counts = summary.expert_counts
-            self.metrics = summary.metrics | self.metrics | routing_metrics(summary.routing)
+            merged = summary.metrics | self.metrics | routing_metrics(summary.routing)
+            self.metrics.clear()  # In place, since a hook may hold it, and with the losses first.
+            self.metrics.update(merged)
         for name, order in self._norm_orders.items():
             sums[name] = torch.linalg.vector_norm(torch.from_numpy(sums[name]), order).item()
         self._values |= sums

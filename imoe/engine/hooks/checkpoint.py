@@ -52,7 +52,12 @@ class CheckpointHook(Hook):
         mirror: str | None = None,
         mirror_wait: _Seconds = _MIRROR_WAIT,
     ) -> None:
-        check_saving(best_metric, best_mode, mirror, mirror_wait)
+        if mirror is not None:
+            _check_mirror(mirror)
+        elif mirror_wait != _MIRROR_WAIT:
+            raise ConfigError('mirror_wait', 'has no effect without mirror.')
+        if best_mode and not best_metric:
+            raise ConfigError('best_mode', 'has no effect without best_metric.')
         self._iter_period, self._epoch_period = iter_period, epoch_period
         self._keep = max_num_checkpoints
         self._mirror = mirror and mirror.rstrip('/')
@@ -152,26 +157,12 @@ class CheckpointHook(Hook):
             )
 
 
-def check_saving(
-    best_metric: str | None = 'loss',
-    best_mode: Literal['min', 'max'] | None = None,
-    mirror: str | None = None,
-    mirror_wait: float = _MIRROR_WAIT,
-    **others: Any,
-) -> None:
-    """Refuse the mistakes in ``checkpoint_config`` that its annotations cannot state."""
-    if mirror is not None:
-        with under_key('mirror'):
-            check_url(mirror)
-        if not (is_url(mirror) and mirror.partition('://')[2].strip('/')):
-            examples = 's3://bucket/run or file:///nfs/run'
-            raise ConfigError('mirror', f'found {mirror!r}, expected a URL such as {examples}.')
-    elif mirror_wait != _MIRROR_WAIT:
-        raise ConfigError('mirror_wait', 'has no effect without mirror.')
-    if best_metric:
-        BestMetric(best_metric, best_mode, 'best_mode')
-    elif best_mode:
-        raise ConfigError('best_mode', 'has no effect without best_metric.')
+def _check_mirror(url: str) -> None:
+    with under_key('mirror'):
+        check_url(url)
+    if not (is_url(url) and url.partition('://')[2].strip('/')):
+        examples = 's3://bucket/run or file:///nfs/run'
+        raise ConfigError('mirror', f'found {url!r}, expected a URL such as {examples}.')
 
 
 def _finish_mirror(runner: Runner, uploader: Uploader | None, seconds: float) -> None:
