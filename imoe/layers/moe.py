@@ -180,9 +180,8 @@ class MoE(nn.Module):
         found = {}
         for name, parameter in self.experts.named_parameters():
             part, kind = name.split('_')
-            sources = [
-                f'{linear}.{kind}' for linear in (('gate', 'up') if swiglu and part == 'up' else (part,))
-            ]
+            linears = ('gate', 'up') if swiglu and part == 'up' else (part,)
+            sources = [f'{linear}.{kind}' for linear in linears]
             if all(offered(source) == parameter.shape[2 if part == 'up' else 1 :] for source in sources):
                 found[f'experts.{name}'] = Conversion(sources, stack if part == 'up' else repeat, 'upcycled')
         return found

@@ -9,9 +9,6 @@ from torch import Tensor, nn
 class RMSNorm(nn.RMSNorm):
     """torch fuses this norm only on a GPU. On the CPU its backward makes a dozen passes over the stream."""
 
-    def __init__(self, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps)
-
     def forward(self, x: Tensor) -> Tensor:
         plain = (
             x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and not torch.compiler.is_compiling()

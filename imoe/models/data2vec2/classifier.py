@@ -123,20 +123,16 @@ class Data2VecTextClassifier(TextEncoder):
         for key, dataset in (('train_data', training), ('val_data', evaluation)):
             if not hasattr(dataset, 'class_names'):
                 continue
-            if dataset.class_names is None and not getattr(dataset, 'regression', True):
-                raise ConfigError(
-                    f'{key}.dataset.label_key', 'found None, expected the column of the labels.'
-                )
-            if dataset.class_names is None and self.num_classes != 1:
-                raise ConfigError(
-                    'model.num_classes', f'found {self.num_classes}, but the scores of {key} need 1.'
-                )
-            if dataset.class_names is not None and len(dataset.class_names) != self.num_classes:
-                raise ConfigError(
-                    'model.num_classes',
-                    f'found {self.num_classes}, but {key} has {len(dataset.class_names)} classes. '
-                    f'If its files lack some, list all in {key}.dataset.class_names.',
-                )
+            names, found = dataset.class_names, f'found {self.num_classes}'
+            if names is None and not getattr(dataset, 'regression', True):
+                problem = 'found None, expected the column of the labels.'
+                raise ConfigError(f'{key}.dataset.label_key', problem)
+            if names is None and self.num_classes != 1:
+                raise ConfigError('model.num_classes', f'{found}, but the scores of {key} need 1.')
+            if names is not None and len(names) != self.num_classes:
+                problem = f'{found}, but {key} has {len(names)} classes.'
+                advice = f'If its files lack some, list all in {key}.dataset.class_names.'
+                raise ConfigError('model.num_classes', f'{problem} {advice}')
 
     def get_extra_state(self) -> dict[str, Any]:
         return {'format_version': 1, 'class_names': self.class_names}

@@ -90,9 +90,8 @@ class TextEmbedding(nn.Module):
             return {}
 
         def resize(table: Tensor) -> Tensor:
-            return torch.cat(
-                [table[:first], table[first + torch.arange(own[0] - first) % (shape[0] - first)]]
-            )
+            rows = first + torch.arange(own[0] - first) % (shape[0] - first)
+            return torch.cat([table[:first], table[rows]])
 
         return {name: Conversion([name], resize, 'resized')}
 

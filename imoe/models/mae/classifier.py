@@ -107,14 +107,10 @@ class ViTClassifier(PretrainedModule):
         predictions = {'logits': logits, 'features': features}
         if labels is None:
             return ModelOutput({}, routing=routing, predictions=predictions)
+        ignored = -100 if labels.is_floating_point() else -1  # torch accepts no other with soft labels.
+        smoothing = self.label_smoothing if self.training else 0.0
         loss = F.cross_entropy(
-            logits,
-            labels,
-            ignore_index=-100
-            if labels.is_floating_point()
-            else -1,  # torch accepts no other with soft labels.
-            reduction='sum',
-            label_smoothing=self.label_smoothing if self.training else 0.0,
+            logits, labels, ignore_index=ignored, reduction='sum', label_smoothing=smoothing
         )
         losses = {'cross_entropy': loss} | (self.routing_loss(routing.values()) if self.training else {})
         return ModelOutput(losses, routing=routing, predictions=predictions)

@@ -70,9 +70,8 @@ class Captioning(Task):
         if captions is not None:
             output = self._loss(model, pixels, captions, readable)
         if captions is None or not self.training:
-            output.predictions['captions'] = [
-                model.vocabulary.decode(row) for row in self.search(model, pixels).tolist()
-            ]
+            rows = self.search(model, pixels).tolist()
+            output.predictions['captions'] = [model.vocabulary.decode(row) for row in rows]
         return output
 
     def loss_count(

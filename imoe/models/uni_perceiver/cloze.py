@@ -120,9 +120,8 @@ class Cloze(Task):
         before, after = (self._ids(part, sentences) for part in self.template.split('{mask}'))
         after = [self.vocabulary.mask_id, *after, self.vocabulary.end_id]
         assert self.max_length is not None
-        after = _cut(
-            after, max(2, self.max_length - len(before) if self._takes_rest else self.max_length // 2)
-        )
+        room = self.max_length - len(before) if self._takes_rest else self.max_length // 2
+        after = _cut(after, max(2, room))
         before = _cut(before, self.max_length - len(after))
         return before + after, len(before)
 

@@ -279,10 +279,9 @@ class UniPerceiver(PretrainedModule):
         """The states of further tokens of an input. Each sees what ``memory`` holds, and no later token."""
         batch, length, _ = segment.tokens.shape
         mask = torch.ones(length, memory.length + length, dtype=torch.bool, device=self.device)
+        mask = mask.tril(memory.length).expand(batch, -1, -1)
         condition = self.condition(task, [segment.attributes], [length])
-        return self._run_blocks(
-            segment.tokens, condition, mask.tril(memory.length).expand(batch, -1, -1), False, memory
-        )
+        return self._run_blocks(segment.tokens, condition, mask, False, memory)
 
     def _run_blocks(
         self, x: Tensor, condition: Condition, mask: Tensor | None, is_target: bool, memory: Memory | None
