@@ -55,12 +55,12 @@ class Predictor:
         self._is_folder = is_pretrained(self._path)
         if self._is_folder and (ema or model is not None):
             raise ConfigError('ema' if ema else 'model', f'{path} is an export, and holds one whole model.')
-        self.model: nn.Module = (
-            load_pretrained(self._path).to(self._device)
-            if self._is_folder
-            else load_model(self._path, ema=ema, device=device, model=model)
-        )
-        self._config = exported_config(self._path) if self._is_folder else saved_config(self._path)
+        if self._is_folder:
+            self.model: nn.Module = load_pretrained(self._path).to(self._device)
+            self._config = exported_config(self._path)
+        else:
+            self.model = load_model(self._path, ema=ema, device=device, model=model)
+            self._config = saved_config(self._path)
         self._tf32 = self._config.get('tf32', False)
         if self._tf32:
             warn_without_tf32(self._device)

@@ -106,9 +106,8 @@ def _numbered(first: Path, resume: bool | PathLike | None) -> Path:
             folders[int(match[1])] = folder
     used = {n: folder for n, folder in folders.items() if CheckpointStore(folder / 'checkpoints').exists()}
     series = {n: folder for n, folder in folders.items() if n == 1 or (folder / _SERIES).exists()}
-    if resume is True:  # Even if it died before its first checkpoint: an earlier one is another run.
-        return series[max(series)]
-    if not used.keys() & series.keys():
+    # The last is resumed even if it died before its first checkpoint: an earlier one is another run.
+    if resume is True or not used.keys() & series.keys():
         return series[max(series)]
     start = Path(resume).expanduser().resolve() if resume else None
     own = (folder for folder in used.values() if start and start.is_relative_to(folder.resolve()))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from imoe.arguments import PositiveInt
 from imoe.errors import ConfigError
-from imoe.evaluation.labels import LabelMetric
+from imoe.evaluation.metric import LabelMetric
 from imoe.registry import METRICS
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from imoe.arguments import NonNegativeInt
-from imoe.evaluation.labels import LabelMetric
+from imoe.evaluation.metric import LabelMetric
 from imoe.registry import METRICS
 
 
@@ -23,10 +23,9 @@ class _ClassificationMetric(LabelMetric):
                 'expected one class for each row of scores. Pearson and Spearman suit regression.'
             )
         scores, labels = self._labelled(scores, labels)
-        guesses, classes = scores.argmax(-1), scores.shape[-1]
-        return torch.stack(
-            [x.bincount(minlength=classes) for x in (labels, guesses, labels[labels == guesses])]
-        )
+        guesses = scores.argmax(-1)
+        right = labels[labels == guesses]
+        return torch.stack([x.bincount(minlength=scores.shape[-1]) for x in (labels, guesses, right)])
 
 
 @METRICS.register_module()

@@ -46,7 +46,9 @@ def to_own_names(table: Names, stored: Tensors) -> Tensors:
         experts: Tensors = {}
         for number in range(max(count, 1)):
             parts = [template.format(number) for template in templates]
-            _require(stored, parts)
+            for part in parts:
+                if part not in stored:
+                    raise UserError(f'tensor {part} is missing.')
             experts[parts[0]] = _stack(stored, parts) if len(parts) > 1 else stored[parts[0]]
         result[own] = _stack(experts, list(experts)) if count else experts[templates[0]]
     return result
@@ -90,12 +92,6 @@ def _match(template: str, name: str) -> re.Match[str] | None:
 
 def _as_tuple(stored: str | tuple[str, ...]) -> tuple[str, ...]:
     return (stored,) if isinstance(stored, str) else stored
-
-
-def _require(stored: Tensors, names: list[str]) -> None:
-    for name in names:
-        if name not in stored:
-            raise UserError(f'tensor {name} is missing.')
 
 
 def _stack(tensors: Tensors, names: list[str]) -> LazyTensor:
