@@ -20,9 +20,8 @@ def choose_fraction(count: int, fraction: float, seed: int, labels: np.ndarray |
         if seed:
             raise ConfigError('fraction_seed', 'has no effect with fraction=1. Set it to 0.')
         return None
-    random_keys = np.random.PCG64(seed).random_raw(
-        count
-    )  # NumPy keeps this stream stable, unlike a Generator's.
+    # NumPy keeps this stream stable, unlike a Generator's.
+    random_keys = np.random.PCG64(seed).random_raw(count)
     fraction += 1e-12  # Or 0.29 of 100 would be 28.
     if labels is None:
         return np.sort(random_keys.argsort(kind='stable')[: max(1, int(fraction * count))])

@@ -115,11 +115,8 @@ def _read_document(path: Path, settings: FormatSettings) -> Iterator[CaptionReco
                     yield CaptionRecord(_name(files, key), _texts(texts, key))
             case list():
                 yield from (_record(entry, settings) for entry in content)
-            case dict() if {
-                settings.file_key,
-                *settings.caption_keys,
-            } & content.keys():  # A single JSON line.
-                yield _record(content, settings)
+            case dict() if content.keys() & {settings.file_key, *settings.caption_keys}:
+                yield _record(content, settings)  # A single JSON line.
             case dict():
                 for file, texts in content.items():
                     yield CaptionRecord(file.strip(), _texts(texts, file))

@@ -103,9 +103,6 @@ class Tokenizer:
 class _ByteTokenizer(Tokenizer):
     """A token is a byte of UTF-8. The equivalent ``tokenizer.json`` serves for decoding and export."""
 
-    def __init__(self) -> None:
-        super().__init__(definitions.of_bytes(), {})
-
     def _encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
@@ -142,7 +139,7 @@ def load_tokenizer(name: str | os.PathLike) -> Tokenizer:
             CLIP's merges file (``.txt`` or ``.txt.gz``). A file or folder may be a URL.
     """
     if name == 'bytes':
-        return _ByteTokenizer()
+        return _ByteTokenizer(definitions.of_bytes(), {})
     location = storage.expand(name)
     if location.endswith(_MERGES_FILES) and storage.is_file(location):
         return _parse(location, lambda text: Tokenizer(clip.from_merges(text), {}), "CLIP's merges file")

@@ -119,9 +119,8 @@ def _dictionary_ids(tokenizer: Tokenizer, dictionary: Dictionary) -> np.ndarray:
         )
     numbers = [int(symbol) for symbol in dictionary.ids if symbol.isdecimal()]
     with under_key('tokenizer'):
-        if (
-            2 * len(numbers) < dictionary.size - 12
-        ):  # All but the implicit symbols and fairseq's padding words.
+        # All but the implicit symbols and fairseq's padding words.
+        if 2 * len(numbers) < dictionary.size - 12:
             raise UserError(f'the symbols of {dictionary.path} are words, not ids. Set tokenizer to None.')
         if max(numbers, default=0) >= tokenizer.vocab_size:
             raise UserError(

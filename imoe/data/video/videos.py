@@ -28,10 +28,6 @@ from imoe.errors import ConfigError
 from imoe.registry import DATASETS
 
 MAX_SAMPLE_FRAMES = 2**13
-_EXTENSIONS = (
-    '.3gp', '.avi', '.flv', '.gif', '.m4v', '.mkv', '.mov', '.mp4', '.mpeg', '.mpg', '.mts', '.ogv', '.ts',
-    '.webm', '.wmv',
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,10 @@ class Videos(Media):
         square_pixels: Stretch frames whose pixels are not square, which the original recipes do not.
     """
 
-    extensions = _EXTENSIONS
+    extensions = (
+        '.3gp', '.avi', '.flv', '.gif', '.m4v', '.mkv', '.mov', '.mp4', '.mpeg', '.mpg', '.mts', '.ogv',
+        '.ts', '.webm', '.wmv',
+    )  # fmt: skip
 
     def __init__(
         self,

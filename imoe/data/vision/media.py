@@ -106,7 +106,6 @@ class Media(ABC):
 
     @classmethod
     def without_data(cls: type[M], section: Mapping[str, Any]) -> M:
-        """The dataset of a config section, for its ``prepare`` alone. None of its files need exist."""
         arguments = {key: value for key, value in section.items() if key not in ('type', 'mixup')}
         arguments[cls._source_key] = None
         return cls(**arguments)

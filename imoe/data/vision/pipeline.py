@@ -72,5 +72,4 @@ class Pipeline:
         return frames
 
     def denormalize(self, pixels: Tensor) -> Tensor:
-        """Bring ``[..., 3, H, W]`` on the CPU back to the scale of 0 to 255."""
         return pixels / torch.from_numpy(self._scale) + torch.from_numpy(self._mean)
