@@ -329,8 +329,9 @@ class UniPerceiver(PretrainedModule):
                 targets = folded_state(block, self.condition(chosen, [chosen.target_attributes], [1]))
                 state |= {f'target_layers.{name}.{key}': tensor.clone() for key, tensor in targets.items()}
         tasks = {chosen.name: self.arguments['tasks'][chosen.name]}
+        changes: dict[str, Any] = dict(moe=None, tasks=tasks, target_layers=target_layers)
         with torch.device('meta'):
-            dense = type(self)(**self.arguments | dict(moe=None, tasks=tasks, target_layers=target_layers))
+            dense = type(self)(**self.arguments | changes)
         dense.load_state_dict({name: state[name] for name in dense.state_dict()}, assign=True)
         return dense.eval()
 
