@@ -24,15 +24,13 @@ from imoe.arguments import (
 )
 from imoe.errors import ConfigError, UserError, suggest
 from imoe.layers import Block, Condition, PatchEmbedding, Router
-from imoe.layers.conditional import folded_state
-from imoe.layers.gate import named_gates
-from imoe.layers.modules import in_evaluation_mode
 from imoe.layers.placement import routed_layers
 from imoe.logs import logger
 from imoe.models.uni_perceiver import inference
 from imoe.models.uni_perceiver.attributes import Attributes, Segment
 from imoe.models.uni_perceiver.blocks import ExpertSettings, build_block
 from imoe.models.uni_perceiver.embedding import Embedding, pad
+from imoe.models.uni_perceiver.folding import fold
 from imoe.models.uni_perceiver.head import SimilarityHead
 from imoe.models.uni_perceiver.prompts import Prompts, PromptSettings
 from imoe.models.uni_perceiver.search import Memory
@@ -305,35 +303,7 @@ class UniPerceiver(PretrainedModule):
 
     def fold(self, task: str | None = None) -> 'UniPerceiver':
         """A dense model for one task, with the same outputs in evaluation. It shares the unrouted tensors."""
-        chosen = self.task(task)
-        gates = named_gates(self.layers)
-        if not gates:
-            raise UserError('The model has no experts to fold: it is dense already.')
-        gate = next(iter(gates.values()))
-        if gate.reads_tokens:
-            raise UserError(
-                f'Experts chosen by {gate.condition} differ from token to token, and cannot be folded.'
-            )
-        doubled = set(self.target_layers)
-        if gate.condition != 'task':  # Inputs and candidates then use other experts, so each gets a block.
-            if chosen.mixes_attributes:
-                reason = 'the parts of its input use different experts'
-                raise UserError(f'The task {chosen.name!r} cannot be folded: {reason}.')
-            doubled |= {name.partition('.')[0] for name in gates}
-        target_layers = sorted(map(int, doubled))
-
-        with in_evaluation_mode(self):
-            state = folded_state(self, self.condition(chosen, [chosen.input_attributes], [1]))
-            for name in map(str, target_layers):
-                block = (self.target_layers if name in self.target_layers else self.layers)[name]
-                targets = folded_state(block, self.condition(chosen, [chosen.target_attributes], [1]))
-                state |= {f'target_layers.{name}.{key}': tensor.clone() for key, tensor in targets.items()}
-        tasks = {chosen.name: self.arguments['tasks'][chosen.name]}
-        changes: dict[str, Any] = dict(moe=None, tasks=tasks, target_layers=target_layers)
-        with torch.device('meta'):
-            dense = type(self)(**self.arguments | changes)
-        dense.load_state_dict({name: state[name] for name in dense.state_dict()}, assign=True)
-        return dense.eval()
+        return fold(self, self.task(task))
 
     def caption(self, pixels: Tensor, task: str | None = None) -> list[str]:
         """A caption for each image or clip. ``task`` may be left out if only one is a ``Captioning``."""
