@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from imoe.errors import ConfigError
 from imoe.layers.attention import Attention
 from imoe.layers.experts import FeedForward
 from imoe.layers.head import LMHead
@@ -47,6 +48,11 @@ class ParallelPlan:
     first_stage: Sequence[str] = ()
     last_stage: Sequence[str] = ()
     strict: bool = True
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, str) and name != 'layers':  # Each of its letters would count as a pattern.
+                raise ConfigError(f'ParallelPlan.{name}', f'found {value!r}, expected a list: [{value!r}].')
 
 
 def find_modules(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:

@@ -65,6 +65,8 @@ def _check_tensor(model: nn.Module, plan: ParallelPlan, ranks: int) -> None:
     for pattern in (*plan.column_parallel, *plan.row_parallel):
         if {isinstance(module, nn.Linear) for module in find_modules(model, [pattern])} != {True}:
             raise _uncovered(key, f'has {pattern!r}, which must match linear layers, and nothing else')
+    if bool(plan.column_parallel) != bool(plan.row_parallel):
+        raise _uncovered(key, 'needs column_parallel and row_parallel layers together, or neither')
     for pattern in plan.vocab_parallel:
         if {can_shard_vocabulary(model, head) for head in find_modules(model, [pattern])} != {True}:
             raise _uncovered(key, f'has {pattern!r}, which must match an LMHead whose weight is not tied')

@@ -48,11 +48,13 @@ class UlyssesAttention:
         self._group = group
         self.was_called = False
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, q: Any = None, k: Any = None, v: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        if not all(isinstance(x, Tensor) and x.ndim == 4 for x in (q, k, v)):
+            problem = 'a module in attention_cores must take q, k and v as [batch, heads, length, head_size].'
+            raise ConfigError('parallel.context', problem)
         self.was_called = True
         if k.shape[1] % self._group.size():  # Too few key heads to go round.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        # They are [batch, heads, length, head_size].
         q, k, v = (self._all_to_all(x, cut=1, join=2) for x in (q, k, v))
         return self._all_to_all(self._core(q, k, v, *args, **kwargs), cut=2, join=1)
 

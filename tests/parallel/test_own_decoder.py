@@ -18,6 +18,7 @@ from imoe.errors import ConfigError
 from imoe.layers import Attention, DotProductAttention, LMHead
 from imoe.models import MoELM
 from imoe.parallel.checks import check_layout
+from imoe.parallel.context import split_sequences
 from imoe.parallel.layout import Layout
 from imoe.registry import MODELS
 from tests.engine.test_model_transforms import TRANSFORMS
@@ -175,6 +176,7 @@ def test_the_decoder_is_exported_imported_and_sampled_from(runs, tmp_path, capsy
         (dict(replicated=[]), dict(tensor=2), r'parallel.tensor: .*h\.0\.ln\.weight in none of'),
         (dict(row_parallel=['h.*.attn.o']), dict(tensor=2), r"'h.\*.attn.o', which must match linear"),
         (dict(row_parallel=['h.*.attn']), dict(tensor=2), 'which must match linear'),
+        (dict(row_parallel=[]), dict(tensor=2), 'column_parallel and row_parallel layers together'),
         (dict(vocab_parallel=['wte']), dict(tensor=2), "'wte', which must match an LMHead"),
         ({}, dict(tensor=8), r'must divide heads \(4\) and the sharded widths \(12, 16\).*1, 2, 4\.'),
         (dict(attention_cores=['h.0.attn.mix']), dict(context=2), r'no attention core in h\.1\.'),
@@ -214,3 +216,15 @@ def test_an_unknown_module_beside_the_attention_is_warned_of(monkeypatch):
     model.blocks()[1].second = WindowAttention(16, 4, 8)
     check_layout(model, Layout(context=2))
     assert 'layers.1.second' in warnings[0]
+
+
+def test_a_string_is_not_taken_for_a_list_of_patterns():
+    with pytest.raises(ConfigError, match=r"per_token: .*expected a list: \['h\.\*\.ln'\]"):
+        dataclasses.replace(WindowLM().parallel_plan(), per_token='h.*.ln')
+
+
+def test_an_attention_that_is_named_in_place_of_its_core_is_refused():
+    model = WindowLM()
+    split_sequences(model, dataclasses.replace(model.parallel_plan(), attention_cores=['h.*.attn']), None)
+    with pytest.raises(ConfigError, match='attention_cores must take q, k and v'):
+        model.h['0'].attn(torch.zeros(1, 4, 16))
