@@ -168,3 +168,20 @@ def test_a_replacement_is_given_the_fp16_settings(tmp_path):
 def test_a_replacement_that_cannot_work_is_refused(tmp_path, changes, message):
     with pytest.raises(ConfigError, match=rf'^optimizer_config\.{message}'):
         check_config(toy_config(tmp_path, **changes))
+
+
+@HOOKS.register_module()
+class HoldingMetrics(Hook):
+    priority = 'VERY_HIGH'
+
+    @defers_sync
+    def after_backward(self, runner):
+        metrics = runner.metrics
+        runner.step.sync()
+        metrics['doubled'] = 2 * metrics['loss']
+
+
+def test_the_metrics_stay_one_object_through_a_sync(tmp_path):
+    train(tmp_path, total_iters=2, custom_hooks=[dict(type='HoldingMetrics')])
+    lines = records(tmp_path, 'train')
+    assert lines and [line['doubled'] for line in lines] == [2 * line['loss'] for line in lines]
