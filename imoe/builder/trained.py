@@ -80,7 +80,8 @@ def lazy_weights(checkpoint: Checkpoint, model: nn.Module, ema: bool) -> Tensors
     shapes = all_shapes(state, World())
     check_fit(checkpoint.path, nodes, weights, shapes)
     extra_state = {name: part.decode(nodes[name]) for name in state if shapes[name] is None}
-    model.load_state_dict(extra_state, strict=False)
+    state.update(extra_state)  # Given only those, BatchNorm would add a real tensor of its own.
+    model.load_state_dict(state)
     averages = averaged_weights(checkpoint) if ema else {}
     # By identity, since a tied weight has an average under one of its names only.
     average_of = {id(state[name]): averages[name] for name in averages if name in state}

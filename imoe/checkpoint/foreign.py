@@ -13,6 +13,7 @@ from torch import nn
 
 from imoe.errors import UserError
 from imoe.pickles import read_pickle
+from imoe.pretrained.folders import CONFIG, read_object
 from imoe.pretrained.lazy import LazyTensor, LazyTensors, Tensors
 from imoe.pretrained.loading import read_weights, rename_weights
 from imoe.protocols import ReadsWeights, RenamesWeights, offers
@@ -28,8 +29,11 @@ def open_file(model: nn.Module | None, path: Path, own: Mapping[str, Any]) -> Ma
             return foreign
     if not path.exists():
         raise UserError(f'Cannot load weights from {path}: it does not exist.')
+    if model is not None and (path / CONFIG).is_file():
+        found = read_object(path / CONFIG).get('model_type')
+        raise UserError(f'{path} has model_type={found!r}, which {type(model).__name__} cannot read.')
     if path.is_dir() or path.suffix not in _SUFFIXES:
-        accepted = f'a checkpoint, a work directory, or a file ending in {", ".join(_SUFFIXES)}'
+        accepted = f'a checkpoint, a work directory, an export, or a file ending in {", ".join(_SUFFIXES)}'
         raise UserError(f'Cannot load weights from {path}. Accepted: {accepted}.')
     content = _read(path)
     for key in 'model', 'state_dict', 'module':

@@ -18,6 +18,7 @@ from imoe.checkpoint.part import Part, Weights
 from imoe.checkpoint.tree import dtype_name
 from imoe.errors import UserError
 from imoe.pretrained import LazyTensor
+from imoe.pretrained.folders import bytes_of
 
 PART = 'base'
 
@@ -126,6 +127,5 @@ def _fingerprints(weights: Iterable[tuple[str, Any]], names: set[str]) -> dict[s
 
 
 def _fingerprint(tensor: Tensor) -> dict[str, Any]:
-    whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
-    data = whole.contiguous().reshape(-1).view(torch.uint8).numpy().data
-    return {'dtype': dtype_name(whole.dtype), 'shape': list(whole.shape), 'crc32': zlib.crc32(data)}
+    data = bytes_of(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+    return {'dtype': dtype_name(tensor.dtype), 'shape': list(tensor.shape), 'crc32': zlib.crc32(data)}

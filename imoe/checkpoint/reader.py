@@ -52,6 +52,8 @@ class Checkpoint:
         candidates = world.first(lambda: find(given))
         if not candidates:
             problem = f'it has no {MANIFEST} and no iter_N folder' if given.exists() else 'it does not exist'
+            if (given / 'config.json').is_file():
+                problem = 'it is an exported model, which load_from, Predictor and load_pretrained read'
             raise UserError(f'There is no checkpoint at {given}: {problem}.')
         problems = []
         for candidate in candidates:

@@ -114,8 +114,12 @@ def _export_by_method(args: argparse.Namespace, dtype: Any, config: dict[str, An
     """A model's own ``save_pretrained`` needs all its weights in memory."""
     from imoe.builder.trained import load_model
     from imoe.pretrained.folders import replacing_export
+    from imoe.pretrained.saving import cast
 
-    model: Any = load_model(args.checkpoint, ema=args.ema).to(dtype=dtype)
+    model: Any = load_model(args.checkpoint, ema=args.ema)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if dtype and tensor.is_floating_point():
+            tensor.data = cast(name, tensor.data, dtype)[...]
     if args.average_experts:
         if 'average_experts' not in inspect.signature(model.save_pretrained).parameters:
             raise UserError(f'--average-experts does not apply to a {type(model).__name__}.')

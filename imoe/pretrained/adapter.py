@@ -27,14 +27,14 @@ class WeightAdapter:
     Attributes:
         model_class: What a folder of this format is built as.
         architecture: The class in transformers that loads an export.
-        config_keys: From each argument that the weights depend on to its key in ``config.json``. The model
+        config_keys: From each argument that the outputs depend on to its key in ``config.json``. The model
             has an attribute of the argument's name. A dot leads into a dict, as in ``'moe.top_k'``.
         config_defaults: Further entries of an exported ``config.json``, which the user may replace.
         names: From the model's name of a tensor or module to the stored one. ``{}`` is a layer's number. One
             more ``{}`` in the stored name splits the tensor by expert, along its first dimension. A tuple of
             names splits it along the next. Names that are not listed stay as they are.
         strict: Whether ``load_from`` refuses a folder whose tensors are not exactly those that its own
-            ``config.json`` calls for. ``load_pretrained`` always does.
+            ``config.json`` calls for, as ``load_pretrained`` always does. An export then leaves others out.
     """
 
     model_class: ClassVar[type[nn.Module]]
@@ -68,7 +68,10 @@ class WeightAdapter:
 
     def settings(self, model: Any) -> dict[str, Any]:
         """The values that ``model`` has for the arguments in ``config_keys``."""
-        return {name: _look_up(model, name) for name in self.config_keys}
+        try:
+            return {name: _look_up(model, name) for name in self.config_keys}
+        except AttributeError as error:
+            raise UserError(f'{type(self).__name__}.config_keys must name attributes, but {error}.') from None
 
     def config(self, model: Any) -> dict[str, Any]:
         """The ``config.json`` of an export. Raises ``UserError`` for a model that the format cannot hold."""
@@ -113,6 +116,9 @@ class FileAdapter(WeightAdapter):
 def adapters() -> dict[str, WeightAdapter]:
     """By ``model_type``. Those for a subclass come before those for its bases."""
     ADAPTERS.import_from_location()
+    for adapter_class in ADAPTERS.module_dict.values():
+        if not hasattr(adapter_class, 'model_class'):
+            raise UserError(f'The weight adapter {adapter_class.__name__} has no model_class.')
     entries = sorted(ADAPTERS.module_dict.items(), key=lambda entry: -len(entry[1].model_class.__mro__))
     return {model_type: adapter_class() for model_type, adapter_class in entries}
 

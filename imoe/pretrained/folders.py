@@ -114,11 +114,13 @@ def write_safetensors(tensors: Tensors, file: Path, **metadata: str) -> None:
     with file.open('wb') as stream:
         stream.write(len(encoded).to_bytes(8, 'little') + encoded)
         for name in names:
-            stream.write(_bytes_of(tensors[name][...]))
+            stream.write(bytes_of(tensors[name][...]))
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+def bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    # A single element counts as contiguous with any stride, which a view as bytes refuses.
+    return flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data
 
 
 def _nbytes(tensor: Tensor | LazyTensor) -> int:

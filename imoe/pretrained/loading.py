@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from imoe.errors import UserError
 from imoe.memory import require_memory
-from imoe.pretrained.adapter import FileAdapter, WeightAdapter, adapters, require_supported
+from imoe.pretrained.adapter import FileAdapter, WeightAdapter, adapters
 from imoe.pretrained.folders import (
     CONFIG,
     HUB_PREFIX,
@@ -45,18 +45,19 @@ def load_pretrained(
         and issubclass(model_class or adapter.model_class, adapter.model_class)
     }
     with naming(file), torch.device('meta'):
-        require_supported('model_type', config.get('model_type'), *known)
-        adapter = known[config['model_type']]
+        model_type = config.get('model_type')
+        if not isinstance(model_type, str) or model_type not in known:
+            advice = '' if model_class else ' Import an adapter of your own first (--import MODULE).'
+            supported = ' or '.join(map(repr, known))
+            raise UserError(f'found model_type={model_type!r}, and only {supported} is supported.{advice}')
+        adapter = known[model_type]
         model = adapter.build(config, model_class or adapter.model_class)
     size = dtype.itemsize * sum(parameter.numel() for parameter in model.parameters())
     require_memory(size, torch.device('cpu'), str(file), f'its weights in {dtype}', 'Check its sizes.')
     tensors = _exact_weights(adapter, path, model)
-    state = model.state_dict()
-    if any(name not in state for name, _ in model.named_buffers()):  # Only the constructor can fill those.
+    if any(name not in tensors for name, _ in model.named_buffers()):  # Only the constructor can fill those.
         model = adapter.build(config, type(model))
-    for name, tensor in tensors.items():
-        state[name] = tensor[...].to(dtype if state[name].is_floating_point() else state[name].dtype)
-    model.load_state_dict(state, assign=True)
+    _assign(model, tensors, dtype)
     return model.eval()
 
 
@@ -96,6 +97,20 @@ def _file_adapters(model: nn.Module) -> list[FileAdapter]:
     return [each for each in adapters().values() if isinstance(each, FileAdapter) and each.imports(model)]
 
 
+def _assign(model: nn.Module, tensors: Tensors, dtype: torch.dtype) -> None:
+    """Replace the model's tensors. Tied weights stay tied, unless the stored ones differ."""
+    state = model.state_dict(keep_vars=True)
+    replacements: dict[int, Tensor] = {}
+    for name, own in list(state.items()):
+        if name in tensors:
+            values = tensors[name][...].to(dtype if own.is_floating_point() else own.dtype)
+            if id(own) not in replacements or not replacements[id(own)].equal(values):
+                is_parameter = isinstance(own, nn.Parameter)
+                replacements[id(own)] = nn.Parameter(values, own.requires_grad) if is_parameter else values
+            state[name] = replacements[id(own)]
+    model.load_state_dict(state, assign=True)
+
+
 def _weights(adapter: WeightAdapter, path: Path, model: nn.Module) -> Tensors:
     stored = stored_tensors(path)
     with naming(path):
@@ -105,7 +120,13 @@ def _weights(adapter: WeightAdapter, path: Path, model: nn.Module) -> Tensors:
 def _exact_weights(adapter: WeightAdapter, path: Path, model: nn.Module) -> Tensors:
     """The tensors of a folder, whose names and shapes must be those of the model that it describes."""
     tensors = _weights(adapter, path, model)
-    shapes = {name: list(own.shape) for name, own in model.state_dict().items() if isinstance(own, Tensor)}
+    state = model.state_dict(keep_vars=True)
+    shapes = {name: list(own.shape) for name, own in state.items() if isinstance(own, Tensor)}
+    # A tied weight is often stored under one of its names only.
+    by_identity = {id(state[name]): tensors[name] for name in shapes if name in tensors}
+    for name in shapes:
+        if id(state[name]) in by_identity:
+            tensors.setdefault(name, by_identity[id(state[name])])
     for name in (*shapes, *tensors):
         found = list(tensors[name].shape) if name in tensors else None
         if found == shapes.get(name):

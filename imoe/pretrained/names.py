@@ -28,7 +28,11 @@ def to_stored_names(table: Names, tensors: Tensors) -> Tensors:
         experts = unbind(tensor) if '{}' in templates[0] else [tensor]
         for number, expert in enumerate(experts):
             parts = unbind(expert) if len(templates) > 1 else [expert]
-            result.update(zip([template.format(number) for template in templates], parts, strict=True))
+            for template, part in zip(templates, parts, strict=True):
+                stored = template.format(number)
+                if stored in result:
+                    raise UserError(f"The adapter's names store {name} as {stored}, which is taken already.")
+                result[stored] = part
     return result
 
 

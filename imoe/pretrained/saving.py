@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from imoe.data.text import Tokenizer
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoE
-from imoe.pretrained.adapter import adapters
+from imoe.logs import logger
+from imoe.pretrained.adapter import Config, WeightAdapter, adapters
 from imoe.pretrained.folders import replacing_export, write_folder
 from imoe.pretrained.lazy import LazyTensor, Tensors
 
@@ -51,6 +52,8 @@ def save_pretrained(
         tensors = _without_experts(tensors, model, average_experts, *dense_layer)
     elif average_experts:
         raise UserError(f'--average-experts does not apply to a {type(model).__name__}.')
+    if adapter.strict:
+        tensors = _described_only(tensors, adapter, own_config)
     stored = cast_floats(adapter.to_stored(dict(tensors), model), dtype)
     own_config['torch_dtype'] = str(dtype or next(model.parameters()).dtype).removeprefix('torch.')
     if taken := sorted(own_config.keys() & (config or {}).keys()):
@@ -80,6 +83,21 @@ def cast(name: str, tensor: Tensor | LazyTensor, dtype: torch.dtype) -> Tensor |
         return result
 
     return tensor if tensor.dtype == dtype else LazyTensor(tuple(tensor.shape), dtype, read)
+
+
+def _described_only(tensors: Tensors, adapter: WeightAdapter, config: Config) -> Tensors:
+    """Without what a subclass or a transform has added, for which the folder would be refused."""
+    with torch.device('meta'):
+        described = adapter.build(config, adapter.model_class).state_dict()
+    for name, value in described.items():
+        if isinstance(value, Tensor) and name not in tensors:
+            raise UserError(f'The model has no {name}, which its format needs. Export a .safetensors file.')
+    if added := [name for name in tensors if name not in described]:
+        logger.warning(
+            f"The export leaves out {len(added)} of the model's tensors, such as {added[0]}: its format has "
+            'no place for them. A .safetensors file would keep all.'
+        )
+    return {name: tensor for name, tensor in tensors.items() if name in described}
 
 
 def _without_experts(
