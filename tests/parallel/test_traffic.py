@@ -101,7 +101,9 @@ def check_bytes_of_expert_parallelism():
     tokens, width = 256, 256
     for top_k, limit in ((8, 0.55), (2, 0.92), (1, 1.01)):
         for dtype in (None, torch.bfloat16):
-            calls = compare_layer([tokens] * 4, dtype, width, num_experts=64, top_k=top_k)
+            # A single normalized weight is always 1, and the router's gradient only rounding error.
+            moe = dict(num_experts=64, top_k=top_k, normalize=top_k > 1)
+            calls = compare_layer([tokens] * 4, dtype, width, **moe)
             assert [call.name for call in calls] == ['alltoall_base_'] * 5
             sent = torch.tensor(sum(call.sent.nbytes for call in calls))
             dist.all_reduce(sent)

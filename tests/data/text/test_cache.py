@@ -152,7 +152,7 @@ def test_ranks_share_the_work_that_a_killed_one_left(write, cache, monkeypatch, 
         )
 
     with start(100) as victim:
-        while victim.poll() is None and not list(cache.glob('*/*.partial')):
+        while victim.poll() is None and all(path.suffix for path in cache.glob('*')):  # Scratch has none.
             time.sleep(0.05)
         ranks = [start(1), start(1)]
         try:
