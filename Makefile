@@ -17,7 +17,7 @@ test: setup
 	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 test-slow: setup
-	$(BIN)/python -m pytest -n 2 -m slow
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 # SOURCE is what pip installs, by default a wheel built here: make test-install SOURCE=git+file://$PWD
 test-install: setup

@@ -59,11 +59,13 @@ def golden_dir():
 
 
 @pytest.fixture(autouse=True)
-def _leave_real_time():
-    """As root, the AV1 encoder makes its caller real-time, and spinning threads then starve the machine."""
-    yield
-    if hasattr(os, 'sched_getscheduler') and os.sched_getscheduler(0) == os.SCHED_FIFO:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+def _batch_scheduling():
+    """Ranks inherit it, and with more ranks than cores they then waste less time in gloo's spinning threads.
+
+    It is set for each test, since as root the AV1 encoder makes its caller real-time.
+    """
+    with suppress(AttributeError, OSError):  # Only Linux has it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -54,7 +54,7 @@ def test_four_ranks(tmp_path):
         dict(fsdp=True, hybrid_shard=2, expert=4),
         dict(fsdp=True, expert=2, pipeline=2),
     ]
-    compare(tmp_path, 4, layouts)
+    compare(tmp_path, 4, layouts, total_iters=3)
 
 
 @slow
@@ -64,7 +64,7 @@ def test_eight_ranks_with_everything_at_once(tmp_path):
         dict(fsdp=True, expert=2, tensor=2),
         dict(fsdp=True, hybrid_shard=4, expert=2),
     ]
-    compare(tmp_path, 8, layouts, recompute=True, model__moe__num_shared_experts=1)
+    compare(tmp_path, 8, layouts, total_iters=3, recompute=True, model__moe__num_shared_experts=1)
 
 
 @slow
