@@ -62,8 +62,9 @@ class Step:
             merged = summary.metrics | self.metrics | routing_metrics(summary.routing)
             self.metrics.clear()  # In place, since a hook may hold it, and with the losses first.
             self.metrics.update(merged)
-        for name, order in self._norm_orders.items():
-            sums[name] = torch.linalg.vector_norm(torch.from_numpy(sums[name]), order).item()
+        if self._world.size > 1:
+            for name, order in self._norm_orders.items():
+                sums[name] = torch.linalg.vector_norm(torch.from_numpy(sums[name]), order).item()
         self._values |= sums
         self.pending = None
         self._added.clear()

@@ -12,11 +12,15 @@ from imoe.tensors import local
 
 
 def partial_norms(gradients: Sequence[Tensor], order: float, world: World) -> Tensor:
-    """A vector whose sum over the ranks has the norm of all their gradients, each entry counted once."""
+    """A vector whose sum over the ranks has the norm of all their gradients, each entry counted once.
+
+    A single rank gives the norm itself, since a scalar is quicker to fetch and add than an array.
+    """
     held = [gradient for gradient in gradients if local(gradient).numel()]
     shards = [gradient.coalesce().values() if gradient.is_sparse else local(gradient) for gradient in held]
     if world.size == 1:
-        return torch.stack(torch._foreach_norm(shards, order)) if shards else torch.zeros(1)
+        norms = torch._foreach_norm(shards, order) if shards else [torch.zeros(())]
+        return torch.linalg.vector_norm(torch.stack(norms), order, dtype=torch.float64)
     by_copies = defaultdict(list)
     for gradient, shard in zip(held, shards, strict=True):
         by_copies[_copies(gradient, world)].append(shard)
