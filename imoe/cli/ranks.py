@@ -33,7 +33,7 @@ def stop_with_launcher() -> None:
 
     def watch() -> None:
         while os.getppid() == parent:
-            time.sleep(0.5)
+            time.sleep(0.05)  # A later signal would end a rank that the others have stopped already.
         os.kill(os.getpid(), signal.SIGTERM)
 
     if os.environ.get(LAUNCHER) == str(parent):

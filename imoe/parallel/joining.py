@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -54,7 +54,8 @@ def joining(layout: Layout, device: torch.device, backend: str, timeout: float) 
         raise
     # After an error the groups are left to the end of the process: taking them down could wait for ever.
     if owned:
-        dist.barrier(group)
+        with suppress(RuntimeError):  # The work is done, so a rank that has left by now costs nothing.
+            dist.barrier(group)
         dist.destroy_process_group()
 
 

@@ -1,5 +1,8 @@
 """Before its first update, a rank may take far longer than ``dist_params.timeout``."""
 
+import os
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -10,7 +13,7 @@ from imoe.builder import evaluate_checkpoint
 from imoe.builder.remote import Mirror
 from imoe.parallel.meshes import set_timeout
 from imoe.registry import DATASETS
-from tests.parallel.runs import RaggedText, lm_config, on_ranks, train_all
+from tests.parallel.runs import RaggedText, free_port, lm_config, on_ranks, train_all
 from tests.toys import records
 
 TIMEOUT = 4
@@ -56,3 +59,23 @@ def test_the_others_wait_for_a_rank_that_downloads_a_mirror_or_prepares_data(tmp
     losses = on_ranks(2, resume_and_test, config)
     assert [line['iter'] for line in records(tmp_path / 'second', 'train')] == [1, 2]
     assert losses == [records(tmp_path / 'second', 'val')[-1]['loss']] * 2
+
+
+LEAVING = """
+import os, torch
+from imoe.parallel.joining import joining
+from imoe.parallel.layout import Layout
+with joining(Layout(), torch.device('cpu'), 'gloo', 60) as world:
+    world.gather(0)
+    if world.rank:
+        torch.distributed.recv(torch.zeros(1), 0)
+        os._exit(0)
+    torch.distributed.send(torch.zeros(1), 1)
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_leaves_after_the_work_is_no_error_for_the_others():
+    world = os.environ | dict(MASTER_ADDR='127.0.0.1', MASTER_PORT=str(free_port()), WORLD_SIZE='2')
+    ranks = [subprocess.Popen([sys.executable, '-c', LEAVING], env=world | {'RANK': rank}) for rank in '01']
+    assert [rank.wait(100) for rank in ranks] == [0, 0]
