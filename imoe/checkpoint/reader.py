@@ -20,6 +20,7 @@ from imoe.checkpoint.writer import rank_part
 from imoe.errors import UserError
 from imoe.logs import logger
 from imoe.parallel.world import current_world
+from imoe.pretrained.folders import CONFIG
 
 
 class Checkpoint:
@@ -52,7 +53,7 @@ class Checkpoint:
         candidates = world.first(lambda: find(given))
         if not candidates:
             problem = f'it has no {MANIFEST} and no iter_N folder' if given.exists() else 'it does not exist'
-            if (given / 'config.json').is_file():
+            if (given / CONFIG).is_file():
                 problem = 'it is an exported model, which load_from, Predictor and load_pretrained read'
             raise UserError(f'There is no checkpoint at {given}: {problem}.')
         problems = []

@@ -128,7 +128,8 @@ def _assign(plan: Plan, part: _Part, shares: dict[int, tuple[Any, dict[str, _Hol
     conflicts: list[tree.TreePath] = []
     merged = shares[min(shares)][0]
     for rank, (encoded, holdings) in shares.items():
-        merged = tree.merge(merged, encoded, conflicts)
+        if rank != min(shares):
+            merged = tree.merge(merged, encoded, conflicts)
         packer = _Packer(f'{part.name}-{rank:05d}')
         stored: dict[Any, tuple[str, str]] = {}
         for key, held in holdings.items():

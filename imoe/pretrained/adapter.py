@@ -123,10 +123,11 @@ def adapters() -> dict[str, WeightAdapter]:
     return {model_type: adapter_class() for model_type, adapter_class in entries}
 
 
-def require_supported(key: str, found: Any, *supported: Any) -> None:
+def require_supported(key: str, found: Any, *supported: Any, advice: str = '') -> None:
     """Refuse a value in ``config.json`` that asks for what imoe does not compute."""
     if found not in supported:
-        raise UserError(f'found {key}={found!r}, and only {" or ".join(map(repr, supported))} is supported.')
+        choices = ' or '.join(map(repr, supported))
+        raise UserError(f'found {key}={found!r}, and only {choices} is supported. {advice}'.rstrip())
 
 
 def class_labels(config: Config) -> list[str]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from imoe.errors import UserError
 from imoe.memory import require_memory
-from imoe.pretrained.adapter import FileAdapter, WeightAdapter, adapters
+from imoe.pretrained.adapter import FileAdapter, WeightAdapter, adapters, require_supported
 from imoe.pretrained.folders import (
     CONFIG,
     HUB_PREFIX,
@@ -45,12 +45,9 @@ def load_pretrained(
         and issubclass(model_class or adapter.model_class, adapter.model_class)
     }
     with naming(file), torch.device('meta'):
-        model_type = config.get('model_type')
-        if not isinstance(model_type, str) or model_type not in known:
-            advice = '' if model_class else ' Import an adapter of your own first (--import MODULE).'
-            supported = ' or '.join(map(repr, known))
-            raise UserError(f'found model_type={model_type!r}, and only {supported} is supported.{advice}')
-        adapter = known[model_type]
+        advice = '' if model_class else 'Import an adapter of your own first (--import MODULE).'
+        require_supported('model_type', config.get('model_type'), *known, advice=advice)
+        adapter = known[config['model_type']]
         model = adapter.build(config, model_class or adapter.model_class)
     size = dtype.itemsize * sum(parameter.numel() for parameter in model.parameters())
     require_memory(size, torch.device('cpu'), str(file), f'its weights in {dtype}', 'Check its sizes.')
