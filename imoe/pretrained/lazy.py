@@ -58,6 +58,14 @@ def unbind(whole: Tensor | LazyTensor) -> list[LazyTensor]:
     return [LazyTensor(shape, whole.dtype, functools.partial(read, at)) for at in range(whole.shape[0])]
 
 
+def equal(first: Tensor | LazyTensor, second: Tensor | LazyTensor, rows: int = 4096) -> bool:
+    """As ``torch.equal``, reading only that many rows of each at a time."""
+    if tuple(first.shape) != tuple(second.shape):
+        return False
+    blocks = (slice(start, start + rows) for start in range(0, first.shape[0], rows))
+    return all(torch.equal(first[block], second[block]) for block in blocks)
+
+
 class LazyTensors(Mapping[str, Tensor]):
     """Whole tensors by name. Each of the ``entries`` is read when it is looked up, and not kept."""
 

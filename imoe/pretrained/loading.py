@@ -22,7 +22,7 @@ from imoe.pretrained.folders import (
     stored_tensors,
     with_hub_prefix,
 )
-from imoe.pretrained.lazy import LazyTensors, Tensors
+from imoe.pretrained.lazy import LazyTensors, Tensors, equal
 from imoe.pretrained.names import stored_templates
 from imoe.pretrained.quantized import is_fp8
 from imoe.pretrained.source import Source, source_of
@@ -155,7 +155,7 @@ def _require_equal_ties(tensors: Tensors, model: nn.Module, path: Path) -> None:
     first_names: dict[int, str] = {}
     for name, own in model.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(id(own), name)
-        if tensors[first] is not tensors[name] and not torch.equal(tensors[first][:8], tensors[name][:8]):
+        if tensors[first] is not tensors[name] and not equal(tensors[first], tensors[name]):
             raise UserError(
                 f'{path}: the tensors for {first} and {name} differ, but {CONFIG} ties them. '
                 'Set tie_word_embeddings to false there.'

@@ -154,6 +154,18 @@ def test_two_weights_that_the_config_ties_must_be_equal(config, source, backend)
         built(config, model=dict(backend=backend))
 
 
+def test_tied_weights_are_compared_to_their_last_row(source):
+    edit_config(source, tie_word_embeddings=True)
+    tensors = load_file(source / 'model.safetensors')
+    tensors['lm_head.weight'] = tensors['model.embed_tokens.weight'].clone()
+    save_file(tensors, source / 'model.safetensors')
+    assert_close(PretrainedLM(source).head.weight, tensors['lm_head.weight'].float())
+    tensors['lm_head.weight'][-1] += 1  # As after training only the rows of added tokens.
+    save_file(tensors, source / 'model.safetensors')
+    with pytest.raises(UserError, match=r'differ, but config\.json ties them'):
+        PretrainedLM(source)
+
+
 def test_a_mistral_with_layer_types_has_its_windows_by_layer(tmp_path):
     source = save_model(tmp_path / 'source', 'mistral', num_hidden_layers=2, sliding_window=2)
     edit_config(source, layer_types=['full_attention', 'sliding_attention'])
