@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imoe.arguments import NonNegativeInt, at_most, check_value
-from imoe.errors import UserError
+from imoe.errors import ConfigError, UserError
 from imoe.layers.modules import in_evaluation_mode
 from imoe.limits import MOST_POSITIONS
 from imoe.models.sampling import Generators, RepetitionPenalty, Sampler
@@ -138,8 +138,14 @@ class CausalLM(PretrainedModule):
         check_value(max_new_tokens, Annotated[NonNegativeInt, at_most(MOST_POSITIONS)], 'max_new_tokens')
         self._check_prompts(input_ids)
         start, width = 0, input_ids.shape[1]
+        check_length(width, self.max_positions)
         total = width + max_new_tokens
-        check_length(total, self.max_positions)
+        if self.max_positions is not None and total > self.max_positions:
+            raise ConfigError(
+                'max_new_tokens',
+                f'found {max_new_tokens}, but a prompt of {width} tokens leaves {self.max_positions - width} '
+                f"of the model's max_positions, {self.max_positions}.",
+            )
         positions, visible = _layout(input_ids, attention_mask, total)
         penalty = RepetitionPenalty(repetition_penalty, input_ids, attention_mask)
         ends = _as_tensor(eos_token_id, input_ids.device)

@@ -226,7 +226,7 @@ def test_sampling_frequencies(temperature, top_k, top_p, expected):
         ({'top_k': 0}, 'top_k'),
         ({'top_p': 0}, 'top_p'),
         ({'max_new_tokens': -1}, 'max_new_tokens'),
-        ({'max_new_tokens': 8}, 'max_positions'),
+        ({'max_new_tokens': 8}, 'max_new_tokens: found 8, .* max_positions'),
         ({'input_ids': torch.zeros(1, 0, dtype=torch.long)}, 'input_ids'),
         ({'input_ids': torch.tensor([[50]])}, 'vocabulary'),
     ],
