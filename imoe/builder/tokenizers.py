@@ -7,6 +7,7 @@ from typing import Any
 
 from imoe.arguments import parameters_of, under_key
 from imoe.config.settings import Section
+from imoe.data.blend import corpus_sections
 from imoe.data.chat import with_template
 from imoe.data.text import Tokenizer, load_tokenizer
 from imoe.data.text.tokenizer_files import DEFINITION
@@ -118,10 +119,8 @@ def _training_datasets(config: Mapping[str, Any]) -> list[Section]:
 
 def _nested(section: Any) -> list[Any]:
     """The ``datasets`` of a blend. Its own ``tokenizer`` stands for each that they leave out."""
-    parts = section.get('datasets') if isinstance(section, Mapping) else None
-    if not isinstance(parts, list | tuple):
-        return []
-    shared = {'tokenizer': section['tokenizer']} if section.get('tokenizer') else {}
+    parts = corpus_sections(section)
+    shared = {'tokenizer': section['tokenizer']} if parts and section.get('tokenizer') else {}
     return [{**shared, **part} if 'tokenizer' in _parameters(part) else part for part in parts]
 
 

@@ -39,6 +39,12 @@ def _with_tokenizer(section: Mapping[str, Any], key: str, tokenizer: Any) -> Map
     return {**section, 'tokenizer': tokenizer}
 
 
+def corpus_sections(section: Any) -> Sequence[Any]:
+    """The entries of a blend's section, each a ``dict(type=...)`` or a dataset. Other sections have none."""
+    parts = section.get('datasets') if isinstance(section, Mapping) else None
+    return parts if isinstance(parts, list | tuple) else ()
+
+
 Corpora = Annotated[Sequence[Annotated[Any, _check_corpus]], satisfies(bool, 'at least one dataset')]
 Weights = Annotated[Sequence[NonNegativeFactor], satisfies(any, 'at least one weight above 0')]
 Names = Annotated[

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from imoe.data.blend import corpus_sections
 from imoe.data.digests import fingerprint_of_arrays
 from imoe.data.loader import BatchSource, own_fingerprint
 from imoe.engine.history import changed_keys
@@ -130,10 +131,8 @@ def _how_data_differs(old: dict[str, Any], new: dict[str, Any]) -> str | None:
 
 def _by_corpus(section: Any) -> Any:
     """A blend's section with a key for each of its datasets, so that they are compared key by key."""
-    if not (isinstance(section, dict) and isinstance(section.get('datasets'), list | tuple)):
-        return section
-    corpora = {f'datasets[{index}]': corpus for index, corpus in enumerate(section['datasets'])}
-    return section | {'datasets': None} | corpora
+    corpora = {f'datasets[{index}]': corpus for index, corpus in enumerate(corpus_sections(section))}
+    return section | {'datasets': None} | corpora if corpora else section
 
 
 def last_learning_rate(runner: Runner, run: dict[str, Any], changed: Collection[str]) -> float | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from imoe.arguments import Fraction, NonNegativeFloat, PositiveFactor, PositiveInt
+from imoe.data.blend import corpus_sections
 from imoe.data.chat import ChatTemplate
 from imoe.data.text import Tokenizer
 from imoe.errors import ConfigError, UserError
@@ -95,7 +96,7 @@ class TextModel:
         section = (config.get('train_data') or {}).get('dataset')
         if not section:
             return ChatTemplate(self.tokenizer, date=datetime.date.today().isoformat())
-        parts = [part for part in section.get('datasets', [section]) if isinstance(part, Mapping)]
+        parts = [part for part in corpus_sections(section) or [section] if isinstance(part, Mapping)]
         given = {key: part[key] for part in parts for key in ('date', 'template_args') if part.get(key)}
         return ChatTemplate(self.tokenizer, **given)
 

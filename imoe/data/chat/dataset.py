@@ -24,10 +24,9 @@ from imoe.data.files.sources import Files, find_files
 from imoe.data.text.packed import RowLength
 from imoe.data.text.tokenizer import LazyTokenizer, Tokenizer, load_tokenizer
 from imoe.logs import logger
+from imoe.ops.reference import IGNORE_INDEX
 from imoe.protocols import keeps_all_data
 from imoe.registry import DATASETS
-
-_IGNORED_LABEL = -100
 
 
 @DATASETS.register_module()
@@ -125,7 +124,7 @@ class ChatText(Dataset[dict[str, Tensor]]):
         index = range(len(self))[index]
         members = self._order[self._bounds[index] : self._bounds[index + 1]]
         ids, learnt = map(np.concatenate, zip(*map(self._read, members), strict=True))
-        sample = dict(input_ids=ids, labels=np.where(learnt, ids, _IGNORED_LABEL), lengths=len(ids))
+        sample = dict(input_ids=ids, labels=np.where(learnt, ids, IGNORE_INDEX), lengths=len(ids))
         if self.needs_separation:
             sample['position_ids'] = np.concatenate([np.arange(length) for length in self._lengths[members]])
         return {key: torch.as_tensor(value) for key, value in sample.items()}
@@ -134,7 +133,7 @@ class ChatText(Dataset[dict[str, Tensor]]):
     def collate(self, samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """Pad the rows on the right to the longest of them."""
         batch = dict(lengths=torch.stack([sample['lengths'] for sample in samples]))
-        for key, padding in dict(input_ids=0, labels=_IGNORED_LABEL, position_ids=0).items():
+        for key, padding in dict(input_ids=0, labels=IGNORE_INDEX, position_ids=0).items():
             if key in samples[0]:
                 rows = [sample[key] for sample in samples]
                 batch[key] = pad_sequence(rows, batch_first=True, padding_value=padding)

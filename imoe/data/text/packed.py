@@ -21,9 +21,8 @@ from imoe.data.text.tokenizer import LazyTokenizer, Tokenizer, load_tokenizer
 from imoe.errors import ConfigError
 from imoe.limits import MOST_POSITIONS
 from imoe.logs import logger
+from imoe.ops.reference import IGNORE_INDEX
 from imoe.registry import DATASETS
-
-_IGNORED_LABEL = -100
 
 File = TypeVar('File', bound=TokenFile | FairseqFile)
 RowLength = Annotated[int, satisfies(lambda n: n >= 2, 'an integer of 2 or more'), at_most(MOST_POSITIONS)]
@@ -105,7 +104,7 @@ class CausalLMRows(Dataset[dict[str, torch.Tensor]]):
                 document_start[starts] = starts
             length += len(part)
         labels = ids.copy()
-        labels[length:] = _IGNORED_LABEL
+        labels[length:] = IGNORE_INDEX
         row = dict(
             input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels), lengths=torch.tensor(length)
         )
