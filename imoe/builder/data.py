@@ -56,8 +56,11 @@ def check_data(settings: RunSettings) -> None:
                 raise ConfigError(
                     f'{key}.drop_last', 'has no effect with by_iter, where every update is full.'
                 )
-    if settings.eval_iter_period and not settings.validation:
-        raise ConfigError('eval_iter_period', 'has no effect without val_data. Set it to None.')
+    for key in ('eval_iter_period', 'eval_epoch_period', 'eval_begin'):
+        if getattr(settings, key) and not settings.validation:
+            raise ConfigError(key, 'has no effect without val_data. Set it to None.')
+    if settings.eval_epoch_period and settings.by_iter:
+        raise ConfigError('eval_epoch_period', 'has no effect with by_iter. Use eval_iter_period.')
 
 
 def _check_dataset(dataset: Section, key: str, settings: RunSettings) -> None:

@@ -52,13 +52,14 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
     period = settings.log.period
     stride = 1 if settings.is_lr_accumulation else accumulation
     section, supplied = _optimizer_hook_section(settings)
+    evaluation = (settings.eval_iter_period, settings.eval_epoch_period, settings.eval_begin)
     experts = hooks.ExpertUseHook(period)
     built = [
         hooks.TimerHook(period),
         hooks.LrUpdaterHook(settings.scheduler, settings.advance_on_skip, stride),
         HOOKS.build(section, 'optimizer_config', **supplied),
         *for_model,  # They must know whether the step was skipped.
-        *([hooks.EvalHook(settings.eval_iter_period)] if settings.validation else []),
+        *([hooks.EvalHook(*evaluation)] if settings.validation else []),
         *([hooks.TaskMeansHook(settings.train_tasks, period)] if settings.train_tasks else []),
         hooks.TextLoggerHook(period),
         hooks.JSONLoggerHook(period),

@@ -41,7 +41,9 @@ def build_runner(config: Config | Mapping[str, Any], resume: _Resume = False) ->
             there is one. A path or URL continues from that checkpoint. Both take precedence over
             ``resume_from``.
     """
-    config = follow_move(as_config(config)) if resume else as_config(config)
+    config = as_config(config)
+    resume = resume or config.get('resume_from') is True
+    config = follow_move(config) if resume else config
     settings = check_config(config)
     check_urls(settings)
     if is_url(settings.work_dir):
@@ -109,7 +111,8 @@ def _find_checkpoint(
     store: CheckpointStore, resume: _Resume, settings: RunSettings, mirror: Mirror | None, world: World
 ) -> Checkpoint | None:
     base = settings.base_path
-    path = settings.resume_from if isinstance(resume, bool) else resume
+    given = settings.resume_from if isinstance(resume, bool) else resume
+    path = None if given is True else given
     if mirror:
         path = world.first(lambda: mirror.pull(resume is True, path))
     if resume is True and (newest := store.newest(base)):

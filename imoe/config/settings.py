@@ -93,7 +93,7 @@ class Settings:
 
     work_dir: PathLike | None = None
     load_from: PathLike | Section | None = None
-    resume_from: PathLike | None = None
+    resume_from: PathLike | Literal[True] | None = None
     seed: NonNegativeInt | None = None
 
     model_device: str = 'auto'
@@ -109,6 +109,9 @@ class Settings:
     lora: Annotated[Section, arguments_of(LoRASettings)] | None = None
     trainable_experts: _ExpertsByLayer | None = None
     frozen_dtype: Literal['bf16', 'int8', 'int4'] | None = None
+
+    eval_epoch_period: PositiveInt | None = None
+    eval_begin: PositiveInt | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> 'Settings':

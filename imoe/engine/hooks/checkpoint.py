@@ -12,6 +12,7 @@ from imoe.engine.runner import Runner
 from imoe.engine.state import capture
 from imoe.errors import ConfigError, UserError
 from imoe.protocols import ignores_weights
+from imoe.solver.schedule import is_loss
 from imoe.storage import check_url, is_url
 
 _MIRROR_WAIT = 600
@@ -29,7 +30,8 @@ class CheckpointHook(Hook):
         epoch_period: When training by epoch, save every this many epochs; by default, every one.
         max_num_checkpoints: How many to keep, apart from ``best``; by default, all. None is removed while
             updates are failing.
-        best_metric: The validation metric by which ``best`` is chosen; None keeps no ``best``.
+        best_metric: The validation metric by which ``best`` is chosen; None keeps no ``best``. ``'auto'``
+            takes the first that is no loss, and by default its maximum.
         best_mode: ``'min'`` or ``'max'``. Optional for a loss.
         background: Copy the state to memory, and write it while training goes on.
         tuned_only: Leave out the frozen weights that ``load_from`` gave. That file must then be kept.
@@ -62,7 +64,9 @@ class CheckpointHook(Hook):
         self._keep = max_num_checkpoints
         self._mirror = mirror and mirror.rstrip('/')
         self._mirror_wait = mirror_wait
-        self._best = BestMetric(best_metric, best_mode, 'best_mode') if best_metric else None
+        self._best_mode = best_mode
+        mode = 'max' if best_metric == 'auto' else best_mode
+        self._best = BestMetric(best_metric, mode, 'best_mode') if best_metric else None
         self._background = background
         self._tuned_only = tuned_only
         self._is_best = self._save_follows = self._awaits_evaluation = False
@@ -70,6 +74,10 @@ class CheckpointHook(Hook):
     @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._store = CheckpointStore(runner.work_dir / 'checkpoints', self._keep)
+        if self._best and self._best.metric == 'auto':
+            name = min(runner.val_metric_names(), key=is_loss, default='loss')
+            self._best = BestMetric(name, self._best_mode or ('min' if is_loss(name) else 'max'))
+            runner.logger.info(f'checkpoints/best follows the {self._best.mode}imum of {name}.')
         if self._best and (self._best.metric, self._best.mode) != ('loss', 'min'):
             self._best.check(runner, 'checkpoint_config.best_metric')
         for hook in runner.hooks:

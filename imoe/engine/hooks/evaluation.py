@@ -8,13 +8,26 @@ from imoe.registry import HOOKS
 
 
 class EvalHook(Hook):
-    """Evaluates every ``period`` updates, at the end of each epoch when training by epoch, and at the end."""
+    """Evaluates periodically, and at the end.
 
-    def __init__(self, period: int | None = None) -> None:
+    Args:
+        period: Evaluate every this many updates.
+        epoch_period: When training by epoch, evaluate every this many epochs; by default, every one.
+        begin: The periods apply only once this many epochs are done, or updates when training by iteration.
+    """
+
+    def __init__(
+        self, period: int | None = None, epoch_period: int | None = None, begin: int | None = None
+    ) -> None:
         self._period = period
+        self._epoch_period = epoch_period or 1
+        self._begin = begin or 0
 
     def after_train_iter(self, runner: Runner) -> None:
-        if runner.is_due(self._period) or runner.at_epoch_boundary:
+        done = runner.epoch if runner.loader.by_epoch else runner.iter
+        ends_epochs = runner.at_epoch_boundary and runner.epoch % self._epoch_period == 0
+        is_periodic = done >= self._begin and (runner.every(self._period) or ends_epochs)
+        if is_periodic or runner.iter == runner.total_iters:
             runner.evaluate_or_stop()
 
 
