@@ -517,8 +517,21 @@ class PreparesFiles(Protocol):
         """The pixels of a file, as a sample holds them."""
 
 
+class HasExtensions(Protocol):
+    """A dataset that ``PreparesFiles``. Prediction takes from a folder the files that end in one of these."""
+
+    extensions: Collection[str]
+
+
+class IdentifiesSamples(Protocol):
+    """A dataset that can say which sample has an index, for ``imoe test --out`` and ``imoe browse``."""
+
+    def identify(self, index: int) -> Mapping[str, Any]:
+        """Such as its ``file`` or its ``text``, as JSON can hold them. It does not read the sample."""
+
+
 class Denormalizes(Protocol):
-    """The ``pipeline`` of an image dataset, by which ``PictureHook`` shows true colours."""
+    """The ``pipeline`` of an image dataset, by which pictures of its samples get their true colours."""
 
     def denormalize(self, pixels: Tensor) -> Tensor:
         """Bring ``[..., 3, H, W]`` on the CPU back to the scale of 0 to 255."""

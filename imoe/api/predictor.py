@@ -3,18 +3,28 @@
 import functools
 import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from imoe.api.conversation import Conversation, checked_text
+from imoe.api.inputs import list_inputs
+from imoe.api.logits import LogitsClassifier
 from imoe.arguments import PositiveInt, check_arguments, check_value, under_key
 from imoe.builder.precision import allowing_tf32, warn_without_tf32
 from imoe.builder.ready import recorded_class
 from imoe.builder.tokenizers import trained_tokenizer, with_trained_bos
-from imoe.builder.trained import DATA_KEYS, exported_config, load_folder, load_model, saved_config
+from imoe.builder.trained import (
+    DATA_KEYS,
+    exported_config,
+    load_folder,
+    load_model,
+    saved_class_names,
+    saved_config,
+)
 from imoe.builder.world import choose_device
 from imoe.config.settings import PathLike
 from imoe.data import load_tokenizer
@@ -31,12 +41,22 @@ from imoe.pretrained.folders import is_pretrained, with_hub_prefix
 from imoe.pretrained.generation import Sampling, TextModel
 from imoe.pretrained.images import image_processor
 from imoe.pretrained.source import source_of
-from imoe.protocols import GeneratesText, Prediction, Predicts, PreparesFiles, StreamsTokens, offers
+from imoe.protocols import GeneratesText, Predicts, PreparesFiles, StreamsTokens, offers
 from imoe.registry import DATASETS
 from imoe.seeding import preserving_random_state, seed_all
 from imoe.storage.reading import read_text
 
 Names = tuple[str, ...] | str  # Or the file that holds them.
+
+
+class _Question(NamedTuple):
+    """A ``Prediction`` whose ``names`` are given the number of logits, and the form of its answer."""
+
+    compute: Callable[[Tensor], Any]
+    names: Callable[[int], Sequence[str]] | None
+    task: str | None
+    key: str = 'classes'
+    top_k: int = 5
 
 
 class Predictor:
@@ -82,7 +102,7 @@ class Predictor:
             warn_without_tf32(self._device)
         self._tokenizers: dict[PathLike | None, Tokenizer] = {}
         self._datasets: dict[str | None, PreparesFiles] = {}
-        self._last: tuple[tuple, Prediction] | None = None  # It keeps the features of its class names.
+        self._last: tuple[tuple, _Question] | None = None  # It keeps the features of its class names.
 
     @explaining_memory('max_new_tokens', 'in generation', 'Lower it, or shorten the prompt.')
     def generate(
@@ -182,11 +202,12 @@ class Predictor:
         classes: Sequence[str] | PathLike | None = None,
         texts: Sequence[str] | PathLike | None = None,
         top_k: int | None = None,
-    ) -> dict[str, Any]:
+    ) -> Any:
         """Label or caption an image or video, or rank texts against it.
 
         Args:
-            file: Of the kind that the model was trained on, or the ``pixels`` of one sample.
+            file: Of the kind that the model was trained on, a folder of such files, or the ``pixels`` of
+                one sample.
             task: Which of the model's tasks to run, if several suit.
             classes: Names to score instead of the trained ones, or a file with one on each line.
             texts: Texts to rank, or such a file.
@@ -194,6 +215,7 @@ class Predictor:
 
         Returns:
             ``caption``, or else ``classes`` or ``texts`` with their ``probabilities``, the likeliest first.
+            For a folder, a list of what ``predict_each`` yields.
 
         Raises:
             imoe.data.vision.Unreadable: The file is missing or damaged.
@@ -201,38 +223,98 @@ class Predictor:
         if not isinstance(file, str | bytes | os.PathLike | Tensor):
             problem = 'expected a path, or the tensor that dataset.prepare(path) gives'
             raise ConfigError('file', f'found a {type(file).__name__}, {problem}. Save it as a PNG file.')
+        if not isinstance(file, Tensor) and os.path.isdir(file):
+            return list(self.predict_each([file], task=task, classes=classes, texts=texts, top_k=top_k))
+        question = self._question(task, classes, texts, top_k)
+        with self._predicting():
+            pixels = file if isinstance(file, Tensor) else self._dataset(question.task).prepare(file)
+            return self._answer(question, pixels)
+
+    def predict_each(
+        self,
+        paths: Sequence[PathLike],
+        *,
+        task: str | None = None,
+        classes: Sequence[str] | PathLike | None = None,
+        texts: Sequence[str] | PathLike | None = None,
+        top_k: int | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        """``predict`` for files, and for the pictures or videos at any depth of folders, sorted by name.
+
+        Yields:
+            Each ``file`` with its prediction or, if it cannot be read, with the ``error``.
+        """
+        check_value(paths, Sequence[PathLike], 'paths')
+        question = self._question(task, classes, texts, top_k)
+        dataset = self._dataset(question.task)
+        for file, problem in list_inputs(paths, dataset):
+            if problem:
+                yield {'file': file, 'error': problem}
+            else:
+                yield {'file': file, **self._answer_or_error(question, dataset, file)}
+
+    def _answer_or_error(self, question: _Question, dataset: PreparesFiles, file: str) -> dict[str, Any]:
+        with self._predicting():
+            try:
+                pixels = dataset.prepare(file)
+            except UserError as error:
+                return {'error': str(error)}
+            except OSError as error:  # As Pillow raises in a dataset of the user's.
+                return {'error': f'Cannot read {file}: {error.strerror or error}.'}
+            return self._answer(question, pixels)
+
+    @contextmanager
+    def _predicting(self) -> Iterator[None]:
+        with torch.no_grad(), preserving_random_state(self._device), allowing_tf32(self._tf32):
+            seed_all('predict')
+            yield
+
+    def _answer(self, question: _Question, pixels: Tensor) -> dict[str, Any]:
+        output = question.compute(pixels[None].to(self._device))[0]
+        if question.names is None:
+            return {'caption': output}
+        candidates = question.names(len(output))
+        best = output.softmax(-1).topk(min(question.top_k, len(candidates)))
+        names = [candidates[index] for index in best.indices.tolist()]
+        return {question.key: names, 'probabilities': best.values.tolist()}
+
+    def _question(
+        self,
+        task: str | None,
+        classes: Sequence[str] | PathLike | None,
+        texts: Sequence[str] | PathLike | None,
+        top_k: int | None,
+    ) -> _Question:
         check_value(top_k, PositiveInt | None, 'top_k')
         options = task, _names(classes, 'classes'), _names(texts, 'texts')
         if self._last is None or self._last[0] != options:
-            self._last = options, self._prediction(*options)
-        compute, candidates, task = self._last[1]
-        if top_k and candidates is None:
-            raise UserError(f'`top_k` does not apply to the task {task!r}, which writes one caption.')
-        with torch.no_grad(), preserving_random_state(self._device), allowing_tf32(self._tf32):
-            seed_all('predict')
-            pixels = file if isinstance(file, Tensor) else self._dataset(task).prepare(file)
-            output = compute(pixels[None].to(self._device))[0]
-        if candidates is None:
-            return {'caption': output}
-        best = output.softmax(-1).topk(min(top_k or 5, len(candidates)))
-        names = [candidates[index] for index in best.indices.tolist()]
-        return {'classes' if texts is None else 'texts': names, 'probabilities': best.values.tolist()}
+            self._last = options, self._new_question(*options)
+        question = self._last[1]
+        if top_k and question.names is None:
+            raise UserError(
+                f'`top_k` does not apply to the task {question.task!r}, which writes one caption.'
+            )
+        return question._replace(top_k=top_k) if top_k else question
 
-    def _prediction(self, task: str | None, classes: Names | None, texts: Names | None) -> Prediction:
+    def _new_question(self, task: str | None, classes: Names | None, texts: Names | None) -> _Question:
         if classes is not None and texts is not None:
             raise UserError('Give `classes` or `texts`, not both.')
         if not offers(self.model, Predicts):
-            kind = type(self.model).__name__
-            raise UserError(f'{self._path} holds a {kind}, which labels no images or videos.')
+            trained = {} if self._is_folder else saved_class_names(self._path)
+            classifier = LogitsClassifier(self.model, trained, task, classes)
+            if texts is not None:
+                raise UserError(f'{self._path} holds a {type(self.model).__name__}, which ranks no `texts`.')
+            return _Question(classifier, classifier.names, classifier.task)
         with under_key('texts'):
             lines = read_texts(texts) if isinstance(texts, str) else texts
-        prediction = self.model.prediction(task, classes, lines)
-        names = prediction.candidates
-        if names is not None and len(names) < 2:
+        compute, names, task = self.model.prediction(task, classes, lines)
+        if names is None:
+            return _Question(compute, None, task)
+        if len(names) < 2:
             kind = 'class' if texts is None else 'text'
             found = f'only the {kind} {names[0]!r:.80}' if names else 'no texts'
             raise UserError(f'Found {found}, expected two or more to choose from.')
-        return prediction
+        return _Question(compute, lambda count: names, task, 'classes' if texts is None else 'texts')
 
     def _tokenizer(self, name: PathLike | None) -> Tokenizer:
         if name not in self._tokenizers:
@@ -311,7 +393,10 @@ def _dataset_of_run(config: dict[str, Any], path: str, task: str | None) -> Prep
             f'{path} was trained on a {section["type"]}. Import its module, or name it with --import MODULE.'
         )
     if not offers(cls, PreparesFiles):
-        raise UserError(f'{path} was trained on a {section["type"]}, which is not a built-in set of files.')
+        raise UserError(
+            f'{path} was trained on a {section["type"]}, which is not a built-in set of files. Give it the '
+            'methods without_data(section) and prepare(path), or give Predictor.predict the pixels.'
+        )
     if key == 'train_data':
         logger.warning('The run had no val_data for this, so files go through its training transforms.')
     return cls.without_data(section)

@@ -190,6 +190,13 @@ def saved_config(path: str | os.PathLike) -> dict[str, Any]:
     return _with_names(Checkpoint(path, optimizer=False).state(at='config'))
 
 
+def saved_class_names(path: str | os.PathLike) -> dict[str, list[str]]:
+    """Those of the training data, by task or under ``''``. Exports and older checkpoints have none."""
+    if Path(path).is_file():
+        return {}
+    return Checkpoint(path, optimizer=False).state(at='run')['data'].get('class_names', {})
+
+
 def exported_config(path: str | os.PathLike) -> dict[str, Any]:
     """The part of its run's config that a Hugging Face folder keeps, if any."""
     return _with_names(read_object(local_folder(path) / CONFIG).get(RUN_KEY, {}))

@@ -16,7 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='MODEL',
         help='a checkpoint, work directory, folded export, Hugging Face folder or hub:NAME',
     )
-    parser.add_argument('files', metavar='FILE', nargs='+', help='of the kind that the model was trained on')
+    parser.add_argument(
+        'files',
+        metavar='FILE',
+        nargs='+',
+        help='of the kind that the model was trained on, or a folder of such',
+    )
     parser.add_argument('--task', metavar='NAME', help="which of the model's tasks to run")
     names = parser.add_mutually_exclusive_group()
     names.add_argument(
@@ -35,27 +40,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.top_k is not None and args.top_k < 1:
         raise UserError(f'--top-k: found {args.top_k}, expected an integer of 1 or more.')
-    if missing := [file for file in args.files if not Path(file).is_file()]:
-        raise UserError(f'There is no file {missing[0]}.')
+    if missing := [file for file in args.files if not Path(file).exists()]:
+        raise UserError(f'There is no file or folder {missing[0]}.')
     from imoe.api import Predictor
-    from imoe.data.vision import Unreadable
 
     names = dict(classes=args.classes or args.classes_file, texts=args.texts or args.texts_file)
     status = 0
     with using_model(args), naming_flags(args):
         predictor = Predictor(args.model, ema=args.ema, device=args.device)
-        for file in args.files:
-            try:
-                answer = predictor.predict(file, task=args.task, top_k=args.top_k, **names)
-            except Unreadable as error:  # The other files still get their answer.
-                print_error(str(error))
+        for answer in predictor.predict_each(args.files, task=args.task, top_k=args.top_k, **names):
+            if 'error' in answer:  # The other files still get their answer.
+                print_error(answer['error'])
                 status = 2
             else:
-                print(json.dumps({'file': file, **answer}) if args.json else _for_people(file, answer))
+                print(json.dumps(answer) if args.json else _for_people(**answer))
     return status
 
 
-def _for_people(file: str, answer: dict[str, Any]) -> str:
+def _for_people(file: str, **answer: Any) -> str:
     if 'caption' in answer:
         return f'{file}\n  {answer["caption"]}'
     return '\n'.join([file, *(f'  {p:6.1%}  {name}' for name, p in zip(*answer.values(), strict=True))])

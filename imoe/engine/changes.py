@@ -10,6 +10,7 @@ from imoe.data.digests import fingerprint_of_arrays
 from imoe.data.loader import BatchSource, own_fingerprint
 from imoe.engine.history import changed_keys
 from imoe.engine.runner import Runner
+from imoe.evaluation.columns import class_names_of
 from imoe.report.records import read_records
 
 # Where the data lies does not matter once its fingerprint shows that it is the same.
@@ -24,6 +25,9 @@ def describe_training_data(runner: Runner) -> dict[str, Any]:
     state = runner.loader.state_dict()
     if None in runner.loader.datasets:
         state['arrays'] = runner._training_arrays
+    names = {task or '': class_names_of(dataset) for task, dataset in runner.loader.datasets.items()}
+    if any(names.values()):  # For predictions of a model that does not keep them itself.
+        state['class_names'] = {task: own for task, own in names.items() if own}
     return state
 
 

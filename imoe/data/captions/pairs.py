@@ -190,6 +190,7 @@ class CaptionedClasses(Media):
         self.templates = templates
         self.training = training
         self.pipeline = self.dataset.pipeline
+        self.extensions = self.dataset.extensions  # type: ignore[misc]
         self._max_unreadable = self.dataset._max_unreadable
         self._set_samples(
             len(self.dataset.files), self.dataset.files.fingerprint, self.dataset._file_of_sample

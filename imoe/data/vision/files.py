@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -165,7 +165,7 @@ def _compare_with_folders(
 
 def _scan(folder: str, extensions: Collection[str], labelled: bool) -> Iterator[ListEntry]:
     endings = tuple(extensions)
-    paths = _list(folder, endings) if storage.is_url(folder) else _walk(folder, '', endings, frozenset())
+    paths = _list(folder, endings) if storage.is_url(folder) else walk(folder, endings)
     for path in paths:
         label, nested, _ = path.partition('/')
         if labelled and not nested:
@@ -181,14 +181,27 @@ def _is_hidden(name: str) -> bool:
 
 
 def _list(url: str, extensions: tuple[str, ...]) -> Iterator[str]:
-    """What ``_walk`` would find in a local copy."""
+    """What ``walk`` would find in a local copy."""
     for path in storage.list_remote(url):
         if path.lower().endswith(extensions) and not any(map(_is_hidden, path.split('/'))):
             yield path
 
 
-def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozenset[str]) -> Iterator[str]:
-    """Relative paths in an order that no file system changes. Links are followed, but not in circles."""
+def _refuse(folder: str, problem: str) -> None:
+    raise UserError(problem) from None
+
+
+def walk(
+    folder: str,
+    extensions: tuple[str, ...],
+    on_error: Callable[[str, str], None] = _refuse,
+    parents: frozenset[str] = frozenset(),
+) -> Iterator[str]:
+    """Relative paths in an order that no file system changes. Links are followed, but not in circles.
+
+    Args:
+        on_error: Given each folder that cannot be listed, and the message.
+    """
     real = os.path.realpath(folder)
     if real in parents:
         return
@@ -196,11 +209,13 @@ def _walk(folder: str, prefix: str, extensions: tuple[str, ...], parents: frozen
         with os.scandir(folder) as listing:
             entries = sorted((entry.name, entry.is_dir()) for entry in listing)
     except OSError as error:  # It may be about one entry, such as a link to itself.
-        raise UserError(f'Cannot read {error.filename or folder}: {error.strerror}.') from None
+        on_error(folder, f'Cannot read {error.filename or folder}: {error.strerror}.')
+        return
     for name, is_folder in entries:
         if _is_hidden(name):
             continue
         if is_folder:
-            yield from _walk(f'{folder}/{name}', f'{prefix}{name}/', extensions, parents | {real})
+            inner = walk(os.path.join(folder, name), extensions, on_error, parents | {real})
+            yield from (f'{name}/{path}' for path in inner)
         elif name.lower().endswith(extensions):
-            yield prefix + name
+            yield name
