@@ -18,9 +18,11 @@ from imoe.checkpoint.frozen import Base
 from imoe.config.settings import Settings
 from imoe.engine.executor import Executor
 from imoe.errors import ConfigError
-from imoe.layers import recompute
+from imoe.layers import recompute, upcycle
 from imoe.layers.modules import blocks_of
+from imoe.layers.replacing import check_upcycle
 from imoe.layers.tuning import is_tuned, untuned
+from imoe.layers.upcycled import upcycled_layers
 from imoe.logs import logger
 from imoe.memory import explaining_memory, is_failed_allocation, require_memory
 from imoe.parallel import World
@@ -39,6 +41,8 @@ def check_model_settings(settings: RunSettings) -> None:
     MODELS.check(settings.model, 'model')
     for index, entry in enumerate(settings.model_transforms or ()):
         MODEL_TRANSFORMS.check(entry, f'model_transforms[{index}]', supplied=['model'])
+    if settings.upcycle is not None:
+        check_upcycle(settings.upcycle, 'upcycle')
     if isinstance(settings.compile, dict):
         check_arguments(torch.compile, settings.compile, 'compile', supplied=['model'])
 
@@ -52,6 +56,9 @@ def build_model(settings: RunSettings, seed: int, world_size: int = 1, meta: boo
     with torch.device('meta') if _is_meta(model) else contextlib.nullcontext():
         _transform(model, settings)
     tune(model, settings, seed)
+    if settings.layout.model_ranks > 1 and upcycled_layers(model):
+        problem = 'works with fsdp and expert, but not with tensor, context or pipeline parallelism.'
+        raise ConfigError('upcycle', f'{problem} A built-in model takes all of them with model.moe.')
     check_layout(model, settings.layout)
     check_tasks(model, settings, world_size)
     return model
@@ -87,6 +94,9 @@ def _transform(model: nn.Module, settings: Settings) -> None:
         result = MODEL_TRANSFORMS.build(entry, key, model=model)
         if result is not None and result is not model:
             raise ConfigError(key, f'returned a {type(result).__name__}, but must change the model in place.')
+    if settings.upcycle is not None:
+        with under_key('upcycle'):
+            upcycle(model, **settings.upcycle)
 
 
 def _is_meta(model: nn.Module) -> bool:
@@ -100,7 +110,7 @@ def initializer_for(
     is_by_block = offers(model, InitializesByBlock)
     if not (is_by_block and _is_meta(model)):
         return None
-    if not settings.model_transforms:
+    if not settings.transforms_model:
         with untuned(model):
             return Initializer(model, seed, skipped)
     original = _construct(settings, seed, meta=True)

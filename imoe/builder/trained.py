@@ -24,6 +24,7 @@ from imoe.checkpoint.standalone import read_header
 from imoe.checkpoint.tuning import saved_settings
 from imoe.config.settings import TUNING_KEYS, PathLike, Settings
 from imoe.errors import ConfigError, UserError
+from imoe.layers import upcycle
 from imoe.logs import logger
 from imoe.parallel import World
 from imoe.pretrained import load_pretrained
@@ -64,7 +65,10 @@ def load_model(
         model = place_for_loading(build_model(settings, 0), settings, world).model
     else:
         if checkpoint:
-            tune(model, Settings({}, **_tuning_of(saved_settings(checkpoint.path))), 0)
+            saved = saved_settings(checkpoint.path)
+            if saved.get('upcycle'):
+                upcycle(model, **saved['upcycle'])
+            tune(model, Settings({}, **_tuning_of(saved)), 0)
         model.to(choose_device(device))
     if checkpoint is None:
         model.load_state_dict(load_file(path) | read_header(path)['extra_state'])
@@ -150,7 +154,8 @@ def _settings_of(config: dict[str, Any], path: str | os.PathLike) -> RunSettings
     for name in section['type'], section['type'].rpartition('.')[2]:
         if MODELS.get(name):
             transforms = _with_names(config.get('model_transforms'))
-            return RunSettings(_with_names(section) | {'type': name}, transforms, **_tuning_of(config))
+            section = _with_names(section) | {'type': name}
+            return RunSettings(section, transforms, upcycle=config.get('upcycle'), **_tuning_of(config))
     raise UserError(
         f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
         'Import the module that registers it, or name it with --import MODULE.'

@@ -110,6 +110,8 @@ class Settings:
     trainable_experts: _ExpertsByLayer | None = None
     frozen_dtype: Literal['bf16', 'int8', 'int4'] | None = None
 
+    upcycle: Section | None = None
+
     eval_epoch_period: PositiveInt | None = None
     eval_begin: PositiveInt | None = None
 
@@ -125,6 +127,10 @@ class Settings:
     @property
     def is_tuning(self) -> bool:
         return any(getattr(self, key) is not None for key in TUNING_KEYS)
+
+    @property
+    def transforms_model(self) -> bool:
+        return bool(self.model_transforms) or self.upcycle is not None
 
     def _with_tuning_defaults(self) -> 'Settings':
         """Checkpoints leave out the frozen weights, and ``optimizer.trainable`` adds to what is trained."""

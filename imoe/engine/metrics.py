@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from imoe.errors import UserError
+from imoe.layers.upcycled import LOSS_NAMES
 from imoe.parallel import World
 from imoe.parallel.reducer import HostReducer
 from imoe.protocols import ModelOutput, Spread
@@ -71,7 +72,7 @@ def describe_value(value: Any) -> str:
 
 def count_of(name: str, counts: Mapping[str, float]) -> float:
     """What the summed term ``name`` is divided by. A term that counts nothing is 0, and stays so."""
-    if name not in counts and len(counts) > 1:
+    if name not in counts and len(counts) > 1 and name not in LOSS_NAMES.values():
         raise UserError(f'model: forward returned the loss term {name!r}, but loss_counts gives it no count.')
     return counts.get(name, counts[ROWS]) or 1
 

@@ -12,8 +12,10 @@ from imoe.layers.moe import MoE
 from imoe.layers.patches import PatchEmbedding
 from imoe.layers.placement import MoESettings, build_feed_forwards
 from imoe.layers.plan import ParallelPlan
+from imoe.layers.replacing import upcycle
 from imoe.layers.rotary import rotary_angles
 from imoe.layers.router import Router
+from imoe.layers.upcycled import RoutingRecorder
 from imoe.protocols import RoutingSums
 
 __all__ = [
@@ -36,10 +38,12 @@ __all__ = [
     'PatchEmbedding',
     'Router',
     'RoutingLoss',
+    'RoutingRecorder',
     'RoutingSums',
     'build_feed_forwards',
     'copied_modules',
     'count_parameters',
     'recompute',
     'rotary_angles',
+    'upcycle',
 ]

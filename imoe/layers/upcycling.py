@@ -71,6 +71,8 @@ class Upcycling:
             for name, linear in moe.shared.named_children():
                 shape: Any = linear.out_features, linear.in_features
                 recipes[f'shared.{name}.weight'] = (functools.partial(layer.shared, name, shape),)
+                if linear.bias is not None:
+                    recipes[f'shared.{name}.bias'] = (functools.partial(layer.zeros, shape[:1]),)
         return {
             name: Conversion([_DOWN, *sources], make, 'upcycled')
             for name, (make, *sources) in recipes.items()
@@ -113,8 +115,11 @@ class _Layer:
     def shared(self, name: str, shape: tuple[int, int], down: Tensor) -> Tensor:
         """A shared expert adds nothing at first."""
         if name == 'down':
-            return torch.zeros(shape, device='cpu')
+            return self.zeros(shape, down)
         return _STD * torch.randn(shape, generator=self._generator(down, f'shared.{name}'), device='cpu')
+
+    def zeros(self, shape: tuple[int, ...], down: Tensor) -> Tensor:
+        return torch.zeros(shape, device='cpu')
 
     def _redraw(self, experts: Tensor, down: Tensor, purpose: str) -> Tensor:
         """In place, on ``[experts, projections, units, hidden_size]``. Up and down lose the same units."""

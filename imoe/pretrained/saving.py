@@ -14,6 +14,7 @@ from imoe.data.text import Tokenizer
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoE
 from imoe.layers.tuning import is_tuned, untuned
+from imoe.layers.upcycled import upcycled_layers
 from imoe.logs import logger
 from imoe.pretrained.adapter import Config, WeightAdapter, adapters
 from imoe.pretrained.carrying import carried_config, is_token_id, write_small_files
@@ -96,6 +97,8 @@ def export_format(model: nn.Module) -> tuple[WeightAdapter, dict[str, Any]]:
     Raises:
         ConfigError: None does. The reason is that of the first.
     """
+    if upcycled_layers(model):
+        raise UserError('No Hugging Face format holds the experts of upcycle. Export to a .safetensors file.')
     if offers(model, HasWeightAdapter):
         adapter = model.weight_adapter()
         return adapter, adapter.config(model)

@@ -1,0 +1,155 @@
+"""Experts in the place of a model's MLP, and their losses, of which the model's ``forward`` knows nothing."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imoe.layers.conversion import Conversion, Shapes
+from imoe.layers.losses import RoutingLoss
+from imoe.layers.mlp_probe import MLPForm, Projection
+from imoe.layers.moe import MoE
+from imoe.layers.unfused import UnfusedFeedForward
+from imoe.logs import logger
+from imoe.protocols import ModelOutput, RoutingSums, ignores_weights
+
+# Prefixed, since a model may have an ``aux_loss`` of its own. In a run each is summed over the rows.
+LOSS_NAMES = {'aux_loss': 'moe_aux_loss', 'z_loss': 'moe_z_loss'}
+
+
+class UpcycledMLP(nn.Module):
+    """An ``MoE`` that starts as ``mlp``, and is called like it: it returns only the output.
+
+    Args:
+        form: What ``mlp`` computes.
+        settings: Arguments of ``MoE``.
+
+    Attributes:
+        calls: Where each call leaves its sums. It is None except inside a ``RoutingRecorder``.
+    """
+
+    def __init__(self, mlp: nn.Module, form: MLPForm, settings: Mapping[str, Any]) -> None:
+        super().__init__()
+        dense = dict(mlp.named_parameters())
+        self._dense_shapes = {name: tuple(tensor.shape) for name, tensor in dense.items()}
+        self._projections = form.projections
+        down = form.projections['down'].name
+        weight = dense[f'{down}.weight']
+        hidden_size, ffn_hidden_size = weight.shape
+        with torch.device('meta'):  # It draws nothing, so the rest of a run starts as the dense one does.
+            self.moe = MoE(
+                hidden_size,
+                **{**settings, 'ffn_hidden_size': settings.get('ffn_hidden_size') or ffn_hidden_size},
+                activation=form.fused or ('swiglu' if 'gate' in form.projections else 'gelu'),
+                bias=f'{down}.bias' in dense,
+            )
+        if form.fused is None or form.hidden_dropout:
+            self.moe.experts.unfused = UnfusedFeedForward(copy.deepcopy(form.activation), form.hidden_dropout)
+        self.dropout = nn.Dropout(form.output_dropout)
+        self.calls: list[RoutingSums] | None = None
+        self.to(weight.dtype).train(mlp.training)
+        self.requires_grad_(any(tensor.requires_grad for tensor in dense.values()))
+        recipes = self.conversions(self._dense_shapes.get)  # It checks the sizes, on the meta device too.
+        if not weight.is_meta:
+            self.to_empty(device=weight.device)
+            self._fill(recipes, dense)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """``[..., hidden_size]``. All sizes between the first and the last make one sequence."""
+        output, sums = self.moe(x.flatten(1, -2) if x.ndim > 2 else x.reshape(1, -1, x.shape[-1]))
+        if self.calls is not None:
+            self.calls.append(sums)
+        return self.dropout(output.view(x.shape))
+
+    @ignores_weights
+    def conversions(self, offered: Shapes) -> dict[str, Conversion]:
+        """The recipes of ``Upcycling``, with the MLP's own names."""
+        if any(offered(name) != shape for name, shape in self._dense_shapes.items()):
+            return {}
+
+        def located(name: str) -> tuple[str, Projection]:
+            role, kind = name.split('.')
+            return f'{self._projections[role].name}.{kind}', self._projections[role]
+
+        def shape_of(name: str) -> tuple[int, ...] | None:
+            return offered(located(name)[0]) if name.partition('.')[0] in self._projections else None
+
+        recipes = {}
+        for name, recipe in self.moe.conversions(shape_of).items():
+            sources, parts = zip(*map(located, recipe.sources), strict=True)
+            make = functools.partial(_from_parts, recipe.make, parts)
+            recipes[f'moe.{name}'] = Conversion(sources, make, recipe.verb)
+        return recipes
+
+    @torch.no_grad()
+    def _fill(self, recipes: Mapping[str, Conversion], dense: Mapping[str, Tensor]) -> None:
+        for name, recipe in recipes.items():
+            self.get_parameter(name).copy_(recipe.make(*(dense[source].cpu() for source in recipe.sources)))
+        for selection_bias in self.buffers():
+            selection_bias.zero_()
+
+
+def _from_parts(make: Callable[..., Tensor], parts: Sequence[Projection], *tensors: Tensor) -> Tensor:
+    return make(*(part.of(tensor) for part, tensor in zip(parts, tensors, strict=True)))
+
+
+def upcycled_layers(model: nn.Module) -> dict[str, UpcycledMLP]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, UpcycledMLP)}
+
+
+class RoutingRecorder:
+    """A context manager that collects what a model's upcycled MLPs route. The Runner has one of its own.
+
+    Put it around a forward pass alone: activation checkpointing then counts nothing twice.
+
+    Attributes:
+        sums: Those of the latest pass, for each ``MoE`` that was called, by its name in ``named_modules()``.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = upcycled_layers(model)
+        self._loss = RoutingLoss(nn.ModuleList(self._layers.values()))
+        self._outer: list[Any] = []
+        self._has_warned = False
+        self.sums: dict[str, RoutingSums] = {}
+
+    def __enter__(self) -> 'RoutingRecorder':
+        self._outer = [layer.calls for layer in self._layers.values()]
+        for layer in self._layers.values():
+            layer.calls = []
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.sums = {}
+        for (name, layer), outer in zip(self._layers.items(), self._outer, strict=True):
+            calls, layer.calls = layer.calls, outer
+            if calls:
+                self.sums[f'{name}.moe'] = calls[0] if len(calls) == 1 else RoutingSums.total(calls)
+                self._check_gradient(name, layer.moe, self.sums[f'{name}.moe'])
+
+    def losses(self) -> dict[str, Tensor]:
+        """The load-balancing loss and the z-loss with their coefficients, as means over layers and tokens."""
+        if not self.sums:
+            return {}
+        tokens = torch.stack([sums.tokens for sums in self.sums.values()]).sum().clamp(min=1)
+        return {LOSS_NAMES[name]: term / tokens for name, term in self._loss(self.sums.values()).items()}
+
+    def add_to(self, output: ModelOutput, weight: float) -> ModelOutput:
+        """``output`` with the routing and with ``weight`` times the losses, which the recorder gives up."""
+        if not self.sums:
+            return output
+        losses = {name: weight * term for name, term in self.losses().items()} if weight else {}
+        routing, self.sums = self.sums, {}
+        return output._replace(losses={**output.losses, **losses}, routing={**output.routing, **routing})
+
+    def _check_gradient(self, name: str, moe: MoE, sums: RoutingSums) -> None:
+        is_trained = moe.training and moe.router.weight.requires_grad and torch.is_grad_enabled()
+        if is_trained and not (sums.probabilities.requires_grad or self._has_warned):
+            self._has_warned = True
+            logger.warning(
+                f'{name} ran without gradients, so the load-balancing loss does not train its router. If the '
+                'model checkpoints its activations itself, give use_reentrant=False.'
+            )
