@@ -18,6 +18,12 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, '_local_tensor', tensor)
 
 
+def spaced_entries(tensor: Tensor) -> Tensor:
+    """A copy of a few evenly spaced entries of this rank's shard, by which a change can be seen cheaply."""
+    flat = local(tensor).detach().flatten()
+    return flat[:: len(flat) // 64 | 1].clone()
+
+
 def widen(tensor: Tensor) -> Tensor:
     """``tensor`` in the dtype that sums are made in: fp32, or fp64 for fp64."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import nn
 
+from imoe.builder.hooks import optimizer_hook_class
 from imoe.builder.ready import class_of, share_weights
 from imoe.builder.settings import RunSettings
 from imoe.checkpoint.shards import fill
@@ -17,7 +18,7 @@ from imoe.parallel import World
 from imoe.parallel.initialization import Initializer
 from imoe.pretrained.source import source_of
 from imoe.protocols import ConvertsWeights, ReadsWeights, RenamesWeights, may_read_weights, offers
-from imoe.registry import HOOKS, OPTIMIZERS
+from imoe.registry import OPTIMIZERS
 from imoe.seeding import preserving_random_state
 
 
@@ -37,8 +38,7 @@ def skipped_parts(model: nn.Module, settings: RunSettings, resuming: bool) -> li
         loads = settings.load_from is not None or settings.starts_from_folder
         return skipped_for_loading(model) if loads else []
     readers = [*_weight_readers(model), *(hook.cls.prepare for hook in settings.hooks)]
-    if 'type' in (settings.optimizer_config or {}):
-        readers.append(class_of(HOOKS.lookup(settings.optimizer_config, 'optimizer_config')[0]).prepare)
+    readers.append(class_of(optimizer_hook_class(settings)).prepare)
     optimizer = class_of(OPTIMIZERS.lookup(settings.optimizer, 'optimizer')[0])
     if optimizer not in vars(torch.optim).values():  # torch's read no values, and carry no mark.
         readers.append(optimizer)

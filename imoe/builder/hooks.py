@@ -76,21 +76,37 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
 
 def _optimizer_hook_section(settings: RunSettings) -> tuple[Section, dict[str, Any]]:
     """``optimizer_config`` with its ``type``, and the arguments that come from elsewhere in the config."""
-    given = settings.optimizer_config or {}
+    given = dict(settings.optimizer_config or {})
+    name = given.get('type')
+    # The built-in hook is not registered, since it has no place in custom_hooks.
+    if name in ('OptimizerHook', 'Fp16OptimizerHook') and HOOKS.get(name) is None:
+        if name == 'Fp16OptimizerHook' and settings.fp16 is None:
+            raise ConfigError(
+                'optimizer_config.type', f'{name} needs the top-level key fp16, such as fp16=dict().'
+            )
+        del given['type']
     if settings.fp16 is None:
         return {'type': hooks.OptimizerHook, **given}, {}
     return {'type': hooks.Fp16OptimizerHook, **given}, {'fp16': settings.fp16}
 
 
+def optimizer_hook_class(settings: RunSettings) -> Any:
+    return HOOKS.lookup(_optimizer_hook_section(settings)[0], 'optimizer_config')[0]
+
+
 def _check_optimizer_hook(settings: RunSettings) -> None:
     section, supplied = _optimizer_hook_section(settings)
-    cls: Any = HOOKS.lookup(section, 'optimizer_config')[0]
+    cls = optimizer_hook_class(settings)
     with under_key('optimizer_config.type'):
         check_hook_class(cls)
         if priority_number(cls.priority) > priority_number('HIGH'):
             raise UserError(f'{cls.__name__} needs the priority HIGH, since other hooks follow its step.')
         if not supplied.keys() <= parameters_of(cls)[0].keys():
-            raise UserError(f'{cls.__name__} takes no fp16 argument. Subclass Fp16OptimizerHook.')
+            raise UserError(
+                f'{cls.__name__} takes no fp16 argument. Subclass OptimizerHook, and pass on **kwargs.'
+            )
+    if cls is hooks.OptimizerHook and 'fp16' in section:
+        raise ConfigError('optimizer_config.fp16', 'belongs at the top level of the config.')
     if settings.fp16 is not None:
         build_loss_scaler(settings.fp16)
     HOOKS.check(section, 'optimizer_config', supplied)

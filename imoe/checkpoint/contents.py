@@ -89,14 +89,27 @@ def optimized(
 
 
 def optimizer_tree(weights: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> dict[str, Any] | None:
-    """The optimizer's state by parameter name."""
+    """The optimizer's state by parameter name. That of ``inner_optimizers`` lies inside it."""
     if optimizer is None:
         return None
+    inner = inner_optimizers(optimizer)
+    tree = {}
+    for names, parameter, _ in optimized(weights, optimizer):
+        state = dict(optimizer.state.get(parameter, {}))
+        state |= {
+            key: dict(held.state[parameter]) for key, held in inner.items() if held.state.get(parameter)
+        }
+        if state:
+            tree |= dict.fromkeys(names, state)
+    return tree
+
+
+def inner_optimizers(optimizer: torch.optim.Optimizer) -> dict[str, torch.optim.Optimizer]:
+    """The optimizers that this one wraps, as SAM does, each under a dot and the name of its attribute."""
     return {
-        name: dict(optimizer.state[parameter])
-        for names, parameter, _ in optimized(weights, optimizer)
-        for name in names
-        if optimizer.state.get(parameter)
+        f'.{name}': value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, torch.optim.Optimizer) and value.state is not optimizer.state
     }
 
 

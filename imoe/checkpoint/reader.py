@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from imoe.checkpoint import tree
-from imoe.checkpoint.contents import all_shapes, hand_over, model_tree, optimized
+from imoe.checkpoint.contents import all_shapes, hand_over, inner_optimizers, model_tree, optimized
 from imoe.checkpoint.folder import find
 from imoe.checkpoint.frozen import Base, open_weights
 from imoe.checkpoint.manifest import MANIFEST, DamagedError, Manifest
@@ -154,6 +154,9 @@ class Checkpoint:
             return state
 
         state = world.each(read)
+        for key, inner in inner_optimizers(optimizer).items():
+            inner.state.clear()
+            inner.state.update({parameter: own.pop(key) for parameter, own in state.items() if key in own})
         optimizer.state.clear()
         optimizer.state.update(state)
 
@@ -242,7 +245,7 @@ def _read_moment(
     path: tree.TreePath,
 ) -> torch.Tensor:
     """One tensor of a parameter's optimizer state, where and as torch's optimizers would allocate it."""
-    if path == ('step',):
+    if path[-1:] == ('step',):
         on_device = group.get('fused') or group.get('capturable')
         return part.read(key).to(parameter.device, torch.float32) if on_device else part.read(key)
     # State that had its parameter's dtype follows the parameter; fp32 state of bf16 weights stays fp32.

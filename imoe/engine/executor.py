@@ -5,7 +5,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,13 @@ _SMALLER = (
     'Lower it and raise gradient_accumulation_steps, shorten the samples, or set recompute=True. '
     '`imoe train CONFIG --dry-run` shows what the model itself needs.'
 )
+
+
+class FurtherPass(NamedTuple):
+    """What a pass after the update's first calls with each micro-batch: ``function``, or else the model."""
+
+    function: Callable[..., Any] | None
+    kwargs: Mapping[str, Any]
 
 
 class Executor:
@@ -47,7 +54,7 @@ class Executor:
         self._reducer = HostReducer(self.world)
 
     def forward_backward(
-        self, micro_batches: Sequence[Batch], loss_scale: float, seed: int
+        self, micro_batches: Sequence[Batch], loss_scale: float, seed: int, further: FurtherPass | None = None
     ) -> PendingMetrics:
         """Add to each ``.grad`` the gradient of the global batch's loss, times ``loss_scale``.
 
@@ -56,30 +63,34 @@ class Executor:
         With several tasks, each is counted apart, and weighs as much as its share of the micro-batches.
         """
         for batch in micro_batches:
-            if batch.task not in self._checked:
+            if batch.task not in self._checked and further is None:
                 self._check_arguments(batch)
         counts, shares = self._count_by_task(micro_batches)
         accumulators = {task: MetricAccumulator() for task in counts}
-        for batch in micro_batches:
-            seed_all(seed, batch.slot, device=self.world.device)
-            with (
-                explaining_memory(f'{_section(batch)}.batch_size', 'in a forward or backward pass', _SMALLER),
-                self.replica.accumulating(last=batch is micro_batches[-1]),
-                self.replica.running(batch.task),
-            ):
-                with counting(self._gates, self.world.device) as choices:
-                    output, factor = self._forward(batch)
-                scale = loss_scale * factor * shares[batch.task] if batch.rows else 0.0
-                objective(output.losses, counts[batch.task], scale).backward()
-            if batch.rows:
-                accumulators[batch.task].add(output, factor, batch.rows)
-                accumulators[batch.task].add_gates(choices)
-        self.replica.finish()
+        with self.replica.summing(further is not None):
+            for batch in micro_batches:
+                seed_all(seed, batch.slot, device=self.world.device)
+                key = f'{_section(batch)}.batch_size'
+                with (
+                    explaining_memory(key, 'in a forward or backward pass', _SMALLER),
+                    self.replica.accumulating(last=batch is micro_batches[-1]),
+                    self.replica.running(batch.task),
+                ):
+                    with counting(self._gates, self.world.device) as choices:
+                        result = self._forward(batch, further)
+                    if further and further.function and not isinstance(result, ModelOutput):
+                        counts[batch.task] = {ROWS: counts[batch.task][ROWS]}  # It is a mean over rows.
+                    output, factor = as_output(result, batch.rows)
+                    scale = loss_scale * factor * shares[batch.task] if batch.rows else 0.0
+                    objective(output.losses, counts[batch.task], scale).backward()
+                if batch.rows:
+                    accumulators[batch.task].add(output, factor, batch.rows)
+                    accumulators[batch.task].add_gates(choices)
         return PendingMetrics(accumulators, counts, shares)
 
     def evaluate(self, batch: Batch, accumulator: MetricAccumulator) -> Any:
         """Add one batch's losses to ``accumulator``, and return its predictions."""
-        output, factor = self._forward(batch)
+        output, factor = as_output(self._forward(batch), batch.rows)
         if batch.rows:
             accumulator.add(output, factor, batch.rows)
         return output.predictions
@@ -124,12 +135,15 @@ class Executor:
             problem = f'its samples, with {keys}, do not fit {type(self.model).__name__}.forward: {error}.'
             raise ConfigError(f'{_section(batch)}.dataset', problem) from None
 
-    def _forward(self, batch: Batch) -> tuple[ModelOutput, int]:
-        forward: Callable[..., Any] = self.replica
-        if not batch.rows and 'filler' in inspect.signature(type(self.model).forward).parameters:
-            forward = functools.partial(forward, filler=True)
+    def _forward(self, batch: Batch, further: FurtherPass | None = None) -> Any:
+        function, kwargs = further or (None, {})
+        forward = functools.partial(self.replica.call, function) if function else self.replica
+        if not batch.rows and 'filler' in inspect.signature(function or type(self.model).forward).parameters:
+            kwargs = {**kwargs, 'filler': True}
+        if kwargs:
+            forward = functools.partial(forward, **kwargs)
         with self.autocast():
-            return as_output(_call(forward, self.uploads.take(batch.data), batch.task), batch.rows)
+            return _call(forward, self.uploads.take(batch.data), batch.task)
 
 
 def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: float) -> Tensor:

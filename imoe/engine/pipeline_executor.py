@@ -11,8 +11,9 @@ from torch.distributed import pipelining
 from torch.distributed.pipelining import PipelineStage
 
 from imoe.data.loader import Batch
-from imoe.engine.executor import Executor, objective
+from imoe.engine.executor import Executor, FurtherPass, objective
 from imoe.engine.metrics import MetricAccumulator, PendingMetrics
+from imoe.errors import ConfigError
 from imoe.layers import RoutingSums
 from imoe.parallel.collectives import all_reduce
 from imoe.parallel.replica import ShardedReplica
@@ -37,8 +38,14 @@ class PipelineExecutor(Executor):
         self._schedule = functools.lru_cache(maxsize=4)(self._build_schedule)
 
     def forward_backward(
-        self, micro_batches: Sequence[Batch], loss_scale: float, seed: int
+        self, micro_batches: Sequence[Batch], loss_scale: float, seed: int, further: FurtherPass | None = None
     ) -> PendingMetrics:
+        if further and (further.function or further.kwargs):
+            raise ConfigError(
+                'parallel',
+                'pipeline and context parallelism run the model in stages and never call its forward, so '
+                'runner.forward_backward() takes no function and no arguments. Use fsdp, expert or tensor.',
+            )
         counts = self._reducer.sum(self.count(micro_batches))
         accumulator = MetricAccumulator()
         shape = self._queue(
@@ -47,15 +54,15 @@ class PipelineExecutor(Executor):
             seed,
             lambda losses, rows: objective(losses, counts, loss_scale if rows else 0.0),
         )
-        if self.world.layout.pipeline == 1:
-            for batch in micro_batches:
-                with self.replica.accumulating(last=batch is micro_batches[-1]):
-                    self._stages[0]().backward()
-        else:
-            # The last stage returns its loss, so the targets only serve to be split.
-            schedule = self._schedule(len(micro_batches), shape, True)
-            schedule.step(target=torch.zeros(len(micro_batches)), return_outputs=False)
-        self.replica.finish()
+        with self.replica.summing(further is not None):
+            if self.world.layout.pipeline == 1:
+                for batch in micro_batches:
+                    with self.replica.accumulating(last=batch is micro_batches[-1]):
+                        self._stages[0]().backward()
+            else:
+                # The last stage returns its loss, so the targets only serve to be split.
+                schedule = self._schedule(len(micro_batches), shape, True)
+                schedule.step(target=torch.zeros(len(micro_batches)), return_outputs=False)
         return PendingMetrics({None: accumulator}, {None: counts}, {})
 
     def evaluate(self, batch: Batch, accumulator: MetricAccumulator) -> None:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.config import Config
 from torch.optim import Optimizer
 
@@ -14,7 +15,7 @@ from imoe.arguments import option_name
 from imoe.checkpoint.frozen import Base
 from imoe.data.loader import Batch, BatchSource
 from imoe.engine.evaluator import Evaluator, evaluating
-from imoe.engine.executor import Executor
+from imoe.engine.executor import Executor, FurtherPass
 from imoe.engine.history import History
 from imoe.engine.hook import STAGES, Hook, arrange, priority_number
 from imoe.engine.metrics import ExpertLoad, MetricAccumulator
@@ -24,7 +25,7 @@ from imoe.errors import ConfigError, RunError, UserError
 from imoe.logs import logger
 from imoe.memory import ADVICE_FOR_UPDATES, OutOfMemory, explaining_memory
 from imoe.protocols import GeneratesText, offers
-from imoe.seeding import derive_seed, seed_all
+from imoe.seeding import derive_seed, preserving_random_state, seed_all
 from imoe.signals import catching_signals
 
 
@@ -79,6 +80,7 @@ class Runner:
         self._stop: tuple[str, bool] | None = None  # The reason, and whether it is a failure.
         self._how_to_resume = option_name('--resume')
         self._history = History()
+        self._pass_seed = 0  # Of the forward passes over ``micro_batches``.
         self._training_arrays: str | None = None  # Their fingerprint, as they were at the start.
         self._learning_rate: float | None = None  # Of the latest update.
         self._after_first_update: list[Callable[[], object]] = []
@@ -112,6 +114,9 @@ class Runner:
             self.logger.info(line)
         order = ', '.join(f'{hook.name} ({priority_number(hook.priority):g})' for hook in self.hooks)
         self.logger.info(f'Hooks, in order: {order}')
+        self.resources.enter_context(
+            self.optimizer.register_step_pre_hook(self.executor.replica.check_gradients)
+        )
         self.model.train()
         self._call('before_train')
         if self.evaluation_failed and self.evaluator:
@@ -134,8 +139,8 @@ class Runner:
         self._fetching = False
         self.data_time = time.perf_counter() - started
         self.step.reset()
+        seed = self._pass_seed = derive_seed(self.seed, 'forward', self.iter)
         self._call('before_train_iter')
-        seed = derive_seed(self.seed, 'forward', self.iter)
         try:
             self.step.pending = self.executor.forward_backward(self.micro_batches, self.loss_scale, seed)
         except OutOfMemory:
@@ -166,6 +171,35 @@ class Runner:
             for hook in self.hooks:
                 hook.undo_update(self)
             self._update_undone = True
+
+    def forward_backward(
+        self, function: Callable[..., Any] | None = None, /, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Run this update's micro-batches again, as the first pass did. All ranks must call it.
+
+        The gradient of the global batch's loss, times ``loss_scale``, is added to each ``.grad``. Gradients
+        that the optimizer hook has applied are cleared first.
+
+        Args:
+            function: Called in the place of the model, with the same arguments and the same kind of result.
+            kwargs: Further arguments for each call.
+
+        Returns:
+            ``loss`` and the other values of this pass, over all ranks. Nothing is logged.
+        """
+        if not self.micro_batches:
+            raise UserError(
+                'runner.forward_backward() needs an update. Call it in before_train_iter or later.'
+            )
+        if self.step.applied:
+            self.model.zero_grad()
+            self.step.applied = False
+        further = self.step.latest_pass = FurtherPass(function, kwargs)
+        with torch.enable_grad(), preserving_random_state(self.world.device):
+            pending = self.executor.forward_backward(
+                self.micro_batches, self.loss_scale, self._pass_seed, further
+            )
+        return self.step.read_further(pending)
 
     def evaluate(self) -> dict[str, float]:
         """Evaluate on the validation data, then call ``after_val``. All ranks must call it."""
@@ -221,7 +255,12 @@ class Runner:
 
     def should_stop(self) -> bool:
         """Whether any rank wants to stop. All ranks must call it."""
-        if not self.world.max(self._stop is not None):
+        divergence = self.executor.replica.divergence  # It shares this collective, which precedes every save.
+        news = self.world.max(2 if divergence.is_due else self._stop is not None)
+        if news == 2:
+            divergence.compare()
+            return self.should_stop()
+        if not news:
             return False
         requests = [request for request in self.world.gather((self._stop, self.stop_signal)) if request[0]]
         self._stop, self.stop_signal = max(requests, key=lambda request: bool(request[0] and request[0][1]))

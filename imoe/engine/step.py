@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imoe.engine.executor import FurtherPass
 from imoe.engine.metrics import ExpertLoad, PendingMetrics, routing_metrics
 from imoe.parallel import World
 from imoe.parallel.gradients import partial_norms
@@ -20,6 +21,9 @@ class Step:
         routing: ``runner.routing``.
         expert_counts: By task (None without tasks), then by MoE layer or gate: each expert's assignments.
         failed: Whether the update was skipped for another reason than a routine fp16 overflow.
+        applied: Whether the optimizer hook has unscaled the present gradients, and stepped or skipped.
+        further_losses: The loss of each pass that ``runner.forward_backward`` has run in this update.
+        latest_pass: The function and the keyword arguments of the latest pass.
     """
 
     def __init__(self, world: World, perplexity: bool = False) -> None:
@@ -34,6 +38,9 @@ class Step:
         """Begin an update. The Runner calls it before ``before_train_iter``."""
         self.metrics: dict[str, Any] = {}
         self.failed = False
+        self.applied = False
+        self.further_losses: list[float] = []
+        self.latest_pass = FurtherPass(None, {})
         self.pending: PendingMetrics | None = None  # What the forward passes returned.
         self._added: dict[str, Tensor] = {}
         self._norm_orders: dict[str, float] = {}
@@ -47,6 +54,12 @@ class Step:
         """Have the next ``sync`` give the norm of all ranks' weights or gradients, sharded or not."""
         self._added[name] = partial_norms(tensors, order, self._world)
         self._norm_orders[name] = order
+
+    def read_further(self, pending: PendingMetrics) -> dict[str, Any]:
+        """A further pass's metrics over all ranks, for a host sync. The update's own stay as they are."""
+        metrics = pending.read(self._world, {}, self._reducer, self._perplexity)[0].metrics
+        self.further_losses.append(metrics['loss'])
+        return metrics
 
     def sync(self) -> dict[str, Any]:
         """Fill ``metrics``, and return all that was added in this update, as numbers and NumPy arrays.

@@ -2,9 +2,11 @@
 
 from imoe.solver import constructor, optimizers, policies  # noqa: F401 (they register)
 from imoe.solver.build import build_optimizer, check_optimizer, freeze, plan_groups
+from imoe.solver.optimizers.closure import ClosureStep, takes_closure
 from imoe.solver.schedule import Schedule, build_schedule, check_schedule
 
 __all__ = [
+    'ClosureStep',
     'Schedule',
     'build_optimizer',
     'build_schedule',
@@ -12,4 +14,5 @@ __all__ = [
     'check_schedule',
     'freeze',
     'plan_groups',
+    'takes_closure',
 ]

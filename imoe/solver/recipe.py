@@ -22,12 +22,12 @@ from imoe.arguments import (
 from imoe.errors import ConfigError, suggest
 from imoe.registry import OPTIMIZER_BUILDERS, OPTIMIZERS
 from imoe.solver.optimizers.base import Betas, ShardedOptimizer
+from imoe.solver.optimizers.closure import requires_closure
 from imoe.solver.optimizers.composite import GroupScheduler
 from imoe.solver.optimizers.muon import Muon
 from imoe.solver.schedule import check_group_scheduler, is_subclass
 
 _REFUSED: dict[Any, str] = {
-    torch.optim.LBFGS: 'it evaluates the loss several times in a step, and an iteration does so once',
     torch.optim.SparseAdam: 'it takes only sparse gradients, and clipping and sharding need dense ones',
 }
 _UNSHARDED_ONLY = (torch.optim.Adafactor, torch.optim.Rprop)  # They use ops that DTensor lacks.
@@ -179,6 +179,10 @@ def read_config(cfg: Any, key: str) -> tuple[Options, list[Recipe]]:
             if recipe.fallback:
                 recipe.fallback.policy = recipe.policy
         recipes.append(recipe)
+    for recipe in recipes:
+        if options.groups and is_subclass(recipe.target, Optimizer) and requires_closure(recipe.target):
+            problem = f'{recipe.target.__name__} needs a closure, so it must be the only optimizer.'
+            raise ConfigError(join_keys(recipe.key, 'type'), f'{problem} Remove {join_keys(key, "groups")}.')
     with under_key(key):
         options.make_constructor(recipes[0])
     return options, recipes

@@ -243,7 +243,10 @@ def test_sparse_gradients_are_refused():
     ('cfg', 'message'),
     [
         (None, 'optimizer: found None'),
-        (dict(type='LBFGS'), 'optimizer.type: LBFGS .* several times'),
+        (
+            dict(type='LBFGS', groups=dict(a=dict(params=['*'], type='SGD'))),
+            'optimizer.type: LBFGS needs a closure',
+        ),
         (dict(type='SparseAdam'), 'optimizer.type: SparseAdam .* sparse'),
         (dict(type='Adamw'), "optimizer.type: .*'AdamW'"),
         (dict(type='AdamW', lr=-1), 'optimizer: Invalid learning rate'),

@@ -1,7 +1,7 @@
 """Unscale, clip, and step or skip."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -11,8 +11,9 @@ from torch import Tensor
 from imoe.arguments import PositiveFactor, PositiveFloat, PositiveInt, arguments_of, construct, satisfies
 from imoe.engine.hook import Hook, defers_sync, idempotent
 from imoe.engine.runner import Runner
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, RunError
 from imoe.parallel import persistent_buffers
+from imoe.solver import ClosureStep, takes_closure
 from imoe.tensors import local
 
 
@@ -49,11 +50,14 @@ class OptimizerHook(Hook):
     """Clears the gradients before an update, and applies them after backward. Set by ``optimizer_config``.
 
     An update whose loss or gradient is not finite on any rank is skipped on all, and leaves no trace in the
-    weights, the optimizer or buffers such as BatchNorm's.
+    weights, the optimizer or buffers such as BatchNorm's. A subclass that overrides ``update_weights`` keeps
+    all of that.
 
     Args:
         grad_clip: The arguments of ``GradClip``.
         max_nonfinite: The run fails after this many such updates in a row.
+        fp16: The arguments of ``LossScaler``, which keeps small gradients from underflowing. The config's
+            top-level ``fp16`` supplies them.
     """
 
     priority = 'HIGH'
@@ -62,10 +66,14 @@ class OptimizerHook(Hook):
         self,
         grad_clip: Annotated[dict[str, Any], arguments_of(GradClip)] | None = None,
         max_nonfinite: PositiveInt = 10,
+        *,
+        fp16: Mapping[str, Any] | None = None,
     ) -> None:
         self._clip = None if grad_clip is None else construct(GradClip, grad_clip, 'grad_clip')
         self._max_nonfinite = max_nonfinite
+        self._loss_scaler = None if fp16 is None else build_loss_scaler(fp16)
         self._in_a_row = self._skipped = 0
+        self._norm: float | None = None  # Of the latest step.
 
     @property
     def failing(self) -> bool:
@@ -75,42 +83,114 @@ class OptimizerHook(Hook):
     def before_train(self, runner: Runner) -> None:
         if self._clip and self._clip.use_scale is not None:
             runner.logger.warning('grad_clip.use_scale has no effect: clipping follows unscaling.')
+        if (
+            isinstance(runner.optimizer, torch.optim.LBFGS)
+            and runner.world.size > 1
+            and runner.world.layout.is_sharded
+        ):
+            raise ConfigError('optimizer.type', 'LBFGS needs the whole model on every rank. Remove parallel.')
         self._parameters = list(runner.model.parameters())
         self._buffers = persistent_buffers(runner.model)
+        needs_closure = takes_closure(runner.optimizer)
+        self._closure_step = ClosureStep(runner.optimizer, runner.world.max) if needs_closure else None
         runner.failing = self.failing
 
     @idempotent
     def before_train_iter(self, runner: Runner) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+        _clear(self._parameters)
+        if self._loss_scaler:
+            runner.loss_scale = self._loss_scaler.scale
         # A forward pass may change a buffer in place, or replace it with one of another shape.
         buffers = (getattr(module, name) for module, name in self._buffers)
         self._backups = [(buffer, None if buffer is None else buffer.detach().clone()) for buffer in buffers]
 
     @defers_sync
     def after_backward(self, runner: Runner) -> None:
-        gradients = [_coalesced(parameter) for parameter in self._parameters if parameter.grad is not None]
-        shards = [gradient.values() if gradient.is_sparse else local(gradient) for gradient in gradients]
-        if runner.loss_scale != 1 and shards:
-            torch._foreach_mul_(shards, 1 / runner.loss_scale)
-        runner.step.add_norm('grad_norm', gradients, float(self._clip.norm_type) if self._clip else 2)
-        norm = runner.step.sync()['grad_norm']
-        runner.skipped = not (math.isfinite(norm) and math.isfinite(runner.metrics['loss']))
+        runner.skipped = False
+        self.update_weights(runner)
+        runner.step.sync()
+        runner.metrics['lr'] = float(runner.optimizer.param_groups[0]['lr'])
+        if self._norm is not None:
+            runner.metrics['grad_norm'] = self._norm
         if runner.skipped:
             self._skipped += 1
             self.undo_update(runner)
         else:
             self._in_a_row = 0
-            if self._clip and shards:
-                self._clip.apply(shards, norm)
-            runner.optimizer.step()
-        runner.metrics |= {'lr': float(runner.optimizer.param_groups[0]['lr']), 'grad_norm': norm}
         if self._skipped:
             runner.metrics['skipped'] = self._skipped
         runner.step.failed = runner.skipped and not self._is_routine_overflow(runner)
         if runner.step.failed:
             self._count_failure(runner)
         runner.failing = self.failing
+        if self._loss_scaler:
+            runner.metrics['loss_scale'] = runner.loss_scale
+            if math.isfinite(_total_loss(runner)):  # The scale is not to blame for the forward pass.
+                self._loss_scaler.update(overflow=runner.skipped)
+
+    def update_weights(self, runner: Runner) -> None:
+        """Turn the first pass's gradients into an update. Override it to run more passes or more steps."""
+        self.step_optimizer(runner)
+
+    def step_optimizer(self, runner: Runner, parameters: Iterable[Tensor] | None = None) -> float:
+        """Unscale and clip the gradients, and step. All ranks must call it.
+
+        If a loss or a gradient is not finite, it sets ``runner.skipped`` instead, and no later call in this
+        update steps either.
+
+        Args:
+            parameters: Only these are clipped and updated. By default all are.
+
+        Returns:
+            The norm of their gradients before clipping.
+        """
+        chosen = self._parameters if parameters is None else list(parameters)
+        norm = self._norm = self._unscale_and_clip(runner, chosen)
+        runner.skipped = runner.skipped or not math.isfinite(norm + _total_loss(runner))
+        if runner.skipped:
+            return norm
+        others = [] if parameters is None else set(self._parameters).difference(chosen)
+        hidden = {parameter: parameter.grad for parameter in others}
+        _clear(others)
+        if self._closure_step:
+            loss = [runner.metrics['loss'], *runner.step.further_losses][-1]
+            self._closure_step(loss, lambda: self._closure_pass(runner, chosen, others))
+        else:
+            runner.optimizer.step()
+        for parameter, gradient in hidden.items():
+            parameter.grad = gradient
+        return norm
+
+    def _unscale_and_clip(self, runner: Runner, parameters: list[Any]) -> float:
+        if runner.loss_scale != 1 and not runner.step.applied and (every := _gradients(self._parameters)):
+            torch._foreach_mul_(_shards(every), 1 / runner.loss_scale)
+        runner.step.applied = True
+        gradients = _gradients(parameters)
+        runner.step.add_norm('grad_norm', gradients, float(self._clip.norm_type) if self._clip else 2)
+        norm = runner.step.sync()['grad_norm']
+        if self._clip and gradients and math.isfinite(norm):
+            self._clip.apply(_shards(gradients), norm)
+        return norm
+
+    def _closure_pass(self, runner: Runner, chosen: list[Any], others: Iterable[Any]) -> float:
+        """It is too late to skip the step, so a pass that overflows is repeated at a lower loss scale."""
+        if runner.world.layout.pipeline > 1:
+            problem = 'works through a closure, but would see the gradients of one pipeline stage only.'
+            raise ConfigError('optimizer.type', f'{type(runner.optimizer).__name__} {problem}')
+        function, kwargs = runner.step.latest_pass
+        while True:
+            loss = runner.forward_backward(function, **kwargs)['loss']
+            norm = self._unscale_and_clip(runner, chosen)
+            if math.isfinite(loss + norm):
+                _clear(others)
+                return loss
+            if not (self._loss_scaler and self._is_routine_overflow(runner)):
+                raise RunError(
+                    f'Iteration {runner.iter + 1}: the optimizer has moved the weights to where the loss is '
+                    f'{loss:.4g} and the gradient norm {norm:.4g}. Resume with a lower learning rate.'
+                )
+            self._loss_scaler.update(overflow=True)
+            runner.loss_scale = self._loss_scaler.scale
 
     def undo_update(self, runner: Runner) -> None:
         """Undo what this update's forward passes did to the buffers, such as BatchNorm's statistics."""
@@ -120,21 +200,47 @@ class OptimizerHook(Hook):
                 buffer.detach().copy_(values)
 
     def _is_routine_overflow(self, runner: Runner) -> bool:
-        return False
+        scaler = self._loss_scaler
+        return bool(scaler and math.isfinite(_total_loss(runner)) and runner.loss_scale > scaler.min_scale)
 
     def _count_failure(self, runner: Runner) -> None:
         self._in_a_row += 1
-        values = f'loss {runner.metrics["loss"]:.4g}, gradient norm {runner.metrics["grad_norm"]:.4g}'
+        values = f'loss {_total_loss(runner):.4g}, gradient norm {self._norm or 0:.4g}'
         runner.logger.warning(f'Iteration {runner.iter + 1} skipped: non-finite values ({values}).')
         if self._in_a_row >= self._max_nonfinite:
             reason = f'{self._in_a_row} updates in a row had a non-finite loss or gradient'
             runner.stop(f'{reason} (optimizer_config.max_nonfinite)', failed=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return {'in_a_row': self._in_a_row, 'skipped': self._skipped}
+        state: dict[str, Any] = {'in_a_row': self._in_a_row, 'skipped': self._skipped}
+        if self._loss_scaler:
+            state |= {'scale': self._loss_scaler.scale, 'good_updates': self._loss_scaler.good_updates}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._in_a_row, self._skipped = state['in_a_row'], state['skipped']
+        if self._loss_scaler and 'scale' in state:  # The run may have been saved without fp16.
+            if self._loss_scaler.dynamic:
+                self._loss_scaler.scale = max(state['scale'], self._loss_scaler.min_scale)
+            self._loss_scaler.good_updates = state['good_updates']
+
+
+def _total_loss(runner: Runner) -> float:
+    """The sum over this update's passes, which is finite only if each is."""
+    return runner.metrics['loss'] + sum(runner.step.further_losses)
+
+
+def _clear(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
+
+
+def _gradients(parameters: list[Any]) -> list[Tensor]:
+    return [_coalesced(parameter) for parameter in parameters if parameter.grad is not None]
+
+
+def _shards(gradients: list[Tensor]) -> list[Tensor]:
+    return [gradient.values() if gradient.is_sparse else local(gradient) for gradient in gradients]
 
 
 def _coalesced(parameter: Any) -> Tensor:
@@ -183,39 +289,10 @@ class LossScaler:
 
 
 class Fp16OptimizerHook(OptimizerHook):
-    """``OptimizerHook`` for fp16 mixed precision: loss scaling keeps small gradients from underflowing.
-
-    Args:
-        fp16: The arguments of ``LossScaler``.
-    """
+    """``OptimizerHook`` with its ``fp16`` required: the class, and so the name, that an fp16 run has."""
 
     def __init__(self, fp16: Mapping[str, Any], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._scaler = build_loss_scaler(fp16)
-
-    @idempotent
-    def before_train_iter(self, runner: Runner) -> None:
-        super().before_train_iter(runner)
-        runner.loss_scale = self._scaler.scale
-
-    @defers_sync
-    def after_backward(self, runner: Runner) -> None:
-        super().after_backward(runner)
-        runner.metrics['loss_scale'] = runner.loss_scale
-        if math.isfinite(runner.metrics['loss']):  # The scale is not to blame for the forward pass.
-            self._scaler.update(overflow=runner.skipped)
-
-    def _is_routine_overflow(self, runner: Runner) -> bool:
-        return math.isfinite(runner.metrics['loss']) and runner.loss_scale > self._scaler.min_scale
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {'scale': self._scaler.scale, 'good_updates': self._scaler.good_updates}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if self._scaler.dynamic:
-            self._scaler.scale = max(state['scale'], self._scaler.min_scale)
-        self._scaler.good_updates = state['good_updates']
+        super().__init__(fp16=fp16, **kwargs)
 
 
 def build_loss_scaler(fp16: Mapping[str, Any]) -> LossScaler:
