@@ -10,9 +10,10 @@ from imoe.builder import data
 from imoe.builder.checking import check_config
 from imoe.builder.kernels import keeping_backend
 from imoe.builder.model import build_model, place_for_loading
+from imoe.builder.predictions import check_output, write_predictions
 from imoe.builder.remote import local_weights, with_local_weights
 from imoe.builder.sources import with_saved_source
-from imoe.builder.trained import load_average
+from imoe.builder.trained import load_average, saved_class_names
 from imoe.builder.world import joining_world
 from imoe.checkpoint import Checkpoint, load_weights
 from imoe.checkpoint.folder import find
@@ -27,19 +28,24 @@ from imoe.protocols import AveragesWeights, ComparesDatasets, offers
 @explaining_memory(
     'model', 'while its weights were read', 'Shard it over more ranks with parallel.fsdp=True.'
 )
-def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathLike) -> dict[str, float]:
-    """Evaluate on ``test_data``, or else ``val_data``. Nothing is written.
+def evaluate_checkpoint(
+    config: Config | Mapping[str, Any], path: str | os.PathLike, out: str | os.PathLike | None = None
+) -> dict[str, float]:
+    """Evaluate on ``test_data``, or else ``val_data``.
 
     Args:
         path: A checkpoint, a work directory, or any weights that ``load_from`` reads. They must fit exactly.
             It may be a URL. Where the config evaluates an average of the weights, the checkpoint's average
             is used.
+        out: A file for the prediction of each sample, as JSON lines. Nothing else is written.
     """
     settings = check_config(config, training=False)
     section = settings.test or settings.val
     if section is None:
         raise ConfigError('val_data', 'is required for evaluation, unless there is test_data.')
     with joining_world(settings, training=False) as world:
+        if out is not None:
+            world.first(lambda: check_output(out))
         # The model need not suit the data or the layout of training.
         val = None if settings.test else settings.val
         settings = dataclasses.replace(settings, layout=world.layout, train=None, val=val)
@@ -65,7 +71,10 @@ def evaluate_checkpoint(config: Config | Mapping[str, Any], path: str | os.PathL
             model.compare_datasets(_extra_state(checkpoint), evaluator.datasets)
         with keeping_backend(world):
             finish_start(world)
-            return evaluator(executor)
+            if out is None:
+                return evaluator(executor)
+            trained = saved_class_names(checkpoint.path) if checkpoint else {}
+            return write_predictions(evaluator, executor, out, trained)
 
 
 def _extra_state(checkpoint: Checkpoint) -> dict[str, Any]:

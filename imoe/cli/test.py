@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 
 from imoe.cli.options import add_config_arguments, naming_origins, read_config
 from imoe.cli.ranks import is_first_rank
+from imoe.errors import UserError
 from imoe.logs import logger
 
 
@@ -13,9 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         'checkpoint', metavar='CHECKPOINT', help='a checkpoint, work directory or weights file'
     )
+    parser.add_argument('--out', metavar='FILE', help="write each sample's prediction there, as JSON lines")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.out and os.path.realpath(args.out) in map(os.path.realpath, (args.config, args.checkpoint)):
+        raise UserError(f'--out: found {args.out}, which is an input of this command. Name another file.')
     config, foreign = read_config(args)
     from imoe.builder import evaluate_checkpoint
 
@@ -23,6 +28,6 @@ def run(args: argparse.Namespace) -> None:
         for warning in foreign.translation.report.warnings:
             logger.warning(warning)
     with naming_origins(foreign):
-        values = evaluate_checkpoint(config, args.checkpoint)
+        values = evaluate_checkpoint(config, args.checkpoint, args.out)
     if is_first_rank():
         print(json.dumps({'mode': 'val', **values}))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -12,17 +12,23 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from imoe.arguments import join_keys
-from imoe.data.loader import Loader, TaskBatch
+from imoe.data.loader import Batch, Loader, TaskBatch
 from imoe.engine.executor import Executor
 from imoe.engine.metrics import ROWS, MetricAccumulator, PendingMetrics, describe_value, join_tasks
 from imoe.engine.prefetch import Prefetcher
 from imoe.errors import ConfigError, UserError
 from imoe.evaluation import Metric
+from imoe.evaluation.columns import class_names_of
+from imoe.evaluation.confusion import confusion_matrix, read_guesses
+from imoe.evaluation.metric import LabelMetric
 from imoe.layers.modules import in_evaluation_mode
 from imoe.logs import logger
 from imoe.memory import explaining_memory
 from imoe.protocols import GeneratesText, offers
 from imoe.seeding import preserving_random_state, seed_all
+
+# Given a batch's predictions, its data on the host, its rows, and the keys of the labels that metrics name.
+SampleReader = Callable[[Any, Any, int, Sequence[str]], Any]
 
 
 class ValidationSet(NamedTuple):
@@ -30,6 +36,24 @@ class ValidationSet(NamedTuple):
 
     loader: Loader
     metrics: Sequence[Metric] = ()
+
+
+class SampleResults(NamedTuple):
+    """What a ``SampleReader`` made of each batch of one dataset, in its order, on all ranks."""
+
+    task: str | None
+    corpus: str | None
+    dataset: Any
+    batches: list[Any]
+
+
+class _Pass(NamedTuple):
+    """This rank's sums and counts on one dataset, and what was collected and read on all ranks, in order."""
+
+    accumulator: MetricAccumulator
+    counts: Counter
+    collected: list[list[Any]]
+    read: list[Any]
 
 
 class Evaluator:
@@ -40,11 +64,19 @@ class Evaluator:
 
     Args:
         sets: By the task that the model is given. Without tasks, the one set is under None.
+
+    Attributes:
+        confusion: The latest evaluation's confusion matrix, for each task that classifies.
+        before_batch: Functions that are given each batch of this rank, except in the sanity check.
+        after_batch: Likewise, with the batch's predictions.
     """
 
     def __init__(self, sets: Mapping[str | None, ValidationSet]) -> None:
         self.sets = sets
         self.datasets = {task: loader.dataset for task, (loader, _) in sets.items()}
+        self.confusion: dict[str | None, dict[str, list]] = {}
+        self.before_batch: list[Callable[[Batch], None]] = []
+        self.after_batch: list[Callable[[Batch, Any], None]] = []
         self._names: list[str] = []
 
     @property
@@ -53,69 +85,89 @@ class Evaluator:
         return self.sets[None].loader
 
     def __call__(self, executor: Executor) -> dict[str, float]:
-        values = self._evaluate(executor)
+        values, parts = self.read_samples(executor, read_guesses)
         self._names = self._names or list(values)
+        self.confusion = {}
+        for task, dataset in self.datasets.items():
+            batches = [batch for part in parts if part.task == task for batch in part.batches]
+            if matrix := confusion_matrix(batches, class_names_of(dataset), class_names_of(executor.model)):
+                self.confusion[task] = matrix
         return values
 
     def sanity_check(self, executor: Executor) -> None:
         """Fail now on what would fail the first evaluation, as far as one batch of each set shows it."""
         if not self._names:
-            self._evaluate(executor, batches=1, lenient=True)
+            self.read_samples(executor, None, batches=1, lenient=True)
 
     def names(self, executor: Executor) -> list[str]:
         """The keys of the result, found by evaluating one batch of each set."""
-        self._names = self._names or list(self._evaluate(executor, batches=1))
+        self._names = self._names or list(self.read_samples(executor, None, batches=1)[0])
         return self._names
 
-    def _evaluate(self, executor: Executor, batches: int = 0, lenient: bool = False) -> dict[str, float]:
-        """On all batches by default. If ``lenient``, a metric that cannot be computed is only warned of."""
+    def read_samples(
+        self, executor: Executor, reader: SampleReader | None, batches: int = 0, lenient: bool = False
+    ) -> tuple[dict[str, float], list[SampleResults]]:
+        """The values, and what ``reader`` makes of the batches, which are all by default.
+
+        If ``lenient``, a metric that cannot be computed is only warned of.
+        """
         advice = 'Lower it, or let the metrics collect less.'
         by_task = {}
-        for task, (loader, metrics) in self.sets.items():
+        results = []
+        for task, (loader, _) in self.sets.items():
             with explaining_memory(join_keys(loader.key, 'batch_size'), 'in evaluation', advice):
-                corpora = loader.by_corpus()
-                parts = [
-                    _forward(executor, task, each, metrics, batches) for each in corpora.values() or [loader]
-                ]
+                corpora: Mapping[Any, Loader] = loader.by_corpus() or {None: loader}
+                parts = [self._forward(executor, task, each, reader, batches) for each in corpora.values()]
                 values = _score(executor, self.sets[task], parts, lenient)
-                for corpus, part in zip(corpora, parts, strict=False):
-                    own = _score(executor, self.sets[task], [part], lenient)
-                    values |= {f'{corpus}/{name}': value for name, value in own.items()}
+                for corpus, part in zip(corpora, parts, strict=True):
+                    results.append(SampleResults(task, corpus, corpora[corpus].dataset, part.read))
+                    if corpus is not None:
+                        own = _score(executor, self.sets[task], [part], lenient)
+                        values |= {f'{corpus}/{name}': value for name, value in own.items()}
             by_task[task] = values
-        return join_tasks(by_task, dict.fromkeys(by_task, 1 / len(by_task)))
+        return join_tasks(by_task, dict.fromkeys(by_task, 1 / len(by_task))), results
+
+    def _forward(
+        self, executor: Executor, task: str | None, loader: Loader, reader: SampleReader | None, batches: int
+    ) -> _Pass:
+        world = executor.world
+        metrics = self.sets[task].metrics
+        label_keys = [metric.label_key for metric in metrics if isinstance(metric, LabelMetric)]
+        accumulator = MetricAccumulator()
+        counts: Counter = Counter()
+        collected = {}
+        read = {}
+        updates = Prefetcher(loader, 0, batches or loader.count_updates(0, 1), executor.uploads, world)
+        with evaluating(executor), closing(updates):
+            for (batch,), _, end in updates:
+                if task is not None:
+                    batch = TaskBatch(batch.data, batch.rows, batch.slot, task)
+                seed_all('val', end, batch.slot, device=world.device)
+                is_shown = batch.rows and not batches
+                if is_shown:
+                    for function in self.before_batch:
+                        function(batch)
+                counts.update(executor.count([batch]))
+                predictions = executor.evaluate(batch, accumulator)
+                updates.read_ahead()
+                if metrics and batch.rows and world.leads_data_rank:
+                    data = executor.uploads.take(batch.data)
+                    results = [metric.collect(predictions, data) for metric in metrics]
+                    collected[end, batch.slot] = tree_map_only(Tensor, Tensor.cpu, results)
+                if reader and batch.rows and world.leads_data_rank:
+                    read[end, batch.slot] = reader(predictions, batch.data, batch.rows, label_keys)
+                if is_shown:
+                    for callback in self.after_batch:
+                        callback(batch, predictions)
+        read = tree_map_only(Tensor, Tensor.cpu, read)  # Only now, so that no batch waits for the device.
+        for collected_there, read_there in world.gather((collected, read)):
+            collected |= collected_there
+            read |= read_there
+        return _Pass(accumulator, counts, _in_order(collected), _in_order(read))
 
 
-class _Pass(NamedTuple):
-    """This rank's sums and counts on one dataset, and what the metrics collected on all ranks, in order."""
-
-    accumulator: MetricAccumulator
-    counts: Counter
-    collected: list[list[Any]]
-
-
-def _forward(
-    executor: Executor, task: str | None, loader: Loader, metrics: Sequence[Metric], batches: int
-) -> _Pass:
-    world = executor.world
-    accumulator = MetricAccumulator()
-    counts: Counter = Counter()
-    collected = {}
-    updates = Prefetcher(loader, 0, batches or loader.count_updates(0, 1), executor.uploads, world)
-    with evaluating(executor), closing(updates):
-        for (batch,), _, end in updates:
-            if task is not None:
-                batch = TaskBatch(batch.data, batch.rows, batch.slot, task)
-            seed_all('val', end, batch.slot, device=world.device)
-            counts.update(executor.count([batch]))
-            predictions = executor.evaluate(batch, accumulator)
-            updates.read_ahead()
-            if metrics and batch.rows and world.leads_data_rank:
-                data = executor.uploads.take(batch.data)
-                results = [metric.collect(predictions, data) for metric in metrics]
-                collected[end, batch.slot] = tree_map_only(Tensor, Tensor.cpu, results)
-    for of_rank in world.gather(collected):
-        collected |= of_rank
-    return _Pass(accumulator, counts, [collected[place] for place in sorted(collected)])
+def _in_order(by_place: Mapping[tuple[int, int], Any]) -> list[Any]:
+    return [by_place[place] for place in sorted(by_place)]
 
 
 def _score(

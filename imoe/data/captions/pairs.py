@@ -116,6 +116,10 @@ class CaptionedMedia(Media):
             captions = [_OPEN_END.sub('.', caption).replace('<PERSON>', 'person') for caption in captions]
         return CaptionRecord(record.file, captions or ([self._default] if self._default else []), record.span)
 
+    def identify(self, index: int) -> dict[str, Any]:
+        """A file in a shard is named by the shard's path and its own."""
+        return {'file': self.files.locate(self._file_of(index))[0]}
+
     def _read(self, index: int) -> Tensor:
         path, root, span = self.files.locate(index)
         if span[0]:
@@ -206,6 +210,9 @@ class CaptionedClasses(Media):
 
     def prepare(self, path: str | os.PathLike) -> Tensor:
         return self.dataset.prepare(path)
+
+    def identify(self, index: int) -> dict[str, Any]:
+        return self.dataset.identify(index)
 
     def _blank(self) -> Tensor:
         return self.dataset._blank()

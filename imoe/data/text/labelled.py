@@ -81,7 +81,13 @@ class LabelledRows:
             self._labels = None if self._labels is None else self._labels[kept]
             if self.class_names is not None:
                 self._label_codes = self._label_codes[kept]
+        self._columns = [PackedStrings(row.cells[column] for row in rows) for column in range(len(texts))]
         return [row.cells[: len(texts)] for row in rows]
+
+    def identify(self, index: int) -> dict[str, Any]:
+        """The sentence of a sample, or the list of its two."""
+        texts = [column[index] for column in self._columns]
+        return {'text': texts[0] if len(texts) == 1 else texts}
 
     def use_classes(self, names: Sequence[str]) -> None:
         """Number the labels as the training data or a model does, which may know more classes."""
@@ -248,10 +254,7 @@ class LabelledSentences(LabelledRows):
         fraction: KeptFraction = 1,
         fraction_seed: NonNegativeInt = 0,
     ) -> None:
-        rows = self._read_rows(
-            files, text_key, label_key, False, class_names, header, fraction, fraction_seed
-        )
-        self._columns = [PackedStrings(column) for column in zip(*rows, strict=True)]
+        self._read_rows(files, text_key, label_key, False, class_names, header, fraction, fraction_seed)
 
     @property
     def fingerprint(self) -> str:

@@ -44,6 +44,9 @@ class _InMemoryImages(LabelledImages):
         entries = (('', str(label), 0) for label in self._labels.tolist())
         return LabelledFiles(entries, class_names=self._names, source=files, labelled=labelled)
 
+    def identify(self, index: int) -> dict[str, Any]:
+        return {}
+
 
 @DATASETS.register_module()
 class Stripes(_InMemoryImages):

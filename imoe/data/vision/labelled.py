@@ -83,6 +83,9 @@ class LabelledMedia(Media):
     ) -> LabelledFiles:
         return read_labelled(files, self.extensions, root, class_names, labelled)
 
+    def identify(self, index: int) -> dict[str, Any]:
+        return {'file': self.files.path(self._file_of(index))}
+
     def _read(self, index: int) -> Tensor:
         return self._prepare_any(self.files.path(index))
 
