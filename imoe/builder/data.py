@@ -79,6 +79,8 @@ def _check_dataset(dataset: Section, key: str, settings: RunSettings) -> None:
         raise ConfigError('by_iter', f'found False, expected True, {reason}.')
     if (settings.scheduler or {}).get('warmup_epochs'):
         raise ConfigError('lr_config.warmup_epochs', f'must be given in updates, {reason}.')
+    if (settings.scheduler or {}).get('by_epoch'):
+        raise ConfigError('lr_config.by_epoch', f'found True, expected False, {reason}.')
 
 
 def accumulation_steps(settings: RunSettings, data_ranks: int) -> int:

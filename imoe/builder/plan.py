@@ -1,6 +1,7 @@
 """What a config would do, worked out without data or memory."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from imoe.builder.checking import check_config
@@ -15,6 +16,7 @@ from imoe.config import Config
 from imoe.engine.hook import arrange
 from imoe.layers import count_parameters
 from imoe.solver import build_optimizer, build_schedule, plan_groups
+from imoe.solver.epochs import UnknownEpoch
 
 
 def describe_run(config: Config | Mapping[str, Any], world_size: int | None = None) -> str:
@@ -37,7 +39,8 @@ def describe_run(config: Config | Mapping[str, Any], world_size: int | None = No
     iters, epochs = settings.length()
     hooks = arrange(build_hooks(settings, steps, hooks_for_model(model)))
     if iters:  # Some mistakes in an LR scheduler show only beside the learning rates and the length.
-        build_schedule(settings.scheduler, build_optimizer(model, solver, groups=groups), iters)
+        with suppress(UnknownEpoch):  # A dry run reads no data.
+            build_schedule(settings.scheduler, build_optimizer(model, solver, groups=groups), iters)
     trained = f', {describe_trained(model)}' if settings.is_tuning else ''
     rows = {
         'model': type(model).__name__,

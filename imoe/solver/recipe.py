@@ -21,11 +21,11 @@ from imoe.arguments import (
 )
 from imoe.errors import ConfigError, suggest
 from imoe.registry import OPTIMIZER_BUILDERS, OPTIMIZERS
+from imoe.solver.lr_config import check_group_scheduler, is_subclass
 from imoe.solver.optimizers.base import Betas, ShardedOptimizer
 from imoe.solver.optimizers.closure import requires_closure
 from imoe.solver.optimizers.composite import GroupScheduler
 from imoe.solver.optimizers.muon import Muon
-from imoe.solver.schedule import check_group_scheduler, is_subclass
 
 _REFUSED: dict[Any, str] = {
     torch.optim.SparseAdam: 'it takes only sparse gradients, and clipping and sharding need dense ones',

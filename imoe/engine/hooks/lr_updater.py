@@ -38,11 +38,13 @@ class LrUpdaterHook(Hook):
         self._runner = weakref.proxy(runner)
         loader = runner.loader
         epoch = loader.size / loader.global_batch_size
+        timing: dict[str, Any] = {'stride': self._stride, 'epoch_batches': epoch * self._stride}
         if isinstance(loader, Loader) and loader.by_epoch:
             epoch = loader.count_updates(0, 1)
+            timing['epochs'] = runner.cfg.get('total_epochs') or -(-runner.total_iters // epoch)
         length = runner.total_iters * self._stride
         self._schedule = build_schedule(
-            self._policy, runner.optimizer, length, epoch_iters=epoch * self._stride
+            self._policy, runner.optimizer, length, epoch_iters=epoch * self._stride, **timing
         )
         self._groups = runner.optimizer.param_groups
         self._configured = [dict(group) for group in self._groups]
@@ -54,7 +56,7 @@ class LrUpdaterHook(Hook):
     @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         if self._policy:
-            self._schedule.apply(self._step)
+            self._schedule.apply(self._step, runner.position / runner.loader.size)
 
     def after_train_iter(self, runner: Runner) -> None:
         if self._advance_on_skip or not runner.skipped:
