@@ -14,6 +14,7 @@ from imoe.data.loader import Batch
 from imoe.engine.metrics import ROWS, MetricAccumulator, PendingMetrics, as_output, count_of
 from imoe.engine.prefetch import Uploads
 from imoe.errors import ConfigError
+from imoe.layers import RoutingRecorder
 from imoe.layers.gate import counting, named_gates
 from imoe.memory import explaining_memory
 from imoe.parallel.reducer import HostReducer
@@ -51,6 +52,7 @@ class Executor:
         self._checked: set[str | None] = set()
         self._loss_counts = self.model.loss_counts if offers(self.model, CountsLosses) else None
         self._gates = named_gates(self.model)
+        self._recorder = RoutingRecorder(self.model)
         self._reducer = HostReducer(self.world)
 
     def forward_backward(
@@ -80,7 +82,7 @@ class Executor:
                         result = self._forward(batch, further)
                     if further and further.function and not isinstance(result, ModelOutput):
                         counts[batch.task] = {ROWS: counts[batch.task][ROWS]}  # It is a mean over rows.
-                    output, factor = as_output(result, batch.rows)
+                    output, factor = self._as_output(result, batch)
                     scale = loss_scale * factor * shares[batch.task] if batch.rows else 0.0
                     objective(output.losses, counts[batch.task], scale).backward()
                 if batch.rows:
@@ -90,7 +92,7 @@ class Executor:
 
     def evaluate(self, batch: Batch, accumulator: MetricAccumulator) -> Any:
         """Add one batch's losses to ``accumulator``, and return its predictions."""
-        output, factor = as_output(self._forward(batch), batch.rows)
+        output, factor = self._as_output(self._forward(batch), batch)
         if batch.rows:
             accumulator.add(output, factor, batch.rows)
         return output.predictions
@@ -135,6 +137,12 @@ class Executor:
             problem = f'its samples, with {keys}, do not fit {type(self.model).__name__}.forward: {error}.'
             raise ConfigError(f'{_section(batch)}.dataset', problem) from None
 
+    def _as_output(self, result: Any, batch: Batch) -> tuple[ModelOutput, int]:
+        """``as_output``, with the routing and the losses of the upcycled MLPs that the pass has called."""
+        output, factor = as_output(result, batch.rows)
+        rows = batch.rows if self.model.training else 0  # Evaluation leaves out regularisers.
+        return self._recorder.add_to(output, rows / max(factor, 1)), factor
+
     def _forward(self, batch: Batch, further: FurtherPass | None = None) -> Any:
         function, kwargs = further or (None, {})
         forward = functools.partial(self.replica.call, function) if function else self.replica
@@ -142,7 +150,7 @@ class Executor:
             kwargs = {**kwargs, 'filler': True}
         if kwargs:
             forward = functools.partial(forward, **kwargs)
-        with self.autocast():
+        with self.autocast(), self._recorder:
             return _call(forward, self.uploads.take(batch.data), batch.task)
 
 
