@@ -15,6 +15,8 @@ from imoe.builder.ready import wrap_objects
 from imoe.builder.work_dir import work_dir_of
 from imoe.checkpoint import CheckpointStore
 from imoe.compat import load_config
+from imoe.compat.loading import launched_processes, load_variables
+from imoe.compat.mmengine.reading import Variables, has_mmengine_keys
 from imoe.config import Config
 from imoe.config.loading import make_config
 from imoe.config.merging import merge
@@ -52,6 +54,7 @@ def build_runner(config: Source = None, *, resume: bool | PathLike = False, **ke
 
     Args:
         config: A Python or YAML file, the name of a shipped config, a dict, or None if ``keys`` say it all.
+            A file or a dict may be MMEngine's.
         resume: True continues from the newest checkpoint in the work directory, if there is one. A path or
             URL continues from that checkpoint.
         keys: Config keys, laid over ``config`` as a file's are over its base. Without a ``work_dir``, each
@@ -95,7 +98,13 @@ def _read(config: Source, keys: dict[str, Any]) -> Config:
             f'Found a {type(config).__name__} as the config, expected a path, a shipped name or a dict. '
             'Objects are given by their keys, such as model=...'
         )
-    return make_config(merge(wrap_objects(config or {}), None, []), keys, Path(name), [Path.cwd()], changes)
+    values = merge(wrap_objects(config or {}), None, [])
+    if not has_mmengine_keys(values):
+        return make_config(values, keys, Path(name), [Path.cwd()], changes)
+    variables = Variables(values, helpers=(), folders=[Path(name).resolve().parent, Path.cwd()])
+    translated, translation = load_variables(variables, keys, Path(name), launched_processes())
+    translation.report.warn()
+    return translated
 
 
 def _numbered(first: Path, resume: bool | PathLike | None) -> Path:

@@ -1,4 +1,4 @@
-"""Write another project's YAML config as a Python config, and account for each of its keys."""
+"""Write another project's config as one of imoe's, and account for each of its keys."""
 
 import argparse
 import os
@@ -10,9 +10,11 @@ from imoe.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(
-        parser, "a YAML file of Uni-Perceiver, MindFormers, MLPerf's MoE benchmark or fairseq"
+        parser, "a config of MMEngine, Uni-Perceiver, MindFormers, MLPerf's MoE benchmark or fairseq"
     )
-    parser.add_argument('-o', '--output', metavar='OUT', help='(<config name>.py, in the current folder)')
+    parser.add_argument(
+        '-o', '--output', metavar='OUT', help='(<config name>.py, or <config name>_imoe.py for MMEngine)'
+    )
     parser.add_argument('--force', action='store_true', help='replace OUT if it exists')
     parser.add_argument(
         '--world-size', type=int, metavar='N', help='the processes that will run it (the fewest that can)'
@@ -23,15 +25,15 @@ def run(args: argparse.Namespace) -> None:
     from imoe.compat.reader import is_yaml
     from imoe.compat.writer import write_source
 
-    if not is_yaml(args.config):
-        raise UserError(f'{args.config}: expected a .yaml or .yml file. A Python config needs no converting.')
     if args.world_size is not None and args.world_size < 1:
         raise UserError(f'--world-size: found {args.world_size}, expected 1 or more.')
-    output = Path(args.output or f'{Path(args.config).stem}.py').expanduser()
+    name = Path(args.config).stem + ('' if is_yaml(args.config) else '_imoe')
+    output = Path(args.output or f'{name}.py').expanduser()
     if output.suffix != '.py':
         raise UserError(f'--output: found {output}, expected a file name that ends in .py.')
     config, foreign = plan_config(args)
-    assert foreign is not None
+    if foreign is None:
+        raise UserError(f"{args.config}: is one of imoe's own configs, and needs no converting.")
     from imoe.builder.checking import check_config
 
     with naming_origins(foreign):

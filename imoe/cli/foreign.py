@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imoe.compat import Translation
+from imoe.compat.reader import is_yaml
+from imoe.compat.tree import within
 from imoe.errors import ConfigError
 from imoe.storage import atomic_write
 
@@ -52,7 +54,8 @@ class Foreign:
     def explain(self, error: ConfigError) -> ConfigError:
         """``error`` is about a native key, which the user has never seen. Add the file's keys behind it."""
         given = [option.partition('=')[0] for option in self.cfg_options]
-        own = [f'{entry.key}.' for entry in self.translation.report.entries]
+        option = '--set' if is_yaml(self.path) else '--cfg-options'
+        own = [f'{entry.key}.' for entry in self.translation.report.entries if option == '--set']
         for key in given:
             refused = 'unknown key' in error.problem and f'{key}.'.startswith(f'{error.key}.')
             if refused and any(name.startswith(f'{key}.') for name in own):
@@ -66,6 +69,9 @@ class Foreign:
             e.key for e in mapped if isinstance(e.value, str) and '/' in e.value and e.value in str(error)
         ]
         keys = quoted or [entry.key for entry in mapped if error.key in re.findall(r'[\w.]+', entry.detail)]
+        if not keys and option != '--set':  # MMEngine's sections are passed on whole.
+            keys = [entry.key for entry in mapped if within(error.key.partition('[')[0], entry.detail)]
         if not keys:
             return error
-        return ConfigError(error.key, f'{error.problem}\nIn {self.path}, see {", ".join(keys[:4])} (--set).')
+        origin = f'In {self.path}, see {", ".join(keys[:4])} ({option}).'
+        return ConfigError(error.key, f'{error.problem}\n{origin}')

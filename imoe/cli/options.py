@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def add_config_arguments(
     parser: argparse.ArgumentParser,
-    what: str = "a Python file, a name from `imoe configs`, or another project's YAML",
+    what: str = "a Python file, a name from `imoe configs`, or another project's config",
 ) -> None:
     parser.add_argument('config', metavar='CONFIG', help=what)
     pairs: dict[str, Any] = dict(nargs='+', action='extend', default=[], metavar='KEY=VALUE')

@@ -1,4 +1,4 @@
-"""Other projects' YAML configs, translated into native ones."""
+"""Other projects' configs, translated into native ones."""
 
 from imoe.compat.loading import load_config
 from imoe.compat.translation import Translation, translate_file

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from imoe import config as native
+from imoe.compat.mmengine.reading import Variables, is_mmengine, read_variables
 from imoe.compat.reader import is_yaml
-from imoe.compat.translation import Translation, translate_file
-from imoe.config.loading import make_config
-from imoe.errors import UserError
+from imoe.compat.translation import Translation, compose_variables, refuse_sets, translate, translate_file
+from imoe.config.loading import find_source, load_source, make_config
 
 
 def load_config(
@@ -19,10 +19,10 @@ def load_config(
     sets: Sequence[str] = (),
     world_size: int | None = None,
 ) -> native.Config:
-    """As ``imoe.config.load_config``, for YAML files too. Warnings and assumptions are logged.
+    """As ``imoe.config.load_config``, for other projects' too. Warnings and assumptions are logged.
 
     Args:
-        overrides: Native keys, set after the translation.
+        overrides: Native keys, set after the translation. For an MMEngine config, its own keys too.
         sets: ``KEY=VALUE`` for the keys of a YAML file, set before it.
         world_size: By default that of the launch.
     """
@@ -36,15 +36,26 @@ def load_either(
     path: str | os.PathLike, overrides: Mapping[str, Any], sets: Sequence[str], world_size: int
 ) -> tuple[native.Config, Translation | None]:
     """The config, and its translation if it needed one."""
-    if not is_yaml(path):
-        if sets:
-            raise UserError(
-                f'--set is for YAML files. For a Python config such as {path}, use --cfg-options.'
-            )
-        return native.load_config(path, overrides), None
-    translation, file = translate_file(path, sets, world_size), Path(path).expanduser()
-    translation.report.settle(overrides)
-    return make_config(translation.config, overrides, file, [file.resolve().parent, Path.cwd()]), translation
+    if is_yaml(path):
+        translation, file = translate_file(path, sets, world_size), Path(path).expanduser()
+        translation.report.settle(overrides)
+        folders = [file.resolve().parent, Path.cwd()]
+        return make_config(translation.config, overrides, file, folders), translation
+    refuse_sets(path, sets)
+    source, name = find_source(path)
+    if is_mmengine(source):
+        return load_variables(read_variables(source), overrides, source.path, world_size)
+    return load_source(source, name, overrides), None
+
+
+def load_variables(
+    variables: Variables, overrides: Mapping[str, Any], path: Path, world_size: int
+) -> tuple[native.Config, Translation]:
+    """As ``load_either``, for an MMEngine config. ``overrides`` may have its keys and imoe's."""
+    composed = compose_variables(variables, overrides)
+    translation = translate(composed, world_size, str(path))
+    later = {key: value for key, value in overrides.items() if key not in composed.overridden}
+    return make_config(translation.config, later, path, variables.folders), translation
 
 
 def launched_processes() -> int:

@@ -38,13 +38,14 @@ Table = Mapping[str, Rule]
 
 
 class Format(NamedTuple):
-    """Another project's config format. Its files name other files under ``include_key``."""
+    """Another project's format. Files name others under ``include_key``, and ``option`` sets keys."""
 
     name: str
     table: Table
     include_key: str
     recognizes: Callable[[Mapping[str, Any]], bool]
     translate: Callable[['Keys', int], dict[str, Any]]
+    option: str = '--set'
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from imoe.compat.bases import python_literal, with_bases
 from imoe.compat.groups import main_file_of, with_groups
+from imoe.compat.mmengine.reading import Variables, is_mmengine, read_variables
 from imoe.compat.overrides import apply_set, parse_sets
 from imoe.compat.reader import Document, Repeated, read_yaml
 from imoe.compat.report import Entry, Reference, Report
 from imoe.compat.table import Format, Keys
 from imoe.compat.tree import KeyIndex, map_leaves, overlap
+from imoe.config.sources import read_source
 from imoe.errors import ConfigError, UserError
 
 _PACKAGES = ('uni_perceiver', 'mindformers', 'mlperf', 'fairseq')
@@ -34,7 +36,7 @@ class Composed(NamedTuple):
 
     Attributes:
         references: What each interpolation names.
-        overridden: The keys that ``--set`` gives.
+        overridden: The keys that the command line gives.
     """
 
     format: Format
@@ -45,14 +47,34 @@ class Composed(NamedTuple):
 
 
 def translate_file(path: str | os.PathLike, sets: Sequence[str] = (), world_size: int = 1) -> Translation:
-    """Translate a YAML config of Uni-Perceiver, MindFormers, MLPerf's MoE benchmark or fairseq.
+    """Translate a config of MMEngine, Uni-Perceiver, MindFormers, MLPerf's MoE benchmark or fairseq.
 
     Args:
         path: The main file. Its bases and groups are found from there.
-        sets: ``KEY=VALUE`` overrides of the file's own keys, as ``--set`` takes them.
+        sets: ``KEY=VALUE`` overrides of a YAML file's own keys, as ``--set`` takes them.
         world_size: The processes that will run it, for a file whose batch size depends on them.
     """
-    return translate(compose(Path(path).expanduser(), sets, world_size), world_size, str(path))
+    file = Path(path).expanduser()
+    if file.suffix != '.py':
+        return translate(compose(file, sets, world_size), world_size, str(path))
+    refuse_sets(path, sets)
+    source = read_source(file)
+    if not is_mmengine(source):
+        raise UserError(f"{path}: is not an MMEngine config, and imoe's own need no translation.")
+    return translate(compose_variables(read_variables(source), {}), world_size, str(path))
+
+
+def refuse_sets(path: str | os.PathLike, sets: Sequence[str]) -> None:
+    if sets:
+        raise UserError(f'--set is for YAML files. For a Python config such as {path}, use --cfg-options.')
+
+
+def compose_variables(variables: Variables, overrides: Mapping[str, Any]) -> Composed:
+    """An MMEngine config, with those of ``overrides`` that are MMEngine's keys."""
+    from imoe.compat.mmengine.translation import own_overrides, prepare  # It needs torch.
+
+    own = own_overrides(variables, overrides)
+    return Composed(*prepare(variables, own), references=[], overridden=list(own))
 
 
 def compose(path: Path, sets: Sequence[str], world_size: int) -> Composed:
@@ -98,7 +120,8 @@ def translate(composed: Composed, world_size: int, name: str) -> Translation:
     for key in composed.overridden:
         entries = [entry for entry in report.entries if overlap(entry.key, key)]
         if entries and all(entry.status == 'without effect' for entry in entries):
-            report.warnings.append(f'--set {key} has no effect: {entries[0].detail.rstrip(".")}.')
+            reason = entries[0].detail.rstrip('.')
+            report.warnings.append(f'{composed.format.option} {key} has no effect: {reason}.')
     return Translation(config, report, composed.format.name)
 
 

@@ -10,23 +10,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from imoe.compat.tree import entries
-from imoe.config.dump import is_name
+from imoe.config.dump import format_leaf, import_lines, is_name
 from imoe.config.settings import KEYS
 
 _WIDTH = 110
 _SECTIONS = {
-    'Model': 'custom_imports model load_from',
+    'Model': 'custom_imports default_scope model model_transforms load_from',
     'Data': 'train_data val_data test_data',
     'Optimisation': 'optimizer optimizer_config auto_scale_lr lr_config is_lr_accumulation '
     'gradient_accumulation_steps fp16 bf16',
     'Length, evaluation and records': 'by_iter total_iters max_iter total_epochs eval_iter_period '
-    'checkpoint_config log_config log_level custom_hooks',
+    'eval_epoch_period eval_begin checkpoint_config log_config log_level custom_hooks',
 }
 _DATA = _SECTIONS['Data'].split()
 
 
 def write_source(config: Mapping[str, Any], origin: str, notes: Mapping[str, Sequence[str]]) -> str:
-    """The text of a file that gives ``config``, which is plain data, under a comment with the rest."""
+    """The text of a file that gives ``config``, under a comment with the rest."""
     writer = _Writer(config)
     placed = {key: title for title, keys in _SECTIONS.items() for key in keys.split()}
     sections: dict[str, list[str]] = {title: [] for title in (*_SECTIONS, 'Runtime')}
@@ -34,7 +34,8 @@ def write_source(config: Mapping[str, Any], origin: str, notes: Mapping[str, Seq
         sections[placed.get(key, 'Runtime')].append(writer.statement(key, config[key]))
     sections = {'Values that are used more than once': writer.definitions, **sections}
     blocks = ['\n'.join([f'# {title}', *lines]) for title, lines in sections.items() if lines]
-    return '\n\n'.join([_header(origin, notes), *blocks]) + '\n'
+    imports = '\n'.join(import_lines(writer.imports))
+    return '\n\n'.join(filter(None, [_header(origin, notes), imports, *blocks])) + '\n'
 
 
 def _header(origin: str, notes: Mapping[str, Sequence[str]]) -> str:
@@ -59,6 +60,7 @@ class _Writer:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.definitions: list[str] = []
+        self.imports: set[str] = set()
         self.names: dict[tuple[str, str], str] = {}
         self.users: dict[tuple[str, str], list[tuple[str, ...]]] = defaultdict(list)
         for section, value in config.items():
@@ -114,11 +116,13 @@ class _Writer:
             named = all(map(is_name, value))
             opening, closing = ('dict(', ')') if named else '{}'
             items = [(f'{n}=' if named else f'{_scalar(n)}: ', n, item) for n, item in value.items()]
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list | tuple | range):
             opening, closing = '()' if isinstance(value, tuple) else '[]'
             items = [('', '', item) for item in value]
-        else:
+        elif value is None or type(value) in (bool, int, float, str):
             return _scalar(value)
+        else:
+            return format_leaf(value, '', self.imports)
         inner = indent + 4
         parts = [label + self.value(v, k, inner, inner + _width(label) + 1) for label, k, v in items]
         line = opening + ', '.join(parts) + (',' if opening == '(' and len(parts) == 1 else '') + closing

@@ -23,9 +23,14 @@ def dump_config(config: Config | Mapping[str, Any]) -> str:
     check_nesting(dict(config.items()))
     imports: set[str] = set()
     lines = [f'{name} = {_format(value, name, imports, 0, len(name) + 3)}' for name, value in config.items()]
-    folders = sorted({folder for module in imports if (folder := private_folder(module))})
-    search = ['import sys', f'sys.path += {_format(folders, "", imports, 0, 12)}'] if folders else []
-    return '\n'.join([*search, *(f'import {module}' for module in sorted(imports)), *lines, ''])
+    return '\n'.join([*import_lines(imports), *lines, ''])
+
+
+def import_lines(modules: set[str]) -> list[str]:
+    """The statements by which a config in any folder imports these modules."""
+    folders = sorted({folder for module in modules if (folder := private_folder(module))})
+    search = ['import sys', f'sys.path += {_format(folders, "", modules, 0, 12)}'] if folders else []
+    return [*search, *(f'import {module}' for module in sorted(modules))]
 
 
 def to_plain(value: Any, key: str = '') -> Any:
@@ -54,7 +59,7 @@ def _format(value: Any, key: str, imports: set[str], indent: int, used: int) -> 
         opening, closing = '()' if isinstance(value, tuple) else '[]'
         items = [('', key, item) for item in value]
     else:
-        return _format_leaf(value, key, imports)
+        return format_leaf(value, key, imports)
     inner = indent + 4
     parts = [label + _format(v, k, imports, inner, inner + len(label)) for label, k, v in items]
     line = opening + ', '.join(parts) + (',' if opening == '(' and len(parts) == 1 else '') + closing
@@ -63,7 +68,8 @@ def _format(value: Any, key: str, imports: set[str], indent: int, used: int) -> 
     return '\n'.join([opening, *(f'{" " * inner}{part},' for part in parts), ' ' * indent + closing])
 
 
-def _format_leaf(value: Any, key: str, imports: set[str]) -> str:
+def format_leaf(value: Any, key: str, imports: set[str]) -> str:
+    """A class or a function is named through its module, which is added to ``imports``."""
     scalar = _scalar(value)
     if scalar is NotImplemented:
         module, name = _importable(value, key)

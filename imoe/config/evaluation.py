@@ -1,7 +1,8 @@
 """Run a config file and its bases, with MMEngine's ``{{...}}`` placeholders.
 
 MMEngine's own reader cannot be extended. Its merge fails where a dict replaces None, it cannot parse a file
-that starts with a byte-order mark, and it knows ``package::`` only for OpenMMLab's packages.
+that starts with a byte-order mark, and it knows ``package::`` only for OpenMMLab's packages. It reads
+only those of MMEngine's configs that have such a base, or ``read_base()``.
 """
 
 import ast
@@ -12,6 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from mmengine.config import Config, ConfigDict
+from mmengine.config.lazy import LazyAttr, LazyObject
 from mmengine.config.utils import RemoveAssignFromAST
 
 from imoe.config.merging import TypeChange, merge
@@ -23,6 +25,8 @@ from imoe.errors import UserError
 def evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
     """The variables of a file, merged into those of its bases. It adds to ``changes``."""
     try:
+        if any(file.mmengine_form for file in source.lineage()):
+            return _read_with_mmengine(source)
         return _evaluate(source, changes)
     except UserError:
         raise
@@ -50,6 +54,21 @@ def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
     # What follows copies every list and dict, helper variables too, once for each place that it has.
     check_nesting({name: value for name, value in own.items() if isinstance(value, dict | list | tuple)})
     return merge(Config._substitute_base_vars(own, references, inherited), inherited, changes)
+
+
+def _read_with_mmengine(source: Source) -> dict[str, Any]:
+    config = Config.fromfile(os.path.abspath(source.path), import_custom_modules=False)
+    values = {name: config[name] for name in config.to_dict()}  # That leaves out the imported names.
+    return {name: _imported(value) for name, value in values.items() if _is_setting(name, value)}
+
+
+def _imported(value: Any) -> Any:
+    """Plain dicts, with the classes themselves in the place of MMEngine's lazy imports."""
+    if isinstance(value, dict):
+        return {name: _imported(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_imported, value))
+    return value.build() if isinstance(value, LazyObject | LazyAttr) else value
 
 
 def _fill_placeholders(path: str) -> tuple[str, dict[str, str]]:

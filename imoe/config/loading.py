@@ -17,7 +17,7 @@ from imoe.config.nesting import check_nesting
 from imoe.config.settings import KEYS
 from imoe.config.shipped import PREFIX, bare_name, shipped_configs, shipped_path
 from imoe.config.sources import Source, read_source
-from imoe.errors import ConfigError, suggest
+from imoe.errors import ConfigError, UserError, suggest
 from imoe.logs import logger
 
 
@@ -32,16 +32,31 @@ def load_config(path: str | os.PathLike, overrides: Mapping[str, Any] | None = N
     Returns:
         The config without its helper variables: those that a file reads, and those that start with ``_``.
     """
-    path, name = _locate(os.fspath(path))
-    overrides = overrides or {}
-    source = read_source(path)
+    return load_source(*find_source(path), overrides or {})
+
+
+def find_source(path: str | os.PathLike) -> tuple[Source, str | None]:
+    """The parsed file with its bases, and the shipped name if it was given by one."""
+    file, name = _locate(os.fspath(path))
+    return read_source(file), name
+
+
+def folders_of(source: Source) -> list[Path]:
+    """Where a config's own modules may lie."""
+    return [*dict.fromkeys(file.path.resolve().parent for file in reversed(source.lineage())), Path.cwd()]
+
+
+def load_source(source: Source, name: str | None, overrides: Mapping[str, Any]) -> Config:
+    """As ``load_config``, for what ``find_source`` has found."""
     files = source.lineage()
     for file in files:
+        if file.mmengine_form:
+            raise UserError(file.mmengine_form)
         _refuse_misspelt_base(file)
         _check_overridden(file.assigned - file.read, file.lineage()[:-1], str(file.path))
     _check_overridden({key.split('.')[0] for key in overrides}, files, '--cfg-options')
 
-    folders = [*dict.fromkeys(file.path.resolve().parent for file in reversed(files)), Path.cwd()]
+    folders = folders_of(source)
     changes: list[TypeChange] = []
     with searching(folders):
         values = evaluate(source, changes)

@@ -25,12 +25,17 @@ _SCOPES = (
 
 @dataclass
 class Source:
-    """One config file."""
+    """One config file.
+
+    Attributes:
+        mmengine_form: If it inherits in a way that only MMEngine's reader knows, what a native one would do.
+    """
 
     path: Path
     bases: list['Source']
     assigned: set[str]
     read: set[str]
+    mmengine_form: str = ''
 
     def lineage(self) -> list['Source']:
         """All the files that this one inherits from, then itself."""
@@ -56,7 +61,7 @@ def _read(path: Path, heirs: dict[Path, Path], opened: list[Path]) -> Source:
     try:
         tree = _parse(path, f' (named in _base_ of {chain[-2]})' if heirs else '')
         _refuse_unread_forms(tree, path)
-        names = _base_names(tree, path)
+        names = _base_names(tree, path) + _imported_bases(tree, source)
         _scan(tree, source, frozenset())
     except (RecursionError, MemoryError):  # The latter is how Python's parser says the same.
         raise UserError(f'{path}: an expression in it is nested too deep for Python to read.') from None
@@ -64,6 +69,9 @@ def _read(path: Path, heirs: dict[Path, Path], opened: list[Path]) -> Source:
         logger.warning(
             f'{path}, line {key.lineno}: the key {key.value!r} is given twice. The last one counts.'
         )
+    for name in [name for name in names if '::' in name and not name.startswith(PREFIX)]:
+        source.mmengine_form = f"{path}: {name} is not imoe's. A base in a package starts with {PREFIX}."
+        names.remove(name)
     heirs = heirs | {path.resolve(): path}
     source.bases = [_read(_base_path(name, path), heirs, opened) for name in names]
     return source
@@ -126,8 +134,19 @@ def _refuse_unread_forms(tree: ast.Module, path: Path) -> None:
             raise UserError(
                 f'{path}, line {node.lineno}: {ast.unparse(node)!r} sets nothing. Use =, not a colon.'
             )
-        if isinstance(node, ast.With) and 'read_base' in ast.unparse(node.items[0]):
-            raise UserError(f"{path}, line {node.lineno}: instead of read_base(), use _base_ = ['file.py'].")
+
+
+def _imported_bases(tree: ast.Module, source: Source) -> list[str]:
+    """The files that ``with read_base()`` imports by relative names. It notes the form in ``source``."""
+    names = []
+    for block in tree.body:
+        if isinstance(block, ast.With) and 'read_base' in ast.unparse(block.items[0]):
+            advice = "instead of read_base(), use _base_ = ['file.py']."
+            source.mmengine_form = f'{source.path}, line {block.lineno}: {advice}'
+            for node in block.body:
+                if isinstance(node, ast.ImportFrom) and node.level and node.module:
+                    names.append('../' * (node.level - 1) + node.module.replace('.', '/') + '.py')
+    return names
 
 
 def _parse(path: Path, origin: str) -> ast.Module:

@@ -1,0 +1,1 @@
+"""MMEngine projects: the translation of their configs, and adapters for their classes."""
