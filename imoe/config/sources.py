@@ -146,7 +146,7 @@ def _imported_bases(tree: ast.Module, source: Source) -> list[str]:
             for node in block.body:
                 if isinstance(node, ast.ImportFrom) and node.level and node.module:
                     names.append('../' * (node.level - 1) + node.module.replace('.', '/') + '.py')
-    return names
+    return [name for name in names if (source.path.parent / name).is_file()]  # MMEngine reports the others.
 
 
 def _parse(path: Path, origin: str) -> ast.Module:

@@ -13,22 +13,28 @@ class BestMetric:
     """A validation metric, the direction in which it improves, and its best value so far.
 
     Args:
+        metric: Its name, or ``'auto'`` for the first that is no loss, by default with the mode ``'max'``.
         mode: By default ``'min'`` for a name that contains ``loss`` or ``perplexity``. Others need it.
         mode_key: The argument in which the user gives the mode, for the message.
     """
 
     def __init__(self, metric: str, mode: Literal['min', 'max'] | None, mode_key: str = 'mode') -> None:
-        if mode is None and not is_loss(metric):
+        if mode is None and not is_loss(metric) and metric != 'auto':
             raise ConfigError(mode_key, f"is required for the metric {metric!r}: 'min' or 'max'.")
         self.metric = metric
         self.mode = mode or 'min'
+        self._given_mode = mode
         self.best: float | None = None
 
     def check(self, runner: Runner, key: str) -> None:
-        """Refuse, before training, a metric that evaluation will not give."""
+        """Refuse, before training, a metric that evaluation will not give. It also settles ``'auto'``."""
         if runner.evaluator is None:
             raise ConfigError(key, 'follows a validation metric, so val_data is required.')
         names = ['loss'] if self.metric == 'loss' else runner.val_metric_names()
+        if self.metric == 'auto' and names:
+            self.metric = min(names, key=is_loss)
+            self.mode = self._given_mode or ('min' if is_loss(self.metric) else 'max')
+            runner.logger.info(f'{key} follows the {self.mode}imum of {self.metric}.')
         if self.metric not in names:
             raise ConfigError(
                 key, f'evaluation gives no metric {self.metric!r}. {suggest(self.metric, names)}'

@@ -105,7 +105,7 @@ def test_a_base_file_is_named_as_one(imoe):
         ('train moe.yml --work-dir run', 'see dataset.train_dataset_path'),
         ('train moe.yaml', "Did you mean 'moe.yml'?"),
         ('train a.py --set lr=1', '--set is for YAML files'),
-        ('convert-config a.py', 'needs no converting'),
+        ('convert-config moe_lm/quickstart', 'needs no converting'),
         ('convert-config moe.yml -o moe.yml --force', 'ends in .py'),
         ('convert-config moe.yml -o a.txt/b.py', 'Cannot write a.txt/b.py'),
         ('convert-config moe.yml --cfg-options optimizer.rl=1', 'optimizer.rl'),

@@ -12,7 +12,6 @@ from imoe.engine.runner import Runner
 from imoe.engine.state import capture
 from imoe.errors import ConfigError, UserError
 from imoe.protocols import ignores_weights
-from imoe.solver.schedule import is_loss
 from imoe.storage import check_url, is_url
 
 _MIRROR_WAIT = 600
@@ -64,9 +63,7 @@ class CheckpointHook(Hook):
         self._keep = max_num_checkpoints
         self._mirror = mirror and mirror.rstrip('/')
         self._mirror_wait = mirror_wait
-        self._best_mode = best_mode
-        mode = 'max' if best_metric == 'auto' else best_mode
-        self._best = BestMetric(best_metric, mode, 'best_mode') if best_metric else None
+        self._best = BestMetric(best_metric, best_mode, 'best_mode') if best_metric else None
         self._background = background
         self._tuned_only = tuned_only
         self._is_best = self._save_follows = self._awaits_evaluation = False
@@ -74,10 +71,6 @@ class CheckpointHook(Hook):
     @ignores_weights
     def prepare(self, runner: Runner) -> None:
         self._store = CheckpointStore(runner.work_dir / 'checkpoints', self._keep)
-        if self._best and self._best.metric == 'auto':
-            name = min(runner.val_metric_names(), key=is_loss, default='loss')
-            self._best = BestMetric(name, self._best_mode or ('min' if is_loss(name) else 'max'))
-            runner.logger.info(f'checkpoints/best follows the {self._best.mode}imum of {name}.')
         if self._best and (self._best.metric, self._best.mode) != ('loss', 'min'):
             self._best.check(runner, 'checkpoint_config.best_metric')
         for hook in runner.hooks:
