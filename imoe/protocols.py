@@ -530,6 +530,12 @@ class IdentifiesSamples(Protocol):
         """Such as its ``file`` or its ``text``, as JSON can hold them. It does not read the sample."""
 
 
+class HasTokenizer(Protocol):
+    """A dataset of ``input_ids``, which ``imoe browse`` shows as the text of ``tokenizer.decode(ids)``."""
+
+    tokenizer: Any
+
+
 class Denormalizes(Protocol):
     """The ``pipeline`` of an image dataset, by which pictures of its samples get their true colours."""
 

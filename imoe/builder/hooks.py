@@ -64,6 +64,7 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
         hooks.TextLoggerHook(period),
         hooks.JSONLoggerHook(period),
         *([hooks.TensorboardLoggerHook(period)] if settings.log.tensorboard else []),
+        *([hooks.ConfusionHook()] if settings.validation else []),
         experts,
         hooks.HealthHook(period, experts),  # Its warnings follow the record that they are about.
         hooks.CheckpointHook(**settings.checkpoint_config or {}),

@@ -97,7 +97,8 @@ def is_written_config(path: Path) -> bool:
 
 def rewritten_records(work_dir: Path) -> list[Path]:
     """The files that a run which goes back to an earlier checkpoint cuts short or replaces."""
-    return [work_dir / name for name in ('config.py', 'metrics.jsonl', 'timing.jsonl', 'experts.jsonl')]
+    names = 'config.py', 'metrics.jsonl', 'timing.jsonl', 'experts.jsonl', 'confusion.json'
+    return [work_dir / name for name in names]
 
 
 def write_config(work_dir: Path, config: Config, history: History) -> None:

@@ -20,6 +20,7 @@ _COMMANDS = [
     'test',
     'launch',
     'report',
+    'browse',
     'generate',
     'chat',
     'eval',

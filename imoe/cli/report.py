@@ -14,10 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folders = [Path(folder).expanduser() for folder in args.work_dirs]
-    output = Path(args.output).expanduser() if args.output else folders[0] / 'report.html'
-    if output.suffix.lower() not in ('.html', '.htm'):  # A slip must not overwrite a run's records.
-        raise UserError(f'--output: found {output}, expected a name ending in .html.')
+    output = html_output(args.output or folders[0] / 'report.html')
     from imoe.report.page import render
 
     write_output(output, render(folders))
     print(f'Wrote {output}.')
+
+
+def html_output(name: str | Path) -> Path:
+    output = Path(name).expanduser()
+    if output.suffix.lower() not in ('.html', '.htm'):  # A slip must not overwrite a run's records.
+        raise UserError(f'--output: found {output}, expected a name ending in .html.')
+    return output

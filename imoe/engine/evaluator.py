@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,11 +74,15 @@ class Evaluator:
 
     def __init__(self, sets: Mapping[str | None, ValidationSet]) -> None:
         self.sets = sets
-        self.datasets = {task: loader.dataset for task, (loader, _) in sets.items()}
         self.confusion: dict[str | None, dict[str, list]] = {}
         self.before_batch: list[Callable[[Batch], None]] = []
         self.after_batch: list[Callable[[Batch, Any], None]] = []
         self._names: list[str] = []
+
+    @property
+    def datasets(self) -> Mapping[str | None, Any]:
+        """By task. To replace one, assign to its loader's ``dataset``."""
+        return MappingProxyType({task: loader.dataset for task, (loader, _) in self.sets.items()})
 
     @property
     def loader(self) -> Loader:

@@ -1,4 +1,4 @@
-"""Reads a work directory, says what is wrong with its run, and draws it. Nothing here imports torch."""
+"""Reads a work directory, says what is wrong with its run, and draws it. None of that imports torch."""
 
 from imoe.report.health import Monitor
 from imoe.report.records import Record, add_counts, numbers_in, read_log, read_records

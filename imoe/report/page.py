@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
-
-from imoe import __version__
 from imoe.report import curves, health
+from imoe.report.confusion import confusions_of
 from imoe.report.experts import ExpertMaps
 from imoe.report.pictures import pictures_of
 from imoe.report.run import Run
+from imoe.report.templates import fill
 
 Key = tuple[str, str]  # As in ``Run.curves``.
 
@@ -54,23 +53,16 @@ def render(work_dirs: Sequence[Path]) -> str:
     """The page for these runs, which needs no other file."""
     folders = list({folder.resolve(): folder for folder in work_dirs}.values())
     runs = list(map(Run, folders, _names(folders), itertools.cycle(_COLOURS)))
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {'compact': curves.compact, 'thousands': '{:,}'.format}
     overview, *sections = _sections(runs)
-    return environment.get_template('page.html').render(
-        version=__version__,
+    return fill(
+        'page.html',
         health=health,
         runs=runs,
         overview=overview,
         sections=sections,
         experts=[ExpertMaps(run) for run in runs if run.history],
         pictures=[(run, found) for run in runs if (found := pictures_of(run.work_dir))],
+        confusions=[(run, matrix) for run in runs for matrix in confusions_of(run.work_dir)],
         differences=_differences(runs),
     )
 

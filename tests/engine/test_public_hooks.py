@@ -109,7 +109,7 @@ def language_model(work_dir):
 
 RUNS = {  # Each with the hooks that it is there for.
     toy: 'Timer LrUpdater Fp16Optimizer Eval TextLogger JSONLogger Health Checkpoint EMA InitialEval '
-    'EarlyStopping MLPerfLogger',
+    'EarlyStopping MLPerfLogger Confusion',
     teacher: 'Optimizer Teacher ExpertBias ExpertUse',
     pictures: 'Picture Profiler TensorboardLogger',
     tasks: 'TaskMeans',

@@ -101,7 +101,7 @@ def test_one_process_cannot_claim_a_directory_twice(tmp_path):
     runner = train(tmp_path)
     with pytest.raises(UserError, match='trains once'):
         runner.train()
-    expected = {'checkpoints', 'config.py', 'metrics.jsonl', 'timing.jsonl', 'train.log'}
+    expected = {'checkpoints', 'config.py', 'confusion.json', 'metrics.jsonl', 'timing.jsonl', 'train.log'}
     assert {path.name for path in tmp_path.iterdir()} == expected
 
 

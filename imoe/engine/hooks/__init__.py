@@ -1,6 +1,7 @@
 """The built-in hooks. Those in ``HOOKS`` go in ``custom_hooks``; config keys switch on the others."""
 
 from imoe.engine.hooks.checkpoint import CheckpointHook
+from imoe.engine.hooks.confusion import ConfusionHook
 from imoe.engine.hooks.early_stopping import EarlyStoppingHook
 from imoe.engine.hooks.ema import EMAHook
 from imoe.engine.hooks.evaluation import EvalHook, InitialEvalHook
@@ -24,6 +25,7 @@ from imoe.engine.hooks.timer import TimerHook
 
 __all__ = [
     'CheckpointHook',
+    'ConfusionHook',
     'EMAHook',
     'EarlyStoppingHook',
     'EvalHook',
