@@ -30,6 +30,7 @@ from imoe.parallel.checks import check_layout
 from imoe.parallel.initialization import Initializer, move_to_meta
 from imoe.parallel.parallelize import parallelize
 from imoe.parallel.replica import ShardedReplica
+from imoe.pretrained.source import source_of
 from imoe.protocols import InitializesByBlock, StartsFromFolder, offers
 from imoe.registry import MODEL_TRANSFORMS, MODELS
 from imoe.seeding import seed_all
@@ -80,12 +81,16 @@ def _construct(settings: Settings, seed: int, meta: bool) -> nn.Module:
                 f'The model is built whole, since its constructor fails on the meta device: {error}'
             )
     if model is None:
-        seed_all(seed, 'model')
-        model = MODELS.build(settings.model, 'model')
+        model = _construct_whole(settings, seed)
         model = move_to_meta(model) if meta else model
     if not isinstance(model, nn.Module):
         raise ConfigError('model.type', f'built a {type(model).__name__}, expected a torch.nn.Module.')
     return model
+
+
+def _construct_whole(settings: Settings, seed: int) -> nn.Module:
+    seed_all(seed, 'model')
+    return MODELS.build(settings.model, 'model')
 
 
 def _transform(model: nn.Module, settings: Settings) -> None:
@@ -110,11 +115,12 @@ def initializer_for(
     is_by_block = offers(model, InitializesByBlock)
     if not (is_by_block and _is_meta(model)):
         return None
+    construct = None if source_of(model) else functools.partial(_construct_whole, settings, seed)
     if not settings.transforms_model:
         with untuned(model):
-            return Initializer(model, seed, skipped)
+            return Initializer(model, seed, skipped, construct=construct)
     original = _construct(settings, seed, meta=True)
-    return Initializer(original, seed, skipped, functools.partial(_transform, settings=settings))
+    return Initializer(original, seed, skipped, functools.partial(_transform, settings=settings), construct)
 
 
 @explaining_memory('model', 'while its weights were made', _SMALLER)

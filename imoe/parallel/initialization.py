@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,10 @@ from imoe.errors import ConfigError
 from imoe.layers.lora import first_adapter_value
 from imoe.layers.modules import blocks_of
 from imoe.layers.tuning import adapter_names
+from imoe.logs import logger
 from imoe.pretrained.lazy import Tensors
 from imoe.pretrained.tuned import as_held
-from imoe.seeding import seed_all
+from imoe.seeding import preserving_random_state, seed_all
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
@@ -41,6 +43,8 @@ class Initializer:
         skipped: The parts that get zeros instead, because a checkpoint is about to fill them.
         transform: What the model to be filled has been through, and ``model`` has not. It is applied again
             to each such copy, so that it sees the part's values and can set its own.
+        construct: Builds ``model`` whole. It is called only if ``reset_parameters`` leaves a tensor unset,
+            which then gets the value that its constructor gave it.
     """
 
     def __init__(
@@ -49,10 +53,13 @@ class Initializer:
         seed: int,
         skipped: Collection[str] = (),
         transform: Callable[[nn.Module], None] | None = None,
+        construct: Callable[[], nn.Module] | None = None,
     ) -> None:
         self._template = copy.deepcopy(model)
         self._seed = seed
         self._transform = transform
+        self._construct = construct
+        self._constructed: dict[str, Tensor] = {}
         self._undrawn: dict[str, set[str]] = {part: set() for part in skipped}
         for name, module in model.named_modules():
             for attribute, value in vars(module).items():
@@ -100,6 +107,7 @@ class Initializer:
         drawn = self._template
         with torch.no_grad():
             drawn.reset_parameters()  # type: ignore[operator]
+            self._complete(part)
         if self._transform:
             drawn = copy.deepcopy(drawn)
             self._transform(drawn)
@@ -107,6 +115,20 @@ class Initializer:
         for tensor in _tensors_of(self._template, part).values():
             replace_data(tensor, torch.empty_like(tensor, device='meta'))
         return as_held(values, model)
+
+    def _complete(self, part: str) -> None:
+        for name, tensor in _tensors_of(self._template, part).items():
+            if not (self._construct and _is_blank(tensor)):
+                continue
+            if not self._constructed:
+                logger.warning(
+                    f'The model is built whole, since no reset_parameters() sets {name}. To save memory, '
+                    'give its module one that sets all its parameters and buffers.'
+                )
+                with preserving_random_state(torch.device('cpu')), _nan_for_empty():
+                    self._constructed = dict(_tensors(self._construct()))
+            value = self._constructed[name]
+            tensor.copy_(value.where(tensor.isnan(), tensor) if tensor.is_floating_point() else value)
 
 
 _UNREGISTERED = (
@@ -133,8 +155,23 @@ def _blank(tensor: Tensor) -> Tensor:
     return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else _UNSET_INTEGER, device='cpu')
 
 
+def _is_blank(value: Tensor) -> bool:
+    is_blank = value.isnan().any() if value.is_floating_point() else (value == _blank(value)).all()
+    return bool(value.numel() and is_blank)
+
+
+@contextmanager
+def _nan_for_empty() -> Iterator[None]:
+    """In this mode ``torch.empty`` gives NaN, so what the constructor leaves unset too is still noticed."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(before or 'warn')
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
 def _checked(name: str, value: Tensor) -> Tensor:
-    is_blank = value.isnan().any() if value.is_floating_point() else (value == _UNSET_INTEGER).all()
-    if value.numel() and is_blank:
+    if value.dtype != torch.bool and _is_blank(value):  # No boolean can stand for unset.
         raise ConfigError('model', f'reset_parameters() leaves {name} unset. It must set all.')
     return value.detach()

@@ -34,7 +34,7 @@ LACKING = 'layers.1.attention.k.weight', 'layers.2.feed_forward.experts.up_weigh
 @contextmanager
 def drawing_everything():
     """As before anything was skipped."""
-    with mock.patch('imoe.builder.model.Initializer', lambda model, seed, skipped: Initializer(model, seed)):
+    with mock.patch('imoe.builder.model.Initializer', lambda model, seed, *_, **__: Initializer(model, seed)):
         yield
 
 

@@ -46,6 +46,8 @@ class Data2VecTextClassifier(TextEncoder):
 
     trains_all_parameters = True
 
+    _parts = (*TextEncoder._parts, SentenceHead)
+
     def __init__(
         self,
         *,

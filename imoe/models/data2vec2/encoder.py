@@ -33,6 +33,7 @@ from imoe.layers import (
     build_feed_forwards,
 )
 from imoe.layers.conversion import Conversion, Shapes
+from imoe.layers.initialization import keeping_users_values
 from imoe.logs import logger
 from imoe.models.tokens import check_length, real_tokens
 from imoe.pretrained import PretrainedModule
@@ -113,6 +114,8 @@ class TextEncoder(PretrainedModule):
         init_std: The standard deviation of the initial embeddings and linear layers.
     """
 
+    _parts: tuple[type, ...] = (TextEmbedding,)  # The classes that ``reset_parameters`` takes for its own.
+
     def __init__(
         self,
         vocab_size: VocabularySize = 50265,
@@ -172,9 +175,10 @@ class TextEncoder(PretrainedModule):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Initialise in place. Parts on the meta device draw nothing."""
-        for child in self.children():
-            if not (offers(child, IsCopy) and child.is_copy):
-                child.apply(self._reset)
+        with keeping_users_values(self, [nn.LayerNorm, nn.Conv1d], self._parts):
+            for child in self.children():
+                if not (offers(child, IsCopy) and child.is_copy):
+                    child.apply(self._reset)
 
     def _reset(self, module: nn.Module) -> None:
         own = {name: p for name, p in module.named_parameters(recurse=False) if not p.is_meta}

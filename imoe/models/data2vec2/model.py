@@ -35,6 +35,8 @@ class Data2VecText(TextEncoder):
     trains_all_parameters = True
     compares_texts = False  # It costs two passes of the teacher, so TeacherHook asks only in logged updates.
 
+    _parts = (*TextEncoder._parts, ConvDecoder)
+
     def __init__(
         self,
         *,

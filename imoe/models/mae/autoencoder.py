@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from imoe.arguments import Fraction, LayerCount, PositiveFactor, PositiveFloat, Side, Width
 from imoe.errors import ConfigError, UserError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
+from imoe.layers.initialization import keeping_users_values
 from imoe.models.mae.patches import pick, seeded_noise, to_pixels
 from imoe.models.mae.transformer import Activation, Decoder, Encoder, Init, Style
 from imoe.pretrained import PretrainedModule
@@ -107,8 +108,9 @@ class MAE(PretrainedModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        self.encoder.reset_parameters()
-        self.decoder.reset_parameters()
+        with keeping_users_values(self, [nn.LayerNorm], [Encoder, Decoder]):
+            self.encoder.reset_parameters()
+            self.decoder.reset_parameters()
 
     def blocks(self) -> list[nn.Module]:
         """The units of sharding and of activation checkpointing."""

@@ -32,6 +32,7 @@ from imoe.layers import (
     rotary_angles,
 )
 from imoe.layers.attention import QKNorm
+from imoe.layers.initialization import keeping_users_values
 from imoe.layers.norm import RMSNorm
 from imoe.layers.placement import LayerChoice, chosen_layers
 from imoe.layers.plan import default_plan
@@ -194,16 +195,17 @@ class MoELM(CausalLM):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Initialise in place, in the order of ``parameters()``. Parts on the meta device draw nothing."""
-        for module in self.modules():
-            for name, parameter in module.named_parameters(recurse=False):
-                if isinstance(module, nn.RMSNorm):
-                    parameter.fill_(1)
-                elif name.endswith('bias'):
-                    parameter.zero_()
-                elif not parameter.is_meta:
-                    parameter.normal_(std=self.init_std)
-        for buffer in self.buffers():  # The routers' selection biases.
-            buffer.zero_()
+        with keeping_users_values(self):
+            for module in self.modules():
+                for name, parameter in module.named_parameters(recurse=False):
+                    if isinstance(module, nn.RMSNorm):
+                        parameter.fill_(1)
+                    elif name.endswith('bias'):
+                        parameter.zero_()
+                    elif not parameter.is_meta:
+                        parameter.normal_(std=self.init_std)
+            for buffer in self.buffers():  # The routers' selection biases.
+                buffer.zero_()
 
     def blocks(self) -> list[nn.Module]:
         """The units of FSDP and of activation checkpointing, in the order of their depth."""

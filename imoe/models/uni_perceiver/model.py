@@ -24,6 +24,7 @@ from imoe.arguments import (
 )
 from imoe.errors import ConfigError, UserError, suggest
 from imoe.layers import Block, Condition, PatchEmbedding, Router
+from imoe.layers.initialization import keeping_users_values
 from imoe.layers.placement import routed_layers
 from imoe.logs import logger
 from imoe.models.uni_perceiver import inference
@@ -178,17 +179,18 @@ class UniPerceiver(PretrainedModule):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Initialise in place, as MAE does: Xavier for matrices, and a deviation of 0.02 for tables."""
-        for module in self.modules():
-            if module is self or all(parameter.is_meta for parameter in module.parameters()):
-                continue
-            if isinstance(module, nn.Linear | Router):
-                nn.init.xavier_uniform_(module.weight)
-                if isinstance(module, nn.Linear) and module.bias is not None:
-                    module.bias.zero_()
-            elif isinstance(module, nn.Embedding):
-                module.weight.normal_(std=0.02)
-            elif hasattr(module, 'reset_parameters'):
-                module.reset_parameters()  # type: ignore[operator]
+        with keeping_users_values(self, [nn.LayerNorm], [Embedding, SimilarityHead, Prompts]):
+            for module in self.modules():
+                if module is self or all(parameter.is_meta for parameter in module.parameters()):
+                    continue
+                if isinstance(module, nn.Linear | Router):
+                    nn.init.xavier_uniform_(module.weight)
+                    if isinstance(module, nn.Linear) and module.bias is not None:
+                        module.bias.zero_()
+                elif isinstance(module, nn.Embedding):
+                    module.weight.normal_(std=0.02)
+                elif hasattr(module, 'reset_parameters'):
+                    module.reset_parameters()  # type: ignore[operator]
 
     def blocks(self) -> list[nn.Module]:
         """The units of sharding and of activation checkpointing."""
