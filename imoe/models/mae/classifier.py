@@ -1,22 +1,21 @@
 """MAE's encoder with a linear head: for fine-tuning, and as a linear probe."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from imoe.arguments import Fraction, LayerCount, PositiveFloat, Side, VocabularySize, Width
-from imoe.errors import ConfigError, UserError
+from imoe.errors import ConfigError
 from imoe.layers import MoESettings, PatchEmbedding, RoutingLoss
+from imoe.layers.initialization import keeping_users_values
+from imoe.models.image_classifier import ImageClassifier
 from imoe.models.mae.transformer import Activation, Encoder, Style
-from imoe.pretrained import PretrainedModule
-from imoe.protocols import HasClassNames, ModelOutput, Prediction, offers
+from imoe.protocols import ModelOutput
 from imoe.registry import MODELS
 
 
 @MODELS.register_module()
-class ViTClassifier(PretrainedModule):
+class ViTClassifier(ImageClassifier):
     """A Vision Transformer whose encoder has the names of ``MAE``'s, and its arguments.
 
     Args:
@@ -77,12 +76,13 @@ class ViTClassifier(PretrainedModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for module in (self.encoder, self.norm, self.batch_norm):
-            if module is not None:
-                module.reset_parameters()
-        # In fine-tuning, a head near zero keeps the first gradients from undoing the pre-training.
-        nn.init.normal_(self.head.weight, std=0.01 if self.batch_norm else 2e-5)
-        nn.init.zeros_(self.head.bias)
+        with keeping_users_values(self, [nn.LayerNorm, nn.BatchNorm1d], [Encoder]):
+            for module in (self.encoder, self.norm, self.batch_norm):
+                if module is not None:
+                    module.reset_parameters()
+            # In fine-tuning, a head near zero keeps the first gradients from undoing the pre-training.
+            nn.init.normal_(self.head.weight, std=0.01 if self.batch_norm else 2e-5)
+            nn.init.zeros_(self.head.bias)
 
     def blocks(self) -> list[nn.Module]:
         """The units of sharding, activation checkpointing and layer-wise decay."""
@@ -107,37 +107,11 @@ class ViTClassifier(PretrainedModule):
         predictions = {'logits': logits, 'features': features}
         if labels is None:
             return ModelOutput({}, routing=routing, predictions=predictions)
-        ignored = -100 if labels.is_floating_point() else -1  # torch accepts no other with soft labels.
-        smoothing = self.label_smoothing if self.training else 0.0
-        loss = F.cross_entropy(
-            logits, labels, ignore_index=ignored, reduction='sum', label_smoothing=smoothing
-        )
+        loss = self.cross_entropy(logits, labels)
         losses = {'cross_entropy': loss} | (self.routing_loss(routing.values()) if self.training else {})
         return ModelOutput(losses, routing=routing, predictions=predictions)
 
     def loss_counts(self, pixels: Tensor, labels: Tensor) -> dict[str, int | Tensor]:
         """How many things each term of ``forward`` sums over."""
         routed = self.routing_loss.counts(len(pixels) * (1 + self.encoder.grid**2)) if self.training else {}
-        return {'cross_entropy': len(labels) if labels.is_floating_point() else (labels >= 0).sum(), **routed}
-
-    def bind_datasets(self, training: Any, evaluation: Any) -> None:
-        for key, dataset in (('train_data', training), ('val_data', evaluation)):
-            if getattr(dataset, 'class_names', None) == []:
-                raise ConfigError(f'{key}.dataset.labelled', 'must be True, since a classifier needs labels.')
-        if offers(training, HasClassNames) and len(training.class_names) == self.num_classes:
-            self.class_names = list(training.class_names)
-
-    def prediction(
-        self, task: str | None, classes: Sequence[str] | None, texts: Sequence[str] | None
-    ) -> Prediction:
-        """For ``Predictor``: the logits of the trained classes."""
-        if (task, classes, texts) != (None, None, None):
-            raise UserError('The model is a ViTClassifier, whose classes are fixed by its training.')
-        names = self.class_names or [str(index) for index in range(self.num_classes)]
-        return Prediction(lambda pixels: self(pixels=pixels).predictions['logits'], names)
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return {'format_version': 1, 'class_names': self.class_names}
-
-    def set_extra_state(self, state: Mapping[str, Any]) -> None:
-        self.class_names = self.class_names or list(state['class_names'])
+        return super().loss_counts(pixels, labels) | routed

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from imoe.arguments import LayerCount, check_value
@@ -35,35 +35,38 @@ def model_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def build_causal_lm(config: Mapping[str, Any]) -> Any:
-    """transformers' own model, in fp32 on the default device. No code of the checkpoint's is run."""
+    """transformers' own causal language model, with imoe's expert op."""
+    register()
+    lm = build_network(config, AutoModelForCausalLM, 'causal language model', experts_implementation=NAME)
+    lm.config.output_router_logits = False
+    return lm
+
+
+def build_network(config: Mapping[str, Any], auto_class: Any, kind: str, **options: Any) -> Any:
+    """What ``auto_class`` builds, in fp32 on the default device. No code of the checkpoint's is run."""
     model_type: Any = config.get('model_type')
     is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    if not is_known or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UserError(
-            f'found model_type={model_type!r}, for which transformers {transformers.__version__} has no '
-            'causal language model.'
-        )
+    if not is_known or CONFIG_MAPPING[model_type] not in auto_class._model_mapping:
+        version = transformers.__version__
+        raise UserError(f'found model_type={model_type!r}, for which transformers {version} has no {kind}.')
     if 'num_hidden_layers' in config:
         check_value(config['num_hidden_layers'], LayerCount, 'num_hidden_layers')
-    register()
     if model_type == 'mistral' and 'layer_types' in config:  # As AutoConfig does. Mistral would ignore them.
         model_type = 'ministral'
     config_class = CONFIG_MAPPING[model_type]
     try:
         parsed = config_class.from_dict(config_class._decode_special_floats(model_config(config)))
-        lm = AutoModelForCausalLM.from_config(
+        return auto_class.from_config(
             parsed,
             dtype=torch.float32,
             attn_implementation=None,
-            experts_implementation=NAME,
             trust_remote_code=False,
+            **options,
         )
     except (MemoryError, RuntimeError):
         raise
     except Exception as error:  # Its checks raise many types, and a bad size fails wherever it is first used.
         raise UserError(f'transformers cannot build this {model_type}: {error}') from error
-    lm.config.output_router_logits = False
-    return lm
 
 
 def replace_experts(lm: nn.Module) -> dict[str, ExpertsLayout]:
