@@ -118,6 +118,30 @@ class CountsLosses(Protocol):
         """How many things each loss term sums over. It takes the arguments of ``forward``, on the CPU."""
 
 
+class RunsBatches(Protocol):
+    """A model that takes a batch in another way than ``forward(**batch)``, such as after preprocessing it."""
+
+    def run_batch(self, batch: Any, forward: Callable[..., Any]) -> Any:
+        """What ``forward`` would return. To train, call the given one, which sums gradients over ranks.
+
+        In evaluation the result may be a ``ModelOutput`` without losses.
+        """
+
+
+class InitializesForTraining(Protocol):
+    """A model whose first weights are not those of its constructor, and are needed only for training."""
+
+    def initialize_for_training(self) -> None:
+        """Called on the whole model, before any model transform. A test or ``load_model`` does without."""
+
+
+class BringsHooks(Protocol):
+    """A model that needs hooks which no config has to name."""
+
+    def training_hooks(self) -> Iterable[Any]:
+        """New ``imoe.engine.Hook`` objects for a run."""
+
+
 class HasBlocks(Protocol):
     """A model made of repeated blocks. A submodule that is named ``blocks`` does not count."""
 
@@ -541,6 +565,16 @@ class Denormalizes(Protocol):
 
     def denormalize(self, pixels: Tensor) -> Tensor:
         """Bring ``[..., 3, H, W]`` on the CPU back to the scale of 0 to 255."""
+
+
+# Contracts of a metric.
+
+
+class BindsDataset(Protocol):
+    """A metric that takes something from the dataset that it scores, such as class names."""
+
+    def bind_dataset(self, dataset: Any) -> None:
+        """Called once, before ``collect``."""
 
 
 # Contracts of a hook.

@@ -16,7 +16,7 @@ from tests.engine import test_public_hooks
 ROOT = Path(__file__).parents[1]
 ORDER = [  # As in docs/design.md.
     {'errors', 'limits', 'protocols'},
-    {'arguments', 'logs', 'memory', 'pickles', 'seeding', 'signals', 'storage', 'tensors'},
+    {'arguments', 'logs', 'memory', 'pickles', 'scopes', 'seeding', 'signals', 'storage', 'tensors'},
     {'registry', 'config'},
     {'ops'},
     {'layers'},

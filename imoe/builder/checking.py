@@ -16,6 +16,7 @@ from imoe.config.loading import explain_stray_keys
 from imoe.config.nesting import check_nesting
 from imoe.config.settings import Settings
 from imoe.errors import ConfigError
+from imoe.scopes import import_scope
 from imoe.solver import check_optimizer
 
 
@@ -37,6 +38,7 @@ def _check(values: dict[str, Any], training: bool) -> RunSettings:
     top_level = Settings.of(values)
     if top_level.custom_imports is not None:
         construct(import_modules, top_level.custom_imports, 'custom_imports')
+    import_scope(top_level.default_scope)
     check_sections(values)
     settings = parse_sections(top_level)
     check_model_settings(settings)

@@ -1,10 +1,12 @@
 """Check and build what the sections ``train_data``, ``val_data`` and ``test_data`` describe."""
 
+import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from torch import nn
 
-from imoe.arguments import PositiveInt, at_most, check_value, under_key
+from imoe.arguments import PositiveInt, at_most, check_arguments, check_value, parameters_of, under_key
 from imoe.builder.ready import class_of, object_in
 from imoe.builder.settings import Data, DataSection, RunSettings, TrainData, TrainTask, TrainTasks, ValData
 from imoe.builder.tokenizers import with_placeholder_tokenizer, with_tokenizer
@@ -21,6 +23,7 @@ from imoe.memory import explaining_memory
 from imoe.parallel import World
 from imoe.pretrained.source import Source, source_of
 from imoe.protocols import (
+    BindsDataset,
     BindsDatasets,
     ChecksClasses,
     HasClassCount,
@@ -33,7 +36,7 @@ from imoe.protocols import (
     Unpacks,
     offers,
 )
-from imoe.registry import DATASETS, METRICS
+from imoe.registry import COLLATE_FUNCTIONS, DATASETS, METRICS
 from imoe.seeding import seed_all
 
 # For batches that are always full. Any other ends with its epoch, so a huge size means the whole dataset.
@@ -47,6 +50,8 @@ def check_data(settings: RunSettings) -> None:
             if section is settings.train and settings.by_iter:
                 check_value(part.batch_size, _FullBatchSize, f'{key}.batch_size')
             _check_dataset(part.dataset, key, settings)
+            if part.collate_fn is not None:
+                _collate_function(part.collate_fn, key)
             if isinstance(part, ValData):
                 for index, metric in enumerate(part.metrics):
                     METRICS.check(metric, f'{key}.metrics[{index}]')
@@ -126,7 +131,7 @@ def build_train_loader(model: nn.Module, settings: RunSettings, seed: int, world
     shared.update(accumulation=accumulation_steps(settings, world.data_ranks), seed=seed)
     if isinstance(options, TrainData):
         seed_all(seed, 'data')
-        dataset = _build_dataset(options.dataset, key, model)
+        dataset = _build_dataset(options, key, model)
         shared.update(by_epoch=not settings.by_iter, shuffle=options.shuffle, drop_last=options.drop_last)
         with under_key(key):
             return Loader(dataset, options.batch_size, key=key, **shared)
@@ -134,7 +139,7 @@ def build_train_loader(model: nn.Module, settings: RunSettings, seed: int, world
     for task, part in settings.train.parts.items():
         assert task and isinstance(part, TrainTask)
         seed_all(seed, 'data', task)
-        dataset = _build_dataset(part.dataset, settings.train.key_of(task), model)
+        dataset = _build_dataset(part, settings.train.key_of(task), model)
         sources[task] = TaskData(dataset, part.batch_size, part.weight, part.shuffle)
     return Mixture(sources, sampling=options.sampling, together=options.together, **shared)
 
@@ -146,7 +151,11 @@ def build_evaluator(model: nn.Module, section: DataSection[Any, ValData], world:
         seed_all('val')
         key = section.key_of(task)
         metrics = [METRICS.build(metric, f'{key}.metrics[{i}]') for i, metric in enumerate(part.metrics)]
-        dataset = _build_dataset(part.dataset, key, model)
+        dataset = _build_dataset(part, key, model)
+        for index, metric in enumerate(metrics):
+            if offers(metric, BindsDataset):
+                with under_key(f'{key}.metrics[{index}]'):
+                    metric.bind_dataset(dataset)
         options = _reading_options(part, key, world)
         loader = Loader(dataset, part.batch_size, by_epoch=True, shuffle=False, key=key, **options)
         if offers(type(dataset), SkipsUnreadable):
@@ -216,8 +225,16 @@ def _within_positions(section: Section, key: str, model: nn.Module) -> Section:
     return {**section, 'seq_len': limit}
 
 
-def _build_dataset(section: Section, key: str, model: nn.Module) -> Any:
-    section = _within_positions(section, f'{key}.dataset', model)
+def _collate_function(given: Any, key: str) -> Callable[[list[Any]], Any]:
+    """Of ``collate_fn``: a function, or ``dict(type=NAME, ...)`` with its further arguments."""
+    key = f'{key}.collate_fn'
+    function, arguments = COLLATE_FUNCTIONS.lookup({'type': given} if callable(given) else given, key)
+    check_arguments(function, arguments, key, supplied=list(parameters_of(function)[0])[:1])
+    return functools.partial(function, **arguments)
+
+
+def _build_dataset(part: Data | TrainTask, key: str, model: nn.Module) -> Any:
+    section = _within_positions(part.dataset, f'{key}.dataset', model)
     if source := _tokenizer_source(model):
         section = with_tokenizer(section, source, f'{key}.dataset')
     try:
@@ -225,6 +242,8 @@ def _build_dataset(section: Section, key: str, model: nn.Module) -> Any:
             dataset = DATASETS.build(section, f'{key}.dataset', **_supplied(section, key))
     except OSError as error:
         raise ConfigError(f'{key}.dataset', str(error)) from error
+    if part.collate_fn is not None:
+        dataset.collate = _collate_function(part.collate_fn, key)
     _keep_documents_apart(model, dataset, key)
     with under_key(key):
         check_dataset(dataset)

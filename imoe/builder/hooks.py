@@ -13,7 +13,7 @@ from imoe.engine.hook import check_hook_class, priority_number
 from imoe.engine.hooks.expert_bias import bias_balanced
 from imoe.engine.hooks.optimizer import GradClip, build_loss_scaler
 from imoe.errors import ConfigError, UserError
-from imoe.protocols import GeneratesText, HasTeacher, offers
+from imoe.protocols import BringsHooks, GeneratesText, HasTeacher, offers
 from imoe.registry import HOOKS
 from imoe.solver import check_schedule
 
@@ -41,6 +41,8 @@ def hooks_for_model(model: nn.Module) -> list[Hook]:
     is_language_model = offers(model, GeneratesText)
     if is_language_model:
         result.append(hooks.MFUHook(model))
+    if offers(model, BringsHooks):
+        result += model.training_hooks()
     return result
 
 
@@ -80,7 +82,7 @@ def _optimizer_hook_section(settings: RunSettings) -> tuple[Section, dict[str, A
     given = dict(settings.optimizer_config or {})
     name = given.get('type')
     # The built-in hook is not registered, since it has no place in custom_hooks.
-    if name in ('OptimizerHook', 'Fp16OptimizerHook') and HOOKS.get(name) is None:
+    if name in ('OptimizerHook', 'Fp16OptimizerHook') and name not in HOOKS.module_dict:
         if name == 'Fp16OptimizerHook' and settings.fp16 is None:
             raise ConfigError(
                 'optimizer_config.type', f'{name} needs the top-level key fp16, such as fp16=dict().'

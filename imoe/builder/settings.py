@@ -39,6 +39,7 @@ class Data:
     batch_size: PositiveInt
     num_workers: _Workers = 0
     pin_memory: bool | None = None
+    collate_fn: Any = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class TestData(ValData):
 class TrainTask:
     dataset: Section
     batch_size: PositiveInt
+    collate_fn: Any = field(default=None, kw_only=True)
     weight: Annotated[float, satisfies(lambda x: 0 < x < math.inf, 'a number above 0')] = 1.0
     shuffle: bool = True
 

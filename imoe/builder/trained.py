@@ -35,6 +35,7 @@ from imoe.pretrained.saving import cast
 from imoe.pretrained.tuned import as_held, merged
 from imoe.protocols import GeneratesText, offers
 from imoe.registry import DATASETS, MODEL_TRANSFORMS, MODELS, TASKS, TRANSFORMS
+from imoe.scopes import without_imports
 
 DATA_KEYS = 'test_data', 'val_data', 'train_data'
 RUN_KEY = 'imoe_run'  # In an export's config.json: what ``Predictor`` needs of the run's config.
@@ -62,7 +63,7 @@ def load_model(
         config = checkpoint.state(at='config') if checkpoint else read_header(path)['config']
         settings = with_saved_source(_settings_of(config, path), checkpoint)
         world = World(device=choose_device(device))
-        model = place_for_loading(build_model(settings, 0), settings, world).model
+        model = place_for_loading(_build_saved(settings), settings, world).model
     else:
         if checkpoint:
             saved = saved_settings(checkpoint.path)
@@ -91,7 +92,7 @@ def load_merged(path: str | os.PathLike, ema: bool) -> nn.Module:
     settings = replace(
         with_saved_source(settings, checkpoint), lora=None, trainable_experts=None, frozen_dtype=None
     )
-    model = place_for_loading(build_model(settings, 0), settings, World()).model
+    model = place_for_loading(_build_saved(settings), settings, World()).model
     state, saved = model.state_dict(keep_vars=True), tuned.state_dict()
     for name, own in state.items():
         if name in tensors:
@@ -117,7 +118,7 @@ def load_folder(path: str) -> nn.Module:
 def empty_model(checkpoint: Checkpoint) -> nn.Module:
     """Its model, on the meta device. No weight is compressed, since an export reads the base's own."""
     settings = replace(_settings_of(checkpoint.state(at='config'), checkpoint.path), frozen_dtype=None)
-    model = build_model(with_saved_source(settings, checkpoint), 0, meta=True)
+    model = _build_saved(with_saved_source(settings, checkpoint), meta=True)
     keep_saved_source(model, checkpoint)
     return model
 
@@ -143,6 +144,11 @@ def lazy_weights(checkpoint: Checkpoint, model: nn.Module, ema: bool) -> Tensors
     }
 
 
+def _build_saved(settings: RunSettings, meta: bool = False) -> nn.Module:
+    with without_imports(settings.default_scope):
+        return build_model(settings, 0, meta=meta)
+
+
 def _settings_of(config: dict[str, Any], path: str | os.PathLike) -> RunSettings:
     section = config['model']
     if name := recorded_class(section):
@@ -150,12 +156,16 @@ def _settings_of(config: dict[str, Any], path: str | os.PathLike) -> RunSettings
             f'{path} holds a {name} that was built in Python, so its arguments are unknown. '
             'Build one again, and call imoe.load_model(path, model=...).'
         )
+    scope = config.get('default_scope')
     # A config may have given a class in place of its name, which was then saved with its module.
     for name in section['type'], section['type'].rpartition('.')[2]:
-        if MODELS.get(name):
+        with without_imports(scope):
+            is_known = MODELS.get(name) is not None
+        if is_known:
             transforms = _with_names(config.get('model_transforms'))
             section = _with_names(section) | {'type': name}
-            return RunSettings(section, transforms, upcycle=config.get('upcycle'), **_tuning_of(config))
+            others = dict(upcycle=config.get('upcycle'), default_scope=scope, **_tuning_of(config))
+            return RunSettings(section, transforms, **others)
     raise UserError(
         f'{path} holds a {section["type"]}, which is not built in, and a checkpoint runs no code. '
         'Import the module that registers it, or name it with --import MODULE.'
@@ -182,7 +192,8 @@ def _with_names(value: Any) -> Any:
         name = saved.rpartition('.')[2]
         for registry in MODELS, MODEL_TRANSFORMS, TASKS, DATASETS, TRANSFORMS:
             # Its module may have moved since, but a built-in class does not stand in for the user's.
-            cls = registry.get(name)
+            registry.import_from_location()
+            cls = registry.module_dict.get(name)
             if cls and cls.__module__.startswith('imoe.') == saved.startswith('imoe.'):
                 return section | {'type': name}
     return section

@@ -90,6 +90,7 @@ class Settings:
     log_level: Literal['DEBUG', 'INFO', 'WARNING', 'ERROR', 'CRITICAL'] = 'INFO'
     custom_hooks: list[Section] | None = None
     custom_imports: Section | None = None
+    default_scope: str | None = None
 
     work_dir: PathLike | None = None
     load_from: PathLike | Section | None = None

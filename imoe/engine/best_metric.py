@@ -6,6 +6,7 @@ from typing import Literal
 
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError, suggest
+from imoe.protocols import RunsBatches, offers
 from imoe.solver.schedule import is_loss
 
 
@@ -30,7 +31,8 @@ class BestMetric:
         """Refuse, before training, a metric that evaluation will not give. It also settles ``'auto'``."""
         if runner.evaluator is None:
             raise ConfigError(key, 'follows a validation metric, so val_data is required.')
-        names = ['loss'] if self.metric == 'loss' else runner.val_metric_names()
+        is_certain = self.metric == 'loss' and not offers(runner.model, RunsBatches)
+        names = ['loss'] if is_certain else runner.val_metric_names()
         if self.metric == 'auto' and names:
             self.metric = min(names, key=is_loss)
             self.mode = self._given_mode or ('min' if is_loss(self.metric) else 'max')

@@ -19,7 +19,7 @@ from imoe.layers.gate import counting, named_gates
 from imoe.memory import explaining_memory
 from imoe.parallel.reducer import HostReducer
 from imoe.parallel.replica import Replica
-from imoe.protocols import CountsLosses, ModelOutput, offers
+from imoe.protocols import CountsLosses, ModelOutput, RunsBatches, offers
 from imoe.seeding import seed_all
 
 _SMALLER = (
@@ -51,6 +51,7 @@ class Executor:
         self.uploads = Uploads(self.world.device)
         self._checked: set[str | None] = set()
         self._loss_counts = self.model.loss_counts if offers(self.model, CountsLosses) else None
+        self._run_batch = self.model.run_batch if offers(self.model, RunsBatches) else None
         self._gates = named_gates(self.model)
         self._recorder = RoutingRecorder(self.model)
         self._reducer = HostReducer(self.world)
@@ -128,6 +129,8 @@ class Executor:
 
     def _check_arguments(self, batch: Batch) -> None:
         self._checked.add(batch.task)
+        if self._run_batch:
+            return
         bind = functools.partial(inspect.signature(type(self.model).forward).bind, self.model)
         try:
             _call(bind, batch.data, batch.task)
@@ -151,7 +154,10 @@ class Executor:
         if kwargs:
             forward = functools.partial(forward, **kwargs)
         with self.autocast(), self._recorder:
-            return _call(forward, self.uploads.take(batch.data), batch.task)
+            data = self.uploads.take(batch.data)
+            if self._run_batch and not function:
+                return self._run_batch(data, _with_task(forward, batch.task))
+            return _call(forward, data, batch.task)
 
 
 def objective(losses: Mapping[str, Tensor], counts: Mapping[str, float], scale: float) -> Tensor:
@@ -167,10 +173,13 @@ def _section(batch: Batch) -> str:
     return 'train_data' if batch.task is None else f'train_data.tasks.{batch.task}'
 
 
+def _with_task(function: Callable[..., Any], task: str | None) -> Callable[..., Any]:
+    return function if task is None else functools.partial(function, task=task)
+
+
 def _call(function: Callable[..., Any], data: Any, task: str | None) -> Any:
     """A dict becomes keyword arguments, and a tuple positional ones."""
-    if task is not None:
-        function = functools.partial(function, task=task)
+    function = _with_task(function, task)
     if isinstance(data, Mapping):
         return function(**data)
     return function(*data) if isinstance(data, list | tuple) else function(data)

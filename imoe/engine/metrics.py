@@ -166,6 +166,8 @@ def _summarize(
     loss = sum(terms.values())
     metrics = {'loss': loss} | logs | (terms if len(terms) > 1 else {})
     metrics['loss'] = loss  # A term or a logged value may have that name too.
+    if not terms:  # As a model that ``RunsBatches`` may evaluate.
+        metrics = logs
     if perplexity and 'cross_entropy' in terms:
         scored = counts.get('cross_entropy', counts[ROWS])
         metrics.setdefault('perplexity', _exp(terms['cross_entropy']) if scored else math.nan)
@@ -184,7 +186,8 @@ def join_tasks(metrics: Mapping[Any, dict[str, Any]], shares: Mapping[Any, float
     """Each task's values under its name, and as ``loss`` the sum of their losses times their shares."""
     if None in metrics:
         return metrics[None]
-    joined = {'loss': sum(shares[task] * values['loss'] for task, values in metrics.items())}
+    losses = [shares[task] * values['loss'] for task, values in metrics.items() if 'loss' in values]
+    joined = {'loss': sum(losses)} if losses else {}
     for task, values in metrics.items():
         joined |= {f'{task}/{name}': value for name, value in values.items()}
     return joined

@@ -11,7 +11,7 @@ from imoe.engine.hook import Hook, idempotent
 from imoe.engine.runner import Runner
 from imoe.engine.state import capture
 from imoe.errors import ConfigError, UserError
-from imoe.protocols import ignores_weights
+from imoe.protocols import RunsBatches, ignores_weights, offers
 from imoe.storage import check_url, is_url
 
 _MIRROR_WAIT = 600
@@ -73,6 +73,9 @@ class CheckpointHook(Hook):
         self._store = CheckpointStore(runner.work_dir / 'checkpoints', self._keep)
         if self._best and (self._best.metric, self._best.mode) != ('loss', 'min'):
             self._best.check(runner, 'checkpoint_config.best_metric')
+        elif self._best and _lacks_validation_loss(runner):
+            runner.logger.info('There is no validation loss, so checkpoints/best needs a best_metric.')
+            self._best = None
         for hook in runner.hooks:
             _check_state_of(hook)
 
@@ -156,6 +159,11 @@ class CheckpointHook(Hook):
                 f'The best validation {self._best.metric} starts anew, since earlier scores are not '
                 'comparable. The next evaluation replaces checkpoints/best.'
             )
+
+
+def _lacks_validation_loss(runner: Runner) -> bool:
+    may_lack = runner.evaluator is not None and offers(runner.model, RunsBatches)
+    return may_lack and 'loss' not in runner.val_metric_names()
 
 
 def _check_mirror(url: str) -> None:

@@ -1,0 +1,1 @@
+"""Adapters for MMEngine's classes, a module for each kind. ``imoe.registry`` imports each on first use."""

@@ -1,0 +1,94 @@
+"""MMEngine's ``BaseModel``. It is not wrapped, so its parameters keep their names."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from mmengine.dist import is_distributed
+from mmengine.model import BaseModel, BaseModule
+from mmengine.structures import BaseDataElement
+from torch import nn
+
+from imoe.compat.mmengine.adapters import hook
+from imoe.compat.mmengine.adapters.building import building, factory, overrides
+from imoe.engine import Hook
+from imoe.errors import UserError
+from imoe.protocols import ModelOutput
+
+
+def adapt(target: Callable[..., Any]) -> Callable[..., Any]:
+    if not (inspect.isclass(target) and issubclass(target, BaseModel)):
+        return target  # An ordinary model, which may meet imoe's contracts.
+    _check_class(target)
+    return factory(target)
+
+
+def adapt_object(model: nn.Module) -> None:
+    """Give the model the methods below, through a subclass of the same name."""
+    if isinstance(model, BaseModule) and not isinstance(model, _Initializes):
+        model.__class__ = _subclass(type(model))
+
+
+@functools.cache
+def _subclass(cls: type) -> type:
+    if not issubclass(cls, BaseModel):
+        return type(cls.__name__, (_Initializes, cls), {'__module__': cls.__module__})
+    _check_class(cls)
+    return type(cls.__name__, (_Steps, cls), {'__module__': cls.__module__})
+
+
+def _check_class(cls: type) -> None:
+    if overrides(cls, BaseModel, 'train_step'):
+        raise UserError(
+            f'{cls.__name__} overrides train_step, which imoe would never call: the engine runs backward, '
+            "and a hook steps the optimizer. Compute the losses in forward(mode='loss'), and move the rest "
+            'into a hook. docs/tutorials/optimizers.md shows further passes and several optimizers.'
+        )
+
+
+class _Initializes:
+    def initialize_for_training(self: Any) -> None:
+        if not self.is_init:
+            with building(f'{type(self).__name__}.init_weights'):
+                self.init_weights()
+
+    def _dump_init_info(self) -> None:
+        """MMEngine would print three lines for each parameter."""
+
+
+class _Steps(_Initializes):
+    def run_batch(self: Any, batch: Any, forward: Callable[..., Any]) -> Any:
+        """``train_step`` up to the loss, or else ``val_step``."""
+        if not (self.training or torch.is_grad_enabled()):
+            return _validation_output(self.val_step(batch))
+        data = self.data_preprocessor(batch, True)
+        if overrides(type(self), BaseModel, '_run_forward') and not is_distributed():
+            losses = self._run_forward(data, mode='loss')
+        else:  # As MMEngine's DDP wrapper does.
+            losses = forward(**data, mode='loss') if isinstance(data, dict) else forward(*data, mode='loss')
+        if not isinstance(losses, Mapping):
+            found = f"forward(mode='loss') returned a {type(losses).__name__}"
+            raise UserError(f'model: {found}, expected a dict of losses.')
+        loss, logged = self.parse_losses(losses)
+        if not isinstance(loss, torch.Tensor):
+            raise UserError(f"model: forward returned {', '.join(losses)}, but no name with 'loss' in it.")
+        return {**logged, 'loss': loss}
+
+    def training_hooks(self) -> list[Hook]:
+        """Its parts may ask the current ``MessageHub`` for the iteration, or give it values to log."""
+        return [hook.adapt(hook.MessageHubHook)()]
+
+
+def _validation_output(outputs: Any) -> ModelOutput:
+    """A last element that holds only ``loss`` is no prediction, but a dict of validation losses."""
+    last = outputs[-1] if isinstance(outputs, list | tuple) and outputs else None
+    if not (isinstance(last, BaseDataElement) and last.keys() == ['loss']):
+        return ModelOutput({}, predictions=outputs)
+    values = {
+        name: (torch.stack(value) if isinstance(value, list) else value).mean()
+        for name, value in last.get('loss').items()
+    }
+    total: Any = sum(value for name, value in values.items() if 'loss' in name)
+    return ModelOutput({}, values | {'val_loss': total}, predictions=outputs[:-1])
