@@ -93,7 +93,8 @@ class Executor:
 
     def evaluate(self, batch: Batch, accumulator: MetricAccumulator) -> Any:
         """Add one batch's losses to ``accumulator``, and return its predictions."""
-        output, factor = self._as_output(self._forward(batch), batch)
+        with self.replica.divergence.ignoring():
+            output, factor = self._as_output(self._forward(batch), batch)
         if batch.rows:
             accumulator.add(output, factor, batch.rows)
         return output.predictions

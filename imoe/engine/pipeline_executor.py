@@ -67,10 +67,11 @@ class PipelineExecutor(Executor):
 
     def evaluate(self, batch: Batch, accumulator: MetricAccumulator) -> None:
         shape = self._queue([batch], accumulator, 0, lambda losses, rows: losses['cross_entropy'])
-        if self.world.layout.pipeline == 1:
-            self._stages[0]()
-        else:
-            self._schedule(1, shape, False).step(return_outputs=False)
+        with self.replica.divergence.ignoring():
+            if self.world.layout.pipeline == 1:
+                self._stages[0]()
+            else:
+                self._schedule(1, shape, False).step(return_outputs=False)
 
     def _queue(
         self,

@@ -1,5 +1,8 @@
 """Notice that a hook's own backward pass has driven the ranks apart."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import nn
@@ -31,8 +34,11 @@ class DivergenceCheck:
         """Whether this rank has recorded a graph of its own since the last comparison."""
         return self._world.size > 1 and torch.autograd._get_sequence_nr() != self._nodes
 
-    def excuse(self, nodes: int) -> None:
-        """Leave out of account all that was recorded since autograd's count stood at ``nodes``."""
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """Goes around the executor's own work. Even an evaluation counts nodes, for autograd functions."""
+        nodes = torch.autograd._get_sequence_nr()
+        yield
         self._nodes += torch.autograd._get_sequence_nr() - nodes
 
     def compare(self) -> None:

@@ -57,22 +57,11 @@ class Replica:
             return
         if further and self.world.max(self.divergence.is_due):
             self.divergence.compare()
-        nodes = torch.autograd._get_sequence_nr()
-        self._begin(further)
-        # Earlier gradients stand aside, or they would be summed again. They may lie in DDP's buckets.
-        earlier = {p: p.grad if further else p.grad.clone() for p in self._parameters if p.grad is not None}
-        for parameter in earlier:
-            parameter.grad = None
-        yield
-        self._finish()
-        for parameter, gradient in earlier.items():
-            if parameter.grad is None:
-                parameter.grad = gradient
-            elif parameter.grad.is_sparse:
-                parameter.grad = gradient + parameter.grad
-            else:
-                parameter.grad += gradient
-        self.divergence.excuse(nodes)
+        with self.divergence.ignoring():
+            self._begin(further)
+            with self._setting_gradients_aside(copy=not further):  # DDP is about to refill its buckets.
+                yield
+                self._finish()
 
     def accumulating(self, last: bool) -> AbstractContextManager:
         """Goes around one micro-batch's two passes. ``last`` marks the last of them."""
@@ -87,6 +76,21 @@ class Replica:
 
     def check_gradients(self, *_: Any) -> None:
         """Refuse gradients of a backward pass outside ``summing``, if the layout makes them wrong."""
+
+    @contextmanager
+    def _setting_gradients_aside(self, copy: bool) -> Iterator[None]:
+        """Earlier gradients are added at the end, or they would be summed over the ranks again."""
+        earlier = {p: p.grad.clone() if copy else p.grad for p in self._parameters if p.grad is not None}
+        for parameter in earlier:
+            parameter.grad = None
+        yield
+        for parameter, gradient in earlier.items():
+            if parameter.grad is None:
+                parameter.grad = gradient
+            elif parameter.grad.is_sparse:
+                parameter.grad = gradient + parameter.grad
+            else:
+                parameter.grad += gradient
 
     def _begin(self, further: bool) -> None:
         """Get ready for a pass."""

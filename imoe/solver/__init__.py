@@ -3,7 +3,7 @@
 from imoe.solver import constructor, optimizers, policies  # noqa: F401 (they register)
 from imoe.solver.build import build_optimizer, check_optimizer, freeze, plan_groups
 from imoe.solver.lr_config import build_schedule, check_schedule
-from imoe.solver.optimizers.closure import ClosureStep, takes_closure
+from imoe.solver.optimizers.closure import ClosureStep
 from imoe.solver.schedule import Schedule
 
 __all__ = [
@@ -15,5 +15,4 @@ __all__ = [
     'check_schedule',
     'freeze',
     'plan_groups',
-    'takes_closure',
 ]

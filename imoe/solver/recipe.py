@@ -30,7 +30,11 @@ from imoe.solver.optimizers.muon import Muon
 _REFUSED: dict[Any, str] = {
     torch.optim.SparseAdam: 'it takes only sparse gradients, and clipping and sharding need dense ones',
 }
-_UNSHARDED_ONLY = (torch.optim.Adafactor, torch.optim.Rprop)  # They use ops that DTensor lacks.
+_UNSHARDED_ONLY = (
+    torch.optim.Adafactor,
+    torch.optim.LBFGS,
+    torch.optim.Rprop,
+)  # They use ops that DTensor lacks.
 
 _TORCH_OPTIMIZERS = {name: cls for name, cls in vars(torch.optim).items() if is_subclass(cls, Optimizer)}
 

@@ -13,7 +13,7 @@ from imoe.engine.hook import Hook, defers_sync, idempotent
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError, RunError
 from imoe.parallel import persistent_buffers
-from imoe.solver import ClosureStep, takes_closure
+from imoe.solver import ClosureStep
 from imoe.tensors import local
 
 
@@ -83,16 +83,11 @@ class OptimizerHook(Hook):
     def before_train(self, runner: Runner) -> None:
         if self._clip and self._clip.use_scale is not None:
             runner.logger.warning('grad_clip.use_scale has no effect: clipping follows unscaling.')
-        if (
-            isinstance(runner.optimizer, torch.optim.LBFGS)
-            and runner.world.size > 1
-            and runner.world.layout.is_sharded
-        ):
-            raise ConfigError('optimizer.type', 'LBFGS needs the whole model on every rank. Remove parallel.')
+        if isinstance(runner.optimizer, torch.optim.LBFGS):
+            _refuse_pipeline(runner)
         self._parameters = list(runner.model.parameters())
         self._buffers = persistent_buffers(runner.model)
-        needs_closure = takes_closure(runner.optimizer)
-        self._closure_step = ClosureStep(runner.optimizer, runner.world.max) if needs_closure else None
+        self._closure_step = ClosureStep(runner.optimizer, runner.world.max)
         runner.failing = self.failing
 
     @idempotent
@@ -152,11 +147,8 @@ class OptimizerHook(Hook):
         others = [] if parameters is None else set(self._parameters).difference(chosen)
         hidden = {parameter: parameter.grad for parameter in others}
         _clear(others)
-        if self._closure_step:
-            loss = [runner.metrics['loss'], *runner.step.further_losses][-1]
-            self._closure_step(loss, lambda: self._closure_pass(runner, chosen, others))
-        else:
-            runner.optimizer.step()
+        latest_loss = [runner.metrics['loss'], *runner.step.further_losses][-1]
+        self._closure_step(latest_loss, lambda: self._closure_pass(runner, chosen, others))
         for parameter, gradient in hidden.items():
             parameter.grad = gradient
         return norm
@@ -174,9 +166,7 @@ class OptimizerHook(Hook):
 
     def _closure_pass(self, runner: Runner, chosen: list[Any], others: Iterable[Any]) -> float:
         """It is too late to skip the step, so a pass that overflows is repeated at a lower loss scale."""
-        if runner.world.layout.pipeline > 1:
-            problem = 'works through a closure, but would see the gradients of one pipeline stage only.'
-            raise ConfigError('optimizer.type', f'{type(runner.optimizer).__name__} {problem}')
+        _refuse_pipeline(runner)
         function, kwargs = runner.step.latest_pass
         while True:
             loss = runner.forward_backward(function, **kwargs)['loss']
@@ -223,6 +213,12 @@ class OptimizerHook(Hook):
             if self._loss_scaler.dynamic:
                 self._loss_scaler.scale = max(state['scale'], self._loss_scaler.min_scale)
             self._loss_scaler.good_updates = state['good_updates']
+
+
+def _refuse_pipeline(runner: Runner) -> None:
+    if runner.world.layout.pipeline > 1:
+        problem = 'works through a closure, but would see the gradients of one pipeline stage only.'
+        raise ConfigError('optimizer.type', f'{type(runner.optimizer).__name__} {problem}')
 
 
 def _total_loss(runner: Runner) -> float:

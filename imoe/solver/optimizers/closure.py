@@ -20,10 +20,15 @@ _INDIFFERENT = {
 }
 
 
-def takes_closure(optimizer: Optimizer) -> bool:
+def _takes_closure(optimizer: Optimizer) -> bool:
     """Whether ``step`` accepts a closure, and may have a use for it."""
-    owner = next(cls for cls in type(optimizer).__mro__ if 'step' in vars(cls))
-    return owner not in _INDIFFERENT and 'closure' in inspect.signature(type(optimizer).step).parameters
+    for cls in type(optimizer).__mro__:
+        if 'step' in vars(cls):
+            parameters = inspect.signature(vars(cls)['step']).parameters
+            passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+            if 'closure' in parameters or not passes_on:
+                return 'closure' in parameters and cls not in _INDIFFERENT
+    return False
 
 
 def requires_closure(cls: Any) -> bool:
@@ -46,12 +51,16 @@ class ClosureStep:
     def __init__(self, optimizer: Optimizer, on_any_rank: Callable[[bool], Any]) -> None:
         self._optimizer = optimizer
         self._on_any_rank = on_any_rank
+        self._takes_closure = _takes_closure(optimizer)
         # torch does not count changes made through ``.data``. Only the values show them, for a host sync, so
         # the first step looks at those and settles whether the counts can be trusted.
         self._calls_first: bool | None = None
 
     def __call__(self, loss: float, run_pass: Callable[[], float]) -> None:
         """Step. ``loss`` goes with the present gradients, and ``run_pass`` replaces both."""
+        if not self._takes_closure:
+            self._optimizer.step()
+            return
         parameters = [parameter for group in self._optimizer.param_groups for parameter in group['params']]
         entries = [spaced_entries(p) for p in parameters] if self._calls_first is None else None
         versions = _versions(parameters)
