@@ -31,7 +31,7 @@ from imoe.parallel.initialization import Initializer, move_to_meta
 from imoe.parallel.parallelize import parallelize
 from imoe.parallel.replica import ShardedReplica
 from imoe.pretrained.source import source_of
-from imoe.protocols import InitializesByBlock, StartsFromFolder, offers
+from imoe.protocols import InitializesByBlock, InitializesForTraining, StartsFromFolder, offers
 from imoe.registry import MODEL_TRANSFORMS, MODELS
 from imoe.seeding import seed_all
 
@@ -54,6 +54,9 @@ def build_model(settings: RunSettings, seed: int, world_size: int = 1, meta: boo
     It is on the meta device if asked, or if its blocks can be initialized one by one.
     """
     model = _construct(settings, seed, meta)
+    if settings.train and offers(model, InitializesForTraining) and not _is_meta(model):
+        with under_key('model'):
+            model.initialize_for_training()
     with torch.device('meta') if _is_meta(model) else contextlib.nullcontext():
         _transform(model, settings)
     tune(model, settings, seed)
