@@ -25,6 +25,12 @@ def _enhance(kind: Any) -> Callable[..., Image.Image]:
     return lambda image, level, **_: kind(image).enhance(1 + 0.9 * level)
 
 
+def _posterize(image: Image.Image, level: float, **_: Any) -> Image.Image:
+    """At full strength no bit is left, which Pillow's own function refuses."""
+    dropped = 4 + int(4 * abs(level))
+    return image.point([value >> dropped << dropped for value in range(256)] * 3)
+
+
 def _brighten_shadows(image: Image.Image, level: float, **_: Any) -> Image.Image:
     return image.point([value + int(110 * abs(level)) * (value < 128) for value in range(256)] * 3)
 
@@ -35,7 +41,7 @@ OPERATIONS: dict[str, Callable[..., Image.Image]] = {
     'equalize': lambda image, level, **_: ImageOps.equalize(image),
     'invert': lambda image, level, **_: ImageOps.invert(image),
     'rotate': lambda image, level, **how: image.rotate(30 * level, **how),
-    'posterize': lambda image, level, **_: ImageOps.posterize(image, 4 - int(4 * abs(level))),
+    'posterize': _posterize,
     'solarize': lambda image, level, **_: ImageOps.solarize(image, 256 - int(256 * abs(level))),
     'solarize_add': _brighten_shadows,
     'color': _enhance(ImageEnhance.Color),

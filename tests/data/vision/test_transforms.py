@@ -109,6 +109,8 @@ def test_rand_augment_at_magnitude_nine_follows_the_formulas():
 
     assert len(OPERATIONS) == 15 and len({run(name).tobytes() for name in OPERATIONS}) == 15
     assert np.array_equal(run('posterize', -0.9), image & 128)
+    assert np.array_equal(run('posterize', 0), image & 240) and not run('posterize', 1).any()
+    assert all(run(name, level).shape == image.shape for name in OPERATIONS for level in (-1, 0, 1))
     assert np.array_equal(run('solarize'), np.where(values < 26, values, 255 - values))
     assert np.array_equal(run('solarize_add'), np.where(values < 128, values + 99, values))
     assert np.abs(run('brightness', -0.9) - 0.19 * values).max() <= 1
