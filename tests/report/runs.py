@@ -25,13 +25,10 @@ def write_run(folder, metrics, timing=(), experts=(), config='', log=''):
     return folder
 
 
-class Page(HTMLParser):
-    """What ``imoe report`` writes on some runs."""
-
-    def __init__(self, *work_dirs):
+class ParsedPage(HTMLParser):
+    def __init__(self, source):
         super().__init__()
-        assert main(['report', *map(str, work_dirs)]) == 0
-        self.source = (work_dirs[0] / 'report.html').read_text(encoding='utf-8')
+        self.source = source
         self.tags, self.texts = [], []
         self.feed(self.source)
         self.text = '|'.join(self.texts)
@@ -48,3 +45,11 @@ class Page(HTMLParser):
         return [
             Image.open(io.BytesIO(base64.b64decode(url.partition(',')[2]))).convert('RGB') for url in urls
         ]
+
+
+class Page(ParsedPage):
+    """What ``imoe report`` writes on some runs."""
+
+    def __init__(self, *work_dirs):
+        assert main(['report', *map(str, work_dirs)]) == 0
+        super().__init__((work_dirs[0] / 'report.html').read_text(encoding='utf-8'))
