@@ -382,6 +382,13 @@ class Predicts(Protocol):
         """For the user's options. A string as ``classes`` is the path of a file of names."""
 
 
+class ClassifiesPixels(Protocol):
+    """A classifier whose ``forward`` does not give logits for pixels alone, for ``imoe predict``."""
+
+    def classify_pixels(self, pixels: Tensor) -> Any:
+        """The logits of a batch of prepared files, in any form that ``forward`` could return them."""
+
+
 class ConvertsWeights(Protocol):
     """A submodule that can start from weights of another form, as experts do from a dense layer."""
 

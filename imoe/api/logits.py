@@ -11,7 +11,7 @@ from imoe.arguments import under_key
 from imoe.data import read_class_names
 from imoe.errors import ConfigError, UserError
 from imoe.evaluation.columns import class_names_of, logits_in, name_classes, prediction_columns
-from imoe.protocols import GeneratesText, ModelOutput, offers
+from imoe.protocols import ClassifiesPixels, GeneratesText, ModelOutput, offers
 
 
 class LogitsClassifier:
@@ -39,16 +39,14 @@ class LogitsClassifier:
         self._trained = trained.get(self.task or '', [])
         with under_key('classes'):
             self._given = read_class_names(classes) if isinstance(classes, str) else classes
-        self._read_signature()
+        if not offers(model, ClassifiesPixels):
+            self._read_signature()
+        elif task is not None:
+            raise ConfigError('task', f'has no effect, since {self._kind}.classify_pixels takes no task.')
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        options: dict[str, Any] = {} if self.task is None else {'task': self.task}
-        for name in self._labels:
-            options[name] = torch.zeros(len(pixels), dtype=torch.long, device=pixels.device)
-        if self._takes_keyword:
-            result = self._model(pixels=pixels, **options)
-        else:
-            result = self._model(pixels, **options)
+        model = self._model
+        result = model.classify_pixels(pixels) if offers(model, ClassifiesPixels) else self._forward(pixels)
         predictions = result.predictions if isinstance(result, ModelOutput) else result
         logits = logits_in(prediction_columns(predictions, len(pixels)))
         if logits is None or logits.shape[1] < 2:
@@ -69,6 +67,14 @@ class LogitsClassifier:
             raise ConfigError('classes', problem)
         return self._given
 
+    def _forward(self, pixels: Tensor) -> Any:
+        options: dict[str, Any] = {} if self.task is None else {'task': self.task}
+        for name in self._labels:
+            options[name] = torch.zeros(len(pixels), dtype=torch.long, device=pixels.device)
+        if self._takes_keyword:
+            return self._model(pixels=pixels, **options)
+        return self._model(pixels, **options)
+
     def _read_signature(self) -> None:
         parameters = inspect.signature(self._model.forward).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
@@ -85,5 +91,5 @@ class LogitsClassifier:
         if len(self._labels) > 1:
             raise UserError(
                 f'{self._kind}.forward needs {", ".join(self._labels)} beside the pixels, and a file gives '
-                'none of them. Give them defaults, or the model a prediction method.'
+                'none of them. Give them defaults, or the model a method classify_pixels(pixels).'
             )

@@ -43,6 +43,7 @@ from imoe.pretrained.images import image_processor
 from imoe.pretrained.source import source_of
 from imoe.protocols import GeneratesText, Predicts, PreparesFiles, StreamsTokens, offers
 from imoe.registry import DATASETS
+from imoe.scopes import without_imports
 from imoe.seeding import preserving_random_state, seed_all
 from imoe.storage.reading import read_text
 
@@ -387,16 +388,23 @@ def _dataset_of_run(config: dict[str, Any], path: str, task: str | None) -> Prep
             f'{path} was trained on a {name} that was built in Python, so its transforms are unknown. '
             'Give Predictor.predict the result of dataset.prepare(file).'
         )
+    with without_imports(config.get('default_scope')):
+        dataset = _without_data(section, path)
+    if key == 'train_data':
+        logger.warning('The run had no val_data for this, so files go through its training transforms.')
+    return dataset
+
+
+def _without_data(section: dict[str, Any], path: str) -> PreparesFiles:
     cls = DATASETS.get(section['type'])
     if cls is None:
         raise UserError(
             f'{path} was trained on a {section["type"]}. Import its module, or name it with --import MODULE.'
         )
+    cls = DATASETS.require(cls, 'dataset')  # Its adapter, if it needs one.
     if not offers(cls, PreparesFiles):
         raise UserError(
             f'{path} was trained on a {section["type"]}, which is not a built-in set of files. Give it the '
             'methods without_data(section) and prepare(path), or give Predictor.predict the pixels.'
         )
-    if key == 'train_data':
-        logger.warning('The run had no val_data for this, so files go through its training transforms.')
     return cls.without_data(section)

@@ -100,7 +100,14 @@ class Keywords(MeanColour):
         return self.logits(batch['pixels']), 'more'
 
 
-@pytest.mark.parametrize('kind', [Bare, Output, Keywords])
+class OwnMethod(MeanColour):
+    classify_pixels = MeanColour.logits
+
+    def forward(self, pixels, boxes, masks):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize('kind', [Bare, Output, Keywords, OwnMethod])
 def test_other_forms_of_forward(run, kind):
     pixels = torch.arange(48.0).view(3, 4, 4) / 48
     assert Predictor(run, model=kind()).predict(pixels) == Predictor(run).predict(pixels)
