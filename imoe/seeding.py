@@ -1,5 +1,6 @@
 """Random state as a function of where a run is, so that none has to be saved for an exact resume."""
 
+import array
 import hashlib
 import random
 from collections.abc import Iterator
@@ -43,6 +44,22 @@ def python_and_numpy_state() -> tuple:
     """Equal before and after some code only if that code used neither global generator."""
     _, words, *rest = np.random.get_state()
     return random.getstate(), words.tobytes(), rest  # type: ignore[attr-defined]
+
+
+def global_random_state() -> tuple:
+    """That of Python, NumPy and torch on the CPU, as plain data that can be compared and saved."""
+    version, words, gauss = random.getstate()
+    _, keys, *rest = np.random.get_state()
+    python = version, array.array('I', words).tobytes(), gauss
+    return python, keys.tobytes(), rest, torch.get_rng_state().numpy().tobytes()  # type: ignore[attr-defined]
+
+
+def set_global_random_state(state: tuple) -> None:
+    """Take back what ``global_random_state`` gave."""
+    (version, words, gauss), keys, rest, torch_state = state
+    random.setstate((version, tuple(array.array('I', words)), gauss))
+    np.random.set_state(('MT19937', np.frombuffer(keys, np.uint32), *rest))
+    torch.set_rng_state(torch.frombuffer(bytearray(torch_state), dtype=torch.uint8))
 
 
 @contextmanager

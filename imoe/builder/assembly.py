@@ -13,6 +13,7 @@ from imoe.builder.lr_scaling import scaled_optimizer
 from imoe.builder.memory import check_memory
 from imoe.builder.precision import warn_if_slow
 from imoe.builder.settings import RunSettings
+from imoe.builder.watching import may_unfreeze, watch_named_hooks
 from imoe.checkpoint import Checkpoint
 from imoe.config import Config
 from imoe.data import Loader
@@ -26,6 +27,7 @@ from imoe.parallel import World
 from imoe.protocols import AfterUpdate, HasTeacher, offers
 from imoe.seeding import seed_all
 from imoe.solver import build_optimizer, plan_groups
+from imoe.solver.build import Reserve
 
 
 def assemble(
@@ -47,7 +49,7 @@ def assemble(
     if is_given:
         ready.share_weights(network, world)
     # These see the whole model, before sharding cuts it and renames its class.
-    groups = None if given else plan_groups(network, solver)
+    groups = None if given else plan_groups(network, solver, reserve=may_unfreeze(settings))
     check_memory(network, settings, groups, world)
     total, active = count_parameters(network)
     summary = f'{type(network).__name__}, {total:,} parameters, {active:,} active'
@@ -106,6 +108,7 @@ def assemble(
         after_update = executor.model.after_update
         resources.enter_context(optimizer.register_step_post_hook(lambda *_: after_update()))
     hooks = build_hooks(settings, loader.accumulation, for_model)
+    watch_named_hooks(hooks, settings)
     return Runner(
         executor,
         optimizer,
@@ -118,6 +121,7 @@ def assemble(
         cfg=config,
         log_period=settings.log.period,
         base=base,
+        reserve=Reserve(executor.model, groups),
     )
 
 

@@ -88,9 +88,13 @@ class Blend(Dataset):
         built = [_build(entry, f'datasets[{index}]', tokenizer) for index, entry in enumerate(datasets)]
         names = names or [f'corpus{index}' for index in range(len(built))]
         self.corpora = dict(zip(names, built, strict=True))
-        self._datasets = built
         self._weights = weights
         self._derive_attributes()
+
+    @property
+    def _datasets(self) -> list[Any]:
+        """From ``corpora`` each time, since a hook may replace one."""
+        return list(self.corpora.values())
 
     def _derive_attributes(self) -> None:
         """Set what follows from the corpora, which ``unpack`` changes."""

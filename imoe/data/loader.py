@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from imoe.arguments import join_keys
 from imoe.data.blend import Blend
 from imoe.data.checks import check_dataset, own_fingerprint
 from imoe.data.interleaving import InterleavedOrder
@@ -58,7 +59,7 @@ class BatchSource(ABC):
     """What a Runner reads: a ``Loader`` of one dataset, or a ``Mixture`` of several.
 
     Attributes:
-        datasets: By task. Without tasks, the one dataset is under None.
+        datasets: By task. Without tasks, the one dataset is under None. Hooks may replace them.
         size: The number of samples in all datasets.
         accumulation: Gradient accumulation steps, which are the micro-batches per rank and update.
         global_batch_size: The samples in a full update. With tasks, it is their average.
@@ -66,7 +67,7 @@ class BatchSource(ABC):
         cursor: Any read state beyond the position. Restoring an earlier value undoes a prefetch.
     """
 
-    datasets: Mapping[str | None, Any]
+    datasets: dict[str | None, Any]
     size: int
     accumulation: int
     global_batch_size: int
@@ -76,6 +77,10 @@ class BatchSource(ABC):
     @abstractmethod
     def updates(self, start: int, count: int) -> Generator[Update, None, None]:
         """Read ``count`` updates. ``start`` is the position: how many samples came before them."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Take up ``datasets`` as they are now. Workers that are running keep their own copies."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -132,7 +137,6 @@ class Loader(BatchSource):
         if self.stream is not None and by_epoch:
             problem = 'is streamed, so its length is unknown. It serves only for training with by_iter=True.'
             raise ConfigError('dataset', problem)
-        self.dataset = dataset
         self.datasets = {None: dataset}
         self.size = len(dataset)
         self.batch_size = batch_size
@@ -148,7 +152,28 @@ class Loader(BatchSource):
         self._resident_batches = accumulation  # The micro-batches that this rank holds at once.
         if by_epoch:  # An epoch may end before the accumulation does.
             self._resident_batches = min(accumulation, max(1, self.size // (batch_size * ranks)))
+        self._seed, self._shuffle = seed, shuffle
         self._reader = BatchReader(dataset, seed, shuffle, key, self._resident_batches)
+        self._identity = FirstFingerprint(dataset)
+
+    @property
+    def dataset(self) -> Any:
+        return self.datasets[None]
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self.datasets[None] = dataset
+        self.refresh()
+
+    def refresh(self) -> None:
+        dataset = self.dataset
+        if dataset is not self._reader.dataset:
+            key = join_keys(self.key, 'dataset')
+            check_replacement(self._reader.dataset, dataset, key)
+            self._identity.keep()
+        if self.stream is None:
+            self.size = len(dataset)
+            self._reader = BatchReader(dataset, self._seed, self._shuffle, self.key, self._resident_batches)
 
     def count_updates(self, start: int, epochs: int) -> int:
         """How many updates lead from position ``start`` to the end of epoch number ``epochs``."""
@@ -200,7 +225,7 @@ class Loader(BatchSource):
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {
             'size': self.size,
-            'fingerprint': own_fingerprint(self.dataset),
+            'fingerprint': self._identity.value,
             'global_batch_size': self.global_batch_size,
         }
         if self.stream is not None:
@@ -242,6 +267,31 @@ class Loader(BatchSource):
             yield BatchRequest(
                 positions or range(start, stop)[: self.batch_size], len(positions), slot, '', places[share]
             )
+
+
+class FirstFingerprint:
+    """That of the dataset which the config gives, even after a hook has replaced it, as a resume finds it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._kept: str | None = None
+
+    @property
+    def value(self) -> str | None:
+        return self._kept if self._dataset is None else own_fingerprint(self._dataset)
+
+    def keep(self) -> None:
+        """Let go of the dataset, so that its memory can be freed."""
+        self._kept = self.value
+        self._dataset = None
+
+
+def check_replacement(old: Any, new: Any, key: str) -> None:
+    """Refuse a dataset that a hook has put in the place of another, if no loader can go on with it."""
+    check_dataset(new, key)
+    if any(offers(each, Stream) or (isinstance(each, Blend) and each.is_streamed) for each in (old, new)):
+        problem = 'was replaced by a hook, but a streamed dataset keeps the position of the run itself.'
+        raise ConfigError(key, f'{problem} Change its attributes instead.')
 
 
 def _stream_of(dataset: Any, seed: int, shuffle: bool) -> Stream | InterleavedOrder | None:

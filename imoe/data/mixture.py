@@ -4,11 +4,10 @@ import bisect
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from imoe.data.blend import Blend
-from imoe.data.checks import own_fingerprint
-from imoe.data.loader import BatchSource, TaskBatch, Update
+from imoe.data.loader import BatchSource, FirstFingerprint, TaskBatch, Update, check_replacement
 from imoe.data.reader import BatchReader, BatchRequest
 from imoe.data.workers import read_batches
 from imoe.errors import ConfigError
@@ -77,13 +76,27 @@ class Mixture(BatchSource):
         self._seed = seed
         self._rank, self._ranks = rank, ranks
         self._num_workers, self._pin_memory = num_workers, pin_memory
-        self._readers = {
-            name: BatchReader(
-                source.dataset, derive_seed(seed, 'task', name), source.shuffle, f'train_data.tasks.{name}'
-            )
-            for name, source in sources.items()
-        }
+        self._identities = {name: FirstFingerprint(source.dataset) for name, source in sources.items()}
+        self._readers: dict[str, BatchReader] = {}
+        self.refresh()
         self.seek(0, {})
+
+    def refresh(self) -> None:
+        for task, source in self.sources.items():
+            key = f'train_data.tasks.{task}'
+            dataset = self.datasets[task]
+            if dataset is not source.dataset:
+                check_replacement(source.dataset, dataset, f'{key}.dataset')
+                self._identities[task].keep()
+                self.sources[task] = source._replace(dataset=dataset)
+            self._readers[task] = BatchReader(
+                dataset, derive_seed(self._seed, 'task', task), source.shuffle, key
+            )
+
+    @property
+    def dataset(self) -> NoReturn:
+        """There is none, and a hook that assigned to it would change nothing."""
+        raise AttributeError("With tasks there is no one dataset. Use runner.loader.datasets['TASK'].")
 
     def seek(self, iteration: int, positions: Mapping[str, int]) -> None:
         """Continue from these positions. A task without a position starts at its beginning."""
@@ -107,7 +120,7 @@ class Mixture(BatchSource):
                 f'{task}/weight': source.weight,
                 f'{task}/shuffle': source.shuffle,
                 f'{task}/samples': len(source.dataset),
-                f'{task}/fingerprint': own_fingerprint(source.dataset),
+                f'{task}/fingerprint': self._identities[task].value,
             }
         return {'size': self.size, 'positions': self.positions, 'mixture': facts}
 

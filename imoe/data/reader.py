@@ -45,7 +45,7 @@ class BatchReader:
     def __init__(
         self, dataset: Any, seed: int, shuffle: bool, key: str = '', resident_batches: int = 1
     ) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._is_blend = isinstance(dataset, Blend)
         self._order = (
             dataset.order(seed, shuffle) if self._is_blend else SampleOrder(len(dataset), seed, shuffle)
@@ -60,7 +60,7 @@ class BatchReader:
     def __call__(self, request: BatchRequest) -> Any:
         with explaining_memory(self._key, 'while a batch was read', _BATCH_SIZE_ADVICE):
             if request.places:
-                return self._collate((self._dataset.read(place) for place in request.places), request)
+                return self._collate((self.dataset.read(place) for place in request.places), request)
             if self._samples_to_probe < math.inf and len(request.positions) > _LARGE_BATCH:
                 self._probe_rng_use(request)
             if self._samples_to_probe <= 0:
@@ -91,7 +91,7 @@ class BatchReader:
         for position, index in zip(positions, self._order.take(positions), strict=True):
             # An odd stride gives 2 ** 32 positions in a row a seed each, without the cost of a hash.
             seed_torch((self._first_seed + position * 0x9E3779B9) % 2**32)
-            samples.append(self._dataset.read(index) if self._is_blend else self._dataset[index])
+            samples.append(self.dataset.read(index) if self._is_blend else self.dataset[index])
         return samples
 
     def _check_size(self, sample: Any, request: BatchRequest) -> None:
@@ -100,8 +100,8 @@ class BatchReader:
             return
         self._is_measured = True
         rows = len(request.positions)
-        if offers(self._dataset, Collates):
-            if not hasattr(self._dataset.collate, 'keeps_all_data'):
+        if offers(self.dataset, Collates):
+            if not hasattr(self.dataset.collate, 'keeps_all_data'):
                 return
         elif rows > 1:  # The samples are all of one shape, so other micro-batches are alike.
             rows *= self._resident_batches
@@ -113,14 +113,14 @@ class BatchReader:
         for sample in reading:
             self._check_size(sample, request)
             samples.append(sample)
-        if offers(self._dataset, Collates):
-            return self._dataset.collate(samples)
+        if offers(self.dataset, Collates):
+            return self.dataset.collate(samples)
         try:
             return default_collate(samples)
         except (RuntimeError, TypeError) as error:
             if is_failed_allocation(error):
                 raise
-            name = type(self._dataset).__name__
+            name = type(self.dataset).__name__
             raise UserError(
                 f'The samples of {name} cannot be stacked: {error}. Give it a method collate(samples).'
             ) from error

@@ -51,12 +51,15 @@ class Hook:
         per_rank: Whether its state differs between ranks. If not, rank 0's is saved and given to all.
         runs_last: Whether it follows the hooks without this, whatever their priority. In ``after_train`` it
             precedes them, before any has released its state.
+        watched: Whether the Runner looks for what it changes in the datasets and in which weights are frozen.
+            False spares a hook that changes neither the time for that.
     """
 
     priority: str | float = 'NORMAL'
     name: str = ''
     per_rank: bool = False
     runs_last: bool = False
+    watched: bool = True
 
     @ignores_weights
     def prepare(self, runner: 'Runner') -> None:

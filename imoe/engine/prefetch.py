@@ -76,6 +76,7 @@ class Prefetcher:
         self._cursor_ahead = None  # The loader's, after that update.
         self._cursor_before = None  # The loader's, before the update that was last taken.
         self._end = start
+        self._left = count
 
     def __iter__(self) -> 'Prefetcher':
         return self
@@ -122,12 +123,13 @@ class Prefetcher:
         else:
             self._loader.cursor = self._cursor_ahead
         self._end = update.end
+        self._left -= 1
         return update
 
     def read_ahead(self) -> float:
         """Call it when the device has its work, and before the host sync. Returns the seconds it took."""
         loader = self._loader
-        # Hooks may change the dataset between two epochs.
+        # Hooks often change the dataset between two epochs.
         if self._uploads.stream is None or (loader.by_epoch and self._end % loader.size == 0):
             return 0.0
         started = time.perf_counter()
@@ -142,6 +144,11 @@ class Prefetcher:
         if isinstance(self._ahead, Update):
             self._uploads.start(self._ahead.micro_batches)
         return time.perf_counter() - started
+
+    def restart(self) -> None:
+        """Drop what was read ahead, and end the workers, whose copies of the datasets are out of date."""
+        self.close()
+        self._updates = self._loader.updates(self._end, self._left)
 
     def close(self) -> None:
         self._ahead = None

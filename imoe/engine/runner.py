@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from imoe.arguments import option_name
 from imoe.checkpoint.frozen import Base
 from imoe.data.loader import Batch, BatchSource
+from imoe.engine.effects import Effects
 from imoe.engine.evaluator import Evaluator, evaluating
 from imoe.engine.executor import Executor, FurtherPass
 from imoe.engine.history import History
@@ -27,6 +28,7 @@ from imoe.memory import ADVICE_FOR_UPDATES, OutOfMemory, explaining_memory
 from imoe.protocols import GeneratesText, offers
 from imoe.seeding import derive_seed, preserving_random_state, seed_all
 from imoe.signals import catching_signals
+from imoe.solver.build import Reserve
 
 
 class Runner:
@@ -49,6 +51,7 @@ class Runner:
         cfg: Config | None = None,
         log_period: int | None = None,
         base: Base | None = None,
+        reserve: Reserve | None = None,
     ) -> None:
         self.executor = executor
         self.model = executor.model
@@ -89,8 +92,8 @@ class Runner:
         self.hooks = arrange(hooks)
         self._calls = {stage: self._overrides_of(stage) for stage in STAGES}
         self._calls['after_train'].sort(key=lambda method: not method.__self__.runs_last)
-        for hook in self.hooks:
-            hook.prepare(self)
+        self._effects = Effects(self, reserve or Reserve())
+        self._effects.prepare(self)
 
     def train(self) -> None:
         """Train until ``total_iters`` updates are done, a hook calls ``stop``, or a signal arrives."""
@@ -117,8 +120,9 @@ class Runner:
         self.resources.enter_context(
             self.optimizer.register_step_pre_hook(self.executor.replica.check_gradients)
         )
-        self.model.train()
+        self._effects.set_training_mode(self)
         self._call('before_train')
+        self._effects.catch_up(self)
         if self.evaluation_failed and self.evaluator:
             self.evaluation_failed = False
             self.evaluate()
@@ -135,6 +139,8 @@ class Runner:
     def _iterate(self, updates: Prefetcher) -> None:
         started = time.perf_counter()
         self._fetching = True
+        if self._effects.data.take_news():
+            updates.restart()
         self.micro_batches, self.samples, end = next(updates)
         self._fetching = False
         self.data_time = time.perf_counter() - started
@@ -163,10 +169,12 @@ class Runner:
         for method in self._calls['after_backward']:
             if not hasattr(method, 'defers_sync'):
                 self.step.sync()
-            method(self)
+            self._effects.call(self, 'after_backward', method)
         self.step.sync()
 
     def _undo_update(self) -> None:
+        if self._effects.data.is_stale:  # A resume would read this update from the changed data.
+            return
         if all(hasattr(method, 'idempotent') for method in self._calls['before_train_iter']):
             for hook in self.hooks:
                 hook.undo_update(self)
@@ -201,15 +209,21 @@ class Runner:
             )
         return self.step.read_further(pending)
 
+    def call_hook(self, method: Callable[['Runner'], None]) -> None:
+        """Call a hook's bound method now, and watch it as a stage. A resume may repeat it by its name."""
+        with self._effects.data.looking_away():
+            self._effects.call(self, method.__name__, method)
+
     def evaluate(self) -> dict[str, float]:
         """Evaluate on the validation data, then call ``after_val``. All ranks must call it."""
         if self.evaluator is None:
             raise UserError('val_data: is required for evaluation.')
-        with ExitStack() as stack:
-            for context in self.around_val:
-                stack.enter_context(context())
-            self.val_metrics = self.evaluator(self.executor)
-        self._call('after_val', reseed=False)
+        with self._effects.data.looking_away():
+            with ExitStack() as stack:
+                for context in self.around_val:
+                    stack.enter_context(context())
+                self.val_metrics = self.evaluator(self.executor)
+            self._call('after_val', reseed=False)
         return self.val_metrics
 
     def evaluate_or_stop(self) -> None:
@@ -325,7 +339,7 @@ class Runner:
         if reseed:
             self._seed_hooks(stage)
         for method in self._calls[stage]:
-            method(self)
+            self._effects.call(self, stage, method)
 
     def _seed_hooks(self, stage: str) -> None:
         """Hooks and optimizers then draw the same on every rank, and after a resume."""

@@ -15,6 +15,7 @@ from imoe.pretrained.source import source_of
 from imoe.protocols import AveragesWeights, offers
 from imoe.solver.state_check import OptimizerStateCheck
 
+_OWN_EFFECTS = ''  # Its key among the hooks' states for each rank. No hook can have that name.
 _NEW_RUN = 'To change the optimizer, start a new run from these weights with --load-from.'
 
 
@@ -39,6 +40,7 @@ def capture(runner: Runner) -> Contents:
         'average': averaging[-1].name if averaging else None,
         'lr': runner._learning_rate,
         'evaluation_failed': runner.evaluation_failed,
+        'has_effects': any(hook.watched for hook in runner.hooks),
         'ops': {runner.world.device.type: ops.backend(runner.world.device)},
     }
     configs = runner._history.configs_until(runner.iter, _config(runner))
@@ -51,7 +53,13 @@ def capture(runner: Runner) -> Contents:
     }
     if source := source_of(runner.model):
         state['source'] = source.state
-    return Contents(runner.model, runner.optimizer, state, _hook_states(runner, per_rank=True), runner.base)
+    rank_state = _hook_states(runner, per_rank=True)
+    effects, own_effects = runner._effects.state_dicts(runner)
+    if effects:
+        state['effects'] = effects
+    if own_effects:
+        rank_state[_OWN_EFFECTS] = own_effects
+    return Contents(runner.model, runner.optimizer, state, rank_state, runner.base)
 
 
 def restore(runner: Runner, checkpoint: Checkpoint) -> None:
@@ -62,6 +70,8 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
         problem = f'found {other.new!r}, but {checkpoint.path} holds the state of {other.old!r}.'
         raise ConfigError('optimizer.type', f'{problem} {_NEW_RUN}')
     checkpoint.load_model(runner.model)
+    rank_state = checkpoint.rank_state() or {}
+    _load_effects(runner, checkpoint, rank_state.pop(_OWN_EFFECTS, None), changed)
     _load_optimizer(runner, checkpoint, changed)
     shared = _hook_states(runner, per_rank=False)
     state = checkpoint.state(like={'hooks': shared})
@@ -76,7 +86,7 @@ def restore(runner: Runner, checkpoint: Checkpoint) -> None:
     runner.loader.load_state_dict(run['data'], runner.iter, runner.position)
     _report_settings(runner, run, changed)
 
-    saved = state['hooks'] | (checkpoint.rank_state() or {})
+    saved = state['hooks'] | rank_state
     for hook in runner.hooks:
         if hook.name in saved:
             hook.load_state_dict(saved.pop(hook.name))
@@ -100,6 +110,32 @@ def saved_position(checkpoint: Checkpoint, loader: BatchSource) -> tuple[int, in
             f'epoch of {size}. Restore the data, or start a new run with load_from.'
         )
     return run['iter'], epochs * loader.size
+
+
+def _load_effects(runner: Runner, checkpoint: Checkpoint, own: Any, changed: dict[str, Change]) -> None:
+    """What hooks had done to the data and to frozen weights. Earlier releases did not save it."""
+    if not checkpoint.state(at='run').get('has_effects'):
+        return
+    model, optimizer = runner.model, runner.optimizer
+
+    def reload() -> None:
+        checkpoint.load_model(model)
+        checkpoint.load_optimizer(model, optimizer)
+
+    altered = _altered_hooks(runner, changed)
+    runner._effects.load_state_dicts(runner, checkpoint.state(at='effects'), own, reload, altered)
+
+
+def _altered_hooks(runner: Runner, changed: dict[str, Change]) -> set[str]:
+    """The names of the hooks that may act otherwise than before, since their settings or datasets differ."""
+    if any('dataset' in key.split('.') for key in changed):
+        return {hook.name for hook in runner.hooks}
+    old, new = (
+        side if isinstance(side, list | tuple) else [] for side in changed.get('custom_hooks', ((), ()))
+    )
+    entries = [entry for entry in [*old, *new] if (entry in old) != (entry in new)]
+    names = {str(entry.get('name') or entry.get('type')).rpartition('.')[2] for entry in entries}
+    return {hook.name for hook in runner.hooks if hook.name.partition('#')[0] in names}
 
 
 def _load_optimizer(runner: Runner, checkpoint: Checkpoint, changed: dict[str, Change]) -> None:

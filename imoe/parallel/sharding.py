@@ -83,6 +83,19 @@ def prefetch_explicitly(root: FSDPModule, blocks: Sequence[nn.Module]) -> None:
         later[0].set_modules_to_backward_prefetch(later[1:] + earlier)
 
 
+def follow_frozen_weights(model: nn.Module) -> None:
+    """Call it after ``requires_grad`` has changed.
+
+    A unit takes the dtypes of its gradients from the weights that are trained when it first runs. One that
+    had none would sum them in half precision.
+    """
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            group = module._get_fsdp_state()._fsdp_param_group
+            if group is not None:
+                group._init_mp_dtypes()
+
+
 def _reduce_unused_parameters(unit: Any) -> None:
     """Make ``unit`` reduce zeros for the parameters that got no gradient on this rank.
 

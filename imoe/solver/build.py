@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from imoe.arguments import join_keys, under_key
 from imoe.errors import ConfigError
+from imoe.layers.frozen import list_matrices
+from imoe.layers.modules import copied_modules
 from imoe.logs import logger
 from imoe.protocols import HasEncoder, offers
 from imoe.solver.optimizers.composite import CompositeOptimizer
@@ -27,11 +29,34 @@ class Group:
         recipe: Their optimizer.
         settings: What differs from that optimizer's arguments, such as ``lr``.
         names: Their names. A tied parameter is listed under each of its names.
+        frozen: The names of those that join the group if a hook unfreezes them.
     """
 
     recipe: Recipe
     settings: dict[str, Any]
     names: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
+
+
+class Reserve:
+    """For each frozen parameter of ``model``, its place in the optimizer that was built from ``groups``."""
+
+    def __init__(self, model: nn.Module | None = None, groups: list[Group] | None = None) -> None:
+        self._places: dict[nn.Parameter, tuple[int, Group]] = {}
+        for index, (group, entries) in enumerate(_fill(model, groups) if model and groups else []):
+            frozen = set(group.frozen)
+            self._places |= {entry.param: (index, group) for entry in entries if entry.names[0] in frozen}
+
+    def __contains__(self, parameter: nn.Parameter) -> bool:
+        return parameter in self._places
+
+    def join(self, optimizer: Optimizer, parameter: nn.Parameter, name: str) -> None:
+        """Add it to its group, whose learning rate has followed the schedule all along."""
+        index, group = self._places[parameter]
+        alone = group.recipe.build([{'params': [parameter], **group.settings}])
+        optimizer.state.update(alone.state)  # Adagrad makes its state when it is built.
+        optimizer.param_groups[index]['params'].append(parameter)
+        optimizer.param_groups[index].setdefault('param_names', []).append(name)
 
 
 def check_optimizer(cfg: Mapping[str, Any], key: str = 'optimizer') -> None:
@@ -55,10 +80,15 @@ def _is_frozen(entry: Entry, cfg: Mapping[str, Any]) -> bool:
     return not chosen or any(map(entry.matches, cfg.get('frozen', ())))
 
 
-def plan_groups(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer') -> list[Group]:
+def plan_groups(
+    model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer', reserve: bool = False
+) -> list[Group]:
     """Freeze, then group the trainable parameters of the whole model, which may be on the meta device.
 
     Groups follow the model's order, except that one with the config's own learning rate comes first.
+
+    Args:
+        reserve: Also plan for frozen parameters. Settings that only they have give empty groups at the end.
     """
     freeze(model, cfg, key)
     options, recipes = read_config(cfg, key)
@@ -70,12 +100,12 @@ def plan_groups(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer'
             recipe: _run_constructor(model, options, recipe) for recipe in dict.fromkeys(recipe_of.values())
         }
     groups: dict[tuple[Recipe, str], Group] = {}
-    for entry in entries:
-        if not entry.param.requires_grad:
-            continue
+    trainable = [entry for entry in entries if entry.param.requires_grad]
+    for entry in trainable + (_could_be_trained(model, entries) if reserve else []):
         recipe, settings_of = chosen[recipe_of[entry]]
         if entry.param not in settings_of:
-            logger.warning(f'{options.constructor} put {entry.names[0]} in no group, so it is frozen.')
+            if entry.param.requires_grad:
+                logger.warning(f'{options.constructor} put {entry.names[0]} in no group, so it is frozen.')
             entry.param.requires_grad_(False)
             continue
         given, settings = recipe.cfg, dict(settings_of[entry.param])
@@ -85,12 +115,20 @@ def plan_groups(model: nn.Module, cfg: Mapping[str, Any], key: str = 'optimizer'
                 raise ConfigError(f'{recipe.key}.lr', 'is required, since the encoder multiplies it.')
             settings['lr'] = rate * options.training_encoder_lr_multiply
         settings = {k: v for k, v in sorted(settings.items()) if k not in given or v != given[k]}
-        groups.setdefault((recipe, repr(settings)), Group(recipe, settings)).names += entry.names
-    if not groups:
+        group = groups.setdefault((recipe, repr(settings)), Group(recipe, settings))
+        (group.names if entry.param.requires_grad else group.frozen).extend(entry.names)
+    used = [group for group in groups.values() if group.names]
+    if not used:
         raise ConfigError(key, 'the model has no parameter left to train.')
-    planned = list(groups.values())
-    plain = min(planned, key=lambda group: (group.recipe.key != key, 'lr' in group.settings))
-    return sorted(planned, key=lambda group: group is not plain)
+    plain = min(used, key=lambda group: (group.recipe.key != key, 'lr' in group.settings))
+    return sorted(groups.values(), key=lambda group: group is not plain)
+
+
+def _could_be_trained(model: nn.Module, entries: list[Entry]) -> list[Entry]:
+    """The frozen parameters, except those of a teacher and those that are compressed."""
+    never = {param for module in copied_modules(model) for param in module.parameters()}
+    never |= {matrix.weight for matrix in list_matrices(model) if matrix.is_compressed}
+    return [entry for entry in entries if not (entry.param.requires_grad or entry.param in never)]
 
 
 def build_optimizer(
@@ -104,20 +142,29 @@ def build_optimizer(
             device meshes, those after the first get further groups at the end: torch cannot mix them.
     """
     groups = plan_groups(model, cfg, key) if groups is None else groups
-    index_of = {name: index for index, group in enumerate(groups) for name in group.names}
+    trained = {name for group in groups for name in group.names}
+    for entry in list_parameters(model):
+        if entry.names[0] in trained:
+            continue
+        if _is_frozen(entry, cfg):
+            entry.param.requires_grad_(False)
+        elif entry.param.requires_grad:
+            raise ConfigError(key, f'the parameter {entry.names[0]} is in none of the planned groups.')
+    filled = _fill(model, groups)
+    return _instantiate([(group, [e for e in held if e.names[0] in trained]) for group, held in filled])
+
+
+def _fill(model: nn.Module, groups: list[Group]) -> list[tuple[Group, list[Entry]]]:
+    """The optimizer's groups, each with the parameters that it holds or may come to hold."""
+    index_of = {name: index for index, group in enumerate(groups) for name in group.names + group.frozen}
     by_mesh: list[dict[Any, list[Entry]]] = [{} for _ in groups]
     for entry in list_parameters(model):
         if entry.names[0] in index_of:
             mesh = getattr(entry.param, 'device_mesh', None)
             by_mesh[index_of[entry.names[0]]].setdefault(mesh, []).append(entry)
-        elif _is_frozen(entry, cfg):
-            entry.param.requires_grad_(False)
-        elif entry.param.requires_grad:
-            raise ConfigError(key, f'the parameter {entry.names[0]} is in none of the planned groups.')
     parts = [(group, list(meshes.values()) or [[]]) for group, meshes in zip(groups, by_mesh, strict=True)]
     filled = [(group, lists[0]) for group, lists in parts]
-    filled += [(group, entries) for group, lists in parts for entries in lists[1:]]
-    return _instantiate(filled)
+    return filled + [(group, entries) for group, lists in parts for entries in lists[1:]]
 
 
 def _instantiate(filled: list[tuple[Group, list[Entry]]]) -> Optimizer:

@@ -53,6 +53,11 @@ def list_parameters(model: nn.Module) -> list[Entry]:
     return list(entries.values())
 
 
+def matching_parameters(model: nn.Module, pattern: str) -> list[nn.Parameter]:
+    """Those that a pattern names, as in ``optimizer.frozen``."""
+    return [entry.param for entry in list_parameters(model) if entry.matches(pattern)]
+
+
 def select(entries: list[Entry], patterns: Iterable[str], key: str) -> list[Entry]:
     """The entries that match any pattern. A pattern that matches nothing is taken for a typo."""
     patterns = list(patterns)

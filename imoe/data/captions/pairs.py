@@ -193,7 +193,6 @@ class CaptionedClasses(Media):
         self.dataset: LabelledMedia = DATASETS.build(dataset, 'dataset', training=training)
         self.templates = templates
         self.training = training
-        self.pipeline = self.dataset.pipeline
         self.extensions = self.dataset.extensions  # type: ignore[misc]
         self._max_unreadable = self.dataset._max_unreadable
         self._set_samples(
@@ -201,6 +200,14 @@ class CaptionedClasses(Media):
         )
         if (names := self.dataset.class_names) and all(map(str.isdigit, names)):
             logger.warning('The classes are bare numbers, and so are their captions. Set class_names.')
+
+    @property
+    def pipeline(self) -> Any:
+        return self.dataset.pipeline
+
+    @pipeline.setter
+    def pipeline(self, pipeline: Any) -> None:
+        self.dataset.pipeline = pipeline
 
     @classmethod
     def without_data(cls, section: Mapping[str, Any]) -> 'CaptionedClasses':

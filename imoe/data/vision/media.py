@@ -110,6 +110,10 @@ class Media(ABC):
         arguments[cls._source_key] = None
         return cls(**arguments)
 
+    def build_pipeline(self, transforms: Transforms) -> Pipeline:
+        """What to assign to ``pipeline`` for these transforms."""
+        return self.pipeline.with_transforms(transforms)
+
     @abstractmethod
     def prepare(self, path: Location) -> Tensor:
         """The pixels of any file, as a sample holds them. Raises ``Unreadable``."""

@@ -53,6 +53,7 @@ class Pipeline:
         steps = [TRANSFORMS.build(step, f'transforms[{index}]') for index, step in enumerate(transforms)]
         self._late: list[Any] = [step for step in steps if getattr(step, 'after_normalization', False)]
         self._early: list[Any] = steps[: len(steps) - len(self._late)]
+        self._statistics = mean, std
         self._mean = np.array([255 * value for value in mean], np.float32)[:, None, None]
         self._scale = np.array([1 / (255 * value) for value in std], np.float32)[:, None, None]
 
@@ -70,6 +71,10 @@ class Pipeline:
         for step in self._early:
             frames = step(frames)
         return frames
+
+    def with_transforms(self, transforms: Transforms) -> 'Pipeline':
+        """Another pipeline with the same normalisation."""
+        return Pipeline(transforms, *self._statistics)
 
     def denormalize(self, pixels: Tensor) -> Tensor:
         return pixels / torch.from_numpy(self._scale) + torch.from_numpy(self._mean)

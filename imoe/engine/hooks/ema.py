@@ -42,7 +42,10 @@ class EMAHook(Hook):
 
     @ignores_weights
     def prepare(self, runner: Runner) -> None:
-        self._weights = {name: p for name, p in runner.model.named_parameters() if p.requires_grad}
+        self._parameters = dict(runner.model.named_parameters())
+        self._weights = {name: p for name, p in self._parameters.items() if p.requires_grad}
+        self._model, self._groups = runner.model, runner.optimizer.param_groups
+        self._optimized = 0
         prefixes = {module: f'{name}.' if name else '' for name, module in runner.model.named_modules()}
         copies = copied_modules(runner.model)  # A teacher's weights are not averaged, so nor are its buffers.
         self._places = {
@@ -52,6 +55,7 @@ class EMAHook(Hook):
         }
         self.averages = {name: _fp32_copy(tensor) for name, tensor in self._tensors().items()}
         self._aliases = self._find_aliases(runner.model)
+        self._follow_optimizer()
         if self.evaluate:
             if sum(offers(hook, AveragesWeights) and hook.evaluate for hook in runner.hooks) > 1:
                 problem = 'only one average can be evaluated. Set evaluate=False in the other EMA hooks.'
@@ -59,6 +63,7 @@ class EMAHook(Hook):
             runner.around_val.append(self.swapped_in)
 
     def before_train(self, runner: Runner) -> None:
+        runner.resources.enter_context(runner.optimizer.register_step_pre_hook(self._follow_optimizer))
         for name, tensor in self._tensors().items():
             if name not in self._loaded:
                 self.averages[name] = _fp32_copy(tensor)
@@ -96,6 +101,7 @@ class EMAHook(Hook):
             yield
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_optimizer()
         averages = {name: self.averages[name] for name in self._tensors() if name in self.averages}
         aliases = {name: averages[first] for name, first in self._aliases.items() if first in averages}
         return {'averages': averages | aliases}
@@ -104,6 +110,19 @@ class EMAHook(Hook):
         self._loaded = self.averages.keys() & state['averages'].keys()
         for name in self._loaded:
             self.averages[name].copy_(state['averages'][name])
+
+    def _follow_optimizer(self, *_: Any) -> None:
+        """The average of a weight that a hook has unfrozen starts at the value that it had all along."""
+        count = sum(len(group['params']) for group in self._groups)
+        if count == self._optimized:
+            return
+        self._optimized = count
+        optimized = {parameter for group in self._groups for parameter in group['params']}
+        for name, parameter in self._parameters.items():
+            if parameter in optimized and name not in self._weights:
+                self._weights[name] = parameter
+                self.averages[name] = _fp32_copy(parameter)
+        self._aliases = self._find_aliases(self._model)
 
     def _tensors(self) -> dict[str, Tensor]:
         return self._weights | self._buffers()
