@@ -254,9 +254,16 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def find(root: Any, place: Place) -> Any:
-    """The value at a place. Raises ``LookupError`` or ``TypeError`` if there is none."""
+    """The value at a place. Raises ``LookupError`` or ``TypeError`` if there is none.
+
+    A place may come from a stranger's checkpoint, so like a snapshot it leads into no module or class.
+    """
     for step in place:
+        if isinstance(root, type):
+            raise LookupError(step)
         root = attributes_of(root)[step] if isinstance(step, str) else root[step[0]]
+        if isinstance(root, _OPAQUE):
+            raise LookupError(step)
     return root
 
 

@@ -19,6 +19,8 @@ from imoe.tensors import local
 if TYPE_CHECKING:
     from imoe.engine.runner import Runner
 
+_OF_THAT_TIME = ('iter', 'position', 'skipped', 'metrics', 'val_metrics')
+
 
 class Replay:
     """Make it before the hooks' state is loaded, and ``run`` it after their ``before_train``.
@@ -98,8 +100,8 @@ class Replay:
             return
         try:
             holders = [find(self._data.root, each.place[:-1]) for each in call.assignments]
-            for name, value in call.runner.items():
-                setattr(runner, name, copy.copy(value))
+            for name in _OF_THAT_TIME:
+                setattr(runner, name, copy.copy(call.runner[name]))
             if call.random:
                 set_global_random_state(call.random)
             with self._data.observing(call.stage) as observation:
@@ -162,7 +164,7 @@ class Replay:
         """Inside, the hooks that are called have their first state. All but the data is then put back."""
         with ExitStack() as undo:
             undo.enter_context(preserving_random_state(runner.world.device))
-            for name in 'iter', 'position', 'skipped', 'metrics', 'val_metrics', '_stop':
+            for name in *_OF_THAT_TIME, '_stop':
                 undo.callback(setattr, runner, name, getattr(runner, name))
             for group in runner.optimizer.param_groups:
                 undo.callback(fill, group, dict(group))

@@ -3,12 +3,8 @@
 from imoe.solver import constructor, optimizers, policies  # noqa: F401 (they register)
 from imoe.solver.build import build_optimizer, check_optimizer, freeze, plan_groups
 from imoe.solver.lr_config import build_schedule, check_schedule
-<<<<<<< HEAD
 from imoe.solver.optimizers.closure import ClosureStep
-=======
-from imoe.solver.optimizers.closure import ClosureStep, takes_closure
 from imoe.solver.parameters import matching_parameters
->>>>>>> 6d7945d (Make hooks' changes to the data and to frozen weights take effect)
 from imoe.solver.schedule import Schedule
 
 __all__ = [
