@@ -12,6 +12,9 @@ from imoe.ops.build import cache_dir
 settings.register_profile('imoe', derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile('imoe')
 
+# The experiment trackers contact no one.
+os.environ.update(WANDB_MODE='offline', WANDB_ERROR_REPORTING='false', MLFLOW_DISABLE_TELEMETRY='true')
+
 if 'PYTEST_XDIST_WORKER' in os.environ:  # The workers already fill the cores.
     os.environ['OMP_NUM_THREADS'] = '1'
     torch.set_num_threads(1)

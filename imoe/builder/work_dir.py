@@ -97,7 +97,7 @@ def is_written_config(path: Path) -> bool:
 
 def rewritten_records(work_dir: Path) -> list[Path]:
     """The files that a run which goes back to an earlier checkpoint cuts short or replaces."""
-    names = 'config.py', 'metrics.jsonl', 'timing.jsonl', 'experts.jsonl', 'confusion.json'
+    names = 'config.py', 'metrics.jsonl', 'timing.jsonl', 'experts.jsonl', 'media.jsonl', 'confusion.json'
     return [work_dir / name for name in names]
 
 

@@ -20,6 +20,7 @@ RECORDS = (
     'metrics.jsonl',
     'timing.jsonl',
     'experts.jsonl',
+    'media.jsonl',
     'train.log',
     'mlperf_compliance.log',
 )

@@ -19,6 +19,7 @@ from imoe.engine.evaluator import Evaluator, evaluating
 from imoe.engine.executor import Executor, FurtherPass
 from imoe.engine.history import History
 from imoe.engine.hook import STAGES, Hook, arrange, priority_number
+from imoe.engine.media import MediaQueue
 from imoe.engine.metrics import ExpertLoad, MetricAccumulator
 from imoe.engine.prefetch import Prefetcher, is_on_all_ranks
 from imoe.engine.step import Step
@@ -83,6 +84,7 @@ class Runner:
         self._stop: tuple[str, bool] | None = None  # The reason, and whether it is a failure.
         self._how_to_resume = option_name('--resume')
         self._history = History()
+        self._media = MediaQueue()
         self._pass_seed = 0  # Of the forward passes over ``micro_batches``.
         self._training_arrays: str | None = None  # Their fingerprint, as they were at the start.
         self._learning_rate: float | None = None  # Of the latest update.
@@ -122,6 +124,7 @@ class Runner:
         )
         self._effects.set_training_mode(self)
         self._call('before_train')
+        self._media.release(self)
         self._effects.catch_up(self)
         if self.evaluation_failed and self.evaluator:
             self.evaluation_failed = False
@@ -129,6 +132,7 @@ class Runner:
         if self.evaluator and self.iter < self.total_iters:
             self.evaluator.sanity_check(self.executor)
         while self.iter < self.total_iters and not self.should_stop():
+            self._media.holding = True
             if self.at_epoch_boundary:
                 self._call('before_train_epoch')
             self._iterate(updates)
@@ -161,6 +165,7 @@ class Runner:
         self._learning_rate = self.metrics.get('lr')
         while self._after_first_update:
             self._after_first_update.pop(0)()
+        self._media.release(self)
         self._call('after_train_iter', reseed=False)
 
     def _after_backward(self) -> None:
@@ -258,6 +263,24 @@ class Runner:
         if None not in training or None not in validation:
             raise ConfigError('custom_hooks', f'{hook.name} needs data sections with one dataset, not tasks.')
         return training[None], validation[None]
+
+    def log(
+        self,
+        name: str,
+        *,
+        image: Any = None,
+        histogram: Any = None,
+        table: Any = None,
+        text: str | None = None,
+    ) -> None:
+        """Give one of the four to every logger. Any rank may call it, and rank 0's value is logged.
+
+        Args:
+            image: A tensor or array with or without channels, a Pillow image or a Matplotlib figure.
+            histogram: The values to count. All ranks must call for a sharded tensor, which is gathered.
+            table: A list with a dict for each row, or a dict with a list for each column.
+        """
+        self._media.add(self, name, image=image, histogram=histogram, table=table, text=text)
 
     def stop(self, reason: str = 'a hook asked for it', failed: bool = False) -> None:
         """End the run after this update, with a checkpoint. One rank's call stops all.
@@ -359,7 +382,7 @@ class Runner:
 
     def _finish(self) -> None:
         """Every hook gets its ``after_train``, whatever another one raises. The first error is kept."""
-        for method in self._calls['after_train']:
+        for method in (self._media.release, *self._calls['after_train']):
             try:
                 method(self)
             except Exception as error:

@@ -119,6 +119,7 @@ RUNS = {  # Each with the hooks that it is there for.
 
 def test_the_runs_cover_every_hook():
     covered = {f'{name}Hook' for names in RUNS.values() for name in names.split()}
+    covered |= {'MLflowLoggerHook', 'WandbLoggerHook'}  # By test_trackers.py.
     assert covered == set(hooks.__all__) - {'LoggerHook', 'LMEvalHook'}  # tests/usage runs the second.
 
 

@@ -22,6 +22,7 @@ from imoe.engine.hooks.teacher import TeacherHook
 from imoe.engine.hooks.tensorboard_logger import TensorboardLoggerHook
 from imoe.engine.hooks.text_logger import TextLoggerHook
 from imoe.engine.hooks.timer import TimerHook
+from imoe.engine.hooks.trackers import MLflowLoggerHook, WandbLoggerHook
 
 __all__ = [
     'CheckpointHook',
@@ -40,6 +41,7 @@ __all__ = [
     'LrUpdaterHook',
     'MFUHook',
     'MLPerfLoggerHook',
+    'MLflowLoggerHook',
     'OptimizerHook',
     'PictureHook',
     'ProfilerHook',
@@ -48,4 +50,5 @@ __all__ = [
     'TensorboardLoggerHook',
     'TextLoggerHook',
     'TimerHook',
+    'WandbLoggerHook',
 ]

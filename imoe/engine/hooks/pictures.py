@@ -11,7 +11,6 @@ from torch import Tensor
 from imoe.arguments import PositiveInt, Repeats
 from imoe.data import Loader
 from imoe.engine.hook import Hook
-from imoe.engine.hooks.logger import LoggerHook
 from imoe.engine.runner import Runner
 from imoe.errors import ConfigError
 from imoe.protocols import Denormalizes, DrawsPictures, ignores_weights, offers
@@ -23,7 +22,7 @@ _SMALLEST = 96  # The side to which a smaller picture is enlarged.
 
 @HOOKS.register_module()
 class PictureHook(Hook):
-    """Draws the same few samples every ``period`` updates and at the end, as PNG files and to TensorBoard.
+    """Draws the same few samples every ``period`` updates and at the end, and logs the picture.
 
     The samples come from the validation data, or else from the training data. The model runs in evaluation
     mode, and its ``pictures(predictions, batch)`` returns ``[batch, 1 or 3, H, W]`` tensors of one shape by
@@ -53,20 +52,7 @@ class PictureHook(Hook):
             (update,) = Loader(self._dataset, min(self._count, len(self._dataset))).updates(0, 1)
             predictions, batch = runner.predict(update.micro_batches[0])
             if runner.rank == 0:
-                self._write(runner, _sheet(self._model.pictures(predictions, batch), self._dataset))
-
-    def _write(self, runner: Runner, sheet: np.ndarray) -> None:
-        from PIL import Image
-
-        file = runner.work_dir / 'pictures' / f'iter_{runner.iter}.png'
-        try:
-            file.parent.mkdir(exist_ok=True)
-            Image.fromarray(sheet).save(file)
-            for hook in runner.hooks:
-                if isinstance(hook, LoggerHook):
-                    hook.write_image(runner, 'pictures', sheet)
-        except OSError as error:
-            runner.logger.warning(f'Cannot write {file}: {error.strerror}. The run goes on without it.')
+                runner.log('pictures', image=_sheet(self._model.pictures(predictions, batch), self._dataset))
 
 
 def _sheet(pictures: Mapping[str, Tensor], dataset: Any) -> np.ndarray:

@@ -10,7 +10,10 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from imoe.engine.hooks.logger import LoggerHook
+from imoe.engine.media import Table
 from imoe.engine.runner import Runner
+
+_SHOWN_LINES = 25  # Of a table or a text.
 
 
 class TextLoggerHook(LoggerHook):
@@ -40,11 +43,25 @@ class TextLoggerHook(LoggerHook):
                 parts.append(f'{name} {value:.5g}')
         runner.logger.info('  '.join(parts + (_throughput(runner.timing) if mode == 'train' else [])))
 
+    def write_table(self, runner: Runner, name: str, table: Table) -> None:
+        self.write_text(runner, name, str(table))
+
+    def write_text(self, runner: Runner, name: str, text: str) -> None:
+        lines = text.expandtabs().split('\n')
+        if len(lines) > _SHOWN_LINES:
+            lines[_SHOWN_LINES:] = [f'... and {len(lines) - _SHOWN_LINES} more lines, in media.jsonl']
+        runner.logger.info('\n    '.join(map(_printable, [f'{name}, iter {runner.iter}:', *lines])))
+
     def after_train(self, runner: Runner) -> None:
         if self._bar:
             with suppress(OSError):  # The terminal has been closed.
                 self._bar.stop()
         super().after_train(runner)
+
+
+def _printable(line: str) -> str:
+    """A model's text may hold control characters, which a terminal would obey."""
+    return ''.join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 
 
 def _throughput(timing: Mapping[str, float]) -> list[str]:
