@@ -1,0 +1,1 @@
+"""A package with a scope and registries of its own."""
