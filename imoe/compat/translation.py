@@ -54,14 +54,7 @@ def translate_file(path: str | os.PathLike, sets: Sequence[str] = (), world_size
         sets: ``KEY=VALUE`` overrides of a YAML file's own keys, as ``--set`` takes them.
         world_size: The processes that will run it, for a file whose batch size depends on them.
     """
-    file = Path(path).expanduser()
-    if file.suffix != '.py':
-        return translate(compose(file, sets, world_size), world_size, str(path))
-    refuse_sets(path, sets)
-    source = read_source(file)
-    if not is_mmengine(source):
-        raise UserError(f"{path}: is not an MMEngine config, and imoe's own need no translation.")
-    return translate(compose_variables(read_variables(source), {}), world_size, str(path))
+    return translate(compose(Path(path).expanduser(), sets, world_size), world_size, str(path))
 
 
 def refuse_sets(path: str | os.PathLike, sets: Sequence[str]) -> None:
@@ -78,6 +71,16 @@ def compose_variables(variables: Variables, overrides: Mapping[str, Any]) -> Com
 
 
 def compose(path: Path, sets: Sequence[str], world_size: int) -> Composed:
+    if path.suffix != '.py':
+        return _compose_yaml(path, sets, world_size)
+    refuse_sets(path, sets)
+    source = read_source(path)
+    if not is_mmengine(source):
+        raise UserError(f"{path}: is not an MMEngine config, and imoe's own need no translation.")
+    return compose_variables(read_variables(source), {})
+
+
+def _compose_yaml(path: Path, sets: Sequence[str], world_size: int) -> Composed:
     overrides = parse_sets([sets] if isinstance(sets, str) else sets)
     found = _recognize(path)
     document, groups = _merge(path, found.include_key, overrides)

@@ -67,9 +67,7 @@ def _backends(keys: Keys) -> tuple[bool, list[dict[str, Any]]]:
     has_tensorboard = False
     trackers = []
     for key in keys.children('visualizer.vis_backends'):
-        if not isinstance(keys.peek(key), dict):
-            keys.reject(key, 'dict(type=...)')
-        kind = keys.peek(f'{key}.type')
+        kind = keys.peek(key).get('type')
         if kind == 'TensorboardVisBackend':
             has_tensorboard = bool(keys[f'{key}.type'])
         elif kind in _TRACKERS:

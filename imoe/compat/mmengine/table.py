@@ -234,6 +234,7 @@ def table_for(values: Mapping[str, Any], helpers: Collection[str]) -> Table:
         table[key] = mapped(dict | None, None, 'custom_hooks', 'it is switched off')
         table |= under(key, HOOK_TABLES.get(str(find(hook, 'type')), {}))
     for key, backend in sections_in(values, 'visualizer.vis_backends').items():
+        table[key] = mapped(dict, REQUIRED, '')
         table |= under(key, _BACKEND_TABLES.get(str(find(backend, 'type')), _OTHER_BACKEND))
     for name in values.keys() - RUNNER_KEYS:
         if name in helpers:

@@ -12,7 +12,7 @@ from imoe.compat.mmengine.config_solver import goes_by_epoch, length, solver
 from imoe.compat.mmengine.reading import Variables, has_mmengine_keys
 from imoe.compat.mmengine.table import ADDABLE_KEYS, RUNNER_KEYS, table_for
 from imoe.compat.table import Format, Keys
-from imoe.compat.tree import without_defaults
+from imoe.compat.tree import find, without_defaults
 from imoe.config.imports import import_modules, locate_imports
 from imoe.config.merging import apply_overrides
 from imoe.config.settings import KEYS
@@ -40,6 +40,8 @@ def prepare(variables: Variables, overrides: Mapping[str, Any]) -> tuple[Format,
     if values.get('custom_imports') is not None:  # What a name means depends on what they register.
         imports = locate_imports(values['custom_imports'], variables.folders)
         construct(import_modules, imports, 'custom_imports')
+    if isinstance(backend := find(values, 'visualizer.vis_backends'), dict):
+        values['visualizer']['vis_backends'] = [backend]
     values = with_plain_names(values)
     unread = [name for name in values if name not in {*RUNNER_KEYS, *ADDABLE_KEYS, *variables.helpers}]
     table = table_for(values, variables.helpers)
