@@ -23,6 +23,7 @@ class Project(NamedTuple):
     config: str
     batch_size: int
     accumulation: int = 1
+    can_shard: bool = True
     folder: Path | None = None
 
     def train(self, work_dir, *options):
@@ -32,7 +33,7 @@ class Project(NamedTuple):
 PROJECTS = {
     'pictures': Project('cfg.py', 12),
     'sequences': Project('cfg.py', 4, accumulation=2),
-    'stations': Project('configs/cfg.py', 8),
+    'stations': Project('configs/cfg.py', 8, can_shard=False),  # MMEngine's EMAHook copies the whole model.
     'shared': Project('cfg.py', 12),
 }
 
@@ -83,9 +84,10 @@ def test_it_resumes_exactly_after_a_kill(project):
 
 def test_two_ranks_match_one_process_with_and_without_sharding(project):
     halved = f'train_dataloader.batch_size={project.batch_size // 2}'
-    lines = [project.train('two', halved), project.train('sharded', halved, 'parallel.fsdp=True')]
+    layouts = {'two': '', 'sharded': 'parallel.fsdp=True'} if project.can_shard else {'two': ''}
+    lines = [project.train(name, halved, option) for name, option in layouts.items()]
     on_ranks(2, within, project.folder, commands, *lines)
-    for name in ('two', 'sharded'):
+    for name in layouts:
         assert_same_run(project.folder / name, project.folder / 'whole')
 
 
