@@ -1,5 +1,6 @@
 """Write a config as Python source that reads back equal, and compare two configs."""
 
+import itertools
 import keyword
 import math
 import numbers
@@ -73,6 +74,7 @@ def format_leaf(value: Any, key: str, imports: set[str]) -> str:
     scalar = _scalar(value)
     if scalar is NotImplemented:
         module, name = _importable(value, key)
+        module = _outermost(module, name, value)
         imports.add(module)
         return f'{module}.{name}'
     if isinstance(scalar, float) and not math.isfinite(scalar):
@@ -99,3 +101,9 @@ def _importable(value: Any, key: str) -> tuple[str, str]:
             'dicts, and classes or functions that it imports from a module.',
         )
     return module, name
+
+
+def _outermost(module: str, name: str, value: Any) -> str:
+    """The first package on the way to ``module`` that has the value. ``torch.optim`` hides its modules."""
+    packages = itertools.accumulate(module.split('.'), join_keys)
+    return next(package for package in packages if getattr(sys.modules.get(package), name, None) is value)

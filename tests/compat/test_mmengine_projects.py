@@ -11,7 +11,7 @@ import torch
 
 from imoe.checkpoint import Checkpoint
 from tests.compat.mmengine_runs import commands, in_child, killed_in, make_images, reference, within
-from tests.parallel.runs import assert_identical_run, assert_same_run, on_ranks
+from tests.parallel.runs import assert_identical_run, on_ranks
 from tests.toys import records
 
 pytestmark = pytest.mark.slow
@@ -57,6 +57,12 @@ def project(request, tmp_path_factory):
     return project
 
 
+def outcome(work_dir):
+    """The logged numbers and the weights. One project logs its rank's batch size, as ``batch``."""
+    log = [{k: v for k, v in line.items() if k not in ('mode', 'batch')} for line in records(work_dir)]
+    return log, dict(Checkpoint(work_dir).weights())
+
+
 def test_it_equals_mmengines_runner(project):
     expected = json.loads((project.folder / 'reference.json').read_text())
     work_dir, size = project.folder / 'ordered', project.accumulation
@@ -88,7 +94,7 @@ def test_two_ranks_match_one_process_with_and_without_sharding(project):
     lines = [project.train(name, halved, option) for name, option in layouts.items()]
     on_ranks(2, within, project.folder, commands, *lines)
     for name in layouts:
-        assert_same_run(project.folder / name, project.folder / 'whole')
+        torch.testing.assert_close(outcome(project.folder / name), outcome(project.folder / 'whole'), **CLOSE)
 
 
 def test_the_converted_config_trains_to_the_same_numbers(project):

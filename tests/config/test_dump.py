@@ -56,3 +56,9 @@ def test_a_dump_finds_a_class_that_lay_beside_the_original(write):
 def test_what_cannot_be_saved_is_named(value):
     with pytest.raises(ConfigError, match=r'(?s)extra\.a: .* cannot be saved'):
         dump_config({'extra': {'a': [value]}})
+
+
+def test_a_class_whose_package_hides_its_module_reads_back():
+    variables = {}
+    exec(dump_config(dict(optimizer=dict(type=torch.optim.Adam))), variables)
+    assert variables['optimizer']['type'] is torch.optim.Adam
