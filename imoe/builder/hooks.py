@@ -72,8 +72,11 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
         hooks.CheckpointHook(**settings.checkpoint_config or {}),
     ]
     for entry in settings.hooks:
-        built.append(HOOKS.build(entry.section, entry.key))
-        vars(built[-1]).update(entry.attributes)
+        hook = HOOKS.build(entry.section, entry.key)
+        vars(hook).update(entry.attributes)
+        if offers(hook, BringsHooks):
+            built += [other for other in hook.training_hooks() if type(other) not in map(type, built)]
+        built.append(hook)
     return built
 
 

@@ -19,9 +19,10 @@ class DrawBlot:
         self.brightness = brightness
 
     def __call__(self, results):
-        pixels = np.random.default_rng(results['seed']).integers(0, 100, (3, 4, 4))
-        pixels[results['label']] += 100
-        sample = BaseDataElement(gt_label=torch.tensor([results['label']]))
+        seed = results['seed'] if 'seed' in results else len(results['img_path'])
+        pixels = np.random.default_rng(seed).integers(0, 100, (3, 4, 4))
+        pixels[results['gt_label']] += 100
+        sample = BaseDataElement(gt_label=torch.tensor([results['gt_label']]))
         return dict(inputs=torch.tensor(pixels * self.brightness).byte(), data_samples=sample)
 
 
@@ -34,11 +35,13 @@ class Blots(BaseDataset):
         super().__init__(**kwargs)
 
     def load_data_list(self):
-        return [dict(seed=i + self.size, label=i % 3, img_path=f'{i}.png') for i in range(self.size)]
+        return [dict(seed=i + self.size, gt_label=i % 3, img_path=f'{i}.png') for i in range(self.size)]
 
 
 @MODELS.register_module()
 class BlotModel(BaseModel):
+    temperature = 1
+
     def __init__(self, data_preprocessor=None, init_cfg=None):
         super().__init__(data_preprocessor, init_cfg)
         self.backbone = nn.Sequential(nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Tanh(), nn.Flatten())
@@ -48,7 +51,7 @@ class BlotModel(BaseModel):
             parameter.data.normal_(std=0.3, generator=generator)
 
     def forward(self, inputs, data_samples=None, mode='tensor'):
-        logits = self.head(self.backbone(inputs))
+        logits = self.head(self.backbone(inputs)) / self.temperature
         if mode == 'tensor':
             return logits
         labels = torch.cat([sample.gt_label for sample in data_samples])
@@ -132,6 +135,37 @@ class Witness(Hook):
 
     def after_load_checkpoint(self, runner, checkpoint):
         self.total = checkpoint['meta']['total']
+
+
+@HOOKS.register_module()
+class ChangesThings(Hook):
+    """Written as for MMEngine, with no thought of workers or of resuming."""
+
+    def __init__(self):
+        self.is_switched = False
+
+    def before_train_epoch(self, runner):
+        runner.model.backbone.requires_grad_(runner.epoch != 1)
+        runner.train_dataloader.dataset.pipeline.transforms[0].brightness -= 0.1
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        if runner.iter >= 3 and not self.is_switched:
+            runner.train_dataloader.dataset.pipeline.transforms[0].brightness *= 0.9
+            self.is_switched = True
+
+    def after_val_epoch(self, runner, metrics=None):
+        runner.train_dataloader.dataset.pipeline.transforms.append(Invert())
+
+
+class Invert:
+    def __call__(self, results):
+        return results | dict(inputs=250 - results['inputs'].flip(0))
+
+
+@HOOKS.register_module()
+class SetsTemperature(Hook):
+    def before_train_epoch(self, runner):
+        runner.model.temperature = 1 + runner.epoch
 
 
 MODEL = dict(

@@ -1,16 +1,42 @@
 """MMEngine's classes in native configs, against MMEngine's own Runner."""
 
 import copy
+import json
 import math
+import pickle
+import sys
 
+import numpy as np
 import pytest
 import torch
+from mmengine import registry
+from mmengine.hooks import Hook
+from PIL import Image
 
 import imoe
+from imoe import scopes
 from imoe.builder import build_runner, evaluate_checkpoint
-from tests.toys import records
+from imoe.builder.checking import check_config
+from imoe.checkpoint import Checkpoint
+from imoe.data.vision.pipeline import Pipeline
+from imoe.errors import ConfigError, UserError
+from imoe.registry import DATASETS, HOOKS, METRICS
+from tests.compat import mm_classes as mm
+from tests.parallel.runs import assert_identical_run, assert_same_run, on_ranks, train_all
+from tests.toys import records, toy_config
 
-mm = pytest.importorskip('tests.compat.mm_classes', reason="MMEngine's hooks need OpenCV")
+SCOPED_MODELS = registry.Registry('model', parent=registry.MODELS, scope='blotlab')
+
+
+@SCOPED_MODELS.register_module('ImgDataPreprocessor')
+class ScopedPreprocessor(registry.MODELS.get('ImgDataPreprocessor')):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def _root_scope():
+    yield
+    scopes.set_scope('mmengine')
 
 
 def run(config, resume=False):
@@ -19,19 +45,19 @@ def run(config, resume=False):
     return runner
 
 
-def witness(hooks):
-    return next(
-        hook for hook in (getattr(each, 'wrapped', each) for each in hooks) if type(hook) is mm.Witness
-    )
-
-
 def run_mmengine(config, monkeypatch):
     from mmengine.runner import Runner
 
     monkeypatch.setattr(Runner, '_log_env', lambda *_: None)  # It starts compilers to ask for their versions.
+    monkeypatch.setattr('mmengine.Config.pretty_text', '')  # And this formats the config with yapf.
     runner = Runner.from_cfg(copy.deepcopy(config))
     runner.train()
     return runner
+
+
+def calls_in(runner):
+    hooks = [getattr(hook, 'wrapped', hook) for hook in runner.hooks]
+    return next(hook.calls for hook in hooks if isinstance(hook, mm.Witness))
 
 
 def assert_same_calls(ours, theirs):
@@ -40,34 +66,249 @@ def assert_same_calls(ours, theirs):
         assert own == pytest.approx(other, abs=1e-5)
 
 
-@pytest.mark.parametrize('by_iter', [False, True])
-def test_a_hook_sees_all_that_it_would_in_mmengine(tmp_path, monkeypatch, by_iter):
-    ours, theirs = mm.native_config(tmp_path / 'a'), mm.mmengine_config(tmp_path / 'b')
-    if by_iter:
-        ours.update(by_iter=True, total_iters=5, total_epochs=None, eval_iter_period=2)
-        ours['train_data']['dataset'] = mm.blots(24)
-        theirs = mm.mmengine_config(
-            tmp_path / 'b', size=24, train_cfg=dict(by_epoch=False, max_iters=5, val_interval=2)
-        )
-    own, other = run(ours), run_mmengine(theirs, monkeypatch)
-    assert_same_calls(witness(own.hooks).calls, witness(other.hooks).calls)
+def with_hook(work_dir, priority='NORMAL', **methods):
+    cls = type('Probe', (Hook,), {'priority': priority, **methods})
+    registry.HOOKS.register_module(module=cls, force=True)
+    return toy_config(work_dir, total_iters=2, custom_hooks=[dict(type='Probe')])
+
+
+@pytest.fixture(scope='module')
+def trained(tmp_path_factory):
+    config = mm.native_config(tmp_path_factory.mktemp('run'), default_scope='blotlab')
+    return run(config), config
+
+
+def test_a_hook_sees_all_that_it_would_in_mmengine(trained, tmp_path, monkeypatch):
+    own = trained[0]
+    other = run_mmengine(mm.mmengine_config(tmp_path), monkeypatch)
+    assert_same_calls(calls_in(own), calls_in(other))
     torch.testing.assert_close(own.model.state_dict(), other.model.state_dict())
 
 
-def test_the_data_preprocessor_and_init_cfg_take_effect(tmp_path):
-    run(mm.native_config(tmp_path))
-    first = records(tmp_path, 'train')[0]
-    assert first['loss'] == pytest.approx(math.log(3))
+def test_and_so_it_does_in_a_run_by_iteration(tmp_path, monkeypatch):
+    ours = mm.native_config(
+        tmp_path / 'a', by_iter=True, total_iters=5, total_epochs=None, eval_iter_period=2
+    )
+    ours['train_data']['dataset'] = mm.blots(24)
+    loop = dict(by_epoch=False, max_iters=5, val_interval=2)
+    other = run_mmengine(mm.mmengine_config(tmp_path / 'b', size=24, train_cfg=loop), monkeypatch)
+    assert_same_calls(calls_in(run(ours)), calls_in(other))
 
 
-def test_resume(tmp_path):
-    whole = run(mm.native_config(tmp_path / 'a', checkpoint_config=dict(iter_period=1)))
-    print(evaluate_checkpoint(mm.native_config(tmp_path / 'a'), tmp_path / 'a'), whole.val_metrics)
-    for k in (3, 4):
-        part = run(mm.native_config(tmp_path / f'b{k}'), resume=tmp_path / f'a/checkpoints/iter_{k}')
-        assert part.val_metrics == whole.val_metrics
-        assert (
-            records(tmp_path / f'b{k}', 'train')[-1]['recent']
-            == records(tmp_path / 'a', 'train')[-1]['recent']
-        )
-    imoe.load_model(tmp_path / 'a', ema=True)
+def test_with_gradient_accumulation_an_iteration_is_a_micro_batch(tmp_path, monkeypatch):
+    ours = mm.native_config(tmp_path / 'a', gradient_accumulation_steps=2)
+    ours['train_data']['dataset'] = mm.blots(16)
+    other = run_mmengine(mm.mmengine_config(tmp_path / 'b', accumulation=2, size=16), monkeypatch)
+    own, expected = calls_in(run(ours)), calls_in(other)
+    assert sorted(call[:6] for call in own if 'train_iter' in call[0]) == sorted(
+        call[:6] for call in expected if 'train_iter' in call[0]
+    )
+    # These are of the averaged weights, so the average has seen the weights before each step too.
+    assert_same_calls(*([call for call in calls if 'val' in call[0]] for calls in (own, expected)))
+
+
+def test_scalars_of_the_model_and_of_hooks_reach_the_log(trained):
+    lines = records(trained[0].work_dir, 'train')
+    losses = [line['loss'] for line in lines]
+    assert losses[0] == pytest.approx(math.log(3))
+    assert lines[-1]['loss'] == pytest.approx(lines[-1]['loss_cls'] + lines[-1]['reg_loss'])
+    assert lines[-1]['total'] == pytest.approx(sum(losses))
+    assert lines[-1]['recent'] == pytest.approx(np.mean(losses[-3:]))
+    assert set(trained[0].val_metrics) == {'blot/score', 'blot/classes'}
+
+
+def test_the_shared_project_starts_at_the_loss_of_a_zero_head(shared, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(shared / 'cases/mmengine_project')
+    monkeypatch.setattr(sys, 'dont_write_bytecode', True)
+    rng = np.random.default_rng(0)
+    for index in range(6):
+        Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)).save(tmp_path / f'{index}.png')
+    samples = [dict(img_path=f'{index}.png', gt_label=index % 3) for index in range(6)]
+    (tmp_path / 'all.json').write_text(json.dumps(dict(metainfo={}, data_list=samples)))
+    pipeline = [dict(type='LoadImageFromFile'), dict(type='Pack')]
+    dataset = dict(type='MyDataset', data_root=str(tmp_path), ann_file='all.json', pipeline=pipeline)
+    config = toy_config(
+        tmp_path / 'run',
+        custom_imports=dict(imports=['proj']),
+        model=mm.MODEL | dict(type='mmengine.MyModel', num_classes=3),
+        train_data=dict(dataset=dataset, batch_size=6),
+        val_data=None,
+        total_iters=1,
+    )
+    runner = build_runner(config)
+    seen = []
+    runner.model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    runner.train()
+    assert runner.metrics['loss'] == pytest.approx(1.0986, abs=1e-4)
+    assert seen[0].abs().max() < 4
+
+
+def test_a_test_and_a_prediction_use_the_scope_and_the_average(trained, tmp_path, monkeypatch):
+    runner, config = trained
+    monkeypatch.setattr(mm.BlotModel, 'init_weights', None)  # It might download weights.
+    out = tmp_path / 'out.jsonl'
+    assert evaluate_checkpoint(config, runner.work_dir, out) == runner.val_metrics
+    first = json.loads(out.read_text().splitlines()[0])
+    assert (first['file'], first['label']) == ('0.png', 'blue')
+
+    scopes.set_scope('mmengine')
+    predictor = imoe.Predictor(runner.work_dir)
+    assert type(predictor.model.data_preprocessor) is ScopedPreprocessor
+    assert scopes.current_scope() == 'mmengine'
+    sample = mm.DrawBlot()(dict(img_path='x.png', gt_label=0))
+    (expected,) = runner.model.val_step({key: [value] for key, value in sample.items()})
+    answer = predictor.predict('x.png')
+    assert answer['probabilities'] == pytest.approx(expected.pred_score.sort(descending=True).values.tolist())
+
+
+def test_an_mmengine_checkpoint_loads_by_the_models_own_names(trained, tmp_path):
+    weights = trained[0].model.state_dict()
+    torch.save(dict(meta={}, state_dict=weights), tmp_path / 'epoch_2.pth')
+    runner = build_runner(mm.native_config(tmp_path / 'run', load_from=str(tmp_path / 'epoch_2.pth')))
+    runner.resources.close()
+    torch.testing.assert_close(runner.model.state_dict(), weights)
+
+
+@pytest.mark.parametrize(
+    'changes',
+    [
+        dict(model=dict(type='planted.Thing')),
+        dict(model=dict(type='BlotModel', data_preprocessor=dict(type='planted.Thing'))),
+        dict(model=dict(type='BlotModel', data_preprocessor=dict(type='planted'))),
+        dict(model=dict(type='BlotModel', data_preprocessor=dict(type='Thing', _scope_='planted'))),
+        dict(model=dict(type='BlotModel', data_preprocessor=dict(type='Thing')), default_scope='planted'),
+        dict(model=dict(type='BlotModel', data_preprocessor=dict(type='builtins.dict'))),
+        dict(val_data=dict(dataset=dict(type='Blots', pipeline=[dict(type='planted.Thing')]))),
+    ],
+)
+def test_a_saved_config_imports_nothing(trained, tmp_path, monkeypatch, changes):
+    (tmp_path / 'planted').mkdir()
+    (tmp_path / 'planted/__init__.py').write_text('class Thing: pass')
+    monkeypatch.syspath_prepend(tmp_path)
+    read = Checkpoint.state
+
+    def state(self, at=None, **options):
+        return read(self, at=at, **options) | (changes if at == 'config' else {})
+
+    monkeypatch.setattr(Checkpoint, 'state', state)
+    with pytest.raises(UserError, match=r'is not (built in|in the)'):
+        imoe.Predictor(trained[0].work_dir).predict('x.png')
+    assert 'planted' not in sys.modules
+
+
+def test_imoes_names_win_and_a_scope_forces_mmengines():
+    assert HOOKS.get('EMAHook').__module__.startswith('imoe.')
+    assert HOOKS.get('mmengine.EMAHook') is registry.HOOKS.get('EMAHook')
+    assert HOOKS.get('SyncBuffersHook') is registry.HOOKS.get('SyncBuffersHook')
+    assert HOOKS.get('os.system') is None
+
+
+def test_a_class_is_adapted_wherever_it_comes_from():
+    assert DATASETS.build(dict(type=mm.Blots, size=2, lazy_init=True))._fully_initialized
+    metric = METRICS.build(dict(type='Evaluator', metrics=[dict(type=mm.BlotScore, prefix=p) for p in 'ab']))
+    metric.bind_dataset(DATASETS.build(dict(type='RepeatDataset', dataset=mm.blots(2), times=2)))
+    collected = metric.collect([dict(pred_score=torch.tensor([0.25]), gt_label=0)], None)
+    assert metric.compute([collected]) == {'a/score': 0.25, 'a/classes': 3, 'b/score': 0.25, 'b/classes': 3}
+
+
+def test_a_spawned_worker_gets_the_scope():
+    scopes.set_scope('blotlab')
+    sent = pickle.dumps(DATASETS.build(mm.blots(2)))
+    scopes.set_scope('mmengine')
+    assert len(pickle.loads(sent)) == 2
+    assert scopes.current_scope() == 'blotlab'
+
+
+def test_an_mmcv_transform_treats_all_frames_alike():
+    frames = np.random.default_rng(0).integers(0, 256, (1, 4, 6, 3), np.uint8).repeat(8, 0)
+    pipeline = Pipeline([dict(type='mmengine.RandomFlip', prob=0.5)])
+    np.random.seed(0)
+    results = {pipeline.transform(frames).tobytes() for _ in range(10)}
+    assert results == {frames.tobytes(), frames[:, :, ::-1].tobytes()}
+
+
+class OwnStep(mm.BlotModel):
+    def train_step(self, data, optim_wrapper):
+        pass
+
+
+@pytest.mark.parametrize(
+    ('changes', 'message'),
+    [
+        (dict(model=dict(type=OwnStep)), r'model\.type: OwnStep overrides train_step'),
+        (dict(model=dict(type='BlotModle')), "Did you mean 'BlotModel'"),
+        (dict(model=dict(type='BlotModel', init=1)), r'model\.init: unknown key'),
+        (dict(default_scope='absentlab'), "default_scope: no registry has the scope 'absentlab'"),
+        (
+            dict(val_data=dict(dataset=mm.blots(2), batch_size=1, collate_fn=dict(type='x'))),
+            r'collate_fn\.type',
+        ),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_built(tmp_path, changes, message):
+    with pytest.raises(ConfigError, match=message):
+        check_config(mm.native_config(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ('methods', 'message'),
+    [
+        (
+            dict(before_train=lambda _, r: r.save_checkpoint),
+            r'Probe\.before_train asks for runner\.save_check',
+        ),
+        (dict(before_run=lambda _, r: r.optim_wrapper.step), r'asks for runner\.optim_wrapper\.step'),
+        (dict(before_run=lambda _, r: setattr(r.train_loop, '_max_iters', 9)), r'train_loop\._max_iters'),
+        (dict(after_test_epoch=lambda *_: None), r'Probe\.after_test_epoch would never run'),
+        (dict(after_epoch=lambda *_: None), r'Probe\.after_epoch is no stage'),
+        (dict(before_train=lambda _, r: r.optim_wrapper.param_groups[0].update(lr=1)), 'a learning rate'),
+    ],
+)
+def test_what_a_hook_cannot_do_is_refused_by_name(tmp_path, methods, message):
+    with pytest.raises(UserError, match=message):
+        run(with_hook(tmp_path, **methods) | dict(lr_config=dict(policy='CosineAnnealingLR', T_max=2)))
+
+
+def test_early_stopping_keeps_count_across_a_resume(tmp_path):
+    stopping = dict(type='mmengine.EarlyStoppingHook', monitor='loss', min_delta=100, patience=2)
+    hooks = [stopping, dict(type='EmptyCacheHook', after_iter=True)]
+    config = toy_config(tmp_path, eval_iter_period=1, custom_hooks=hooks)
+    run(config | dict(total_iters=2))
+    assert run(config, resume=True).iter == 3
+
+
+def changing_config(work_dir, workers=0):
+    config = mm.native_config(work_dir, total_epochs=3, checkpoint_config=dict(iter_period=1))
+    config['custom_hooks'] += [dict(type='ChangesThings'), dict(type='SetsTemperature')]
+    config['train_data']['num_workers'] = workers
+    return config
+
+
+@pytest.mark.slow
+def test_a_hooks_changes_hold_with_workers_and_after_a_resume_anywhere(tmp_path, monkeypatch):
+    theirs = mm.mmengine_config(tmp_path / 'theirs', train_cfg=dict(by_epoch=True, max_epochs=3))
+    theirs['custom_hooks'] += [dict(type='ChangesThings'), dict(type='SetsTemperature')]
+    whole = run(changing_config(tmp_path / 'whole'))
+    assert_same_calls(calls_in(whole), calls_in(run_mmengine(theirs, monkeypatch)))
+    run(changing_config(tmp_path / 'workers', workers=1))
+    assert_identical_run(tmp_path / 'workers', whole.work_dir)
+    lines = records(whole.work_dir)
+    for done in range(1, 12):
+        part = run(changing_config(tmp_path / str(done)), whole.work_dir / f'checkpoints/iter_{done}')
+        assert records(part.work_dir) == [line for line in lines if line['iter'] > done], done
+
+
+@pytest.mark.slow
+def test_two_ranks_match_one_process(tmp_path):
+    def config(name, hooks, batch_size, **changes):
+        made = mm.native_config(tmp_path / name, **changes)
+        made['custom_hooks'] = hooks
+        made['train_data']['batch_size'] = batch_size
+        return made
+
+    plain = [dict(type='Witness'), dict(type='SyncBuffersHook'), dict(type='ChangesThings')]
+    averaged = [dict(type='mmengine.EMAHook', momentum=0.3), *plain]
+    train_all([config('one', averaged, 4), config('plain', plain, 4)])
+    on_ranks(2, train_all, [config('ddp', averaged, 2), config('fsdp', plain, 2, parallel=dict(fsdp=True))])
+    assert_same_run(tmp_path / 'ddp', tmp_path / 'one')
+    assert_same_run(tmp_path / 'fsdp', tmp_path / 'plain')

@@ -37,11 +37,17 @@ class ConstructorAdapter:
         log = redirect_logger()
         level = log.level
         log.setLevel(logging.ERROR)  # It would print each setting of each parameter.
+        # It skips frozen parameters, but a hook may unfreeze them, and they then need their settings.
+        frozen = [each for each in model.parameters() if each.is_floating_point() and not each.requires_grad]
         try:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
             with building(self._name):
                 wrapper = self._constructor(model)
         finally:
             log.setLevel(level)
+            for parameter in frozen:
+                parameter.requires_grad_(False)
         if isinstance(wrapper, OptimWrapperDict):
             problem = f'{self._name} builds several optimizers, for a train_step. Use optimizer.groups.'
             raise ConfigError('constructor', problem)

@@ -1,5 +1,10 @@
-"""MMEngine's ``Hook``. Each gets a hook of imoe's with its name and priority."""
+"""MMEngine's ``Hook``. Each gets a hook of imoe's with its name and priority.
 
+A resume repeats the calls that changed a dataset, with the Runner's counters of that time and without data.
+So each stage here works out MMEngine's counters from the Runner's.
+"""
+
+import copy
 import enum
 import functools
 import inspect
@@ -8,21 +13,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import mmengine.hooks
+import torch
 
 from imoe.compat.mmengine.adapters.building import overrides, wrapper_class
-from imoe.compat.mmengine.adapters.dispatch import Dispatcher
-from imoe.engine import Hook, Runner, idempotent
+from imoe.compat.mmengine.adapters.runtime import MMEngineRuntimeHook
+from imoe.compat.mmengine.adapters.views import batches_in_epoch
+from imoe.data.snapshot import THOROUGH, Snapshot
+from imoe.engine import Hook, Runner
 from imoe.engine.hook import priority_number
 from imoe.errors import UserError, suggest
-from imoe.protocols import ignores_weights
 
 STAGES = mmengine.hooks.Hook.stages
-
-
-class MessageHubHook(mmengine.hooks.Hook):
-    """Does nothing, but with any MMEngine hook a run keeps a ``MessageHub`` up to date."""
-
-    priority = 'VERY_HIGH'
 
 
 @functools.cache
@@ -31,12 +32,12 @@ def adapt(cls: Any) -> type:
         return cls  # One of imoe's, or something that the builder refuses.
     _check_stages(cls)
     base: type = HookAdapter
-    if cls is MessageHubHook:
-        base = _Harmless
-    elif issubclass(cls, mmengine.hooks.EMAHook):
+    if issubclass(cls, mmengine.hooks.EMAHook):
         base = EMAAdapter
     elif issubclass(cls, mmengine.hooks.EarlyStoppingHook):
         base = EarlyStoppingAdapter
+    elif any(overrides(cls, mmengine.hooks.Hook, stage) for stage in STAGES if 'checkpoint' in stage):
+        base = SavingAdapter
     priority = cls.priority.value if isinstance(cls.priority, enum.Enum) else cls.priority
     return wrapper_class(cls, base, priority=priority)
 
@@ -60,11 +61,9 @@ def _check_stages(cls: type) -> None:
 
 
 class HookAdapter(Hook):
-    """Passes each stage on. Those that need all hooks to be ready are called by the last one."""
+    """Passes each stage on to ``wrapped``. Those that need all hooks to be ready are called by the last."""
 
     wrapped: Any
-    run: Dispatcher
-    _has_begun = False
 
     @functools.cached_property
     def stages(self) -> set[str]:
@@ -75,91 +74,179 @@ class HookAdapter(Hook):
         """Whether it follows the LR scheduler, so that its change to a learning rate holds."""
         return priority_number(self.priority) >= priority_number('HIGH')
 
+    def training_hooks(self) -> list[Hook]:
+        return [MMEngineRuntimeHook()]
+
     def prepare(self, runner: Runner) -> None:
-        adapters = [hook for hook in runner.hooks if isinstance(hook, HookAdapter)]
-        self.run = Dispatcher(runner, adapters) if self is adapters[0] else adapters[0].run
+        self.run = next(hook for hook in runner.hooks if isinstance(hook, MMEngineRuntimeHook))
+        if not self.run.adapters:
+            self.run.adapters += [hook for hook in runner.hooks if isinstance(hook, HookAdapter)]
         self.wrapped.priority = self.priority
-        self.run.call(self, 'before_run')
+        self._call('before_run')
 
     def before_train(self, runner: Runner) -> None:
-        self.run.is_resumed = runner.iter > 0
-        self.run.count_from_runner()
-        self.run.call(self, 'before_train')
-        self._has_begun = True
-        # MMEngine begins an epoch in every process, also on resuming and in a run by iteration.
-        if (
-            self is self.run.adapters[-1]
-            and not runner.at_epoch_boundary
-            and runner.iter < runner.total_iters
-        ):
+        self.run.count()
+        self._call('before_train')
+        is_inside_epoch = not runner.at_epoch_boundary and runner.iter < runner.total_iters
+        if is_inside_epoch and self is self.run.adapters[-1]:
             for adapter in self.run.adapters:
-                adapter.before_train_epoch(runner)
+                adapter.reopen_epoch()
+            runner.model.train()
+
+    def reopen_epoch(self) -> None:
+        """MMEngine begins an epoch in every process: also on resuming, and in a run by iteration.
+
+        A call that changed the data is left to imoe, which restores its effect.
+        """
+        if self.name not in self.run.changed_data:
+            self._call('before_train_epoch')
 
     def before_train_epoch(self, runner: Runner) -> None:
-        self.run.call(self, 'before_train_epoch')
+        self.run.count()
+        if 'before_train_epoch' in self.stages:
+            data = Snapshot(runner.loader.datasets, THOROUGH, {id(runner.model): 'the model'})
+            self._call('before_train_epoch')
+            self._memory = object()  # It may have set attributes of the model too.
+            self.run.changed_data.discard(self.name)
+            if list(data.changes()):
+                self.run.changed_data.add(self.name)
         if self is self.run.adapters[-1]:
             runner.model.train()  # As in MMEngine, where a hook's eval() does not outlast this stage.
 
     def before_train_iter(self, runner: Runner) -> None:
-        self.run.before_update(self)
+        if 'before_train_iter' in self.stages:
+            for ahead, data in enumerate(self._batches(is_done=False)):
+                self._call('before_train_iter', batch_idx=self.run.count(ahead), data_batch=data)
+
+    def close_all_but_last_iter(self, runner: Runner) -> None:
+        self._close_iters(self._batches(is_done=False)[:-1], 0)
 
     def after_train_iter(self, runner: Runner) -> None:
-        self.run.after_update(self)
+        if 'after_train_iter' in self.stages:
+            batches = self._batches(is_done=True)
+            self._close_iters(batches, -len(batches))
+            self.run.pass_on()
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        run = self.run
+        if self in run.closed_epoch:
+            return
+        if run.closed:  # Otherwise a resume repeats the call.
+            run.closed_epoch.add(self)
+        run.count()
+        run.epoch -= 1
+        self._call('after_train_epoch')
+        run.pass_on()
+
+    def close_val_epoch(self, runner: Runner) -> None:
+        if not self.run.closed:
+            self.run.count()
+        self._call('after_val_epoch', metrics=runner.val_metrics)
+
+    def close_val(self, runner: Runner) -> None:
+        if not self.run.closed:
+            self.run.count()
+        self._call('after_val')
+
+    def abandon_validation(self) -> None:
+        """Validation has failed after ``before_val_epoch``."""
 
     def after_train(self, runner: Runner) -> None:
         if runner.error or runner.stop_signal:  # MMEngine calls these only when training is complete.
             return
+        self.run.count()
         if self is self.run.adapters[0] and not runner.loader.by_epoch:
             self.run.call_all('after_train_epoch')
-        self.run.call(self, 'after_train')
+        self._call('after_train')
         if self is self.run.adapters[-1]:
             self.run.call_all('after_run')
 
-    def state_dict(self) -> dict[str, Any]:
-        """What ``before_save_checkpoint`` adds, and the weights that it replaces."""
-        if not self._has_begun:  # imoe asks beforehand, to check the state, but the hook expects a save.
-            return {}
-        state: dict[str, Any] = {'hub': self.run.hub.saved()} if self is self.run.adapters[0] else {}
-        if self.stages & {'before_save_checkpoint', 'after_load_checkpoint'}:
-            weights = self.run.runner.model.state_dict()
-            meta = dict(epoch=self.run.epoch, iter=self.run.iter, seed=self.run.runner.seed)
-            checkpoint: dict[str, Any] = {'meta': meta, 'state_dict': dict(weights)}
-            self.run.call(self, 'before_save_checkpoint', checkpoint=checkpoint)
-            state['weights'] = _replaced(checkpoint.pop('state_dict', {}), weights)
-            state['checkpoint'] = checkpoint
-        return state
+    def _call(self, stage: str, **arguments: Any) -> None:
+        before = dict(vars(self.wrapped))
+        self.run.call(self, stage, **arguments)
+        if _replaced(vars(self.wrapped), before):
+            self._memory = object()  # imoe repeats a call that changes both the data and a hook's attribute.
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.run.is_resumed = True
-        self.run.count_from_runner()
-        if 'hub' in state:
-            self.run.hub.restore(state['hub'])
-        if 'checkpoint' in state:
-            model = self.run.runner.model
-            weights = model.state_dict()
-            checkpoint = state['checkpoint'] | {'state_dict': {**weights, **state['weights']}}
-            self.run.call(self, 'after_load_checkpoint', checkpoint=checkpoint)
-            model.load_state_dict(_replaced(checkpoint['state_dict'], weights), strict=False)
+    def _batches(self, is_done: bool) -> list[Any]:
+        """The update's micro-batches, or None for each if a resume repeats the call."""
+        runner = self.run.runner
+        if runner.micro_batches:
+            return [batch.data for batch in runner.micro_batches]
+        count = runner.loader.accumulation
+        if runner.loader.by_epoch:  # Its last update may be shorter.
+            first = self.run.count(-is_done) // count * count
+            count = min(count, batches_in_epoch(runner.loader) - first)
+        return [None] * count
+
+    def _close_iters(self, batches: list[Any], first: int) -> None:
+        run = self.run
+        # What train_step would return, without what hooks have added.
+        added = {'lr', 'grad_norm', 'loss_scale', *run.runner.timing, *run.hub.latest['train']}
+        values = {name: value for name, value in run.runner.metrics.items() if name not in added}
+        for index in range(run.closed.get(self, 0), len(batches)):
+            if self in run.closed:
+                run.closed[self] += 1
+            outputs = {name: torch.tensor(value) for name, value in values.items() if type(value) is float}
+            position = run.count(first + index)
+            self._call('after_train_iter', batch_idx=position, data_batch=batches[index], outputs=outputs)
 
 
 def _replaced(changed: dict[str, Any], original: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in changed.items() if value is not original.get(name)}
 
 
-class _Harmless(HookAdapter):
-    """A model's hook must not cost the run its faster start, or its save when memory runs out."""
+class SavingAdapter(HookAdapter):
+    """Its state is what ``before_save_checkpoint`` adds to a checkpoint, and the weights that it replaces."""
 
-    @ignores_weights
-    def prepare(self, runner: Runner) -> None:
-        super().prepare(runner)
+    _has_begun = False
+    _unloaded: dict[str, Any] = {}  # The attributes that ``after_load_checkpoint`` has set, as they were.
+    _weights_key = 'weights'
 
-    @idempotent
-    def before_train_iter(self, runner: Runner) -> None:
-        super().before_train_iter(runner)
+    def before_train(self, runner: Runner) -> None:
+        super().before_train(runner)
+        self._has_begun = True
+
+    def reopen_epoch(self) -> None:
+        """The saved state has counted this call already."""
+        loaded = {
+            name: copy.copy(value) for name, value in vars(self.wrapped).items() if name in self._unloaded
+        }
+        super().reopen_epoch()
+        if self.run.runner.loader.by_epoch:
+            vars(self.wrapped).update(loaded)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._has_begun:  # imoe asks beforehand, to check the state, but the hook expects a save.
+            return {}
+        runner = self.run.runner
+        self.run.count()
+        weights = runner.model.state_dict()
+        meta = dict(epoch=self.run.epoch, iter=self.run.iter, seed=runner.seed)
+        checkpoint: dict[str, Any] = {'meta': meta, 'state_dict': dict(weights)}
+        self._call('before_save_checkpoint', checkpoint=checkpoint)
+        return {
+            self._weights_key: _replaced(checkpoint.pop('state_dict', {}), weights),
+            'checkpoint': checkpoint,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state:  # A resume goes back to the first state, to repeat calls.
+            vars(self.wrapped).update(self._unloaded)
+            return
+        model = self.run.runner.model
+        self.run.count()
+        weights = model.state_dict()
+        checkpoint = state['checkpoint'] | {'state_dict': {**weights, **state[self._weights_key]}}
+        before = dict(vars(self.wrapped))
+        self._call('after_load_checkpoint', checkpoint=checkpoint)
+        self._unloaded = {name: before.get(name) for name in _replaced(vars(self.wrapped), before)}
+        model.load_state_dict(_replaced(checkpoint['state_dict'], weights), strict=False)
 
 
-class EMAAdapter(HookAdapter):
+class EMAAdapter(SavingAdapter):
     """``EMAHook`` puts its average in the place of a checkpoint's weights, so ``imoe test`` uses those."""
+
+    _weights_key = 'averages'
 
     @property
     def evaluate(self) -> bool:
@@ -181,23 +268,20 @@ class EMAAdapter(HookAdapter):
         finally:
             self.wrapped._swap_ema_parameters()
 
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if state:
-            state['averages'] = state.pop('weights')
-        return state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state | {'weights': state['averages']})
+    def abandon_validation(self) -> None:
+        if self.evaluate:
+            self.wrapped._swap_ema_parameters()
 
 
-class EarlyStoppingAdapter(HookAdapter):
+class EarlyStoppingAdapter(SavingAdapter):
     """MMEngine forgets these two numbers on resuming."""
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {'best': self.wrapped.best_score, 'waited': self.wrapped.wait_count}
+        state = super().state_dict()
+        return state and state | {'best': self.wrapped.best_score, 'waited': self.wrapped.wait_count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.wrapped.best_score = state['best']
-        self.wrapped.wait_count = state['waited']
+        if state:
+            self.wrapped.best_score = state['best']
+            self.wrapped.wait_count = state['waited']

@@ -11,8 +11,8 @@ from mmengine.model import BaseModel, BaseModule
 from mmengine.structures import BaseDataElement
 from torch import nn
 
-from imoe.compat.mmengine.adapters import hook
 from imoe.compat.mmengine.adapters.building import building, factory, overrides
+from imoe.compat.mmengine.adapters.runtime import MMEngineRuntimeHook
 from imoe.engine import Hook
 from imoe.errors import UserError
 from imoe.protocols import ModelOutput
@@ -76,9 +76,13 @@ class _Steps(_Initializes):
             raise UserError(f"model: forward returned {', '.join(losses)}, but no name with 'loss' in it.")
         return {**logged, 'loss': loss}
 
+    def classify_pixels(self: Any, pixels: torch.Tensor) -> Any:
+        data = self.data_preprocessor({'inputs': pixels}, False)
+        return self(data['inputs'], None, mode='tensor')
+
     def training_hooks(self) -> list[Hook]:
         """Its parts may ask the current ``MessageHub`` for the iteration, or give it values to log."""
-        return [hook.adapt(hook.MessageHubHook)()]
+        return [MMEngineRuntimeHook()]
 
 
 def _validation_output(outputs: Any) -> ModelOutput:

@@ -10,7 +10,7 @@ from imoe.data import Loader
 from imoe.errors import UserError
 
 if TYPE_CHECKING:
-    from imoe.compat.mmengine.adapters.dispatch import Dispatcher
+    from imoe.compat.mmengine.adapters.runtime import MMEngineRuntimeHook
 
 
 class Unavailable(UserError, AttributeError):
@@ -20,7 +20,7 @@ class Unavailable(UserError, AttributeError):
 class View:
     """Has only the attributes that it is given and that its class defines. Any other is refused by name."""
 
-    def __init__(self, run: 'Dispatcher', path: str, **attributes: Any) -> None:
+    def __init__(self, run: 'MMEngineRuntimeHook', path: str, **attributes: Any) -> None:
         vars(self).update(attributes, _run=run, _path=path)
 
     def __getattr__(self, name: str) -> Any:
@@ -57,7 +57,7 @@ class Counters(View):
 
 
 class RunnerView(Counters):
-    def __init__(self, run: 'Dispatcher') -> None:
+    def __init__(self, run: 'MMEngineRuntimeHook') -> None:
         runner = run.runner
         train = DataLoaderView(run, 'runner.train_dataloader', runner.loader)
         val = val_loop = None
@@ -130,7 +130,7 @@ class ValLoopView(View):
 
 
 class DataLoaderView(View):
-    def __init__(self, run: 'Dispatcher', path: str, loader: Any) -> None:
+    def __init__(self, run: 'MMEngineRuntimeHook', path: str, loader: Any) -> None:
         super().__init__(run, path, _loader=loader, persistent_workers=False)
         if isinstance(loader, Loader):
             vars(self).update(dataset=loader.dataset, batch_size=loader.batch_size)
@@ -172,6 +172,9 @@ class VisualizerView(View):
     def add_scalars(self, scalar_dict: Mapping[str, Any], step: int = 0, **options: Any) -> None:
         for name, value in scalar_dict.items():
             self.add_scalar(name, value)
+
+    def add_image(self, name: str, image: Any, step: int = 0) -> None:
+        self._run.runner.log(name, image=image)
 
 
 def batches_in_epoch(loader: Any) -> int:
