@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +87,16 @@ class MediaQueue:
             self._entries.append((kind, name, plain))
         if not self.holding:
             self.release(runner)
+
+    @contextmanager
+    def dropping(self) -> Iterator[None]:
+        """Nothing that is added inside is logged."""
+        self.holding = True
+        try:
+            yield
+        finally:
+            self._entries.clear()
+            self.holding = False
 
     def release(self, runner: 'Runner') -> None:
         self.holding = False

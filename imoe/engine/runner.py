@@ -125,7 +125,8 @@ class Runner:
         self._effects.set_training_mode(self)
         self._call('before_train')
         self._media.release(self)
-        self._effects.catch_up(self)
+        with self._media.dropping():  # What it calls again has been logged.
+            self._effects.catch_up(self)
         if self.evaluation_failed and self.evaluator:
             self.evaluation_failed = False
             self.evaluate()

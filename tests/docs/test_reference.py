@@ -120,11 +120,12 @@ def test_registered_types():
     ('table', 'heading', 'apart'),
     [
         (registry.OPTIMIZERS, 'Others', {'Muon'}),
-        (registry.LR_SCHEDULERS, 'LR schedulers', {'LinearLR', 'ReduceOnPlateauSchedule'}),
+        (registry.LR_SCHEDULERS, 'LR schedulers', {'LinearLR', 'ParamSchedulers', 'ReduceOnPlateauSchedule'}),
     ],
     ids=['optimizers', 'policies'],
 )
 def test_optimizers_and_policies(table, heading, apart):
+    assert all(map(table.get, apart))  # One is registered only when it is looked up.
     assert {*first_column(section('solver.md', heading)), *apart} == built_in(table).keys()
     assert all(name in read('solver.md') for name in apart)
 

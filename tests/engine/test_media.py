@@ -17,6 +17,7 @@ from imoe.engine.hooks import LoggerHook
 from imoe.engine.media import _histogram, _image
 from imoe.errors import UserError
 from imoe.registry import HOOKS
+from tests.docs.pages import read
 from tests.engine.probes import probe
 from tests.parallel.runs import lm_config, on_ranks, train_all
 from tests.toys import train
@@ -119,6 +120,28 @@ def test_an_entry_has_the_iteration_of_its_update_at_every_stage(tmp_path):
     assert next(hook.seen for hook in runner.hooks if hook.name == 'KeepsMedia') == expected
     assert [(entry['iter'], entry['name']) for entry in media(tmp_path)] == expected
     assert len(board(tmp_path).Tags()['tensors']) == len(stages)
+
+
+def test_a_hook_that_a_resume_calls_again_does_not_log_again(tmp_path):
+    def replace_data(runner):
+        runner.loader.dataset.extra = torch.nn.Dropout(runner.epoch / 4)
+        runner.log('note', text='changed')
+
+    hooks = [probe(before_train_epoch=replace_data)]
+    train(tmp_path, total_epochs=2, custom_hooks=hooks)
+    train(tmp_path, True, total_epochs=3, custom_hooks=hooks)
+    assert [entry['iter'] for entry in media(tmp_path)] == [1, 7, 13]
+
+
+def test_the_example_of_the_manual(tmp_path):
+    names = {}
+    exec(read('logging.md').split('```python')[1].split('```')[0].replace('every(100)', 'every(1)'), names)
+    train(
+        tmp_path,
+        total_iters=1,
+        custom_hooks=[probe(after_train_iter=names['InspectHook']().after_train_iter)],
+    )
+    assert [entry['name'] for entry in media(tmp_path)] == ['head/values', 'head/map', 'rates', 'note']
 
 
 def test_names_stay_inside_the_folder_and_what_precedes_an_error_is_logged(tmp_path):

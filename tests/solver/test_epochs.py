@@ -13,7 +13,6 @@ from mmengine.optim import _ParamScheduler
 from mmengine.registry import PARAM_SCHEDULERS
 from torch.optim import lr_scheduler
 
-import imoe.compat.mmengine.schedulers  # noqa: F401
 from imoe.builder import build_runner
 from imoe.builder.plan import describe_run
 from imoe.engine import Hook

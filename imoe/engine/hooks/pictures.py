@@ -32,6 +32,8 @@ class PictureHook(Hook):
         count: How many samples are drawn.
     """
 
+    watched = False  # It only reads samples.
+
     def __init__(self, period: PositiveInt | None = None, count: Repeats = 8) -> None:
         self._period = period
         self._count = count

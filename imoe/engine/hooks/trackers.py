@@ -20,6 +20,8 @@ class TrackerHook(LoggerHook):
     A tracker that cannot be opened is an error. If it fails later, the training goes on without it.
     """
 
+    watched = False
+
     def __init__(self, run: TrackedRun, period: int | None) -> None:
         super().__init__(period)
         self._run = run

@@ -14,8 +14,8 @@ from imoe.integrations.trackers.base import TrackedRun
 from imoe.logs import logger
 from imoe.storage import redact
 
-_LONGEST_KEY = 250  # MLflow's own limits.
-_LONGEST_VALUE = 6000
+_KEY_LENGTH = 250  # What MLflow can store. Longer ones are cut.
+_VALUE_LENGTH = 6000
 
 
 class MLflowRun(TrackedRun):
@@ -53,7 +53,7 @@ class MLflowRun(TrackedRun):
         self._earlier_keys = set(run.data.metrics)
         self._earlier_points: dict[str, set[tuple[int, str]]] = {}
         # A parameter can never be changed, so each start also stores the config as a file.
-        flat = {_key(name): str(value)[:_LONGEST_VALUE] for name, value in _flatten(config)}
+        flat = {_key(name): str(value)[:_VALUE_LENGTH] for name, value in _flatten(config)}
         new = [Param(name, value) for name, value in flat.items() if name not in run.data.params]
         self._client.log_batch(self._id, params=new, synchronous=True)
         self._client.log_dict(self._id, config, f'config/iter_{iteration}.json')
@@ -121,7 +121,7 @@ class MLflowRun(TrackedRun):
 
 def _key(name: str) -> str:
     """MLflow takes only names that are normal relative paths, of a few kinds of character."""
-    path = posixpath.normpath(re.sub(r'[^/\w.\- :]', '_', name)[:_LONGEST_KEY])
+    path = posixpath.normpath(re.sub(r'[^/\w.\- :]', '_', name)[:_KEY_LENGTH])
     return re.sub(r'^[./]', '_', path)
 
 
