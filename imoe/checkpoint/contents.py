@@ -93,7 +93,7 @@ def optimizer_tree(weights: dict[str, Any], optimizer: torch.optim.Optimizer | N
     if optimizer is None:
         return None
     inner = inner_optimizers(optimizer)
-    tree = {}
+    tree: dict[str, Any] = {}
     for names, parameter, _ in optimized(weights, optimizer):
         state = dict(optimizer.state.get(parameter, {}))
         state |= {

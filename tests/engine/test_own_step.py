@@ -213,6 +213,16 @@ def test_a_closure_runs_a_pass_only_if_something_has_changed(tmp_path, clears, p
     assert_same_run(tmp_path / 'run', tmp_path / 'sgd')
 
 
+class PassingOn(torch.optim.LBFGS):
+    def step(self, *args, **kwargs):
+        return super().step(*args, **kwargs)
+
+
+def test_a_step_that_passes_its_arguments_on_gets_a_closure(tmp_path):
+    train_all([step_config(tmp_path / 'run', **CASES['lbfgs'][1], optimizer__type=PassingOn)])
+    assert_equals_plain_loop(tmp_path / 'run', 'lbfgs')
+
+
 def test_a_further_pass_leaves_the_log_and_the_hooks_random_state_alone(tmp_path):
     def run(name, further):
         def draw(runner):

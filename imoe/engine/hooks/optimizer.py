@@ -73,7 +73,7 @@ class OptimizerHook(Hook):
         self._max_nonfinite = max_nonfinite
         self._loss_scaler = None if fp16 is None else build_loss_scaler(fp16)
         self._in_a_row = self._skipped = 0
-        self._norm: float | None = None  # Of the latest step.
+        self._norm: float | None = None  # Of this update's latest step.
 
     @property
     def failing(self) -> bool:
@@ -102,6 +102,7 @@ class OptimizerHook(Hook):
     @defers_sync
     def after_backward(self, runner: Runner) -> None:
         runner.skipped = False
+        self._norm = None
         self.update_weights(runner)
         runner.step.sync()
         runner.metrics['lr'] = float(runner.optimizer.param_groups[0]['lr'])

@@ -66,7 +66,7 @@ class ClosureStep:
         versions = _versions(parameters)
         calls = 0
 
-        def closure() -> Tensor:
+        def closure() -> Any:
             nonlocal calls
             calls += 1
             if calls == 1 and entries is not None:
