@@ -111,6 +111,7 @@ def listed(*schedulers):
         (dict(policy='ChainedScheduler', schedulers=[dict(policy='LinearLR', by_epoch=True)]), 'beside'),
         (listed(), 'schedulers: found'),
         (listed(dict(type='LinearLr')), r"schedulers\[0\].type: .* mean 'LinearLR'"),
+        (listed(dict(type='torch.optim.lr_scheduler.StepLR')), 'is not in'),
         (listed(dict(type='LinearLR', start=1)), r"schedulers\[0\]: .*'start'"),
         (listed(dict(type='LinearLR', begin=3, end=2)), r'schedulers\[0\]: end should'),
         (listed(dict(type='ReduceOnPlateauLR', monitor='acc')), "monitor='acc', but validation gives"),

@@ -8,6 +8,7 @@ from mmengine.optim import OptimWrapper
 from mmengine.registry import PARAM_SCHEDULERS
 from torch.optim import Optimizer
 
+from imoe import scopes
 from imoe.arguments import check_value, satisfies, under_key
 from imoe.errors import ConfigError, UserError, suggest
 from imoe.logs import logger
@@ -57,9 +58,7 @@ class ParamSchedulers(BaseSchedule):
         self._set_by_hook = False
 
     def _build(self, cfg: Mapping[str, Any], wrapper: OptimWrapper) -> Any:
-        kind = cfg.get('type')
-        if not callable(kind):
-            check_value(kind, str, 'type')
+        kind = _class_of(cfg)
         timeline = self._timeline
         if cfg.get('convert_to_iter_based'):
             timeline.require_epoch('convert_to_iter_based')
@@ -69,14 +68,9 @@ class ParamSchedulers(BaseSchedule):
             end = timeline.epochs * self._epoch_length if timeline.epochs else timeline.steps
         supplied = {'optimizer': wrapper, 'epoch_length': self._epoch_length, 'end': end}
         try:
-            scheduler = PARAM_SCHEDULERS.build(dict(cfg), default_args=supplied)
-        except KeyError:
-            if callable(kind) or PARAM_SCHEDULERS.get(str(kind)):
-                raise
-            advice = suggest(str(kind), PARAM_SCHEDULERS.module_dict)
-            raise ConfigError('type', f"{kind!r} is not in MMEngine's PARAM_SCHEDULERS. {advice}") from None
+            scheduler = PARAM_SCHEDULERS.build({**cfg, 'type': kind}, default_args=supplied)
         except (AssertionError, TypeError) as error:  # How MMEngine refuses arguments.
-            raise UserError(str(error) or f'{kind} refuses these arguments.') from error
+            raise UserError(str(error) or f'{kind.__name__} refuses these arguments.') from error
         if scheduler.by_epoch and not timeline.epochs and not getattr(scheduler, 'need_val_args', False):
             advice = 'Set by_epoch=False, or convert_to_iter_based=True.'
             logger.warning(f'{type(scheduler).__name__} never steps in a run by iteration. {advice}')
@@ -172,3 +166,17 @@ class ParamSchedulers(BaseSchedule):
         for group in self._groups:
             for name in state['rates'].keys() & group.get('param_names', ()):
                 group['lr'] = state['rates'][name]
+
+
+def _class_of(cfg: Mapping[str, Any]) -> Any:
+    """Only a registered class is found. MMEngine's own lookup would import a dotted name."""
+    name = cfg.get('type')
+    if callable(name):
+        return name
+    check_value(name, str, 'type')
+    scoped = f'{cfg["_scope_"]}.{name}' if cfg.get('_scope_') and '.' not in cfg['type'] else cfg['type']
+    found = scopes.find(PARAM_SCHEDULERS, scoped)
+    if found is None:
+        advice = suggest(cfg['type'], scopes.visible(PARAM_SCHEDULERS, scopes.current_scope()))
+        raise ConfigError('type', f"{name!r} is not in MMEngine's PARAM_SCHEDULERS. {advice}")
+    return found
