@@ -175,6 +175,8 @@ class _Call(TorchFunctionMode):
             return False
         pairs = [(self._inputs[name], hidden if name == down else self._x) for name in self.order]
         pairs.append((self._result, self._outputs[down]))
+        if not isinstance(self._result, Tensor) or self._result.shape != self._x.shape:
+            return False
         return all(_is_close(*pair) for pair in pairs) and _is_elementwise(activation, up['up'])
 
     def dropouts(self) -> tuple[float, float]:
