@@ -1,10 +1,15 @@
 """Experts that the fused op cannot compute: with any other activation, or with dropout after it."""
 
+import functools
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imoe.ops import ExpertLoRA, Grouping, combine, gather
+from imoe.layers.experts import Experts
+from imoe.ops import combine, gather, group_by_expert
 from imoe.ops.blocks import expand
 
 
@@ -21,41 +26,42 @@ class UnfusedFeedForward(nn.Module):
         self.activation = activation
         self.dropout = nn.Dropout(dropout)
 
+    def take_over(self, experts: Experts) -> None:
+        """Become the child ``unfused`` of ``experts``, which keeps its class for sharding and LoRA."""
+        experts.unfused = self
+        experts.compute = functools.partial(self, experts)  # type: ignore[method-assign]
+
     def forward(
         self,
+        experts: Experts,
         x: Tensor,
+        ids: Tensor,
         weights: Tensor,
-        grouping: Grouping,
-        up_weight: Tensor,
-        down_weight: Tensor,
-        up_bias: Tensor | None,
-        down_bias: Tensor | None,
-        lora: ExpertLoRA,
+        keep: Tensor | None,
+        tensors: Mapping[str, Any],
     ) -> Tensor:
-        """The arguments are those of ``expert_ffn``."""
+        """As ``Experts.compute``."""
+        grouping = group_by_expert(ids, len(tensors['up_weight']), keep)
         sizes = grouping.offsets.diff().tolist()
-        rows = gather(x, grouping)
-        unused = len(rows) - sum(sizes)  # The rows of dropped assignments come last.
-        up = _project(rows[: sum(sizes)], sizes, up_weight, up_bias, lora.up_a, lora.up_b, lora.scale)
-        if up_weight.shape[1] == 1:
+
+        def project(side: str, rows: Tensor) -> Tensor:
+            output = _linear(rows, sizes, tensors[f'{side}_weight'], tensors.get(f'{side}_bias'))
+            if tensors.get(f'{side}_lora_a') is None:
+                return output
+            low_rank = _linear(rows, sizes, tensors[f'{side}_lora_a']) * experts.lora_scale
+            return output + _linear(low_rank, sizes, tensors[f'{side}_lora_b'])
+
+        up = project('up', gather(x, grouping)[: sum(sizes)])  # The rows of dropped assignments come last.
+        if tensors['up_weight'].shape[1] == 1:
             hidden = self.activation(up)
         else:
             gate, linear = up.chunk(2, 1)
             hidden = self.activation(gate.clone()) * linear  # The activation may work in place.
-        hidden = self.dropout(hidden)
-        rows = _project(hidden, sizes, down_weight, down_bias, lora.down_a, lora.down_b, lora.scale)
-        return combine(F.pad(rows, (0, 0, 0, unused)), weights, grouping)
+        rows = project('down', self.dropout(hidden))
+        return combine(F.pad(rows, (0, 0, 0, ids.numel() - len(rows))), weights, grouping)
 
 
-def _project(
-    rows: Tensor,
-    sizes: list[int],
-    weight: Tensor,
-    bias: Tensor | None,
-    lora_a: Tensor | None = None,
-    lora_b: Tensor | None = None,
-    lora_scale: float = 1.0,
-) -> Tensor:
+def _linear(rows: Tensor, sizes: list[int], weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Each expert's linear layer on its own rows. One without rows still gets a gradient, of zeros."""
     outputs = []
     biases = [None] * len(sizes) if bias is None else bias.flatten(1).unbind()
@@ -63,7 +69,4 @@ def _project(
         if not matrix.requires_grad:  # It may be quantized.
             matrix = expand(matrix, rows.shape[1], rows.dtype)
         outputs.append(F.linear(own, matrix, own_bias))
-    output = torch.cat(outputs)
-    if lora_a is None or lora_b is None:
-        return output
-    return output + _project(_project(rows, sizes, lora_a, None) * lora_scale, sizes, lora_b, None)
+    return torch.cat(outputs)

@@ -47,7 +47,8 @@ class UpcycledMLP(nn.Module):
                 bias=f'{down}.bias' in dense,
             )
         if form.fused is None or form.hidden_dropout:
-            self.moe.experts.unfused = UnfusedFeedForward(copy.deepcopy(form.activation), form.hidden_dropout)
+            unfused = UnfusedFeedForward(copy.deepcopy(form.activation), form.hidden_dropout)
+            unfused.take_over(self.moe.experts)
         self.dropout = nn.Dropout(form.output_dropout)
         self.calls: list[RoutingSums] | None = None
         self.to(weight.dtype).train(mlp.training)

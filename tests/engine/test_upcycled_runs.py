@@ -154,7 +154,7 @@ def test_lora_and_quantized_weights_work_on_the_unfused_experts(tmp_path):
     x, ids, weights = torch.randn(6, 8), torch.arange(12).view(6, 2) % 4, torch.rand(6, 2)
     experts.unfused.activation = nn.GELU()
     unfused = experts(x, ids, weights)
-    experts.unfused = None
+    del experts.compute
     torch.testing.assert_close(unfused, experts(x, ids, weights))
 
 

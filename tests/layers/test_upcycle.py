@@ -84,8 +84,9 @@ def test_outputs_and_gradients_are_those_of_the_mlp(form, settings):
     random_state = torch.get_rng_state()
     upcycle(model, ['mlp'], num_experts=8, **settings)
     assert torch.equal(random_state, torch.get_rng_state())
+    model = copy.deepcopy(model)
     experts = moe_of(model).experts
-    assert (experts.activation if experts.unfused is None else None) == fused
+    assert (None if hasattr(experts, 'unfused') else experts.activation) == fused
 
     for shape in (WIDTH,), (5, WIDTH), (2, 5, WIDTH), (2, 3, 2, WIDTH):
         x = torch.randn(shape, dtype=torch.float64)
