@@ -37,7 +37,7 @@ def browse(
     seed = settings.seed or 0
     # It decides the tokenizer, the longest row and whether rows are packed.
     model = build_model(settings, seed, settings.layout.fewest_ranks, meta=True)
-    galleries = []
+    galleries: list[Gallery] = []
     for section in sections:
         for name in section.parts:
             if task in (None, name):

@@ -4,7 +4,7 @@
 names that are usual for labels and scores.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,22 +16,23 @@ from imoe.protocols import HasClassNames, offers
 Columns = dict[str, Any]  # Each is a tensor or a list. The names of nested entries are joined by dots.
 
 LABELS = ('labels', 'label', 'gt_label', 'targets', 'target', 'y', 'data_samples')
+SCORES = ('logits', 'pred_score')
 FILES = ('file', 'filename', 'path', 'img_path')
 
 
-def batch_columns(batch: Any, rows: int) -> Columns:
-    """Of a tuple, the first item is called ``inputs`` and the last ``labels``."""
+def batch_columns(batch: Any, rows: int, only: Collection[str] = ()) -> Columns:
+    """Of a tuple, the first item is called ``inputs`` and the last ``labels``. ``only`` limits the names."""
     if isinstance(batch, list | tuple) and not _are_records(batch, rows):
         names = ['inputs', *(f'item {index}' for index in range(1, len(batch) - 1)), 'labels']
         batch = dict(zip(names, batch, strict=False))
-    return _columns(batch, rows, '' if _is_record(batch) or _are_records(batch, rows) else 'inputs')
+    return _columns(batch, rows, '' if _is_record(batch) or _are_records(batch, rows) else 'inputs', only)
 
 
-def prediction_columns(predictions: Any, rows: int) -> Columns:
+def prediction_columns(predictions: Any, rows: int, only: Collection[str] = ()) -> Columns:
     """A bare tensor, or the first item of a tuple, is called ``logits``."""
     if isinstance(predictions, list | tuple) and predictions and isinstance(predictions[0], Tensor):
         predictions = predictions[0]
-    columns = _columns(predictions, rows, 'logits' if isinstance(predictions, Tensor) else '')
+    columns = _columns(predictions, rows, 'logits' if isinstance(predictions, Tensor) else '', only)
     return {name or 'prediction': column for name, column in columns.items()}
 
 
@@ -54,7 +55,7 @@ def labels_in(columns: Columns, label_keys: Sequence[str] = ()) -> Tensor | None
 
 def logits_in(columns: Columns) -> Tensor | None:
     """``[rows, outputs]``. ``pred_score`` holds probabilities, whose logarithms serve."""
-    key = find(columns, ['logits', 'pred_score'])
+    key = find(columns, SCORES)
     scores = columns[key] if key else None
     if not (key and isinstance(scores, Tensor) and scores.is_floating_point() and scores.ndim <= 2):
         return None
@@ -69,7 +70,8 @@ def are_classes(labels: Tensor) -> bool:
 
 def class_names_of(holder: Any) -> list[str]:
     """Those of a model or a dataset, if it has any."""
-    return [str(name) for name in holder.class_names] if offers(holder, HasClassNames) else []
+    names = holder.class_names if offers(holder, HasClassNames) else ()
+    return [str(name) for name in names] if isinstance(names, Iterable) else []
 
 
 def name_classes(count: int, *candidates: Sequence[str]) -> list[str]:
@@ -94,7 +96,7 @@ def _fields(record: Any) -> Mapping[Any, Any]:
     return record if isinstance(record, Mapping) else record.to_dict()
 
 
-def _columns(value: Any, rows: int, name: str) -> Columns:
+def _columns(value: Any, rows: int, name: str, only: Collection[str]) -> Columns:
     """Whatever has no entry for each sample is left out."""
     if _are_records(value, rows):
         records = [_fields(record) for record in value]
@@ -102,8 +104,10 @@ def _columns(value: Any, rows: int, name: str) -> Columns:
     if _is_record(value):
         columns: Columns = {}
         for key, item in _fields(value).items():
-            columns |= _columns(item, rows, f'{name}.{key}' if name else str(key))
+            columns |= _columns(item, rows, f'{name}.{key}' if name else str(key), only)
         return columns
+    if only and name.rpartition('.')[2] not in only:
+        return {}
     value = _as_tensor(value)
     if isinstance(value, Tensor):
         return {name: value} if value.shape[:1] == (rows,) else {}

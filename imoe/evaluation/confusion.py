@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from imoe.evaluation.columns import (
+    LABELS,
+    SCORES,
     are_classes,
     batch_columns,
     labels_in,
@@ -26,10 +28,10 @@ class Guesses(NamedTuple):
 
 def read_guesses(predictions: Any, batch: Any, rows: int, label_keys: Sequence[str]) -> Guesses | None:
     """None unless each sample has logits and one class. It needs no host sync."""
-    logits = logits_in(prediction_columns(predictions, rows))
+    logits = logits_in(prediction_columns(predictions, rows, SCORES))
     if logits is None or logits.shape[1] < 2:
         return None
-    labels = labels_in(batch_columns(batch, rows), label_keys)
+    labels = labels_in(batch_columns(batch, rows, [*label_keys, *LABELS]), label_keys)
     if labels is None or not are_classes(labels):
         return None
     return Guesses(labels.long(), logits.argmax(1), logits.shape[1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from imoe.data.blend import Blend
-from imoe.evaluation.columns import LABELS, Columns, batch_columns, class_names_of, find
+from imoe.evaluation.columns import FILES, LABELS, Columns, batch_columns, class_names_of, find
 from imoe.protocols import Denormalizes, HasTokenizer, IdentifiesSamples, offers
 from imoe.report import images
 from imoe.report.tokens import Text, read_row, visible
@@ -19,11 +19,12 @@ _SHOWN_CHARACTERS = 4000
 
 @dataclasses.dataclass
 class Sample:
-    """``facts`` are the entries that are neither pictures, tokens nor the label."""
+    """``facts`` are the entries that are none of the others."""
 
     pictures: list[images.Picture] = dataclasses.field(default_factory=list)
     text: Text | None = None
     label: str = ''
+    file: str = ''
     facts: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -47,7 +48,8 @@ class Gallery:
         self.notes: set[str] = set()
         self._names = class_names_of(dataset)
         self._identify = dataset.identify if in_order and offers(dataset, IdentifiesSamples) else None
-        self._decode = dataset.tokenizer.decode if offers(dataset, HasTokenizer) else None
+        decodes = offers(dataset, HasTokenizer) and hasattr(dataset.tokenizer, 'decode')
+        self._tokenizer = dataset.tokenizer if decodes else None
         corpus = next(iter(dataset.corpora.values())) if isinstance(dataset, Blend) else dataset
         pipeline = getattr(corpus, 'pipeline', None)
         self._denormalize = pipeline.denormalize if offers(pipeline, Denormalizes) else None
@@ -104,17 +106,17 @@ class Gallery:
     def _fill(self, sample: Sample, row: dict[str, Any], label_key: str | None) -> None:
         ids = row.get('input_ids')
         if isinstance(ids, Tensor) and ids.ndim == 1 and not ids.is_floating_point():
-            sample.text, used = read_row(row, self._decode)
+            sample.text, used = read_row(row, self._tokenizer)
             row = {key: value for key, value in row.items() if key not in used}
-            if not self._decode:
+            if self._tokenizer is None:
                 self.notes.add('The dataset has no tokenizer, so its tokens are shown as ids.')
         if label_key in row:
             sample.label = visible(self._label(row.pop(label_key)))
         identity: Mapping[str, Any] = self._identify(len(self.samples)) if self._identify else {}
         if row.get('readable') is not None and _show(row['readable']) == 'True':
             del row['readable']
-        if 'file' in identity:  # A text would only repeat what the model gets.
-            row['file'] = identity['file']
+        file_key = find(row, FILES)
+        sample.file = visible(_show(row.pop(file_key) if file_key else identity.get('file', '')))
         sample.facts = {key: visible(_show(value)[:_SHOWN_CHARACTERS]) for key, value in row.items()}
 
     def _label(self, label: Any) -> str:

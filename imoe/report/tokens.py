@@ -1,7 +1,8 @@
 """Rows of token ids as text, with the tokens that have labels marked."""
 
 import itertools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,8 +24,8 @@ class Text(NamedTuple):
     summary: str
 
 
-def read_row(row: Mapping[str, Any], decode: Callable[[list[int]], str] | None) -> tuple[Text, set[str]]:
-    """The text of a sample's ``input_ids``, and the entries that it shows. Without ``decode`` it has ids."""
+def read_row(row: Mapping[str, Any], tokenizer: Any) -> tuple[Text, set[str]]:
+    """The text of a sample's ``input_ids``, and the entries that it shows. Without a tokenizer it has ids."""
     ids = row['input_ids']
     alike = {
         key: value.tolist()
@@ -51,7 +52,9 @@ def read_row(row: Mapping[str, Any], decode: Callable[[list[int]], str] | None) 
     ):
         members = list(group)
         tokens = [alike['input_ids'][place] for place in members]
-        text = decode(tokens) if decode else ''.join(f'{token} ' for token in tokens)
+        text = (
+            _decode(tokenizer, tokens) if tokenizer is not None else ''.join(f'{token} ' for token in tokens)
+        )
         spans.append(Span(visible(text), has_mask and has_loss, members[0] in starts))
 
     facts = [f'{len(places):,} tokens']
@@ -64,6 +67,18 @@ def read_row(row: Mapping[str, Any], decode: Callable[[list[int]], str] | None) 
     if len(places) > _SHOWN_TOKENS:
         facts.append(f'the first {_SHOWN_TOKENS:,} are shown')
     return Text(spans, ', '.join(facts)), used
+
+
+def _decode(tokenizer: Any, tokens: list[int]) -> str:
+    """Ids that a dataset adds to the vocabulary, such as an encoder's separators, are shown as numbers."""
+    size = getattr(tokenizer, 'vocab_size', math.inf)
+    parts = []
+    for is_added, group in itertools.groupby(tokens, lambda token: token >= size):
+        if is_added:
+            parts += [tokenizer.decode([token]) or f'<{token}>' for token in group]
+        else:
+            parts.append(tokenizer.decode(list(group)))
+    return ''.join(parts)
 
 
 def visible(text: str) -> str:

@@ -103,8 +103,16 @@ def test_validation_samples_name_their_files(browse, tmp_path):
         Image.new('RGB', (8, 8), (200, 30, 10)).save(tmp_path / 'data' / name)
     dataset = dict(type='LabelledImages', files=str(tmp_path / 'data'))
     page = browse(toy_config(tmp_path, val_data__dataset=dataset), '--data', 'val')
-    assert f'dog|#1|file|{tmp_path}/data/dog/b.png' in page.text and 'train_data' not in page.text
+    assert 'dog|#1|b.png' in page.text and 'train_data' not in page.text
+    assert f'title="{tmp_path}/data/dog/b.png"' in page.source
     assert [image.getpixel((0, 0)) for image in page.images('An image')] == [(200, 30, 10)] * 2
+
+
+def test_a_pair_of_sentences_keeps_its_separators(browse, tmp_path):
+    (tmp_path / 'a.tsv').write_text('a\tb\tlabel\nOne.\tTwo.\tyes\nI\tII\tno\n')
+    dataset = dict(type='LabelledText', files=str(tmp_path / 'a.tsv'), text_key=['a', 'b'])
+    page = browse(toy_config(tmp_path, val_data__dataset=dataset), '--data', 'val')
+    assert 'no|7 tokens, 5 of padding · #1|<256>I<258><258>II<258>' in page.text
 
 
 def test_mistakes(browse, tmp_path):
