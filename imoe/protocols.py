@@ -567,6 +567,15 @@ class HasTokenizer(Protocol):
     tokenizer: Any
 
 
+class BuildsPipeline(Protocol):
+    """A dataset whose transforms ``SwitchPipelineHook`` can replace, by assigning to ``pipeline``."""
+
+    pipeline: Any
+
+    def build_pipeline(self, transforms: Sequence[Mapping[str, Any]]) -> Any:
+        """A pipeline with these transforms. The dataset stays as it is."""
+
+
 class Denormalizes(Protocol):
     """The ``pipeline`` of an image dataset, by which pictures of its samples get their true colours."""
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -98,27 +98,39 @@ class Replay:
             self._assign_all(call.assignments)
             self._put_back(call, made)
             return
-        try:
-            holders = [find(self._data.root, each.place[:-1]) for each in call.assignments]
-            for name in _OF_THAT_TIME:
-                setattr(runner, name, copy.copy(call.runner[name]))
-            if call.random:
-                set_global_random_state(call.random)
-            with self._data.observing(call.stage) as observation:
+        for name in _OF_THAT_TIME:
+            setattr(runner, name, copy.copy(call.runner[name]))
+        if call.random:
+            set_global_random_state(call.random)
+        held = [(self._holder(each), each) for each in call.assignments]  # The call may move them.
+        failure = None
+        with self._data.observing(call.stage) as observation:
+            try:
                 getattr(self._hooks[call.hook], call.stage)(runner)
-            for holder, assignment in zip(holders, call.assignments, strict=True):
-                _assign(holder, assignment)
-        except Exception as error:
-            self._fail(call, f'fails with {error!r}')
-            self._lost.add(call.hook)
-            return
+            except Exception as error:  # It matters only if an object is then missing.
+                failure = error
+        for holder, assignment in held:
+            self._assign(holder, assignment)
         changes = observation.by_place
         found = [changes[place] for place, _ in call.objects if place in changes]
         hashes = self._data.hashes(observation, found, number)
         for place, digest in call.objects:
-            if hashes.get(place) != digest:
-                self._fail(call, f'does not leave the same {_name(place)}')
+            if hashes.get(place) != digest and not self._is_cache(place):
+                when = f'in {call.stage} at iteration {call.runner["iter"]}'
+                outcome = f'fails with {failure!r}' if failure else 'leaves something else there'
+                problem = f'changed {_name(place)} {when}. Called again, it {outcome}'
+                self._failures.setdefault(call.hook, problem)
         call.objects = list(hashes.items())
+
+    def _is_cache(self, place: Place) -> bool:
+        """Whether reading samples changes it, which may be all that the hook had done."""
+        snapshot = self._data.snapshot(THOROUGH)
+        with suppress(Exception):
+            dataset = find(self._data.root, place[: _depth(place)])
+            for index in range(0, len(dataset), len(dataset) // 3 + 1):
+                dataset[index]
+        changed = [change.place for change in snapshot.changes()]
+        return is_within(place, {each if isinstance(each[-1], str) else each[:-1] for each in changed})
 
     def _put_back(self, call: Call, made: dict[Place, tuple[Call, Change]]) -> None:
         for place, _ in call.objects:
@@ -133,16 +145,21 @@ class Replay:
             if assignment.hook not in self._hooks:
                 self._failures.setdefault(assignment.hook, '')
             elif not is_within(assignment.place[:-1], self._skipped):
-                try:
-                    _assign(find(self._data.root, assignment.place[:-1]), assignment)
-                except (LookupError, TypeError):
-                    problem = f'had set {_name(assignment.place)}, which no longer exists'
-                    self._failures.setdefault(assignment.hook, problem)
-                    self._lost.add(assignment.hook)
+                self._assign(self._holder(assignment), assignment)
 
-    def _fail(self, call: Call, outcome: str) -> None:
-        problem = f'changed the data in {call.stage} at iteration {call.runner["iter"]}. Called again, it'
-        self._failures.setdefault(call.hook, f'{problem} {outcome}')
+    def _holder(self, assignment: Assignment) -> Any:
+        with suppress(LookupError, TypeError):
+            return find(self._data.root, assignment.place[:-1])
+        return None
+
+    def _assign(self, holder: Any, assignment: Assignment) -> None:
+        try:
+            _assign(holder, assignment)
+        except (LookupError, TypeError):
+            if not self._is_cache(assignment.place):
+                problem = f'had set {_name(assignment.place)}, which no longer exists'
+                self._failures.setdefault(assignment.hook, problem)
+                self._lost.add(assignment.hook)
 
     def _report(self, runner: 'Runner') -> None:
         """Once the config has changed, a difference is expected, and what cannot be repeated is forgotten."""
@@ -200,5 +217,9 @@ def _checksum(runner: 'Runner') -> list[str]:
 def _name(place: Place) -> str:
     """As in a config: ``train_data.dataset.transform``, or ``val_data.tasks.NAME.dataset``."""
     (section,), (task,) = place[:2]  # type: ignore[misc]
-    inside = place[2:] if section == 'train_data' else place[3:]
-    return f'{section}{f".tasks.{task}" if task else ""}.dataset{spell(inside)}'
+    return f'{section}{f".tasks.{task}" if task else ""}.dataset{spell(place[_depth(place) :])}'
+
+
+def _depth(place: Place) -> int:
+    """How many of its steps lead to the dataset."""
+    return 2 if place[0] == ('train_data',) else 3

@@ -29,10 +29,12 @@ class Augmented(ToyData):
         self.offsets = np.zeros(size, np.float32)
         self.reads = 0
         self.cache = {}
+        self.recent = []
 
     def __getitem__(self, index):
         self.reads += 1
         self.cache[int(index)] = object()
+        self.recent.append(Scale(self.reads))
         sample = super().__getitem__(index)
         for transform in self.transforms:
             sample['inputs'] = transform(sample['inputs'])

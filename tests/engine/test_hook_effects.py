@@ -218,6 +218,13 @@ def test_a_change_in_every_update_leaves_a_short_record(tmp_path):
     assert (len(record['calls']), [each[-1] for each in record['assignments']]) == (1, [0.9])
 
 
+def test_a_hook_that_only_reads_samples_resumes_whatever_the_dataset_caches(tmp_path):
+    hook = probe(after_train_iter=lambda runner: (runner.loader.dataset[0], runner.micro_batches[0]))
+    settings = config(tmp_path / 'run', hook)
+    run(settings)
+    assert_resumes(settings, 5)
+
+
 @HOOKS.register_module()
 class Counting(Hook):
     """It wraps the dataset when its own count says so, which no repeat of that one call can do."""
@@ -253,7 +260,7 @@ def test_a_hook_that_restores_its_change_itself_is_not_repeated(tmp_path):
 def test_a_change_that_cannot_be_repeated_is_an_error_until_the_hook_is_renamed(tmp_path, caplog):
     settings = config(tmp_path / 'run', dict(type='Counting', restores=False))
     run(settings)
-    with pytest.raises(UserError, match=r'Counting changed .* at iteration 2.* same train_data.dataset'):
+    with pytest.raises(UserError, match=r'Counting changed train_data.dataset in .* at iteration 2'):
         resumed(settings, 4)
     runner = resumed(settings, 8, custom_hooks=[dict(type='Counting', restores=False, name='Other')])
     assert isinstance(runner.loader.dataset, Augmented)

@@ -3,6 +3,7 @@
 A case is evidence of what a release wrote, so it is made once and never again. A new format gets a new case.
 Commit 7509659 wrote the four families, cache/ and the folded export. The commit that added this file wrote
 ``tuned_tasks`` and ``streamed``, and the one that added ``source`` wrote ``lora`` and ``quantized``.
+The commit that added ``FreezeHook`` wrote ``hooks``.
 Nothing here uses dropout, whose masks differ between kinds of CPU.
 """
 
@@ -80,6 +81,14 @@ CASES = {
             **SIZES,
         ),
         train_data=data(type='TextBlocks', files='first.txt', seq_len=16),
+    ),
+    'hooks': dict(
+        model=PERCEIVER,
+        train_data=STRIPES,
+        custom_hooks=[
+            dict(type='FreezeHook', params=['norm'], begin=1, end=6, eval_mode=True),
+            dict(type='SwitchPipelineHook', transforms=[dict(type='Resize', size=(4, 8))], begin=2),
+        ],
     ),
     'streamed': dict(
         model=LM, train_data=data(type='StreamedText', files=['first.txt', 'second.txt'], seq_len=32)
