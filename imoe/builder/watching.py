@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from imoe.builder.hooks import optimizer_hook_class
+from imoe.builder.ready import class_of
 from imoe.builder.settings import RunSettings
 from imoe.engine import Hook
 
@@ -21,8 +22,11 @@ def watch_named_hooks(hooks: Sequence[Hook], settings: RunSettings) -> None:
 
 def may_unfreeze(settings: RunSettings) -> bool:
     """Whether the optimizer is to have groups for frozen weights too, which stay empty unless a hook acts."""
-    has_hooks = bool(settings.hooks) or _names_optimizer_hook(settings)
-    return has_hooks and not _counts_groups([settings.scheduler, settings.optimizer])
+    # An entry may name a function, whose hook is yet unknown.
+    is_watched = any(vars(class_of(entry.cls)).get('watched', True) for entry in settings.hooks)
+    return (is_watched or _names_optimizer_hook(settings)) and not _counts_groups(
+        [settings.scheduler, settings.optimizer]
+    )
 
 
 def _names_optimizer_hook(settings: RunSettings) -> bool:

@@ -55,7 +55,7 @@ class Detail(NamedTuple):
 
 
 QUICK = Detail(objects=2048, branches=8, items=2**13, array_bytes=2**20)
-THOROUGH = Detail(objects=2**17, branches=2**16, items=2**22, array_bytes=2**27)
+THOROUGH = Detail(objects=2**15, branches=2**14, items=2**21, array_bytes=2**27)
 
 
 class Change(NamedTuple):
@@ -83,7 +83,7 @@ class _Attributes:
     def is_current(self) -> bool:
         return _are_identical(self.seen, attributes_of(self.value))
 
-    def members(self) -> list[tuple[Step, Any]]:
+    def members(self, most: int = 0) -> list[tuple[Step, Any]]:
         return [] if isinstance(self.value, type) else list(self.seen.items())
 
     def changes(self) -> Iterator[Change]:
@@ -116,12 +116,15 @@ class _Items:
     def is_current(self) -> bool:
         return len(self.value) == self.size and _are_identical(self.seen, self._read())
 
-    def members(self) -> list[tuple[Step, Any]]:
+    def members(self, most: int = 0) -> list[tuple[Step, Any]]:
+        """All, or at most so many."""
+        stride = -(-len(self.seen) // most) if most else 1
         if isinstance(self.value, dict):
-            return [((key,), item) for key, item in self.seen.items() if type(key) in SCALARS]
+            pairs = itertools.islice(self.seen.items(), 0, None, stride)
+            return [((key,), item) for key, item in pairs if type(key) in SCALARS]
         if isinstance(self.value, _SETS):
             return []
-        return [((index * self._stride,), item) for index, item in enumerate(self.seen)]
+        return [((index * self._stride,), self.seen[index]) for index in range(0, len(self.seen), stride)]
 
     def changes(self) -> Iterator[Change]:
         if isinstance(self.value, dict) and self.is_whole:
@@ -154,7 +157,7 @@ class _Array:
     def is_current(self) -> bool:
         return self.seen == self._read()
 
-    def members(self) -> list[tuple[Step, Any]]:
+    def members(self, most: int = 0) -> list[tuple[Step, Any]]:
         return []
 
     def changes(self) -> Iterator[Change]:
@@ -185,12 +188,10 @@ class Snapshot:
             self.places[id(value)] = place
             for node in self._nodes_of(value, place):
                 self._nodes.append(node)
-                members = [(step, item) for step, item in node.members() if type(item) not in SCALARS]
-                queue = first
-                if isinstance(node, _Items) and len(members) > _SMALL:
-                    queue = later
-                    members = members[:: -(-len(members) // detail.branches)]
-                queue.extend(((*place, step), item) for step, item in members)
+                is_large = isinstance(node, _Items) and node.size > _SMALL
+                members = node.members(detail.branches if is_large else 0)
+                inside = [((*place, step), item) for step, item in members if type(item) not in SCALARS]
+                (later if is_large else first).extend(inside)
 
     def _nodes_of(self, value: Any, place: Place) -> Iterator[_Attributes | _Items | _Array]:
         if isinstance(value, np.ndarray | Tensor):
@@ -202,7 +203,7 @@ class Snapshot:
             most = max(self._items_left // 2, _SMALL)
             self._items_left -= min(len(value), most) if len(value) > _SMALL else 0
             yield _Items(value, place, most)
-        if attributes_of(value):
+        if type(value).__dictoffset__ or _slots_of(type(value)):
             yield _Attributes(value, place)
 
     def is_current(self) -> bool:
@@ -211,6 +212,18 @@ class Snapshot:
     def changes(self) -> list[Change]:
         """What differs now, from the root on."""
         return [change for node in self._nodes if not node.is_current() for change in node.changes()]
+
+
+def stable_hash(value: Any, names: Mapping[int, str]) -> str:
+    """``describe`` for a checkpoint. An object with ``built_from`` counts by that text alone.
+
+    imoe's own objects have it, so that a later release, in which they may hold other things, can resume.
+    """
+    objects = [node for node in Snapshot(value, THOROUGH, names)._nodes if isinstance(node, _Attributes)]
+    texts = {id(node.value): node.seen.get('built_from') for node in objects}
+    return describe(value, {**names, **{key: text for key, text in texts.items() if isinstance(text, str)}})[
+        0
+    ]
 
 
 def describe(value: Any, names: Mapping[int, str]) -> tuple[str, bool]:
@@ -354,6 +367,8 @@ def _token(value: Any, names: Mapping[int, str]) -> str:
         return repr(value)
     if id(value) in names:
         return names[id(value)]
+    if type(value) is tuple:  # A saved config may have a list in its place.
+        return 'list'
     named = value if isinstance(value, type | FunctionType) else type(value)
     return named.__qualname__
 

@@ -30,6 +30,7 @@ from imoe.data.snapshot import (
     describe,
     is_within,
     spell,
+    stable_hash,
 )
 from imoe.engine.hook import Hook
 from imoe.errors import ConfigError, UserError
@@ -202,7 +203,7 @@ class DataChanges:
         hashes = {}
         for change in changes:
             own_name = names.pop(id(change.new), None) if change.in_place else None
-            hashes[change.place], _ = describe(change.new, names)
+            hashes[change.place] = stable_hash(change.new, names)
             if own_name:
                 names[id(change.new)] = own_name
             with suppress(TypeError):  # Lists and dicts have no weak references.

@@ -52,7 +52,7 @@ class Hook:
         runs_last: Whether it follows the hooks without this, whatever their priority. In ``after_train`` it
             precedes them, before any has released its state.
         watched: Whether the Runner looks for what it changes in the datasets and in which weights are frozen.
-            False spares a hook that changes neither the time for that.
+            False spares a hook that changes neither the time for that. A subclass does not inherit it.
     """
 
     priority: str | float = 'NORMAL'
@@ -60,6 +60,10 @@ class Hook:
     per_rank: bool = False
     runs_last: bool = False
     watched: bool = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.watched = vars(cls).get('watched', True)
 
     @ignores_weights
     def prepare(self, runner: 'Runner') -> None:

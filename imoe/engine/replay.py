@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from imoe.data.snapshot import MISSING, THOROUGH, Change, Place, fill, find, is_within, put, spell
 from imoe.engine.data_changes import Assignment, Call, DataChanges, Observation
 from imoe.engine.hook import Hook
+from imoe.engine.media import MediaQueue
 from imoe.errors import UserError
 from imoe.seeding import preserving_random_state, set_global_random_state
 from imoe.tensors import local
@@ -181,8 +182,9 @@ class Replay:
         """Inside, the hooks that are called have their first state. All but the data is then put back."""
         with ExitStack() as undo:
             undo.enter_context(preserving_random_state(runner.world.device))
-            for name in *_OF_THAT_TIME, '_stop':
+            for name in *_OF_THAT_TIME, '_stop', '_media':
                 undo.callback(setattr, runner, name, getattr(runner, name))
+            runner._media = MediaQueue()  # What the calls log is in the logs already.
             for group in runner.optimizer.param_groups:
                 undo.callback(fill, group, dict(group))
             for name, state in self._first_states.items():

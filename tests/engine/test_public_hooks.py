@@ -86,6 +86,7 @@ def toy(work_dir):
         dict(type='InitialEvalHook'),
         dict(type='EarlyStoppingHook', patience=5),
         dict(type='MLPerfLoggerHook'),
+        dict(type='FreezeHook', params=['encoder'], begin=2, end=4),
     ]
     return config
 
@@ -96,6 +97,7 @@ def teacher(work_dir):
 
 def pictures(work_dir):
     custom = [dict(type='PictureHook', period=2, count=2), dict(type='ProfilerHook', start=0, iters=1)]
+    custom.append(dict(type='SwitchPipelineHook', transforms=[dict(type='Resize', size=(32, 32))], begin=2))
     return runs.autoencoder(work_dir, log_config=dict(period=2), custom_hooks=custom)
 
 
@@ -109,9 +111,9 @@ def language_model(work_dir):
 
 RUNS = {  # Each with the hooks that it is there for.
     toy: 'Timer LrUpdater Fp16Optimizer Eval TextLogger JSONLogger Health Checkpoint EMA InitialEval '
-    'EarlyStopping MLPerfLogger Confusion',
+    'Freeze EarlyStopping MLPerfLogger Confusion',
     teacher: 'Optimizer Teacher ExpertBias ExpertUse',
-    pictures: 'Picture Profiler TensorboardLogger',
+    pictures: 'Picture Profiler SwitchPipeline TensorboardLogger',
     tasks: 'TaskMeans',
     language_model: 'MFU',
 }

@@ -62,7 +62,9 @@ def switch(size, **schedule):
 
 def test_the_pipeline_is_switched_in_workers_and_across_a_resume(tmp_path):
     sizes = []
-    watch = probe(before_train_iter=lambda runner: sizes.append(runner.micro_batches[0].data['pixels'].shape[-1]))
+    watch = probe(
+        before_train_iter=lambda runner: sizes.append(runner.micro_batches[0].data['pixels'].shape[-1])
+    )
     dataset = dict(type='Stripes', split='train', transforms=[dict(type='Resize', size=(4, 4))])
     data = dict(dataset=dataset, batch_size=2, num_workers=1)
     changes = dict(train_data=data, val_data=None, total_epochs=None, total_iters=6)

@@ -87,7 +87,7 @@ CASES = {
         train_data=STRIPES,
         custom_hooks=[
             dict(type='FreezeHook', params=['norm'], begin=1, end=6, eval_mode=True),
-            dict(type='SwitchPipelineHook', transforms=[dict(type='Resize', size=(4, 8))], begin=2),
+            dict(type='SwitchPipelineHook', transforms=[dict(type='Resize', size=(3, 3)), *SMALL], begin=2),
         ],
     ),
     'streamed': dict(

@@ -1,5 +1,6 @@
 """Preprocessing: the transforms of a config, then normalisation."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -54,6 +55,8 @@ class Pipeline:
         self._late: list[Any] = [step for step in steps if getattr(step, 'after_normalization', False)]
         self._early: list[Any] = steps[: len(steps) - len(self._late)]
         self._statistics = mean, std
+        # A resume compares a pipeline that a hook has made by this.
+        self.built_from = json.dumps([transforms, mean, std], default=_name_of, skipkeys=True)
         self._mean = np.array([255 * value for value in mean], np.float32)[:, None, None]
         self._scale = np.array([1 / (255 * value) for value in std], np.float32)[:, None, None]
 
@@ -78,3 +81,7 @@ class Pipeline:
 
     def denormalize(self, pixels: Tensor) -> Tensor:
         return pixels / torch.from_numpy(self._scale) + torch.from_numpy(self._mean)
+
+
+def _name_of(value: Any) -> str:
+    return getattr(value, '__qualname__', type(value).__qualname__)

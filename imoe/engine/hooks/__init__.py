@@ -7,6 +7,7 @@ from imoe.engine.hooks.ema import EMAHook
 from imoe.engine.hooks.evaluation import EvalHook, InitialEvalHook
 from imoe.engine.hooks.expert_bias import ExpertBiasHook
 from imoe.engine.hooks.expert_use import ExpertUseHook
+from imoe.engine.hooks.freeze import FreezeHook
 from imoe.engine.hooks.health import HealthHook
 from imoe.engine.hooks.json_logger import JSONLoggerHook
 from imoe.engine.hooks.lm_eval import LMEvalHook
@@ -16,6 +17,7 @@ from imoe.engine.hooks.mfu import MFUHook
 from imoe.engine.hooks.mlperf import MLPerfLoggerHook
 from imoe.engine.hooks.optimizer import Fp16OptimizerHook, OptimizerHook
 from imoe.engine.hooks.pictures import PictureHook
+from imoe.engine.hooks.pipeline import SwitchPipelineHook
 from imoe.engine.hooks.profiler import ProfilerHook
 from imoe.engine.hooks.task_means import TaskMeansHook
 from imoe.engine.hooks.teacher import TeacherHook
@@ -33,6 +35,7 @@ __all__ = [
     'ExpertBiasHook',
     'ExpertUseHook',
     'Fp16OptimizerHook',
+    'FreezeHook',
     'HealthHook',
     'InitialEvalHook',
     'JSONLoggerHook',
@@ -45,6 +48,7 @@ __all__ = [
     'OptimizerHook',
     'PictureHook',
     'ProfilerHook',
+    'SwitchPipelineHook',
     'TaskMeansHook',
     'TeacherHook',
     'TensorboardLoggerHook',

@@ -24,6 +24,8 @@ class EarlyStoppingHook(Hook):
         target: Stop once the metric reaches this value.
     """
 
+    watched = False
+
     def __init__(
         self,
         metric: str = 'loss',

@@ -34,6 +34,7 @@ class EMAHook(Hook):
     """
 
     priority = 'ABOVE_NORMAL'  # Before evaluation.
+    watched = False
 
     def __init__(self, decay: Fraction = 0.999, evaluate: bool = True) -> None:
         self.decay = decay

@@ -37,6 +37,7 @@ class InitialEvalHook(Hook):
 
     priority = 'VERY_LOW'
     runs_last = True  # The loggers and users' hooks must be ready, whatever their priority.
+    watched = False
 
     @ignores_weights
     def prepare(self, runner: Runner) -> None:

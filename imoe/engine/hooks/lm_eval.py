@@ -22,6 +22,8 @@ class LMEvalHook(Hook):
     the options of ``imoe eval``.
     """
 
+    watched = False
+
     def __init__(
         self,
         tasks: str | Sequence[str],

@@ -23,6 +23,7 @@ class MLPerfLoggerHook(Hook):
     """
 
     priority = 'LOW'  # After early stopping has seen the evaluation.
+    watched = False
 
     def __init__(
         self,

@@ -22,6 +22,7 @@ class ProfilerHook(Hook):
     """
 
     priority = 'ABOVE_NORMAL'  # The window closes before evaluation and saving.
+    watched = False
 
     def __init__(
         self,
