@@ -6,7 +6,7 @@ from typing import Any
 from imoe.arguments import PositiveInt, under_key
 from imoe.engine.hook import Hook
 from imoe.engine.runner import Runner
-from imoe.errors import ConfigError, suggest
+from imoe.errors import ConfigError
 from imoe.protocols import BuildsPipeline, ignores_weights, offers
 from imoe.registry import HOOKS
 
@@ -40,7 +40,8 @@ class SwitchPipelineHook(Hook):
         datasets = runner.loader.datasets
         with under_key(self.name):
             if self._task not in datasets:
-                advice = 'The run has no tasks.' if None in datasets else suggest(str(self._task), datasets)
+                names = ', '.join(filter(None, datasets))
+                advice = f'The tasks are: {names}.' if names else 'The run has no tasks.'
                 raise ConfigError('task', f'found {self._task!r}. {advice}')
             dataset = datasets[self._task]
             if not offers(dataset, BuildsPipeline):
