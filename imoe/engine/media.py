@@ -109,7 +109,7 @@ class MediaQueue:
 
 def _numbers(value: Any) -> np.ndarray:
     if isinstance(value, DTensor):
-        value = value.detach().full_tensor()
+        value = value.full_tensor()
     if isinstance(value, Tensor):
         value = value.detach().cpu().to_dense()
         value = value.float() if value.is_floating_point() and value.itemsize < 4 else value

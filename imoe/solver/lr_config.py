@@ -84,9 +84,9 @@ def build_schedule(
         raise ConfigError(
             key, "has no effect, since all groups have their own. Use dict(policy='ConstantSchedule')."
         )
-    for schedule, own in zip(reversed(schedules), reversed(optimizer.policies.values()), strict=False):
+    for schedule, policy in zip(reversed(schedules), reversed(optimizer.policies.values()), strict=False):
         if schedule.metric is not None:
-            raise ConfigError(own.key, _ONLY_THE_RUN)
+            raise ConfigError(policy.key, _ONLY_THE_RUN)
     schedules[0].others = schedules[1:]
     return schedules[0]
 

@@ -45,7 +45,7 @@ class ParamSchedulers(BaseSchedule):
         for index, cfg in enumerate(schedulers):
             with under_key(f'schedulers[{index}]'):
                 self._schedulers.append(self._build(cfg, wrapper))
-        wrapper._global_step = 0  # type: ignore[attr-defined]  # Otherwise they warn that it has not stepped.
+        wrapper._global_step = 0  # Otherwise they warn that it has not stepped.
         self._followers = [s for s in self._schedulers if s.by_epoch and getattr(s, 'need_val_args', False)]
         self._monitors = [s.monitor for s in self._followers if hasattr(s, 'monitor')]
         if self._followers:
@@ -138,11 +138,7 @@ class ParamSchedulers(BaseSchedule):
         return super().state_dict() | {
             'done': self._done,
             'epoch_length': self._epoch_length,
-            # As text, since JSON has no NaN.
-            'validations': [
-                [iteration, metrics and {name: repr(value) for name, value in metrics.items()}]
-                for iteration, metrics in self._validations
-            ],
+            'validations': [[iteration, _as_text(metrics)] for iteration, metrics in self._validations],
             'rates': self._current_rates() if set_by_hook else {},
         }
 
@@ -166,6 +162,11 @@ class ParamSchedulers(BaseSchedule):
         for group in self._groups:
             for name in state['rates'].keys() & group.get('param_names', ()):
                 group['lr'] = state['rates'][name]
+
+
+def _as_text(metrics: dict[str, float] | None) -> dict[str, str] | None:
+    """JSON has no NaN."""
+    return None if metrics is None else {name: repr(value) for name, value in metrics.items()}
 
 
 def _class_of(cfg: Mapping[str, Any]) -> Any:
