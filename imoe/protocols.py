@@ -136,7 +136,7 @@ class InitializesForTraining(Protocol):
 
 
 class BringsHooks(Protocol):
-    """A model that needs hooks which no config has to name."""
+    """A model, or a hook of ``custom_hooks``, that needs hooks which no config has to name."""
 
     def training_hooks(self) -> Iterable[Any]:
         """New ``imoe.engine.Hook`` objects for a run."""

@@ -91,7 +91,10 @@ class Registry(mmengine.registry.Registry):
 
     def require(self, name: Any, key: str) -> Callable[..., Any]:
         """The entry that the config key ``key`` names. A class may stand in the place of its name."""
-        target = self.get(name) if isinstance(name, str) else name
+        target = name
+        if isinstance(name, str):
+            scopes.import_project(name)
+            target = self.get(name)
         if not callable(target):
             problem = 'is required.' if name is None else f'no {self.name} is registered as {name!r}.'
             advice = 'A class of your own needs its module named in custom_imports.'

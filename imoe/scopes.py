@@ -18,6 +18,7 @@ from mmengine.registry import DefaultScope, Registry
 from imoe.errors import ConfigError
 
 ROOT = 'mmengine'
+_OURS = 'imoe-'  # Begins the name of each DefaultScope that is made here.
 
 
 def current_scope() -> str:
@@ -28,12 +29,19 @@ def current_scope() -> str:
 def set_scope(scope: str) -> None:
     """Make ``scope`` MMEngine's default scope in this process. It imports nothing."""
     if scope != current_scope():
-        DefaultScope.get_instance(f'{scope}-{uuid.uuid4()}', scope_name=scope)
+        DefaultScope.get_instance(f'{_OURS}{uuid.uuid4()}', scope_name=scope)
 
 
 def import_scope(scope: str | None) -> None:
-    """Import the registries of a config's ``default_scope``, and make it the default."""
-    scope = scope or ROOT
+    """Import the registries of a config's ``default_scope``, and make it the default.
+
+    Without one, an earlier run's scope ends, but one that the user's code has set stays.
+    """
+    if scope is None:
+        current = DefaultScope.get_current_instance()
+        if current and current.instance_name.startswith(_OURS):
+            set_scope(ROOT)
+        return
     if not scope.isidentifier():
         raise ConfigError('default_scope', f"found {scope!r}, expected a name such as 'mmpretrain'.")
     try:
@@ -71,12 +79,17 @@ def find(root: Registry, name: str) -> Any:
     scope, _, plain = name.rpartition('.')
     if scope in ('', ROOT):
         return visible(root, current_scope()).get(plain)
-    if scope in MODULE2PACKAGE:
-        with suppress(ImportError):
-            resolver.import_module(f'{scope}.registry')
     if scope == current_scope() or any(registry.scope == scope for registry in tree_of(root)):
         return visible(root, scope).get(plain)
     return _registered_as(name, [root])
+
+
+def import_project(name: str) -> None:
+    """Import the registries of the OpenMMLab project, if any, that a name has as its scope."""
+    scope = name.partition('.')[0]
+    if scope in MODULE2PACKAGE:
+        with suppress(ImportError):
+            resolver.import_module(f'{scope}.registry')
 
 
 def holds(root: Registry, entry: Any) -> bool:
@@ -92,17 +105,15 @@ def without_imports(scope: Any) -> Iterator[None]:
     for this, and constructors build their parts through it, so its two ways to import are replaced.
     """
     originals = resolver.import_module, resolver.get_object_from_string
-    earlier = current_scope()
     resolver.import_module = _import_from_known_package
     resolver.get_object_from_string = lambda name: _registered_as(name, _roots())
     try:
-        set_scope(scope if isinstance(scope, str) else ROOT)
-        with suppress(ImportError):
-            _import_from_known_package(f'{current_scope()}.registry')
-        yield
+        with DefaultScope.overwrite_default_scope(scope if isinstance(scope, str) else None):
+            with suppress(ImportError):
+                _import_from_known_package(f'{current_scope()}.registry')
+            yield
     finally:
         resolver.import_module, resolver.get_object_from_string = originals
-        set_scope(earlier)
 
 
 def _import_from_known_package(name: str) -> Any:

@@ -54,7 +54,7 @@ def build_model(settings: RunSettings, seed: int, world_size: int = 1, meta: boo
     It is on the meta device if asked, or if its blocks can be initialized one by one.
     """
     model = _construct(settings, seed, meta)
-    if settings.train and offers(model, InitializesForTraining) and not _is_meta(model):
+    if settings.train and not _is_meta(model) and offers(model, InitializesForTraining):
         with under_key('model'):
             model.initialize_for_training()
     with torch.device('meta') if _is_meta(model) else contextlib.nullcontext():

@@ -1,5 +1,7 @@
 """Classes that know only MMEngine, and a config of them in each of the two forms."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -28,7 +30,7 @@ class DrawBlot:
 
 @DATASETS.register_module()
 class Blots(BaseDataset):
-    METAINFO = dict(classes=('blue', 'green', 'red'))
+    METAINFO: ClassVar = dict(classes=('blue', 'green', 'red'))
 
     def __init__(self, size: str = 0, **kwargs):  # Nothing checks such a wrong annotation in MMEngine.
         self.size = size
@@ -107,6 +109,8 @@ class Witness(Hook):
         self.note(runner, 'after_train_iter', batch_idx, *outputs, *(v.item() for v in outputs.values()))
         self.total += outputs['loss'].item()
         runner.message_hub.update_scalar('train/total', self.total)
+        if self.every_n_train_iters(runner, 3):
+            runner.visualizer.add_scalar('train/loss', outputs['loss'])
         runner.visualizer.add_scalar('recent', runner.message_hub.get_scalar('train/loss').mean(3))
 
     def after_val_iter(self, runner, batch_idx, data_batch=None, outputs=None):

@@ -219,6 +219,13 @@ def test_a_spawned_worker_gets_the_scope():
     assert scopes.current_scope() == 'blotlab'
 
 
+def test_a_model_can_be_pickled(trained):
+    model = trained[0].model
+    restored = pickle.loads(pickle.dumps(model))
+    assert type(restored) is type(model)
+    torch.testing.assert_close(restored.state_dict(), model.state_dict())
+
+
 def test_an_mmcv_transform_treats_all_frames_alike():
     frames = np.random.default_rng(0).integers(0, 256, (1, 4, 6, 3), np.uint8).repeat(8, 0)
     pipeline = Pipeline([dict(type='mmengine.RandomFlip', prob=0.5)])

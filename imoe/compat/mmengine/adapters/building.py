@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from mmengine.logging import MMLogger
 
 from imoe.errors import UserError
@@ -38,6 +39,8 @@ def building(name: str) -> Iterator[None]:
     try:
         yield
     except (AssertionError, KeyError, TypeError, ImportError) as error:
+        if torch.get_default_device().type == 'meta':  # The builder then tries a real device.
+            raise RuntimeError(str(error)) from error
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = error.args[0] if error.args else ''
         place = f'{frame.filename}, line {frame.lineno}'

@@ -24,6 +24,7 @@ from imoe.engine.hook import priority_number
 from imoe.errors import UserError, suggest
 
 STAGES = mmengine.hooks.Hook.stages
+_NOT_THE_MODELS = ('lr', 'grad_norm', 'loss_scale')
 
 
 @functools.cache
@@ -38,8 +39,8 @@ def adapt(cls: Any) -> type:
         base = EarlyStoppingAdapter
     elif any(overrides(cls, mmengine.hooks.Hook, stage) for stage in STAGES if 'checkpoint' in stage):
         base = SavingAdapter
-    priority = cls.priority.value if isinstance(cls.priority, enum.Enum) else cls.priority
-    return wrapper_class(cls, base, priority=priority)
+    priority = cls.priority  # type: ignore[attr-defined]
+    return wrapper_class(cls, base, priority=priority.value if isinstance(priority, enum.Enum) else priority)
 
 
 def _check_stages(cls: type) -> None:
@@ -180,9 +181,8 @@ class HookAdapter(Hook):
 
     def _close_iters(self, batches: list[Any], first: int) -> None:
         run = self.run
-        # What train_step would return, without what hooks have added.
-        added = {'lr', 'grad_norm', 'loss_scale', *run.runner.timing, *run.hub.latest['train']}
-        values = {name: value for name, value in run.runner.metrics.items() if name not in added}
+        logged = run.update_metrics or run.runner.metrics
+        values = {name: value for name, value in logged.items() if name not in _NOT_THE_MODELS}
         for index in range(run.closed.get(self, 0), len(batches)):
             if self in run.closed:
                 run.closed[self] += 1
@@ -199,8 +199,13 @@ class SavingAdapter(HookAdapter):
     """Its state is what ``before_save_checkpoint`` adds to a checkpoint, and the weights that it replaces."""
 
     _has_begun = False
-    _unloaded: dict[str, Any] = {}  # The attributes that ``after_load_checkpoint`` has set, as they were.
     _weights_key = 'weights'
+
+    def prepare(self, runner: Runner) -> None:
+        self._unloaded: dict[
+            str, Any
+        ] = {}  # The attributes that after_load_checkpoint has set, as they were.
+        super().prepare(runner)
 
     def before_train(self, runner: Runner) -> None:
         super().before_train(runner)
@@ -240,7 +245,8 @@ class SavingAdapter(HookAdapter):
         before = dict(vars(self.wrapped))
         self._call('after_load_checkpoint', checkpoint=checkpoint)
         self._unloaded = {name: before.get(name) for name in _replaced(vars(self.wrapped), before)}
-        model.load_state_dict(_replaced(checkpoint['state_dict'], weights), strict=False)
+        if replaced := _replaced(checkpoint['state_dict'], weights):
+            model.load_state_dict(replaced, strict=False)
 
 
 class EMAAdapter(SavingAdapter):

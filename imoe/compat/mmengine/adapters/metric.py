@@ -80,7 +80,7 @@ class MetricAdapter(Metric):
             metric.results = [result for batch in results for result in batch[index]]
         if self._gathering:
             return self.evaluator.evaluate(max(len(metric.results) for metric in metrics))
-        values = {}
+        values: dict[str, Any] = {}
         for metric in metrics:
             prefix = f'{metric.prefix}/' if metric.prefix else ''
             values |= {prefix + name: value for name, value in metric.compute_metrics(metric.results).items()}

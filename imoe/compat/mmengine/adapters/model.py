@@ -28,15 +28,20 @@ def adapt(target: Callable[..., Any]) -> Callable[..., Any]:
 def adapt_object(model: nn.Module) -> None:
     """Give the model the methods below, through a subclass of the same name."""
     if isinstance(model, BaseModule) and not isinstance(model, _Initializes):
-        model.__class__ = _subclass(type(model))
+        model.__class__ = _subclass(model.__class__)  # type: ignore[arg-type]
 
 
 @functools.cache
 def _subclass(cls: type) -> type:
-    if not issubclass(cls, BaseModel):
-        return type(cls.__name__, (_Initializes, cls), {'__module__': cls.__module__})
-    _check_class(cls)
-    return type(cls.__name__, (_Steps, cls), {'__module__': cls.__module__})
+    methods = _Initializes
+    if issubclass(cls, BaseModel):
+        _check_class(cls)
+        methods = _Steps
+    return type(cls.__name__, (methods, cls), {'__module__': cls.__module__, '_own_class': cls})
+
+
+def _empty(cls: type) -> Any:
+    return object.__new__(_subclass(cls))
 
 
 def _check_class(cls: type) -> None:
@@ -53,6 +58,9 @@ class _Initializes:
         if not self.is_init:
             with building(f'{type(self).__name__}.init_weights'):
                 self.init_weights()
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _empty, (self._own_class,), self.__getstate__()  # pickle could not import the subclass.
 
     def _dump_init_info(self) -> None:
         """MMEngine would print three lines for each parameter."""

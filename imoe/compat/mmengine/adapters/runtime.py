@@ -31,6 +31,7 @@ class MMEngineRuntimeHook(Hook):
         caller: The method that is running, for messages.
         closed: By hook: how many micro-batches of the latest update it has had ``after_train_iter`` for.
         closed_epoch: The hooks that have had ``after_train_epoch`` since that update.
+        update_metrics: The latest update's values, without those of MMEngine hooks.
         changed_data: The names of those whose ``before_train_epoch`` has changed the data in this epoch.
     """
 
@@ -43,6 +44,7 @@ class MMEngineRuntimeHook(Hook):
         self.adapters: list[HookAdapter] = []
         self.closed: dict[HookAdapter, int] = {}
         self.closed_epoch: set[HookAdapter] = set()
+        self.update_metrics: dict[str, Any] = {}
         self.changed_data: set[str] = set()
         self.caller = _OUTSIDE
         self.is_resumed = self.is_stopping = False
@@ -73,7 +75,7 @@ class MMEngineRuntimeHook(Hook):
         self._updates_before = runner.iter
         self.closed = dict.fromkeys(self.adapters, 0)
         self.closed_epoch = set()
-        self._is_published = False
+        self.update_metrics = {}
 
     def after_train_iter(self, runner: Runner) -> None:
         self._publish()
@@ -123,14 +125,15 @@ class MMEngineRuntimeHook(Hook):
     def pass_on(self) -> None:
         """Give the Runner the scalars to log, and a wish to stop, for which MMEngine finishes the epoch."""
         runner = self.runner
-        runner.metrics.update(self.hub.latest['train'])
+        scalars = self.hub.latest['train']
+        runner.metrics.update({name: scalars[name] for name in scalars if name not in self.update_metrics})
         if self.is_stopping and (runner.at_epoch_boundary or not runner.loader.by_epoch):
             runner.stop('a hook set train_loop.stop_training')
 
     def _publish(self) -> None:
-        if not self._is_published:
-            self.hub.publish('train', self.runner.metrics)
-        self._is_published = True
+        new = {name: value for name, value in self.runner.metrics.items() if name not in self.update_metrics}
+        self.hub.publish('train', new)
+        self.update_metrics |= new
 
     def _before_step(self, *_: Any) -> None:
         """All micro-batches but the last end before the optimizer steps, as an average of weights shows."""
@@ -173,7 +176,8 @@ class MMEngineRuntimeHook(Hook):
             self.runner.call_hook(adapter.close_val_epoch)
         for adapter in self.adapters:
             self.runner.call_hook(adapter.close_val)
-        metrics.update(self.hub.latest['val'])
+        for name, value in self.hub.latest['val'].items():
+            metrics.setdefault(name, value)
         self.hub.latest['val'].clear()
         self.hub.mode = 'train'
         if self.is_stopping:
