@@ -33,6 +33,9 @@ class TransformersClassifier(ImageClassifier):
         self.num_classes = num_classes or len(self.class_names)
         self.label_smoothing = label_smoothing
         self.network: Any = _build_network(source.config, self.num_classes)
+        for name, parameter in self.network.named_parameters():
+            if name.endswith('mask_token'):  # Only pre-training uses it, and DDP would wait for its gradient.
+                parameter.requires_grad_(False)
         self._block_names = building.block_names(self.network)
         takes_any_size = 'interpolate_pos_encoding' in inspect.signature(self.network.forward).parameters
         self._options = {'interpolate_pos_encoding': True} if takes_any_size else {}

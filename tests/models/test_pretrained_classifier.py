@@ -52,6 +52,9 @@ def test_the_shipped_config_starts_as_transformers_and_trains_tests_and_predicts
     pixels = torch.randn(2, 3, 42, 42)
     found = runner.model.network.dinov2(pixels).last_hidden_state
     torch.testing.assert_close(found, backbone(pixels).last_hidden_state, atol=1e-5, rtol=1e-5)
+    trained = [parameter for parameter in runner.model.parameters() if parameter.requires_grad]
+    logits = runner.model(pixels).predictions['logits']
+    torch.autograd.grad(logits.sum(), trained)  # It raises if one is unused, as DDP would.
 
     runner.train()
     assert len(records(tmp_path / 'run', 'train')[0]['expert_load']) == 2
