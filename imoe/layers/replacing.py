@@ -24,15 +24,17 @@ class _Schema:
     """Takes ``targets``, the arguments of ``MoE`` that an MLP leaves open, and those of ``Upcycling``."""
 
     __signature__ = inspect.Signature(
-        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for parameter in (
-            inspect.Parameter('targets', inspect.Parameter.KEYWORD_ONLY, annotation=_Patterns),
-            *(p for p in inspect.signature(MoE).parameters.values() if p.name not in _FROM_THE_MLP),
-            inspect.Parameter(
-                'ffn_hidden_size', inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Width
-            ),
-            *inspect.signature(Upcycling).parameters.values(),
-        )
+        [
+            parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            for parameter in (
+                inspect.Parameter('targets', inspect.Parameter.KEYWORD_ONLY, annotation=_Patterns),
+                *(p for p in inspect.signature(MoE).parameters.values() if p.name not in _FROM_THE_MLP),
+                inspect.Parameter(
+                    'ffn_hidden_size', inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Width
+                ),
+                *inspect.signature(Upcycling).parameters.values(),
+            )
+        ]
     )
 
     def __call__(self) -> None: ...
