@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import math
 import operator
 import threading
 from collections import deque
@@ -203,7 +204,7 @@ class Snapshot:
             most = max(self._items_left // 2, _SMALL)
             self._items_left -= min(len(value), most) if len(value) > _SMALL else 0
             yield _Items(value, place, most)
-        if type(value).__dictoffset__ or _slots_of(type(value)):
+        if type(value).__dictoffset__ or _slots_of(value):
             yield _Attributes(value, place)
 
     def is_current(self) -> bool:
@@ -242,21 +243,21 @@ def describe(value: Any, names: Mapping[int, str]) -> tuple[str, bool]:
         tokens: list[Any] = [(step, _token(item, names)) for step, item in members]
         if isinstance(node, _Array):
             tokens = [node.value.shape, _content(node.value)]
-            is_complete &= np.prod(node.value.shape) <= _SMALL
+            is_complete &= math.prod(node.value.shape) <= _SMALL
         elif isinstance(node.value, _SETS):  # Their order differs between processes.
             tokens = sorted(_token(item, names) for item in node.value)
         else:
             is_complete &= node.is_whole and len(members) == len(node.seen)
             is_complete &= all(_is_transparent(item) for _, item in members)
         digest.update(repr((node.place, tokens)).encode())
-    return digest.hexdigest(), bool(is_complete) and len(snapshot.places) < THOROUGH.objects
+    return digest.hexdigest(), is_complete and len(snapshot.places) < THOROUGH.objects
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Those in its ``__dict__`` and its slots, and its class. No property is run."""
     if isinstance(value, type):
         return dict(vars(value))
-    own = _slots_of(type(value))
+    own = _slots_of(value)
     found = dict(vars(value), __class__=type(value)) if type(value).__dictoffset__ else {}
     for name, descriptor in own.items():
         try:
@@ -284,7 +285,7 @@ def put(holder: Any, step: Step, value: Any) -> None:
     """Set an attribute or an item, or with ``MISSING`` remove it. No property is run."""
     if not isinstance(step, str):
         items, key = holder, step[0]
-    elif isinstance(holder, type) or step in _slots_of(type(holder)):
+    elif isinstance(holder, type) or step in _slots_of(holder):
         base: Any = type if isinstance(holder, type) else object
         if value is MISSING:
             base.__delattr__(holder, step)
@@ -306,7 +307,7 @@ def fill(target: Any, content: Any) -> None:
             target[...] = content
     else:
         target.clear()
-        (target.extend if isinstance(target, _SEQUENCES) else target.update)(content)
+        (target.extend if isinstance(target, list | deque) else target.update)(content)
 
 
 def is_within(place: Place, others: Container[Place]) -> bool:
@@ -319,8 +320,13 @@ def spell(place: Place) -> str:
     return ''.join(f'.{step}' if isinstance(step, str) else f'[{step[0]!r}]' for step in place)
 
 
+def _slots_of(value: Any) -> dict[str, Any]:
+    cls: Any = type(value)
+    return _slots_of_class(cls)
+
+
 @functools.cache
-def _slots_of(cls: type) -> dict[str, Any]:
+def _slots_of_class(cls: type) -> dict[str, Any]:
     """They also hold the arguments of a partial, the object of a method and the variables of a closure."""
     if cls is CellType:
         return {'cell_contents': vars(cls)['cell_contents']}

@@ -124,7 +124,7 @@ class DataChanges:
         """Goes around one call of a hook in the loop."""
         attributes = list(vars(hook).values())
         random = global_random_state()
-        counters = dict(iter=runner.iter, position=runner.position, skipped=runner.skipped)
+        counters: dict[str, Any] = dict(iter=runner.iter, position=runner.position, skipped=runner.skipped)
         with self.observing(stage) as observation:
             yield
         if not observation.by_place:

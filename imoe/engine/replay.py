@@ -218,7 +218,7 @@ def _checksum(runner: 'Runner') -> list[str]:
 
 def _name(place: Place) -> str:
     """As in a config: ``train_data.dataset.transform``, or ``val_data.tasks.NAME.dataset``."""
-    (section,), (task,) = place[:2]  # type: ignore[misc]
+    section, task = place[0][0], place[1][0]
     return f'{section}{f".tasks.{task}" if task else ""}.dataset{spell(place[_depth(place) :])}'
 
 

@@ -133,13 +133,13 @@ def test_what_is_frozen_at_an_epoch_stays_so_after_a_resume_inside_it(tmp_path):
 
 
 CHANGES = [
-    plain('add_transform'),
-    plain('swap_datasets', at=(1, 2, 4, 5)),
     plain('start_second_phase'),
-    plain('relabel_by_model', 'after_train_epoch', (3, 6)),
     *(
         pytest.param(hook, marks=slow)
         for hook in (
+            plain('add_transform'),
+            plain('swap_datasets', at=(1, 2, 4, 5)),
+            plain('relabel_by_model', 'after_train_epoch', (3, 6)),
             plain('set_number', 'before_train_epoch', (0, 3, 6)),
             plain('mutate_transform', 'before_train_iter'),
             plain('set_lambda', 'before_train_iter', range(9)),
@@ -180,6 +180,7 @@ def test_a_resume_at_every_iteration_with_all_kinds_of_change(tmp_path):
     assert_resumes(settings, *range(1, 9))
 
 
+@slow
 def test_the_datasets_of_tasks(tmp_path, read_ahead):
     def tasks(name, **changes):
         saving = dict(iter_period=5, best_metric=None)

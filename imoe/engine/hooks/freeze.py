@@ -38,7 +38,7 @@ class FreezeHook(Hook):
     ) -> None:
         if end is not None and end <= begin:
             raise ConfigError('end', f'found {end}, expected a number above begin ({begin}).')
-        self._wanted = {'params': list(params), 'eval_mode': eval_mode}
+        self._wanted: dict[str, Any] = {'params': list(params), 'eval_mode': eval_mode}
         self._begin, self._end = begin, end
         self._by_epoch = by_epoch
         self._applied: dict[str, Any] | None = None  # The settings that are in force.
