@@ -61,9 +61,9 @@ def load_model(
         raise UserError(f'{path} is an export, and holds no average beside its weights.')
     if model is None:
         config = checkpoint.state(at='config') if checkpoint else read_header(path)['config']
-        settings = with_saved_source(_settings_of(config, path), checkpoint)
+        settings = _settings_of(config, path)
         world = World(device=choose_device(device))
-        model = place_for_loading(_build_saved(settings), settings, world).model
+        model = place_for_loading(*_build_saved(settings, checkpoint), world).model
     else:
         if checkpoint:
             saved = saved_settings(checkpoint.path)
@@ -89,10 +89,8 @@ def load_merged(path: str | os.PathLike, ema: bool) -> nn.Module:
     checkpoint = Checkpoint(path, optimizer=False)
     tuned = empty_model(checkpoint)
     tensors = merged(lazy_weights(checkpoint, tuned, ema), tuned)
-    settings = replace(
-        with_saved_source(settings, checkpoint), lora=None, trainable_experts=None, frozen_dtype=None
-    )
-    model = place_for_loading(_build_saved(settings), settings, World()).model
+    settings = replace(settings, lora=None, trainable_experts=None, frozen_dtype=None)
+    model = place_for_loading(*_build_saved(settings, checkpoint), World()).model
     state, saved = model.state_dict(keep_vars=True), tuned.state_dict()
     for name, own in state.items():
         if name in tensors:
@@ -118,7 +116,7 @@ def load_folder(path: str) -> nn.Module:
 def empty_model(checkpoint: Checkpoint) -> nn.Module:
     """Its model, on the meta device. No weight is compressed, since an export reads the base's own."""
     settings = replace(_settings_of(checkpoint.state(at='config'), checkpoint.path), frozen_dtype=None)
-    model = _build_saved(with_saved_source(settings, checkpoint), meta=True)
+    model, _ = _build_saved(settings, checkpoint, meta=True)
     keep_saved_source(model, checkpoint)
     return model
 
@@ -144,9 +142,13 @@ def lazy_weights(checkpoint: Checkpoint, model: nn.Module, ema: bool) -> Tensors
     }
 
 
-def _build_saved(settings: RunSettings, meta: bool = False) -> nn.Module:
+def _build_saved(
+    settings: RunSettings, checkpoint: Checkpoint | None, meta: bool = False
+) -> tuple[nn.Module, RunSettings]:
+    """The model of a saved config, which must import nothing, and the settings that built it."""
     with without_imports(settings.default_scope):
-        return build_model(settings, 0, meta=meta)
+        settings = with_saved_source(settings, checkpoint)
+        return build_model(settings, 0, meta=meta), settings
 
 
 def _settings_of(config: dict[str, Any], path: str | os.PathLike) -> RunSettings:
@@ -159,7 +161,7 @@ def _settings_of(config: dict[str, Any], path: str | os.PathLike) -> RunSettings
     scope = config.get('default_scope')
     # A config may have given a class in place of its name, which was then saved with its module.
     for name in section['type'], section['type'].rpartition('.')[2]:
-        with without_imports(scope):
+        with without_imports(section.get('_scope_', scope)):
             is_known = MODELS.get(name) is not None
         if is_known:
             transforms = _with_names(config.get('model_transforms'))

@@ -27,6 +27,8 @@ from tests.toys import records, toy_config
 
 SCOPED_MODELS = registry.Registry('model', parent=registry.MODELS, scope='blotlab')
 
+SCOPED_MODELS.register_module('ScopedModel', module=mm.BlotModel)
+
 
 @SCOPED_MODELS.register_module('ImgDataPreprocessor')
 class ScopedPreprocessor(registry.MODELS.get('ImgDataPreprocessor')):
@@ -75,6 +77,7 @@ def with_hook(work_dir, priority='NORMAL', **methods):
 @pytest.fixture(scope='module')
 def trained(tmp_path_factory):
     config = mm.native_config(tmp_path_factory.mktemp('run'), default_scope='blotlab')
+    config['model'] = mm.MODEL | dict(type='ScopedModel')
     return run(config), config
 
 
