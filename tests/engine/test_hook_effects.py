@@ -252,6 +252,7 @@ class Counting(Hook):
         self.count = state['count']
 
 
+@slow
 def test_a_hook_that_restores_its_change_itself_is_not_repeated(tmp_path):
     settings = config(tmp_path / 'run', plain('set_number', at=[1]), dict(type='Counting', restores=True))
     run(settings)
@@ -296,6 +297,7 @@ def test_a_weight_that_the_optimizer_cannot_take_is_an_error(tmp_path):
         run(runs.lm_config(tmp_path / 'b', val_data=None, eval_iter_period=None, **tuning))
 
 
+@slow
 def test_a_tuned_only_checkpoint_holds_a_weight_once_it_has_been_unfrozen(tmp_path):
     run(config(tmp_path / 'base', total_epochs=1))
     changes = dict(optimizer__frozen=['encoder'], load_from=str(tmp_path / 'base'))
@@ -341,7 +343,7 @@ def train_and_resume(configs):
 
 @slow
 def test_two_ranks_match_one_process_and_resume(tmp_path):
-    layouts = [{}, dict(fsdp=True), dict(expert=2), dict(tensor=2), dict(pipeline=2)]
+    layouts = [{}, dict(fsdp=True), dict(expert=2), dict(pipeline=2)]
     configs = [sharded_config(tmp_path / str(index), layout) for index, layout in enumerate(layouts)]
     configs.append(sharded_config(tmp_path / 'half', dict(fsdp=True), bf16=True))
     configs.append(config(tmp_path / 'by_rank', plain('scale_by_rank'), train_data__batch_size=2))

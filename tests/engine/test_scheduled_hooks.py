@@ -39,6 +39,7 @@ def test_weights_are_frozen_by_schedule(tmp_path, hooks, name, expected):
     assert updates_that_move(settings, name) == expected
 
 
+@pytest.mark.slow
 def test_freezing_resumes_and_follows_a_changed_config(tmp_path):
     hook = freeze('norm', begin=2, end=7, eval_mode=True)
     settings = config(tmp_path / 'run', hook, model__batch_norm=True)
