@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from imoe.config.shipped import PREFIX, shipped_path, suggest_shipped
 from imoe.errors import UserError, suggest
@@ -186,11 +187,18 @@ def _base_names(tree: ast.Module, path: Path) -> list[str]:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == '_base_'
     ]
     try:
-        (value,) = [ast.literal_eval(node) for node in found] or [[]]
-    except ValueError:
+        (value,) = [_literal(node) for node in found] or [[]]
+    except (ValueError, TypeError):
         value = None
     names = value if isinstance(value, list) else [value]
     elsewhere = not found and '_base_' in _names_set(tree)  # Under an if, say, where MMEngine does not look.
     if elsewhere or not all(isinstance(name, str) for name in names):
         raise UserError(f'{path}: set _base_ once, at the top level, to a string or a list of strings.')
     return [re.sub(r'\{\{\s*fileDirname\s*\}\}', '.', name) for name in names]
+
+
+def _literal(node: ast.expr) -> Any:
+    """Published configs join a long name from parts, with ``+``."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return _literal(node.left) + _literal(node.right)
+    return list(map(_literal, node.elts)) if isinstance(node, ast.List) else ast.literal_eval(node)

@@ -134,6 +134,10 @@ def test_absent_keys_take_mmengines_defaults(minimal):
         ),
         ({'model_wrapper_cfg.find_unused_parameters': True}, dict(find_unused_parameters=True)),
         (dict(val_dataloader=None, val_cfg=None, val_evaluator=None), dict(val_data=None)),
+        (
+            dict(train_dataloader=None, train_cfg=None, optim_wrapper=None) | saver(interval=1),
+            dict(train_data=None, checkpoint_config=None),
+        ),
         ({'optimizer.lr': 3, 'parallel.fsdp': True}, dict(optimizer=dict(type='SGD', lr=3))),
     ],
 )
@@ -253,6 +257,11 @@ def test_a_file_from_windows_and_a_loaded_config_give_the_same(minimal, write):
     for loaded in (Config.fromfile(minimal), Config.fromfile(minimal).to_dict()):
         assert _read(loaded, {}).to_dict() == expected
         assert _read(loaded, dict(train_cfg=dict(max_epochs=2))).total_epochs == 2
+
+
+def test_a_base_may_be_named_in_parts(minimal, write):
+    write(MINIMAL, name='base.py')
+    assert load_config(write("_base_ = ['ba' + 'se.py']")).to_dict() == load_config(minimal).to_dict()
 
 
 def test_read_base_keeps_classes_and_they_can_be_written(write):

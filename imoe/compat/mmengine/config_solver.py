@@ -59,7 +59,10 @@ def solver(keys: Keys, by_epoch: bool) -> dict[str, Any]:
         config['gradient_accumulation_steps'] = accumulation
         keys.differ(f'Logs and checkpoints count updates, each of {accumulation} of its iterations.')
         if by_epoch:
-            keys.differ("An epoch's last update ends with it. MMEngine accumulates into the next epoch.")
+            end = (
+                'is dropped unless it is full' if keys.peek('train_dataloader.drop_last') else 'ends with it'
+            )
+            keys.differ(f"An epoch's last update {end}. MMEngine accumulates into the next epoch.")
     if keys['auto_scale_lr.enable']:  # MMEngine's ratio leaves the accumulation out.
         config['auto_scale_lr'] = dict(base_batch_size=keys['auto_scale_lr.base_batch_size'] * accumulation)
     if schedulers := _schedulers(keys):

@@ -9,7 +9,10 @@ from imoe.config.imports import searching
 from imoe.config.loading import folders_of
 from imoe.config.sources import Source
 
-_MARKS = {'train_dataloader', 'val_dataloader', 'test_dataloader', 'optim_wrapper', 'train_cfg'}
+_MARKS = {
+    *(f'{split}_{part}' for split in ('train', 'val', 'test') for part in ('dataloader', 'cfg')),
+    *('optim_wrapper', 'default_hooks', 'data_preprocessor'),
+}
 _NATIVE_MARKS = {'train_data', 'val_data', 'test_data'}
 
 

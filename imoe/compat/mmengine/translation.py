@@ -51,11 +51,15 @@ def prepare(variables: Variables, overrides: Mapping[str, Any]) -> tuple[Format,
 
 def translate(keys: Keys, world_size: int) -> dict[str, Any]:
     """The native config that trains as MMEngine's Runner would."""
-    config = dict(model=_model(keys))
+    config: dict[str, Any] = dict(model=_model(keys))
     if any(has(keys, key) for key in ('train_dataloader', 'train_cfg', 'optim_wrapper')):
         by_epoch = goes_by_epoch(keys)
         config['train_data'] = train_data(keys, by_epoch)
         config |= solver(keys, by_epoch) | length(keys, by_epoch)
+        config |= hooks(keys, config.get('total_epochs'))
+    else:
+        for key in ('default_hooks', 'custom_hooks', 'visualizer'):
+            keys.ignore(key, 'the config does not train, and `imoe test` calls no hooks')
     if has(keys, 'val_dataloader'):
         config['val_data'] = evaluation_data(keys, 'val')
     if has(keys, 'test_dataloader'):
@@ -65,7 +69,7 @@ def translate(keys: Keys, world_size: int) -> dict[str, Any]:
     is_mixed = 'fp16' in config or 'bf16' in config
     if ('val_data' in config or 'test_data' in config) and keys.peek('val_cfg.fp16') != is_mixed:
         keys.differ('Evaluation has the precision of training, whatever val_cfg.fp16 says.')
-    return config | hooks(keys, config.get('total_epochs')) | _start(keys) | _runtime(keys, world_size)
+    return config | _start(keys) | _runtime(keys, world_size)
 
 
 def _suspicion(name: str) -> str | None:
