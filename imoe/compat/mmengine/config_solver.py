@@ -40,7 +40,7 @@ def length(keys: Keys, by_epoch: bool) -> dict[str, Any]:
         return config
     if keys.peek('train_cfg.dynamic_intervals'):
         keys.warn('train_cfg.dynamic_intervals has no effect: val_interval holds for the whole run.')
-    interval = _whole(keys, 'train_cfg.val_interval')
+    interval = _whole(keys, 'train_cfg.val_interval') if 'train_cfg.val_interval' in keys else None
     begin = keys['train_cfg.val_begin']
     if by_epoch:
         config['eval_epoch_period'] = interval
@@ -72,12 +72,12 @@ def solver(keys: Keys, by_epoch: bool) -> dict[str, Any]:
     return config
 
 
-def _whole(keys: Keys, key: str) -> int | None:
+def _whole(keys: Keys, key: str) -> int:
     """Configs write lengths such as 8e4."""
     value = keys[key]
-    if value is not None and value % 1 != 0:
+    if value % 1 != 0:
         keys.reject(key, 'a whole number')
-    return None if value is None else int(value)
+    return int(value)
 
 
 def _optimizer(keys: Keys) -> dict[str, Any]:
