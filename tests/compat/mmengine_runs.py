@@ -1,5 +1,6 @@
 """Run a project under MMEngine's own Runner or under imoe, each time in a process with fresh registries."""
 
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -49,8 +50,9 @@ def within(folder, function, *args):
 
 
 def commands(*lines):
-    for line in lines:
-        assert main(line.split()) == 0, line
+    with open('printed.txt', 'w') as file, contextlib.redirect_stdout(file):
+        for line in lines:
+            assert main(line.split()) == 0, line
 
 
 def killed_in(iteration, line):

@@ -100,5 +100,7 @@ def test_two_ranks_match_one_process_with_and_without_sharding(project):
 def test_the_converted_config_trains_to_the_same_numbers(project):
     line = 'train elsewhere/native.py --work-dir converted --cfg-options log_level=ERROR'
     assert in_child(project.folder, commands, line, f'test {project.config} converted') == 0
+    tested = json.loads((project.folder / 'printed.txt').read_text().splitlines()[-1])
+    assert len(tested) > 1 and tested.items() <= records(project.folder / 'whole', 'val')[-1].items()
     assert not (project.folder / 'converted/translation.txt').exists()
     assert_identical_run(project.folder / 'converted', project.folder / 'whole')
