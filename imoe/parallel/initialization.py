@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from imoe.errors import ConfigError
+from imoe.layers.initialization import note_changed_layers
 from imoe.layers.lora import first_adapter_value
 from imoe.layers.modules import blocks_of
 from imoe.layers.tuning import adapter_names
@@ -55,6 +56,7 @@ class Initializer:
         transform: Callable[[nn.Module], None] | None = None,
         construct: Callable[[], nn.Module] | None = None,
     ) -> None:
+        note_changed_layers(model)  # A copy would not show it.
         self._template = copy.deepcopy(model)
         self._seed = seed
         self._transform = transform

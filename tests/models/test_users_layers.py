@@ -93,6 +93,18 @@ def test_its_own_values_are_kept(family, layer_class, caplog):
     assert ('built whole' in caplog.text) == (layer_class is not ResettingRouter)
 
 
+def test_torch_layers_that_it_leaves_alone_start_as_the_familys(caplog):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(4, 4)
+
+    wrapped = started(with_layer(FAMILIES['moe_lm'], Wrapper))
+    bare = started(with_layer(FAMILIES['moe_lm'], lambda: nn.Linear(4, 4)))
+    torch.testing.assert_close(list(wrapped.parameters()), list(bare.parameters()), atol=0, rtol=0)
+    assert 'built whole' not in caplog.text
+
+
 @pytest.mark.parametrize('family', sorted(FAMILIES))
 def test_a_built_in_model_sets_all_its_tensors_itself(family, caplog):
     started(FAMILIES[family])
