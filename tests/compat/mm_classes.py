@@ -69,6 +69,13 @@ class BlotModel(BaseModel):
         return data_samples
 
 
+@MODELS.register_module()
+class BlotModelWithMLP(BlotModel):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.backbone.add_module('mlp', nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.Linear(8, 16)))
+
+
 @METRICS.register_module()
 class BlotScore(BaseMetric):
     default_prefix = 'blot'

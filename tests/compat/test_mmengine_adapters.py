@@ -318,7 +318,15 @@ def test_two_ranks_match_one_process(tmp_path):
 
     plain = [dict(type='Witness'), dict(type='SyncBuffersHook'), dict(type='ChangesThings')]
     averaged = [dict(type='mmengine.EMAHook', momentum=0.3), *plain]
-    train_all([config('one', averaged, 4), config('plain', plain, 4)])
-    on_ranks(2, train_all, [config('ddp', averaged, 2), config('fsdp', plain, 2, parallel=dict(fsdp=True))])
+    model = mm.MODEL | dict(type='BlotModelWithMLP', init_cfg=dict(type='Xavier', layer='Linear'))
+    moe = dict(model=model, upcycle=dict(targets=['backbone.mlp'], num_experts=2, top_k=2, aux_loss_coef=0))
+    train_all([config('one', averaged, 4), config('plain', plain, 4), config('moe', [], 4, **moe)])
+    configs = [
+        config('ddp', averaged, 2),
+        config('fsdp', plain, 2, parallel=dict(fsdp=True)),
+        config('expert', [], 2, parallel=dict(expert=2), **moe),
+    ]
+    on_ranks(2, train_all, configs)
+    assert_same_run(tmp_path / 'expert', tmp_path / 'moe')
     assert_same_run(tmp_path / 'ddp', tmp_path / 'one')
     assert_same_run(tmp_path / 'fsdp', tmp_path / 'plain')

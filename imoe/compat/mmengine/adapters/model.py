@@ -28,7 +28,7 @@ def adapt(target: Callable[..., Any]) -> Callable[..., Any]:
 def adapt_object(model: nn.Module) -> None:
     """Give the model the methods below, through a subclass of the same name."""
     if isinstance(model, BaseModule) and not isinstance(model, _Initializes):
-        model.__class__ = _subclass(model.__class__)  # type: ignore[arg-type]
+        model.__class__ = _subclass(model.__class__)
 
 
 @functools.cache
