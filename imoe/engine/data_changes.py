@@ -18,20 +18,9 @@ import torch
 
 from imoe.checkpoint import check_state
 from imoe.data.loader import BatchSource
-from imoe.data.snapshot import (
-    MISSING,
-    QUICK,
-    SCALARS,
-    THOROUGH,
-    Change,
-    Detail,
-    Place,
-    Snapshot,
-    describe,
-    is_within,
-    spell,
-    stable_hash,
-)
+from imoe.data.object_hash import describe, stable_hash
+from imoe.data.places import MISSING, Place, is_within, spell
+from imoe.data.snapshot import QUICK, SCALARS, THOROUGH, Change, Detail, Snapshot
 from imoe.engine.hook import Hook
 from imoe.errors import ConfigError, UserError
 from imoe.seeding import global_random_state

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from imoe.engine.data_changes import DataChanges
 from imoe.engine.frozen_weights import FrozenWeights
-from imoe.engine.hook import Hook
+from imoe.engine.hook import Hook, is_repeatable
 from imoe.engine.replay import Replay
 from imoe.errors import UserError
 from imoe.solver.build import Reserve
@@ -41,6 +41,16 @@ class Effects:
     def call(self, runner: 'Runner', stage: str, method: Any) -> None:
         """``method`` is a hook's, for that stage."""
         self._call(runner, method.__self__, stage, method)
+
+    def call_outside_stage(self, runner: 'Runner', method: Any) -> None:
+        """The change is put down to the hook of ``method``, and not to one whose call is under way."""
+        if not is_repeatable(getattr(method, '__self__', None), method.__name__):
+            raise UserError(
+                f'runner.call_hook was given {method.__qualname__}, expected a public method of a hook that '
+                'takes (self, runner).'
+            )
+        with self.data.looking_away():
+            self.call(runner, method.__name__, method)
 
     def _call(self, runner: 'Runner', hook: Hook, stage: str, method: Callable[['Runner'], None]) -> None:
         if self._is_replaying:  # A repeated call may evaluate, of which no other hook must hear.

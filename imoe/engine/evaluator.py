@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from imoe.arguments import join_keys
 from imoe.data.loader import Batch, Loader, TaskBatch
@@ -27,6 +27,7 @@ from imoe.logs import logger
 from imoe.memory import explaining_memory
 from imoe.protocols import GeneratesText, offers
 from imoe.seeding import preserving_random_state, seed_all
+from imoe.tensors import download
 
 # Given a batch's predictions, its data on the host, its rows, and the keys of the labels that metrics name.
 SampleReader = Callable[[Any, Any, int, Sequence[str]], Any]
@@ -164,11 +165,25 @@ class Evaluator:
                 if is_shown:
                     for callback in self.after_batch:
                         callback(batch, predictions)
-        read = tree_map_only(Tensor, Tensor.cpu, read)  # Only now, so that no batch waits for the device.
+        read = _download_together(accumulator, read)  # Only now, so that no batch waits for the device.
         for collected_there, read_there in world.gather((collected, read)):
             collected |= collected_there
             read |= read_there
         return _Pass(accumulator, counts, _in_order(collected), _in_order(read))
+
+
+def _download_together(accumulator: MetricAccumulator, read: Any) -> Any:
+    """``read`` with its tensors on the host. The accumulator's values go there in the same host sync."""
+    leaves, structure = tree_flatten(read)
+    on_device = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and not leaf.is_cpu]
+    if not on_device:
+        return read
+    terms = accumulator.terms
+    values = iter(download([value for _, value, _ in terms] + [leaves[index] for index in on_device]))
+    accumulator.terms = [(key, next(values), factor) for key, _, factor in terms]
+    for index in on_device:
+        leaves[index] = torch.as_tensor(next(values)).to(leaves[index].dtype)
+    return tree_unflatten(leaves, structure)
 
 
 def _in_order(by_place: Mapping[tuple[int, int], Any]) -> list[Any]:

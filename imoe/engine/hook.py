@@ -110,6 +110,16 @@ class Hook:
 STAGES = tuple(name for name in vars(Hook) if name.startswith(('before_', 'after_')))
 
 
+def is_repeatable(hook: object, name: Any) -> bool:
+    """Whether a checkpoint may name this method: a stage of the loop, or a public one that is like them."""
+    if name in STAGES:
+        return name not in ('before_train', 'after_train')
+    if not isinstance(name, str) or name.startswith('_') or hasattr(Hook, name):
+        return False
+    method = inspect.getattr_static(type(hook), name, None)
+    return inspect.isfunction(method) and list(inspect.signature(method).parameters)[1:] == ['runner']
+
+
 def defers_sync(after_backward: Method) -> Method:
     """Mark an ``after_backward`` that needs none of the update's values before it calls ``step.sync()``."""
     vars(after_backward)['defers_sync'] = True  # On the method, so that an override does not inherit it.

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from imoe.data.snapshot import MISSING, THOROUGH, Change, Place, fill, find, is_within, put, spell
+from imoe.data.places import MISSING, Place, fill, find, is_within, put, spell
+from imoe.data.snapshot import THOROUGH, Change
 from imoe.engine.data_changes import Assignment, Call, DataChanges, Observation
-from imoe.engine.hook import Hook
+from imoe.engine.hook import Hook, is_repeatable
 from imoe.engine.media import MediaQueue
 from imoe.errors import UserError
 from imoe.seeding import preserving_random_state, set_global_random_state
@@ -38,7 +39,13 @@ class Replay:
         self._data = data
         self._reload = reload
         self._altered = altered
-        self._hooks = {hook.name: hook for hook in runner.hooks}
+        self._hooks = {hook.name: hook for hook in runner.hooks if hook.watched}
+        for call in data.calls:
+            if call.hook in self._hooks and not is_repeatable(self._hooks[call.hook], call.stage):
+                raise UserError(
+                    f'The checkpoint asks to call {call.hook}.{call.stage}, which is no stage of that hook. '
+                    'To go on without it, give its entry of custom_hooks another name.'
+                )
         called = {call.hook for call in data.calls} & self._hooks.keys()
         self._first_states = {name: copy.deepcopy(self._hooks[name].state_dict()) for name in called}
         self._start = Observation(data.snapshot(THOROUGH), THOROUGH) if called else None

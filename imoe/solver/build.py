@@ -58,6 +58,12 @@ class Reserve:
         optimizer.param_groups[index]['params'].append(parameter)
         optimizer.param_groups[index].setdefault('param_names', []).append(name)
 
+    def leave(self, optimizer: Optimizer, parameter: nn.Parameter, name: str) -> None:
+        """Take it out of the group that it has joined."""
+        group = optimizer.param_groups[self._places[parameter][0]]
+        index = group['param_names'].index(name)
+        del group['params'][index], group['param_names'][index]
+
 
 def check_optimizer(cfg: Mapping[str, Any], key: str = 'optimizer') -> None:
     """Raise ``ConfigError`` for every mistake that shows without a model."""

@@ -17,6 +17,12 @@ from imoe.logs import logger
 from imoe.solver.policies.base import Policy
 
 FORMAT_VERSION = 1
+_SETTINGS_BY_GROUP = (
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.LambdaLR,
+    lr_scheduler.MultiplicativeLR,
+)
 
 
 class BaseSchedule:
@@ -79,6 +85,7 @@ class Schedule(BaseSchedule):
         self._scheduler = scheduler
         self._epoch_steps = epoch_steps
         self._step = 0
+        self._group_count = len(scheduler.optimizer.param_groups)
         # A Policy's learning rates come straight from the step, unless a subclass overrides ``get_lr``.
         direct = type(scheduler).get_lr is Policy.get_lr
         self._policy = scheduler if isinstance(scheduler, Policy) and direct else None
@@ -86,8 +93,11 @@ class Schedule(BaseSchedule):
     def _move_to(self, step: int, epoch: float | None) -> None:
         if self._epoch_steps:
             step = int(step / self._epoch_steps if epoch is None else epoch)
+        groups = self._scheduler.optimizer.param_groups
+        for group in groups[self._group_count :]:
+            _add_group(self._scheduler, group)
+        self._group_count = len(groups)
         if self._policy is not None:
-            groups = self._policy.optimizer.param_groups
             for group, rate in zip(groups, self._policy.learning_rates(step), strict=True):
                 group['lr'] = rate
             return
@@ -175,6 +185,20 @@ class PlateauSchedule(Schedule):
     def _advance(self, value: float) -> None:
         self._history.append(value)
         self._scheduler.step(value)  # type: ignore[arg-type]
+
+
+def _add_group(scheduler: Any, group: dict[str, Any]) -> None:
+    """Schedule a group that a hook has added, with its learning rate as the base."""
+    if isinstance(scheduler, _SETTINGS_BY_GROUP):
+        raise UserError(
+            f'{type(scheduler).__name__} cannot schedule a group from add_param_group. Have the hook call '
+            'only requires_grad_(True). paramwise_cfg gives such weights their learning rate.'
+        )
+    if isinstance(scheduler, lr_scheduler.SequentialLR | lr_scheduler.ChainedScheduler):
+        for member in scheduler._schedulers:
+            _add_group(member, group)
+    else:
+        scheduler.base_lrs.append(group.setdefault('initial_lr', group['lr']))
 
 
 def is_loss(metric: str) -> bool:

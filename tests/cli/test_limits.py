@@ -126,7 +126,7 @@ def test_what_costs_no_memory_has_no_limit():
 # Counts of iterations, seeds, columns, colours, upper bounds, and what a class holds to another argument.
 FREE = re.compile(
     r'.*(period|seed|iters|_id|top_k|groups|top_layers|layers|max_length|max_steps|max_documents|max_unreadable)'
-    r'|.*_key|patience|start|positive|min_capacity|background|fill'
+    r'|.*_key|patience|start|begin|end|positive|min_capacity|background|fill'
 )
 
 

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from imoe.data.snapshot import QUICK, THOROUGH, Snapshot, describe, fill, find, put, spell
+from imoe.data.object_hash import describe
+from imoe.data.places import fill, find, put, spell
+from imoe.data.snapshot import QUICK, THOROUGH, Snapshot
 
 
 class Slotted:
@@ -74,6 +76,19 @@ def test_only_a_thorough_snapshot_sees_one_label_among_thousands():
     assert len(quick.places) < 100
     data.annotations[1237]['label'] = 1
     assert [spell(change.place) for change in thorough.changes()] == [".annotations[1237]['label']"]
+
+
+@pytest.mark.slow
+def test_a_thorough_snapshot_sees_one_changed_entry_of_large_data():
+    data = SimpleNamespace(labels=[0] * 1_300_000, targets=[0] * 1_300_000, pixels=np.zeros(2**26 + 9, 'u1'))
+    data.boxes = [{'instances': [{'label': 0}]} for _ in range(20_000)]
+    data.records = [SimpleNamespace(weight=1.0) for _ in range(20_000)]
+    snapshot = Snapshot(data, THOROUGH)
+    assert snapshot.is_current()
+    data.targets[1237] = data.pixels[1237] = data.boxes[19_999]['instances'][0]['label'] = 1
+    data.records[1237].weight = 0.5
+    found = {spell(change.place) for change in snapshot.changes()}
+    assert found == {'.targets', '.pixels', '.boxes[19999]', '.records[1237]'}
 
 
 def test_a_place_leads_into_no_module_or_class():

@@ -292,9 +292,137 @@ def test_a_weight_that_the_optimizer_cannot_take_is_an_error(tmp_path):
     lists = dict(policy='OneCycleLR', max_lr=[0.1])
     with pytest.raises(UserError, match=r'Plain has unfrozen encoder.weight, for which the optimizer'):
         run(config(tmp_path / 'a', plain('toggle_encoder'), optimizer__frozen=['encoder'], lr_config=lists))
-    tuning = dict(lora=dict(rank=2), frozen_dtype='bf16', custom_hooks=[plain('toggle_first_layers')])
-    with pytest.raises(UserError, match='which frozen_dtype has compressed'):
-        run(runs.lm_config(tmp_path / 'b', val_data=None, eval_iter_period=None, **tuning))
+
+
+@pytest.mark.parametrize('dtype', ['bf16', 'int8', pytest.param('int4', marks=slow)])
+def test_unfreezing_a_compressed_weight_is_an_error(tmp_path, dtype):
+    tuning = dict(lora=dict(rank=2), frozen_dtype=dtype, custom_hooks=[plain('toggle_first_layers')])
+    with pytest.raises(UserError, match=r'Plain has unfrozen .*, which frozen_dtype has compressed'):
+        run(runs.lm_config(tmp_path, val_data=None, eval_iter_period=None, **tuning))
+
+
+@HOOKS.register_module()
+class OwnOptimizer(Hook):
+    """It trains the encoder itself, as a hook for a GAN trains the discriminator."""
+
+    def before_train(self, runner):
+        encoder = runner.model.encoder.requires_grad_(True)
+        self.optimizers = {'encoder': torch.optim.SGD(encoder.parameters(), lr=0.01)}
+
+    def after_backward(self, runner):
+        self.optimizers['encoder'].step()
+
+
+def test_weights_that_a_hook_steps_with_its_own_optimizer_are_left_to_it(tmp_path):
+    optimizer = dict(type='SGD', lr=0.1, frozen=['encoder'])
+    settings = config(tmp_path / 'own', dict(type='OwnOptimizer'), optimizer=optimizer, total_epochs=1)
+    rules = dict(custom_keys=dict(encoder=dict(lr_mult=0.1)))
+    reference = config(
+        tmp_path / 'one', optimizer=dict(type='SGD', lr=0.1, paramwise_cfg=rules), total_epochs=1
+    )
+    torch.testing.assert_close(weights(run(settings).model), weights(run(reference).model))
+    assert_resumes(settings, 2)
+
+
+@HOOKS.register_module()
+class AddsGroup(Hook):
+    """Its flag is not saved, so after a resume it adds the group again."""
+
+    def __init__(self, unfreeze_at=4):
+        self.unfreeze_at, self.added = unfreeze_at, False
+
+    def after_train_iter(self, runner):
+        if runner.iter == self.unfreeze_at:
+            runner.model.encoder.requires_grad_(True)
+        if runner.iter >= 4 and not self.added:
+            self.added = True
+            runner.optimizer.add_param_group(dict(params=runner.model.encoder.parameters(), lr=0.02, eps=0.1))
+
+
+def test_a_group_that_a_hook_adds_trains_as_in_a_plain_loop_and_resumes(tmp_path):
+    seen = []
+    watch = probe(
+        before_train_iter=lambda runner: seen.append((runner.micro_batches[0].data, weights(runner.model)))
+    )
+    optimizer = dict(type='AdamW', lr=0.05, frozen=['encoder'])
+    schedule = dict(policy='ExponentialLR', gamma=0.9)
+    settings = config(
+        tmp_path / 'run', dict(type='AddsGroup'), watch, optimizer=optimizer, lr_config=schedule
+    )
+    runner = run(settings)
+
+    model = ToyModel()
+    model.load_state_dict(seen[0][1])
+    model.encoder.requires_grad_(False)
+    reference = torch.optim.AdamW(model.head.parameters(), lr=0.05)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(reference, 0.9)
+    for done, (batch, _) in enumerate(seen, 1):
+        model(**batch)['loss'].backward()
+        reference.step()
+        reference.zero_grad()
+        if done == 4:
+            reference.add_param_group(
+                dict(params=model.encoder.requires_grad_().parameters(), lr=0.02, eps=0.1)
+            )
+        scheduler.step()
+    torch.testing.assert_close(weights(runner.model), weights(model))
+    assert_resumes(settings, 4, 7)
+
+
+@slow
+@pytest.mark.parametrize(
+    'schedule',
+    [
+        None,
+        dict(policy='WarmupCosineSchedule', num_warmup_steps=6),
+        dict(policy='CosineAnnealingLR', by_epoch=True),
+        dict(policy='ReduceLROnPlateau', patience=0, threshold=0.9),
+        dict(
+            policy='SequentialLR',
+            schedulers=[dict(policy='LinearLR'), dict(policy='CosineAnnealingLR')],
+            milestones=[6],
+        ),
+        dict(policy='ParamSchedulers', schedulers=[dict(type='ExponentialLR', gamma=0.9, by_epoch=False)]),
+    ],
+)
+def test_a_group_that_is_added_after_the_unfreezing_resumes_with_any_schedule(tmp_path, schedule):
+    hooks = dict(type='AddsGroup', unfreeze_at=2), dict(type='EMAHook', decay=0.5)
+    optimizer = dict(type='AdamW', lr=0.05, frozen=['encoder'])
+    settings = config(tmp_path / 'run', *hooks, optimizer=optimizer, lr_config=schedule)
+    groups = run(settings).optimizer.param_groups
+    assert [len(group['params']) for group in groups] == [2, 2]
+    assert groups[1]['lr'] < 0.02 if schedule else groups[1]['lr'] == 0.02
+    assert_resumes(settings, 3, 4, 5, 7)
+
+
+def test_a_group_that_the_scheduler_cannot_take_is_an_error_at_once(tmp_path):
+    schedule = dict(policy='OneCycleLR', max_lr=0.1)
+    with pytest.raises(UserError, match='OneCycleLR cannot schedule a group from add_param_group'):
+        run(config(tmp_path, dict(type='AddsGroup'), optimizer__frozen=['encoder'], lr_config=schedule))
+
+
+def test_weights_put_into_a_group_by_hand_are_warned_of_and_not_resumed(tmp_path, caplog):
+    def insert(runner):
+        if runner.iter == 1:
+            runner.optimizer.param_groups[0]['params'] += runner.model.encoder.requires_grad_().parameters()
+
+    settings = config(
+        tmp_path / 'a', probe(after_train_iter=insert), optimizer__frozen=['encoder'], total_epochs=1
+    )
+    run(settings)
+    assert 'has put encoder.weight into optimizer.param_groups by hand' in caplog.text
+    with pytest.raises(UserError, match='by hand, so the run cannot be resumed'):
+        resumed(settings, 2)
+
+
+def test_a_checkpoint_can_name_no_method_but_a_stage(tmp_path):
+    settings = config(tmp_path / 'run', plain('add_transform', at=[1]), total_epochs=1)
+    runner = run(settings)
+    state = Checkpoint(tmp_path / 'run').state(at='effects')
+    for name in '_act', '__init__', 'action', 'prepare', 'after_train', 'load_state_dict', None:
+        state['data']['calls'][0]['stage'] = name
+        with pytest.raises(UserError, match=f'asks to call Plain.{name}, which is no stage'):
+            runner._effects.load_state_dicts(runner, state, None, None, ())
 
 
 @slow

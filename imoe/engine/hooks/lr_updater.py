@@ -1,7 +1,8 @@
 """Set the learning rates."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -29,9 +30,11 @@ class LrUpdaterHook(Hook):
 
     def __init__(self, policy: dict[str, Any] | None, advance_on_skip: bool = False, stride: int = 1) -> None:
         self._policy = policy
+        self._scheduled = {'lr'} if policy else set()  # The keys of a group that are never saved.
         self._advance_on_skip = advance_on_skip
         self._stride = stride
         self._step = 0
+        self._applied: tuple[int, float] | None = None  # The step and the epoch of the latest update.
 
     @ignores_weights
     def prepare(self, runner: Runner) -> None:
@@ -56,7 +59,8 @@ class LrUpdaterHook(Hook):
     @idempotent
     def before_train_iter(self, runner: Runner) -> None:
         if self._policy:
-            self._schedule.apply(self._step, runner.position / runner.loader.size)
+            self._applied = self._step, runner.position / runner.loader.size
+            self._schedule.apply(*self._applied)
 
     def after_train_iter(self, runner: Runner) -> None:
         if self._advance_on_skip or not runner.skipped:
@@ -67,7 +71,8 @@ class LrUpdaterHook(Hook):
             self._schedule.report(runner.val_metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        return {'step': self._step, 'schedule': self._schedule.state_dict(), 'groups': self._changes()}
+        state = {'step': self._step, 'schedule': self._schedule.state_dict(), 'groups': self._changes()}
+        return state | {'applied': self._applied}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._step = state['step']
@@ -75,11 +80,14 @@ class LrUpdaterHook(Hook):
         if remaining > 0:
             # The steps so far may have been made with another stride.
             self._schedule.check_reaches(self._step + (remaining - 1) * self._stride)
+        self._applied = state.get('applied')
+        added = self._groups[len(self._configured) :]
+        _restore(added, state['groups'])
         self._schedule.load_state_dict(state['schedule'])
-        for group in self._groups:
-            for name in state['groups'].keys() & group.get('param_names', ()):
-                saved = state['groups'][name]
-                group.update({key: saved[key] for key in saved if not self._is_scheduled(key)})
+        if added and self._policy and self._applied:
+            self._schedule.apply(*self._applied)
+        _restore(added, state['groups'])  # The scheduler has caught up on steps from before they were added.
+        _restore(self._groups[: len(self._configured)], state['groups'], self._scheduled)
 
     def forget_scores(self, runner: Runner, is_outdated: Callable[[str], bool]) -> None:
         if self._schedule.metric is not None and is_outdated(self._schedule.metric):
@@ -87,16 +95,25 @@ class LrUpdaterHook(Hook):
 
     def _changes(self) -> dict[str, dict[str, Any]]:
         """What the optimizer or a hook has written into the groups, by each group's first parameter."""
-        return {
-            group['param_names'][0]: {
-                key: value
-                for key, value in group.items()
-                if not self._is_scheduled(key)
-                and (value is not configured.get(key) or isinstance(value, Tensor))
-            }
-            for group, configured in zip(self._groups, self._configured, strict=False)
-            if group.get('param_names')
-        }
+        changes = {}
+        for group, configured in zip_longest(self._groups, self._configured):
+            if not (group and group.get('param_names')):
+                continue
+            if configured is None:  # A hook has added it.
+                keys = group.keys() - {'params', 'param_names'}
+            else:
+                keys = {
+                    key for key in group if _may_differ(group[key], configured.get(key))
+                } - self._scheduled
+            changes[group['param_names'][0]] = {key: group[key] for key in group if key in keys}
+        return changes
 
-    def _is_scheduled(self, key: str) -> bool:
-        return key == 'lr' and bool(self._policy)
+
+def _may_differ(value: Any, configured: Any) -> bool:
+    return value is not configured or isinstance(value, Tensor)
+
+
+def _restore(groups: list[dict[str, Any]], saved: dict[str, Any], skipped: Collection[str] = ()) -> None:
+    for group in groups:
+        for name in saved.keys() & group.get('param_names', ()):
+            group.update({key: value for key, value in saved[name].items() if key not in skipped})
