@@ -13,6 +13,7 @@ from imoe.arguments import Width, check_arguments, satisfies
 from imoe.errors import ConfigError, UserError
 from imoe.layers.mlp_probe import linear_layers, probe_mlp
 from imoe.layers.moe import MoE
+from imoe.layers.torch_transformer import TORCH_LAYERS, install_experts, mlp_of
 from imoe.layers.upcycled import RoutingRecorder, UpcycledMLP
 from imoe.layers.upcycling import Upcycling
 
@@ -70,20 +71,24 @@ def upcycle(
     check_upcycle({'targets': targets, **settings})
     start = {name: settings.pop(name) for name in ('reinit', 'seed') if name in settings}
     replacements = {}
-    for mlp, name in _find_mlps(model, targets).items():
+    for target, name in _find_mlps(model, targets).items():
+        mlp = mlp_of(target) if type(target) in TORCH_LAYERS else target
         try:
-            _check_untied(mlp, model)
+            _check_untied(mlp, target, model)
             form = probe_mlp(mlp)
         except UserError as error:
-            problem = f'{name} ({type(mlp).__name__}) cannot be replaced with experts: {error}'
-            raise ConfigError('targets', problem) from None
+            problem = f'{name} ({type(target).__name__}) cannot be replaced with experts: {error}'
+            raise ConfigError('targets', problem + _advice(name, target)) from None
         try:
-            replacements[mlp] = UpcycledMLP(mlp, form, {**settings, 'upcycle': start})
+            replacements[target] = UpcycledMLP(mlp, form, {**settings, 'upcycle': start})
         except ConfigError as error:
             raise ConfigError(error.key.removeprefix('moe.'), error.problem) from None
     for name, module in list(model.named_modules(remove_duplicate=False)):
-        if module in replacements:
+        if module in replacements and not isinstance(module, tuple(TORCH_LAYERS)):
             model.set_submodule(name, replacements[module])
+    for target, experts in replacements.items():
+        if type(target) in TORCH_LAYERS:
+            install_experts(model, target, experts)
     return RoutingRecorder(model)
 
 
@@ -113,14 +118,30 @@ def _innermost(name: str, module: nn.Module) -> str:
 
 
 def _list_mlps(modules: dict[str, nn.Module]) -> str:
-    names = [name for name, module in modules.items() if len(linear_layers(module)) in (2, 3)]
+    names = [
+        name
+        for name, module in modules.items()
+        if len(linear_layers(module)) in (2, 3) or type(module) in TORCH_LAYERS
+    ]
     kinds = dict.fromkeys(re.sub(r'(?<=\.)\d+(?=\.)', '*', name) for name in names)
-    return f'These have two or three linear layers: {", ".join(list(kinds)[:20]) or "none"}.'
+    return f'These may be MLPs: {", ".join(list(kinds)[:20]) or "none"}.'
 
 
-def _check_untied(mlp: nn.Module, model: nn.Module) -> None:
+def _advice(name: str, target: nn.Module) -> str:
+    """For a pattern that names less than an MLP, or more."""
+    if isinstance(target, nn.Linear):
+        return ' Name the module that holds all layers of the MLP.'
+    if type(target) in TORCH_LAYERS:
+        return ''
+    if any(isinstance(part, nn.MultiheadAttention) for part in target.children()):
+        return ' Move its MLP into a module of its own, such as an nn.Sequential, and name that.'
+    inner = {part: module for part, module in target.named_modules(prefix=name) if part != name}
+    return f' {_list_mlps(inner)}' if len(linear_layers(target)) > 3 else ''
+
+
+def _check_untied(mlp: nn.Module, target: nn.Module, model: nn.Module) -> None:
     """An MLP may be used in several places, but only as a whole."""
-    places = sum(module is mlp for _, module in model.named_modules(remove_duplicate=False))
+    places = sum(module is target for _, module in model.named_modules(remove_duplicate=False))
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for name, parameter in mlp.named_parameters():
         if uses[parameter] > places:

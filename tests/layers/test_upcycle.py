@@ -10,6 +10,7 @@ from torch import nn
 
 from imoe.errors import ConfigError
 from imoe.layers import FeedForward, count_parameters, recompute, upcycle
+from imoe.pretrained.conversions import convert
 
 WIDTH, INNER = 6, 8
 
@@ -227,3 +228,56 @@ def test_what_experts_cannot_compute_is_refused_and_nothing_changes(make, messag
 def test_a_mistake_names_its_key(changes, message):
     with pytest.raises(ConfigError, match=message):
         upcycle(Holder(sequential(nn.GELU())), **dict(targets=['mlp'], num_experts=4, top_k=2) | changes)
+
+
+@pytest.mark.filterwarnings('ignore:.*nested.tensor')
+@pytest.mark.parametrize(
+    'arguments',
+    [
+        dict(batch_first=True),
+        dict(activation='gelu', norm_first=True),
+        dict(activation=F.softplus, bias=False),
+    ],
+)
+def test_torchs_transformer_keeps_its_outputs_and_loads_dense_weights(arguments):
+    torch.manual_seed(0)
+    dense = nn.Transformer(WIDTH, 2, 2, 1, INNER, **arguments).eval()
+    model = copy.deepcopy(dense)
+    routing = upcycle(model, ['layers.*'], num_experts=4, top_k=2)
+    x = torch.randn(3, 3, WIDTH)
+    padding = torch.arange(3) >= torch.tensor([[3], [2], [1]])
+    masks = dict(src_key_padding_mask=padding, memory_key_padding_mask=padding)
+    with torch.no_grad(), routing:  # torch would take its fused path here.
+        torch.testing.assert_close(model(x, x, **masks), dense(x, x, **masks))
+    assert list(routing.sums) == [
+        f'{name}.mlp.moe' for name in ('encoder.layers.0', 'encoder.layers.1', 'decoder.layers.0')
+    ]
+    assert model.decoder.layers[0].mlp.dropout.p == 0.1
+    weights, _ = convert(dict(dense.state_dict()), model)
+    torch.testing.assert_close(
+        {name: value[...] for name, value in weights.items()}, dict(model.state_dict())
+    )
+
+
+def test_a_layer_with_the_batch_second_balances_each_sample():
+    model = nn.Sequential(nn.TransformerEncoderLayer(WIDTH, 2, INNER, dropout=0.0))
+    routing = upcycle(model, ['0'], num_experts=4, top_k=2)
+
+    def loss(x):
+        with routing:
+            model(x)
+        return routing.losses()['moe_aux_loss']
+
+    x = torch.randn(5, 2, WIDTH)
+    torch.testing.assert_close(loss(x), (loss(x[:, :1]) + loss(x[:, 1:])) / 2)
+
+
+def test_a_pattern_that_names_too_little_or_too_much_gets_advice():
+    class OwnLayer(nn.TransformerEncoderLayer):
+        pass
+
+    blocks = nn.Sequential(*(Holder(sequential(nn.GELU())) for _ in range(2)))
+    model = nn.ModuleDict(dict(blocks=blocks, own=OwnLayer(WIDTH, 2, INNER)))
+    for pattern, advice in dict(linear1='holds all', own='Move its MLP', blocks=r'blocks\.\*\.mlp').items():
+        with pytest.raises(ConfigError, match=advice):
+            upcycle(model, [pattern], num_experts=4, top_k=2)
