@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -84,7 +84,7 @@ class MediaQueue:
         except (TypeError, ValueError) as error:
             raise UserError(f'runner.log({name!r}, {kind}=...): {error}') from None
         if runner.rank == 0:
-            self._entries.append((kind, name, plain))
+            self._entries.append((kind, _text(name), plain))
         if not self.holding:
             self.release(runner)
 
@@ -108,6 +108,8 @@ class MediaQueue:
 
 
 def _numbers(value: Any) -> np.ndarray:
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        value = [_numbers(item) for item in value]
     if isinstance(value, DTensor):
         value = value.full_tensor()
     if isinstance(value, Tensor):
@@ -126,8 +128,14 @@ def _image(value: Any) -> np.ndarray:
         file = io.BytesIO()
         value.savefig(file, format='png')
         value = Image.open(file)
+    if isinstance(value, Image.Image) and value.mode.startswith(('I', 'F')):  # Pillow would clip it at 255.
+        value = np.asarray(value)
     if not isinstance(value, Image.Image):
-        pixels = _channels_last(_numbers(value), first_if_both=isinstance(value, Tensor))
+        pixels = _numbers(value)
+        if pixels.ndim == 4 and pixels.size:
+            pixels = _grid([_channels_last(image, isinstance(value[0], Tensor)) for image in pixels])
+        else:
+            pixels = _channels_last(pixels, isinstance(value, Tensor))
         value = Image.fromarray(_to_bytes(pixels))
     white = Image.new('RGBA', value.size, 'white')
     return np.array(Image.alpha_composite(white, value.convert('RGBA')).convert('RGB'))
@@ -137,11 +145,18 @@ def _channels_last(pixels: np.ndarray, first_if_both: bool) -> np.ndarray:
     first = pixels.ndim == 3 and pixels.shape[0] in _CHANNELS
     last = pixels.ndim == 3 and pixels.shape[2] in _CHANNELS
     if not (pixels.size and (pixels.ndim == 2 or first or last)):
-        shapes = '[H, W], [C, H, W] or [H, W, C] with 1, 3 or 4 channels'
+        shapes = '[H, W], [C, H, W] or [H, W, C] with 1, 3 or 4 channels, or a batch of such'
         raise ValueError(f'found the shape {list(pixels.shape)}, expected {shapes}.')
     if first and (first_if_both or not last):
         pixels = pixels.transpose(1, 2, 0)
     return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+
+
+def _grid(images: list[np.ndarray]) -> np.ndarray:
+    """A batch in rows. Empty places get its lowest value, so that they do not change its range."""
+    columns = math.ceil(math.sqrt(len(images)))
+    cells = images + [np.full_like(images[0], min(map(np.min, images)))] * (-len(images) % columns)
+    return np.vstack([np.hstack(cells[start : start + columns]) for start in range(0, len(cells), columns)])
 
 
 def _to_bytes(pixels: np.ndarray) -> np.ndarray:
@@ -154,6 +169,8 @@ def _to_bytes(pixels: np.ndarray) -> np.ndarray:
 
 
 def _histogram(value: Any) -> Histogram:
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor | np.ndarray) for item in value):
+        value = np.concatenate([_numbers(item).ravel() for item in value])
     values = _numbers(value).ravel()
     finite = values[np.isfinite(values)].astype(float)
     sample = finite if finite.size else np.zeros(1)
@@ -165,12 +182,21 @@ def _histogram(value: Any) -> Histogram:
 
 
 def _table(value: Any) -> Table:
+    if hasattr(value, 'iterrows'):  # A DataFrame of pandas.
+        value = value.to_dict('list')
     if isinstance(value, Mapping):
+        value = {name: _as_python(column) for name, column in value.items()}
+        for name, column in value.items():
+            if isinstance(column, str | Mapping) or not isinstance(column, Collection):
+                advice = 'For a single row, put the dict in a list.'
+                raise TypeError(
+                    f'the column {name!r} is a {type(column).__name__}, expected a list. {advice}'
+                )
         columns = list(value)
         lengths = {len(column) for column in value.values()}
         if len(lengths) > 1:
             raise ValueError(f'found columns of the lengths {sorted(lengths)}, expected one length.')
-        rows: Any = zip(*map(_as_python, value.values()), strict=True)
+        rows: Any = zip(*value.values(), strict=True)
     elif isinstance(value, Sequence) and all(isinstance(row, Mapping) for row in value):
         columns = list(dict.fromkeys(name for row in value for name in row))
         rows = [[row.get(name) for name in columns] for row in value]

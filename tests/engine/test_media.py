@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given
@@ -163,11 +164,14 @@ def test_a_wrong_value_is_named(tmp_path):
     for given_value, message in [
         ({}, 'one of image'),
         (dict(text='a', table=[]), 'one of image'),
-        (dict(image=torch.zeros(2, 3, 8, 8)), r'image=...\): found the shape \[2, 3, 8, 8\]'),
+        (dict(image=torch.zeros(2, 8, 8)), r'image=...\): found the shape \[2, 8, 8\]'),
         (dict(image='cat.png'), 'found a str'),
         (dict(histogram=['a']), 'real numbers'),
         (dict(table=[[1, 2]]), 'a dict for each row'),
         (dict(table=dict(a=[1], b=[])), r'lengths \[0, 1\]'),
+        (dict(table=dict(a='xy', b='zw')), "the column 'a' is a str"),
+        (dict(table=dict(a=dict(b=1))), "the column 'a' is a dict"),
+        (dict(table=dict(a=torch.tensor(1.0))), 'For a single row'),
         (dict(text=3), 'found a int'),
     ]:
         with pytest.raises(UserError, match=rf"^runner.log\('x'.*{message}"):
@@ -185,6 +189,27 @@ def test_the_forms_of_an_image_agree():
         assert _image(mask).tolist() == [[[255] * 3, [0] * 3], [[0] * 3, [255] * 3]]
     assert (_image(np.zeros((2, 2, 4))) == 255).all()  # Transparent.
     assert _image(Figure(figsize=(2, 1), dpi=10)).shape == (10, 20, 3)
+
+
+def test_a_batch_is_a_grid_and_a_deep_image_is_not_clipped():
+    batch = torch.arange(1, 4, dtype=torch.uint8).view(3, 1, 1, 1).expand(3, 3, 1, 2)
+    for form in batch, list(batch), batch.permute(0, 2, 3, 1).numpy():
+        assert _image(form)[..., 0].tolist() == [[1, 1, 2, 2], [3, 3, 1, 1]]
+    depth = Image.fromarray(np.array([[1000, 2000, 6000]], np.uint16))
+    assert _image(depth)[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_a_list_of_weights_a_data_frame_and_an_undecodable_name(tmp_path):
+    def log(runner):
+        runner.log('all', histogram=list(runner.model.parameters()))
+        runner.log('\udce9', table=pandas.DataFrame(dict(a=[1, 2], b=['x', 'y'])))
+
+    runner = train(tmp_path, **WITH_BOARD, total_iters=1, custom_hooks=[probe(after_train_iter=log)])
+    histogram, table = media(tmp_path)
+    assert sum(histogram['histogram']['counts']) == sum(
+        weight.numel() for weight in runner.model.parameters()
+    )
+    assert table == dict(iter=1, name='\\udce9', table=dict(columns=['a', 'b'], rows=[[1, 'x'], [2, 'y']]))
 
 
 @given(st.lists(st.floats(width=32)))
