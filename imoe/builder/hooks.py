@@ -73,11 +73,19 @@ def build_hooks(settings: RunSettings, accumulation: int, for_model: Sequence[Ho
     ]
     for entry in settings.hooks:
         hook = HOOKS.build(entry.section, entry.key)
+        if isinstance(hook, hooks.OptimizerHook):
+            _refuse_second_step(type(hook), entry.key)
         vars(hook).update(entry.attributes)
         if offers(hook, BringsHooks):
             built += [other for other in hook.training_hooks() if type(other) not in map(type, built)]
         built.append(hook)
     return built
+
+
+def _refuse_second_step(cls: type[hooks.OptimizerHook], key: str) -> None:
+    if cls.update_weights is not hooks.OptimizerHook.update_weights:
+        problem = f'{cls.__name__} would step after the built-in optimizer hook has.'
+        raise ConfigError(key, f'{problem} To replace that hook, name it in optimizer_config.type instead.')
 
 
 def _optimizer_hook_section(settings: RunSettings) -> tuple[Section, dict[str, Any]]:

@@ -147,6 +147,12 @@ class TwoSteps(OptimizerHook):
         self.step_optimizer(runner)
 
 
+@HOOKS.register_module()
+class StepsDirectly(OptimizerHook):
+    def update_weights(self, runner):
+        runner.optimizer.step()
+
+
 def step_config(work_dir, **changes):
     base = dict(
         custom_imports=dict(imports=[__name__]),

@@ -282,3 +282,19 @@ def test_the_built_in_hook_can_be_named(tmp_path, name, fp16):
 def test_fp16_is_not_set_in_optimizer_config(tmp_path, section, message):
     with pytest.raises(ConfigError, match=f'^optimizer_config.{message}'):
         check_config(step_config(tmp_path, optimizer_config=section))
+
+
+def test_an_optimizer_hook_among_custom_hooks_is_refused(tmp_path):
+    with pytest.raises(
+        ConfigError, match=r'custom_hooks\[0\]: SAMHook would step after.*optimizer_config.type'
+    ):
+        build_runner(step_config(tmp_path, custom_hooks=[dict(type='SAMHook')]))
+
+
+@pytest.mark.parametrize(
+    ('hook', 'clip', 'warnings'), [('StepsDirectly', 1, 1), ('StepsDirectly', 0, 0), ('TwoSteps', 1, 0)]
+)
+def test_a_step_that_bypasses_clipping_gets_one_warning(tmp_path, caplog, hook, clip, warnings):
+    section = dict(type=hook, grad_clip=dict(max_norm=clip) if clip else None)
+    build_runner(step_config(tmp_path, optimizer_config=section, total_iters=2, log_level='WARNING')).train()
+    assert caplog.text.count('steps an optimizer itself') == warnings

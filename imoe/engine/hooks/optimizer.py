@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from imoe.arguments import PositiveFactor, PositiveFloat, PositiveInt, arguments_of, construct, satisfies
 from imoe.engine.hook import Hook, defers_sync, idempotent
@@ -74,6 +75,7 @@ class OptimizerHook(Hook):
         self._loss_scaler = None if fp16 is None else build_loss_scaler(fp16)
         self._in_a_row = self._skipped = 0
         self._norm: float | None = None  # Of this update's latest step.
+        self._has_warned = False
 
     @property
     def failing(self) -> bool:
@@ -103,7 +105,11 @@ class OptimizerHook(Hook):
     def after_backward(self, runner: Runner) -> None:
         runner.skipped = False
         self._norm = None
-        self.update_weights(runner)
+        steps = []
+        with register_optimizer_step_pre_hook(lambda optimizer, *_: steps.append(optimizer)):
+            self.update_weights(runner)
+        if steps and self._norm is None:
+            self._warn_of_direct_step(runner)
         runner.step.sync()
         runner.metrics['lr'] = float(runner.optimizer.param_groups[0]['lr'])
         if self._norm is not None:
@@ -153,6 +159,16 @@ class OptimizerHook(Hook):
         for parameter, gradient in hidden.items():
             parameter.grad = gradient
         return norm
+
+    def _warn_of_direct_step(self, runner: Runner) -> None:
+        settings = {'optimizer_config.grad_clip': self._clip, 'fp16': self._loss_scaler}
+        bypassed = ' and '.join(key for key, value in settings.items() if value)
+        if bypassed and not self._has_warned:
+            self._has_warned = True
+            runner.logger.warning(
+                f'{type(self).__name__} steps an optimizer itself, so its gradients are not unscaled '
+                f'or clipped for {bypassed}. Call self.step_optimizer(runner) instead.'
+            )
 
     def _unscale_and_clip(self, runner: Runner, parameters: list[Any]) -> float:
         if runner.loss_scale != 1 and not runner.step.applied and (every := _gradients(self._parameters)):
