@@ -3,7 +3,7 @@
 A case is evidence of what a release wrote, so it is made once and never again. A new format gets a new case.
 Commit 7509659 wrote the four families, cache/ and the folded export. The commit that added this file wrote
 ``tuned_tasks`` and ``streamed``, and the one that added ``source`` wrote ``lora`` and ``quantized``.
-The commit that added ``FreezeHook`` wrote ``hooks``.
+The commit that added ``FreezeHook`` wrote ``hooks``, and that of ``StoredNet`` wrote ``own_model``.
 Nothing here uses dropout, whose masks differ between kinds of CPU.
 """
 
@@ -16,9 +16,12 @@ import tempfile
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from imoe.builder import build_runner, load_model
 from imoe.cli import main
+from imoe.engine import Hook
+from imoe.registry import HOOKS, MODELS, OPTIMIZERS
 
 STORED = Path(__file__).resolve().with_name('stored')
 SIZES = dict(hidden_size=8, num_layers=1, num_heads=2, ffn_hidden_size=8)
@@ -44,6 +47,46 @@ LM = dict(
     moe=MOE | dict(aux_loss_coef=0.01),
     **SIZES | dict(hidden_size=4, num_kv_heads=1),
 )
+
+
+@MODELS.register_module()
+class StoredNet(nn.Module):
+    """Has both kinds of target for ``upcycle``: a module, and a layer of torch's."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(48, 4)
+        self.mlp = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4))
+        self.layer = nn.TransformerEncoderLayer(4, 1, 4, dropout=0.0, activation='gelu', bias=False)
+        self.head = nn.Linear(4, 4)
+
+    def forward(self, pixels, labels):
+        tokens = self.mlp(self.embed(pixels.view(-1, 4, 48)))
+        logits = self.head(self.layer(tokens.transpose(0, 1)).mean(0))
+        return dict(loss=nn.functional.cross_entropy(logits, labels), logits=logits)
+
+
+@OPTIMIZERS.register_module()
+class StoredWrapper(torch.optim.Optimizer):
+    """All its state is that of the optimizer that it holds."""
+
+    def __init__(self, params, lr: float):
+        super().__init__(params, dict(lr=lr))
+        self.base = torch.optim.SGD(self.param_groups, lr, momentum=0.9)
+        self.param_groups = self.base.param_groups
+
+    def step(self, closure=None):
+        return self.base.step(closure)
+
+
+@HOOKS.register_module()
+class StoredMedia(Hook):
+    def after_train_iter(self, runner):
+        if runner.iter in (2, 4):
+            runner.log('eye', image=torch.eye(2))
+            runner.log('values', histogram=[0, runner.iter])
+            runner.log('rows', table=[dict(iter=runner.iter)])
+            runner.log('note', text='text')
 
 
 def data(**dataset):
@@ -90,6 +133,24 @@ CASES = {
             dict(type='SwitchPipelineHook', transforms=[dict(type='Resize', size=(3, 3)), *SMALL], begin=2),
         ],
     ),
+    'own_model': dict(
+        model=dict(type='StoredNet'),
+        upcycle=dict(targets=['mlp', 'layer'], **MOE),
+        train_data=STRIPES,
+        val_data=data(type='Stripes', split='val', fraction=1 / 32, transforms=SMALL)
+        | dict(batch_size=16, metrics=[dict(type='Accuracy')]),
+        eval_iter_period=1,
+        optimizer=dict(type='StoredWrapper', lr=0.1),
+        lr_config=dict(
+            policy='ParamSchedulers',
+            schedulers=[
+                dict(type='LinearLR', by_epoch=False, end=6),
+                # No result beats the first by so much, so every second one halves the learning rate.
+                dict(type='ReduceOnPlateauLR', monitor='loss', factor=0.5, patience=1, threshold=0.9),
+            ],
+        ),
+        custom_hooks=[dict(type='StoredMedia')],
+    ),
     'streamed': dict(
         model=LM, train_data=data(type='StreamedText', files=['first.txt', 'second.txt'], seq_len=32)
     ),
@@ -133,7 +194,8 @@ COMMON = dict(
 
 
 def losses(work_dir):
-    return [json.loads(line)['loss'] for line in Path(work_dir, 'metrics.jsonl').read_text().splitlines()]
+    records = map(json.loads, Path(work_dir, 'metrics.jsonl').read_text().splitlines())
+    return [record['loss'] for record in records if record['mode'] == 'train']
 
 
 def logits(model):
@@ -154,6 +216,10 @@ def make(name):
     if name == 'uni_perceiver':
         assert main(['export', 'run', str(case / 'folded.safetensors'), '--fold']) == 0
         expected['logits'] = logits(load_model(case / 'folded.safetensors'))
+    if name == 'own_model':
+        shutil.copytree('run/pictures', case / 'logs/pictures')
+        for file in 'confusion.json', 'media.jsonl':
+            shutil.copy(f'run/{file}', case / 'logs')
     if name in ('moe_lm', 'data2vec2'):
         unwanted = shutil.ignore_patterns('*.lock')
         shutil.copytree('cache/text', STORED / 'cache/text', ignore=unwanted, dirs_exist_ok=True)

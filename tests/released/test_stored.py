@@ -9,6 +9,7 @@ import torch
 
 from imoe.builder import build_runner, load_model
 from imoe.data import PackedText, TextBlocks
+from imoe.report.confusion import confusions_of
 from tests.released.make import CASES, STORED, logits, losses
 
 
@@ -56,3 +57,20 @@ def test_a_token_cache_is_read_and_not_made_again(monkeypatch):
         assert stored.fingerprint == made.fingerprint and len(stored) == len(made) > 1
         torch.testing.assert_close(stored[1]['input_ids'], made[1]['input_ids'])
     assert files() == before
+
+
+def test_a_confusion_matrix_is_read():
+    (confusion,) = confusions_of(Path('own_model/logs'))
+    assert (confusion.iter, confusion.samples) == (8, 20)
+    assert confusion.columns == ['vertical', 'rising', 'horizontal', 'falling']
+
+
+def test_a_resume_cuts_back_the_media_and_restores_its_confusion_matrix():
+    shutil.copytree('own_model/logs', 'run')
+    media = Path('run/media.jsonl').read_text().splitlines()
+    runner = build_runner(read('own_model')['config'], 'own_model/checkpoint')
+    runner.stop()
+    runner.train()
+    assert Path('run/media.jsonl').read_text().splitlines() == media[:4]
+    assert [path.name for path in Path('run/pictures').rglob('*.png')] == ['iter_2.png']
+    assert json.loads(Path('run/confusion.json').read_text())['iter'] == 3
