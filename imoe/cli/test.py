@@ -9,6 +9,20 @@ from imoe.cli.ranks import is_first_rank
 from imoe.errors import UserError
 from imoe.logs import logger
 
+_OTHER_FORMATS = (
+    '.csv',
+    '.tsv',
+    '.xlsx',
+    '.parquet',
+    '.pkl',
+    '.pickle',
+    '.npy',
+    '.npz',
+    '.pt',
+    '.pth',
+    '.gz',
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
@@ -21,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.out and os.path.realpath(args.out) in map(os.path.realpath, (args.config, args.checkpoint)):
         raise UserError(f'--out: found {args.out}, which is an input of this command. Name another file.')
+    if args.out and args.out.lower().endswith(_OTHER_FORMATS):
+        raise UserError(f'--out: found {args.out}, but it writes JSON lines. Give a name ending in .jsonl.')
     config, foreign = read_config(args)
     from imoe.builder import evaluate_checkpoint
 

@@ -1,5 +1,6 @@
 """From an ``lr_config`` to its schedule."""
 
+import difflib
 import inspect
 from collections.abc import Mapping
 from itertools import pairwise
@@ -9,7 +10,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from imoe.arguments import NonNegativeFloat, check_arguments, check_value, construct, join_keys, parameters_of
-from imoe.errors import ConfigError
+from imoe.errors import ConfigError, suggest
 from imoe.logs import logger
 from imoe.registry import LR_SCHEDULERS
 from imoe.solver.epochs import LENGTHS, WARMUPS, Timeline, epochs_to_steps, has_counts
@@ -121,9 +122,12 @@ def _split_unit(
 ) -> tuple[dict[str, Any], Literal['update', 'epoch', 'converted']]:
     """``cfg`` without the two keys that say what it counts, and what they say."""
     target, _ = LR_SCHEDULERS.lookup(cfg, key)
-    accepted = parameters_of(target)[0]
+    accepted, open_ended = parameters_of(target)
     rest = dict(cfg)
     flags = {'by_epoch': False, 'convert_to_iter_based': False}
+    for name in sorted(rest.keys() - accepted.keys() - flags.keys(), key=str):
+        if not open_ended and difflib.get_close_matches(str(name), flags, cutoff=0.8):
+            raise ConfigError(join_keys(key, name), f'unknown key. {suggest(name, flags)}')
     for name in flags:
         if name in rest and name not in accepted:  # A user's class may have its own.
             flags[name] = rest.pop(name)

@@ -46,6 +46,7 @@ def test_a_model_of_the_users(imoe, tmp_path):
         'is a folder': out.parent,
         'is no folder': out / 'a',
         'an input': command[1],
+        'it writes JSON lines': tmp_path / 'out.CSV',
     }.items():
         assert message in imoe(*command, '--out', path, status=2)
 

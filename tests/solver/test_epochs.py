@@ -103,6 +103,7 @@ def listed(*schedulers):
     ('cfg', 'message'),
     [
         (dict(policy='StepLR', step_size=1, by_epoch=1), 'by_epoch: found 1'),
+        (dict(policy='StepLR', step_size=1, by_epochs=True), "mean 'by_epoch'"),
         (dict(policy='StepLR', step_size=0.5, by_epoch=True), 'step_size: found 0.5'),
         (dict(policy='StepLR', step_size=1, convert_to_iter_based=True), 'needs by_epoch'),
         (dict(policy='ExponentialLR', gamma=1, by_epoch=True, convert_to_iter_based=True), 'no argument'),
