@@ -5,13 +5,14 @@ names that are usual for labels and scores.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from imoe.protocols import HasClassNames, offers
+from imoe.protocols import HasClassNames, IdentifiesSamples, offers
 
 Columns = dict[str, Any]  # Each is a tensor or a list. The names of nested entries are joined by dots.
 
@@ -70,8 +71,24 @@ def are_classes(labels: Tensor) -> bool:
 
 def class_names_of(holder: Any) -> list[str]:
     """Those of a model or a dataset, if it has any."""
-    names = holder.class_names if offers(holder, HasClassNames) else ()
+    names: Any = ()
+    if offers(holder, HasClassNames):
+        names = holder.class_names
+    elif _is_like_torchvisions(holder):
+        names = getattr(holder, 'classes', ())
     return [str(name) for name in names] if isinstance(names, Iterable) else []
+
+
+def identity_of(dataset: Any, index: int) -> Mapping[str, Any]:
+    """What names a sample, such as its ``file``, if the dataset tells."""
+    if offers(dataset, IdentifiesSamples):
+        return dataset.identify(index)
+    samples = getattr(dataset, 'samples', ()) if _is_like_torchvisions(dataset) else ()
+    if isinstance(samples, list) and len(samples) == len(dataset):
+        match samples[index]:
+            case (str() | PurePath() as file, _):
+                return {'file': str(file)}
+    return {}
 
 
 def name_classes(count: int, *candidates: Sequence[str]) -> list[str]:
@@ -82,6 +99,11 @@ def name_classes(count: int, *candidates: Sequence[str]) -> list[str]:
         (names for names in named if len(names) <= count), key=lambda names: len(names) < count, default=[]
     )
     return best + numbers[len(best) :]
+
+
+def _is_like_torchvisions(dataset: Any) -> bool:
+    """Its ``ImageFolder`` has ``classes``, and ``samples`` that pair each file with its class."""
+    return hasattr(dataset, 'class_to_idx')
 
 
 def _is_record(value: Any) -> bool:

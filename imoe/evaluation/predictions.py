@@ -16,12 +16,13 @@ from imoe.evaluation.columns import (
     are_classes,
     batch_columns,
     find,
+    identity_of,
     labels_in,
     logits_in,
     name_classes,
     prediction_columns,
 )
-from imoe.protocols import IdentifiesSamples, SkipsUnreadable, offers
+from imoe.protocols import SkipsUnreadable, offers
 
 _SCORES_AT_ONCE = 1 << 22
 
@@ -85,7 +86,7 @@ def records(
     if features:
         _retrieve(rows, *(torch.cat(side) for side in zip(*features, strict=True)))
     for index, row in enumerate(rows):
-        identity = dataset.identify(index) if offers(dataset, IdentifiesSamples) else {}
+        identity = identity_of(dataset, index)
         if not row.pop('readable', True):
             row = {'unreadable': True}
         finite = tree_map_only(float, lambda x: x if math.isfinite(x) else None, row)  # JSON has no NaN.

@@ -1,6 +1,7 @@
 """What ``imoe browse`` shows of each sample of a batch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 
 from imoe.data.blend import Blend
-from imoe.evaluation.columns import FILES, LABELS, Columns, batch_columns, class_names_of, find
-from imoe.protocols import Denormalizes, HasTokenizer, IdentifiesSamples, offers
+from imoe.evaluation.columns import FILES, LABELS, Columns, batch_columns, class_names_of, find, identity_of
+from imoe.protocols import Denormalizes, HasTokenizer, offers
 from imoe.report import images
 from imoe.report.tokens import Text, read_row, visible
 
@@ -47,7 +48,7 @@ class Gallery:
         self.shapes: dict[str, str] = {}
         self.notes: set[str] = set()
         self._names = class_names_of(dataset)
-        self._identify = dataset.identify if in_order and offers(dataset, IdentifiesSamples) else None
+        self._identify = functools.partial(identity_of, dataset) if in_order else None
         decodes = offers(dataset, HasTokenizer) and hasattr(dataset.tokenizer, 'decode')
         self._tokenizer = dataset.tokenizer if decodes else None
         corpus = next(iter(dataset.corpora.values())) if isinstance(dataset, Blend) else dataset

@@ -10,6 +10,7 @@ from imoe import load_model
 from imoe.builder import build_runner, evaluate_checkpoint
 from imoe.data import LabelledImages
 from imoe.errors import UserError
+from imoe.evaluation.columns import class_names_of
 from imoe.evaluation.predictions import read_predictions, records
 from imoe.registry import DATASETS
 from tests.models.uni_perceiver.tiny import model_section
@@ -49,6 +50,17 @@ def test_a_model_of_the_users(imoe, tmp_path):
         'it writes JSON lines': tmp_path / 'out.CSV',
     }.items():
         assert message in imoe(*command, '--out', path, status=2)
+
+
+def test_a_dataset_like_torchvisions_names_its_files_and_classes(tmp_path):
+    class Folder(list):
+        classes = ('cat', 'dog')
+        class_to_idx = property(lambda self: dict(cat=0, dog=1))
+        samples = property(lambda self: [(tmp_path / 'a.jpg', 1)])
+
+    batch = read_predictions(torch.tensor([[1.0, 0]]), (torch.zeros(1), torch.tensor([1])), 1, [])
+    (line,) = records([batch], Folder([None]), class_names_of(Folder()))
+    assert (line['file'], line['label'], line['prediction']) == (str(tmp_path / 'a.jpg'), 'dog', 'cat')
 
 
 def test_a_language_model_has_none_and_the_file_stays(imoe, trained, tmp_path):
