@@ -119,7 +119,7 @@ class OptimizedWeights:
             )
         given = [group['params']] if isinstance(group['params'], Tensor) else group['params']
         parameters = {each[1] if isinstance(each, tuple) else each: None for each in given}
-        name_of = {parameter: name for name, parameter in self._model.named_parameters()}
+        name_of: dict[Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
         if not parameters.keys() <= name_of.keys():
             raise UserError(
                 "add_param_group was given a tensor that is not among the model's parameters, so a "

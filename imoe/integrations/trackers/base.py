@@ -12,7 +12,7 @@ from imoe.errors import UserError
 from imoe.logs import logger
 from imoe.storage import redact
 
-_SECRET_KEY = re.compile(r'(.*_)?(api_key|password|secret)', re.IGNORECASE)
+_SECRET_KEY = re.compile(r'(.*_)?(api_key|password|secret|secret_key|access_key|hf_token)', re.IGNORECASE)
 
 
 class TrackedRun(ABC):
