@@ -217,8 +217,7 @@ class Runner:
 
     def call_hook(self, method: Callable[['Runner'], None]) -> None:
         """Call a hook's bound method now, and watch it as a stage. A resume may repeat it by its name."""
-        with self._effects.data.looking_away():
-            self._effects.call(self, method.__name__, method)
+        self._effects.call_outside_stage(self, method)
 
     def evaluate(self) -> dict[str, float]:
         """Evaluate on the validation data, then call ``after_val``. All ranks must call it."""
