@@ -6,15 +6,17 @@ only those of MMEngine's configs that have such a base, or ``read_base()``.
 """
 
 import ast
+import importlib.util
 import os
 import tempfile
 import traceback
 from types import FunctionType, ModuleType
 from typing import Any
+from unittest import mock
 
 from mmengine.config import Config, ConfigDict
 from mmengine.config.lazy import LazyAttr, LazyObject
-from mmengine.config.utils import RemoveAssignFromAST
+from mmengine.config.utils import MODULE2PACKAGE, RemoveAssignFromAST
 
 from imoe.config.merging import TypeChange, merge
 from imoe.config.nesting import check_nesting
@@ -57,9 +59,21 @@ def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
 
 
 def _read_with_mmengine(source: Source) -> dict[str, Any]:
-    config = Config.fromfile(os.path.abspath(source.path), import_custom_modules=False)
+    # Its own two functions need pkg_resources, which setuptools no longer has.
+    finders = dict(is_installed=_package_folder, get_installed_path=_package_folder)
+    with mock.patch.multiple('mmengine.config.config', **finders):
+        config = Config.fromfile(os.path.abspath(source.path), import_custom_modules=False)
     values = {name: config[name] for name in config.to_dict()}  # That leaves out the imported names.
     return {name: _imported(value) for name, value in values.items() if _is_setting(name, value)}
+
+
+def _package_folder(name: str) -> str:
+    """Where a package is installed. ``name`` may be its name for pip, such as mmsegmentation for mmseg."""
+    module = {package: module for module, package in MODULE2PACKAGE.items()}.get(name, name)
+    spec = importlib.util.find_spec(module)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f'a base lies in the package {name}, which is not installed.')
+    return os.path.dirname(spec.origin)
 
 
 def _imported(value: Any) -> Any:
