@@ -126,6 +126,8 @@ class Registry(mmengine.registry.Registry):
         """Those to suggest for a wrong name. MMEngine's are many, so they are given only if close."""
         scope = scopes.current_scope()
         others = [other for tree in self._counterpart.roots for other in scopes.visible(tree, scope)]
+        if not self.module_dict:  # There are no others to offer.
+            return others
         return [*dict.fromkeys([*self.module_dict, *difflib.get_close_matches(str(name), others, 1, 0.8)])]
 
     def _needs_adapter(self, target: Any) -> bool:

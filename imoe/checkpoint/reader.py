@@ -57,7 +57,9 @@ class Checkpoint:
         candidates = world.first(lambda: find(given))
         if not candidates:
             problem = f'it has no {MANIFEST} and no iter_N folder' if given.exists() else 'it does not exist'
-            if (given / CONFIG).is_file():
+            if given.is_file():
+                problem = 'it is a file. To start from its weights, use load_from without resume'
+            elif (given / CONFIG).is_file():
                 problem = 'it is an exported model, which load_from, Predictor and load_pretrained read'
             elif (given / ADAPTER_CONFIG).is_file():
                 problem = "it is an adapter, which only PEFT reads. Give the run's folder, or a merged export"

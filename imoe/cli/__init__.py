@@ -31,6 +31,12 @@ _COMMANDS = [
     'cache',
     'env',
 ]
+_OPENMMLAB_OPTIONS = {
+    '--amp': '. With an MMEngine config, use --cfg-options optim_wrapper.type=AmpOptimWrapper.',
+    '--auto-scale-lr': '. With an MMEngine config, use --cfg-options auto_scale_lr.enable=True.',
+    '--no-validate': '. With an MMEngine config, use --cfg-options val_dataloader=None.',
+    '--launcher': '. Leave it out: imoe finds the ranks of torchrun and of `imoe launch` by itself.',
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,7 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Hydra and Uni-Perceiver take overrides without an option.
         bare = hasattr(args, 'set') and not strays[0].startswith('-')
         hint = ". Overrides are KEY=VALUE, after --set for a YAML file's keys or --cfg-options for imoe's."
-        parser.error(f'unrecognized arguments: {" ".join(strays)}{hint if bare else ""}')
+        hint = hint if bare else _OPENMMLAB_OPTIONS.get(strays[0].partition('=')[0], '')
+        parser.error(f'unrecognized arguments: {" ".join(strays)}{hint}')
     log_to_console('INFO' if is_first_rank() else 'ERROR')
     warn_of_repeats(args)
     try:

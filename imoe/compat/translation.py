@@ -122,6 +122,8 @@ def translate(composed: Composed, world_size: int, name: str) -> Translation:
         raise ConfigError(name, '\n'.join(lines))
     for key in composed.overridden:
         entries = [entry for entry in report.entries if overlap(entry.key, key)]
+        if [entry.value for entry in entries] in ([None], [[]]) and not keys.never_matters(key):
+            continue  # It has switched a section off.
         if entries and all(entry.status == 'without effect' for entry in entries):
             reason = entries[0].detail.rstrip('.')
             report.warnings.append(f'{composed.format.option} {key} has no effect: {reason}.')

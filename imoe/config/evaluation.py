@@ -12,8 +12,8 @@ import tempfile
 import traceback
 from types import FunctionType, ModuleType
 from typing import Any
-from unittest import mock
 
+import mmengine.config.config as reader
 from mmengine.config import Config, ConfigDict
 from mmengine.config.lazy import LazyAttr, LazyObject
 from mmengine.config.utils import MODULE2PACKAGE, RemoveAssignFromAST
@@ -59,10 +59,13 @@ def _evaluate(source: Source, changes: list[TypeChange]) -> dict[str, Any]:
 
 
 def _read_with_mmengine(source: Source) -> dict[str, Any]:
-    # Its own two functions need pkg_resources, which setuptools no longer has.
-    finders = dict(is_installed=_package_folder, get_installed_path=_package_folder)
-    with mock.patch.multiple('mmengine.config.config', **finders):
+    # These two need pkg_resources, which setuptools no longer has, so they are replaced meanwhile.
+    originals = reader.is_installed, reader.get_installed_path
+    reader.is_installed = reader.get_installed_path = _package_folder
+    try:
         config = Config.fromfile(os.path.abspath(source.path), import_custom_modules=False)
+    finally:
+        reader.is_installed, reader.get_installed_path = originals
     values = {name: config[name] for name in config.to_dict()}  # That leaves out the imported names.
     return {name: _imported(value) for name, value in values.items() if _is_setting(name, value)}
 

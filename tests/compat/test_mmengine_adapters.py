@@ -11,6 +11,7 @@ import pytest
 import torch
 from mmengine import registry
 from mmengine.hooks import Hook
+from mmengine.visualization import Visualizer
 from PIL import Image
 
 import imoe
@@ -19,12 +20,14 @@ from imoe.builder import build_runner, evaluate_checkpoint
 from imoe.builder.checking import check_config
 from imoe.checkpoint import Checkpoint
 from imoe.data.vision.pipeline import Pipeline
+from imoe.engine.hooks import OptimizerHook
 from imoe.errors import ConfigError, UserError
 from imoe.registry import DATASETS, HOOKS, METRICS
 from tests.compat import mm_classes as mm
 from tests.parallel.runs import assert_identical_run, assert_same_run, on_ranks, train_all
 from tests.toys import records, toy_config
 
+current_visualizer = Visualizer.get_current_instance
 SCOPED_MODELS = registry.Registry('model', parent=registry.MODELS, scope='blotlab')
 
 SCOPED_MODELS.register_module('ScopedModel', module=mm.BlotModel)
@@ -245,13 +248,16 @@ class OwnStep(mm.BlotModel):
 @pytest.mark.parametrize(
     ('changes', 'message'),
     [
-        (dict(model=dict(type=OwnStep)), r'model\.type: OwnStep overrides train_step'),
+        (
+            dict(model=dict(type=OwnStep)),
+            r'model\.type: OwnStep overrides train_step.*update_weights.*own-step',
+        ),
         (dict(model=dict(type='BlotModle')), "Did you mean 'BlotModel'"),
         (dict(model=dict(type='BlotModel', init=1)), r'model\.init: unknown key'),
         (dict(default_scope='absentlab'), "default_scope: no registry has the scope 'absentlab'"),
         (
             dict(val_data=dict(dataset=mm.blots(2), batch_size=1, collate_fn=dict(type='x'))),
-            r'collate_fn\.type',
+            r'collate_fn\.type: .*Accepted: .*pseudo_collate',
         ),
     ],
 )
@@ -269,6 +275,13 @@ def test_a_mistake_is_named_before_anything_is_built(tmp_path, changes, message)
         ),
         (dict(before_run=lambda _, r: r.optim_wrapper.step), r'asks for runner\.optim_wrapper\.step'),
         (dict(before_run=lambda _, r: setattr(r.train_loop, '_max_iters', 9)), r'train_loop\._max_iters'),
+        (
+            dict(before_run=lambda _, r: r.cfg.train_dataloader),
+            r'before_run asks for runner\.cfg\.train_data',
+        ),
+        (dict(before_run=lambda _, r: r.cfg.get('train_cfg')), r'asks for runner\.cfg\.train_cfg'),
+        (dict(__init__=lambda _: current_visualizer().add_image('a', None)), 'outside the run'),
+        (dict(before_run=lambda *_: current_visualizer().add_datasample), r'visualizer\.add_datasample'),
         (dict(after_test_epoch=lambda *_: None), r'Probe\.after_test_epoch would never run'),
         (dict(after_epoch=lambda *_: None), r'Probe\.after_epoch is no stage'),
         (dict(before_train=lambda _, r: r.optim_wrapper.param_groups[0].update(lr=1)), 'a learning rate'),
@@ -277,6 +290,76 @@ def test_a_mistake_is_named_before_anything_is_built(tmp_path, changes, message)
 def test_what_a_hook_cannot_do_is_refused_by_name(tmp_path, methods, message):
     with pytest.raises(UserError, match=message):
         run(with_hook(tmp_path, **methods) | dict(lr_config=dict(policy='CosineAnnealingLR', T_max=2)))
+
+
+def test_a_hook_draws_with_the_current_visualizer_and_reads_the_config(tmp_path, monkeypatch):
+    def draw(visualizer):
+        visualizer.set_image(np.zeros((16, 16, 3), np.uint8))
+        return visualizer.draw_bboxes(np.array([[2, 2, 12, 12]]), edge_colors='r').get_image()
+
+    def after_train_iter(self, runner, **_):
+        self.visualizer.add_image('box', draw(self.visualizer))
+        self.visualizer.add_scalar('iterations', copy.deepcopy(runner.cfg).total_iters)
+        assert (
+            runner.cfg.work_dir
+            == runner.cfg.copy()['work_dir']
+            == runner.cfg.get('work_dir')
+            == str(tmp_path)
+        )
+
+    images = []
+    monkeypatch.setattr('imoe.engine.Runner.log', lambda _, name, image: images.append(image))
+    keep = dict(__init__=lambda self: setattr(self, 'visualizer', current_visualizer()))
+    run(with_hook(tmp_path, after_train_iter=after_train_iter, **keep))
+    assert [line['iterations'] for line in records(tmp_path, 'train')] == [2, 2]
+    assert images[0].any() and np.array_equal(images, [draw(Visualizer())] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('precision', [dict(bf16=True), dict(fp16=dict(loss_scale=512.0))])
+def test_mixed_precision_trains_close_to_float32_and_validates_in_it(trained, tmp_path, precision):
+    runner = run(mm.native_config(tmp_path, **precision))
+    losses = [[line['loss'] for line in records(each.work_dir, 'train')] for each in (runner, trained[0])]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], abs=0.02)
+    in_float32 = evaluate_checkpoint(mm.native_config(tmp_path), tmp_path)
+    assert evaluate_checkpoint(mm.native_config(tmp_path, **precision), tmp_path) == in_float32
+
+
+class TwoSteps(OptimizerHook):
+    def update_weights(self, runner):
+        self.step_optimizer(runner)
+        runner.forward_backward()
+        self.step_optimizer(runner)
+
+
+class StepsTwice(mm.BlotModel):
+    def train_step(self, data, optim_wrapper):
+        super().train_step(data, optim_wrapper)
+        return super().train_step(data, optim_wrapper)
+
+
+def test_an_optimizer_hook_takes_the_place_of_a_train_step(tmp_path, monkeypatch):
+    theirs = mm.mmengine_config(tmp_path / 'a', model=mm.MODEL | dict(type=StepsTwice), custom_hooks=[])
+    ours = mm.native_config(tmp_path / 'b', optimizer_config=dict(type=TwoSteps), custom_hooks=[])
+    expected = run_mmengine(theirs, monkeypatch).model.state_dict()
+    torch.testing.assert_close(run(ours).model.state_dict(), expected)
+
+
+class OwnTestStep(mm.BlotModel):
+    def test_step(self, data):
+        pass
+
+
+def test_what_would_be_ignored_gets_a_warning(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr('imoe.logs.logger.warning', warnings.append)
+    config = mm.native_config(tmp_path, model=mm.MODEL | dict(type=OwnTestStep), total_epochs=1)
+    config['optimizer']['paramwise_cfg'] = mm.PARAMWISE | dict(bais_decay_mult=0)
+    run(config)
+    step, misspelt, unmatched = warnings
+    assert 'OwnTestStep.test_step is never called' in step
+    assert 'bais_decay_mult has no effect' in misspelt and "mean 'bias_decay_mult'" in misspelt
+    assert "'absent' has no effect" in unmatched
 
 
 def test_early_stopping_keeps_count_across_a_resume(tmp_path):

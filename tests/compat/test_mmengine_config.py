@@ -1,5 +1,7 @@
 """What becomes of each key of an MMEngine config. test_mmengine_projects.py trains whole projects."""
 
+import importlib
+import sys
 import textwrap
 from pathlib import Path
 
@@ -8,9 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mmengine.config import Config
-from mmengine.hooks import EMAHook
+from mmengine.hooks import EMAHook, Hook
 
 from imoe.api.training import _read
+from imoe.checkpoint import Checkpoint
 from imoe.cli import main
 from imoe.compat import load_config, translate_file
 from imoe.compat.loading import load_either
@@ -176,7 +179,10 @@ def test_accumulation_keeps_the_samples_and_the_scaled_learning_rate(minimal, co
         ({'train_cfg.max_epochs': float('inf')}, 'train_cfg.max_epochs: found inf'),
         ({'train_cfg': None}, 'train_cfg.by_epoch: is required'),
         ({'optim_wrapper.type': 'ApexOptimWrapper'}, 'optim_wrapper.type'),
-        ({'optim_wrapper.generator': dict(optimizer={})}, 'optim_wrapper.generator: .* several optimizer'),
+        (
+            {'optim_wrapper.generator': dict(optimizer={})},
+            'optim_wrapper.generator: .* several optimizer.*own-step',
+        ),
         ({'val_evaluator': ['Score']}, 'val_evaluator: found'),
         ({'custom_hooks': dict(type='Mine')}, 'custom_hooks'),
         ({'custom_hooks': ['Mine']}, 'custom_hooks.0: found'),
@@ -281,6 +287,79 @@ def test_read_base_keeps_classes_and_they_can_be_written(write):
     write(MINIMAL, 'seed = 1 / 0', name='base.py')
     with pytest.raises(UserError, match=r'base\.py, line 10: ZeroDivisionError'):
         translate_file(path)
+
+
+def test_a_base_in_an_installed_package_needs_no_pkg_resources(write, tmp_path, monkeypatch):
+    named = "_base_ = 'mmseg::nets/a.py'\ntrain_cfg = dict(max_epochs={{_base_.train_dataloader.batch_size}})"
+    imported = """
+        from mmengine.config import read_base
+        with read_base():
+            from mmseg.a import *
+        train_cfg.max_epochs = 4
+    """
+    monkeypatch.setitem(sys.modules, 'pkg_resources', None)
+    monkeypatch.setattr(sys, 'path', [str(tmp_path / 'site'), *sys.path])
+    with pytest.raises(UserError, match=r'package mmseg\w*, which is not installed'):
+        translate_file(write(named))
+    (tmp_path / 'site/mmseg/.mim/configs/nets').mkdir(parents=True)
+    files = {
+        '__init__.py': '',
+        '.mim/model-index.yml': 'Import: []',
+        '.mim/configs/nets/a.py': MINIMAL,
+        'a.py': MINIMAL,
+    }
+    for name, text in files.items():
+        write(text, name=f'site/mmseg/{name}')
+    importlib.invalidate_caches()
+    configs = [translate_file(write(heir)).config for heir in (named, imported)]
+    sys.modules.pop('mmseg', None)
+    assert [(config['total_epochs'], config['optimizer']['lr']) for config in configs] == [(4, 0.1)] * 2
+
+
+@pytest.mark.parametrize(
+    ('more', 'warning'),
+    [
+        ("optim_wrapper['accumulative_counts'] = 3", 'MMEngine accumulates into the next epoch'),
+        ('train_cfg = dict(by_epoch=False, max_iters=9)', 'MMEngine has a short batch'),
+    ],
+)
+def test_a_run_warns_where_its_updates_get_other_samples(write, more, warning):
+    (found,) = translate_file(write(MINIMAL, more)).report.warnings
+    assert warning in found
+
+
+@pytest.mark.parametrize('key', ['val_dataloader', 'optim_wrapper.clip_grad', SAVER])
+def test_switching_a_section_off_gets_no_warning(minimal, key):
+    assert load_either(minimal, {key: None}, (), 1)[1].report.warnings == []
+
+
+class OwnVisualizationHook(Hook):
+    pass
+
+
+class SwitchedVisualizationHook(Hook):
+    def __init__(self, draw=True):
+        pass
+
+
+@pytest.mark.parametrize(
+    ('hook', 'runs'),
+    [
+        (dict(type=OwnVisualizationHook), True),
+        (dict(type=SwitchedVisualizationHook), True),
+        (dict(type=SwitchedVisualizationHook, draw=False), False),
+    ],
+)
+def test_only_a_visualization_hook_that_is_off_is_left_out(minimal, hook, runs):
+    assert ('custom_hooks' in load_config(minimal, {'default_hooks.visualization': hook})) == runs
+
+
+def test_habits_from_openmmlab_get_advice(minimal, capsys):
+    with pytest.raises(SystemExit):
+        main(['train', str(minimal), '--amp'])
+    assert 'optim_wrapper.type=AmpOptimWrapper' in capsys.readouterr().err
+    with pytest.raises(UserError, match='use load_from without resume'):
+        Checkpoint(minimal)
 
 
 def test_an_error_in_a_native_key_names_the_one_behind_it(write, capsys, monkeypatch):

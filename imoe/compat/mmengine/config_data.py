@@ -26,7 +26,11 @@ def train_data(keys: Keys, by_epoch: bool) -> dict[str, Any]:
     if by_epoch and keys['train_dataloader.drop_last']:
         data['drop_last'] = True
     if not (by_epoch or is_infinite):
-        keys.differ('Batches are full and run on into the next epoch, as with InfiniteSampler.')
+        end = 'drops the rest' if keys.peek('train_dataloader.drop_last') else 'has a short batch'
+        keys.warn(
+            'train_dataloader.sampler: in a run by iteration, batches are full and run on into the next '
+            f'epoch, as with InfiniteSampler. MMEngine {end} at the end of an epoch.'
+        )
     return data
 
 

@@ -1,17 +1,19 @@
 """MMEngine's hooks and visualizer backends. Those that imoe has counterparts of become its settings."""
 
+import inspect
 from typing import Any
 
 from mmengine.hooks import CheckpointHook
 
 from imoe.compat.mmengine.config_data import has
-from imoe.compat.mmengine.config_names import unambiguous
+from imoe.compat.mmengine.config_names import hook_class, unambiguous
 from imoe.compat.mmengine.config_solver import in_updates
 from imoe.compat.mmengine.table import HOOK_TABLES
 from imoe.compat.table import Keys
 from imoe.compat.tree import without_defaults
 
 _MODES = {'greater': 'max', 'less': 'min'}
+_SWITCHES = ('enable', 'draw')
 _TRACKERS = {
     'WandbVisBackend': ('WandbLoggerHook', ['init_kwargs']),
     'MLflowVisBackend': ('MLflowLoggerHook', ['tracking_uri', 'exp_name', 'run_name', 'tags']),
@@ -52,14 +54,21 @@ def _sort(keys: Keys) -> tuple[dict[str, str], list[dict[str, Any]]]:
             keys.refuse(f'{key}.type', f'{built_in[name]} is one already, and imoe has only one')
         if str(kind) in HOOK_TABLES:
             built_in[name] = key
-        elif key != 'default_hooks.visualization' or not _is_idle_visualization(name, hook):
+        elif key != 'default_hooks.visualization' or not _is_idle_visualization(keys, name, hook):
             custom.append(unambiguous(keys[key], 'hook', keys.peek('default_scope')))
     return built_in, custom
 
 
-def _is_idle_visualization(name: str, hook: dict[str, Any]) -> bool:
+def _is_idle_visualization(keys: Keys, name: str, hook: dict[str, Any]) -> bool:
     """OpenMMLab's base configs have such a hook, which draws nothing unless it is switched on."""
-    return name.endswith('VisualizationHook') and not (hook.get('enable') or hook.get('draw'))
+    if not name.endswith('VisualizationHook'):
+        return False
+    cls = hook_class(hook, keys.peek('default_scope'))
+    if cls is None:  # Its project is not installed.
+        return not any(map(hook.get, _SWITCHES))
+    parameters = inspect.signature(cls).parameters
+    switches = [hook.get(switch, parameters[switch].default) for switch in _SWITCHES if switch in parameters]
+    return bool(switches) and not any(switches)
 
 
 def _backends(keys: Keys) -> tuple[bool, list[dict[str, Any]]]:

@@ -60,6 +60,10 @@ def unambiguous(section: dict[str, Any], kind: str, default_scope: str | None) -
     return section | {'type': f'mmengine.{name}'}
 
 
+def hook_class(section: Mapping[str, Any], default_scope: str | None) -> Any:
+    return _meaning(theirs.HOOKS, section.get('type'), _scope(section, default_scope))
+
+
 def _scope(section: Mapping[str, Any], default_scope: str | None) -> str:
     return section.get('_scope_') or default_scope or 'mmengine'
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from imoe.compat.mmengine.config_data import has
 from imoe.compat.mmengine.config_names import unambiguous
+from imoe.compat.mmengine.table import SEVERAL_OPTIMIZERS
 from imoe.compat.table import Keys
 from imoe.compat.tree import without_defaults
 
@@ -59,10 +60,11 @@ def solver(keys: Keys, by_epoch: bool) -> dict[str, Any]:
         config['gradient_accumulation_steps'] = accumulation
         keys.differ(f'Logs and checkpoints count updates, each of {accumulation} of its iterations.')
         if by_epoch:
-            end = (
-                'is dropped unless it is full' if keys.peek('train_dataloader.drop_last') else 'ends with it'
+            end = 'is dropped' if keys.peek('train_dataloader.drop_last') else 'is shorter'
+            keys.warn(
+                f"optim_wrapper.accumulative_counts: unless {accumulation} divides an epoch's batches, its "
+                f'last update {end}. MMEngine accumulates into the next epoch, so the numbers then differ.'
             )
-            keys.differ(f"An epoch's last update {end}. MMEngine accumulates into the next epoch.")
     if keys['auto_scale_lr.enable']:  # MMEngine's ratio leaves the accumulation out.
         config['auto_scale_lr'] = dict(base_batch_size=keys['auto_scale_lr.base_batch_size'] * accumulation)
     if schedulers := _schedulers(keys):
@@ -83,7 +85,7 @@ def _whole(keys: Keys, key: str) -> int:
 def _optimizer(keys: Keys) -> dict[str, Any]:
     for key in keys.children('optim_wrapper'):
         if f'{key}.optimizer' in keys:
-            keys.refuse(key, 'several optimizer wrappers need a train_step, which imoe does not call')
+            keys.refuse(key, f'several optimizer wrappers need a train_step. {SEVERAL_OPTIMIZERS}')
     optimizer = unambiguous(keys['optim_wrapper.optimizer'], 'optimizer', keys.peek('default_scope'))
     constructor = keys['optim_wrapper.constructor']
     paramwise = keys['optim_wrapper.paramwise_cfg']

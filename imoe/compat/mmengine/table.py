@@ -12,6 +12,9 @@ from imoe.compat.table import REQUIRED, Rule, Table, alike, copied, mapped, no_e
 from imoe.compat.tree import entries, find
 from imoe.config.settings import KEYS
 
+SEVERAL_OPTIMIZERS = (
+    'Use optimizer.groups, and step them in OptimizerHook.update_weights, as in docs/tutorials/own-step.md'
+)
 _Path = str | os.PathLike | None
 _Names = str | list[str] | None
 _SCOPE = no_effect('the section is translated, not built')
@@ -154,7 +157,7 @@ TABLE: Table = {
         for key, rule in under(
             f'{split}_cfg',
             _typed(only(loop, because='imoe has one evaluation loop')),
-            fp16=mapped(bool, False, '', 'evaluation has the precision of training'),
+            fp16=mapped(bool, False, '', 'a BaseModel is evaluated in float32'),
         ).items()
     },
     'val_evaluator': mapped(dict | list | None, None, 'val_data.metrics', _NO_VALIDATION),

@@ -66,9 +66,8 @@ def translate(keys: Keys, world_size: int) -> dict[str, Any]:
         config['test_data'] = evaluation_data(keys, 'test')
         if 'val_data' not in config:
             config['test_data']['is_run_eval'] = False
-    is_mixed = 'fp16' in config or 'bf16' in config
-    if ('val_data' in config or 'test_data' in config) and keys.peek('val_cfg.fp16') != is_mixed:
-        keys.differ('Evaluation has the precision of training, whatever val_cfg.fp16 says.')
+    if keys.peek('val_cfg.fp16') or keys.peek('test_cfg.fp16'):
+        keys.differ('Evaluation is in float32, despite fp16 in val_cfg or test_cfg.')
     return config | _start(keys) | _runtime(keys, world_size)
 
 

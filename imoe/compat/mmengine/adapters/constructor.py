@@ -6,13 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from mmengine.config import ConfigDict
-from mmengine.optim import OptimWrapperDict
+from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapperDict
 from torch import nn
 from torch.optim import Optimizer
 
 from imoe.compat.mmengine.adapters.building import building, redirect_logger
-from imoe.errors import ConfigError
+from imoe.compat.mmengine.table import SEVERAL_OPTIMIZERS
+from imoe.errors import ConfigError, suggest
+from imoe.logs import logger
 from imoe.registry import OPTIMIZERS
+
+_PARAMWISE_KEYS = (
+    *(f'{kind}_decay_mult' for kind in ('bias', 'norm', 'dwconv', 'flat')),
+    *('custom_keys', 'bias_lr_mult', 'dcn_offset_lr_mult', 'bypass_duplicate'),
+)
 
 
 def adapt(target: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,6 +41,8 @@ class ConstructorAdapter:
             )
 
     def __call__(self, model: nn.Module) -> Optimizer:
+        if type(self._constructor) is DefaultOptimWrapperConstructor:  # Any other has keys of its own.
+            _warn_of_idle_keys(self._constructor.paramwise_cfg, model)
         log = redirect_logger()
         level = log.level
         log.setLevel(logging.ERROR)  # It would print each setting of each parameter.
@@ -49,6 +58,24 @@ class ConstructorAdapter:
             for parameter in frozen:
                 parameter.requires_grad_(False)
         if isinstance(wrapper, OptimWrapperDict):
-            problem = f'{self._name} builds several optimizers, for a train_step. Use optimizer.groups.'
-            raise ConfigError('constructor', problem)
+            problem = f'{self._name} builds several optimizers, for a train_step.'
+            raise ConfigError('constructor', f'{problem} {SEVERAL_OPTIMIZERS}.')
         return wrapper if isinstance(wrapper, Optimizer) else wrapper.optimizer
+
+
+def _warn_of_idle_keys(paramwise: dict[str, Any], model: nn.Module) -> None:
+    """MMEngine ignores them without a word, so a config that has them must still run."""
+    for key in paramwise:
+        if key not in _PARAMWISE_KEYS:
+            logger.warning(
+                f'paramwise_cfg.{key} has no effect, as in MMEngine. {suggest(key, _PARAMWISE_KEYS)}'
+            )
+    # MMEngine puts a dot before the name of a parameter that is in no submodule.
+    names = [
+        name if '.' in name else f'.{name}' for name, _ in model.named_parameters(remove_duplicate=False)
+    ]
+    for key in paramwise.get('custom_keys', {}):
+        if not any(key in name for name in names):
+            logger.warning(
+                f"paramwise_cfg.custom_keys: {key!r} has no effect, since no parameter's name has it."
+            )

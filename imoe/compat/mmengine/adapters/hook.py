@@ -18,6 +18,7 @@ import torch
 from imoe.compat.mmengine.adapters.building import overrides, wrapper_class
 from imoe.compat.mmengine.adapters.runtime import MMEngineRuntimeHook
 from imoe.compat.mmengine.adapters.views import batches_in_epoch
+from imoe.compat.mmengine.adapters.visualizer import offer_visualizer
 from imoe.data.snapshot import THOROUGH, Snapshot
 from imoe.engine import Hook, Runner
 from imoe.engine.hook import priority_number
@@ -27,8 +28,13 @@ STAGES = mmengine.hooks.Hook.stages
 _NOT_THE_MODELS = ('lr', 'grad_norm', 'loss_scale')
 
 
-@functools.cache
 def adapt(cls: Any) -> type:
+    offer_visualizer()
+    return _adapter_class(cls)
+
+
+@functools.cache
+def _adapter_class(cls: Any) -> type:
     if not (inspect.isclass(cls) and issubclass(cls, mmengine.hooks.Hook)):
         return cls  # One of imoe's, or something that the builder refuses.
     _check_stages(cls)

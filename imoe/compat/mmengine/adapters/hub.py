@@ -16,7 +16,10 @@ class Hub(MessageHub):
     Attributes:
         mode: ``'train'`` or ``'val'``: the record for a name that does not say.
         latest: Those values, by mode and name.
+        visualizer: The run's, for hooks that ask for the current one.
     """
+
+    visualizer: Any
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

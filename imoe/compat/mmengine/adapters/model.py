@@ -15,6 +15,8 @@ from imoe.compat.mmengine.adapters.building import building, factory, overrides
 from imoe.compat.mmengine.adapters.runtime import MMEngineRuntimeHook
 from imoe.engine import Hook
 from imoe.errors import UserError
+from imoe.logs import logger
+from imoe.parallel.world import current_world
 from imoe.protocols import ModelOutput
 
 
@@ -37,6 +39,8 @@ def _subclass(cls: type) -> type:
     if issubclass(cls, BaseModel):
         _check_class(cls)
         methods = _Steps
+        if overrides(cls, BaseModel, 'test_step'):
+            logger.warning(f'{cls.__name__}.test_step is never called: `imoe test` uses val_step.')
     return type(cls.__name__, (methods, cls), {'__module__': cls.__module__, '_own_class': cls})
 
 
@@ -49,7 +53,8 @@ def _check_class(cls: type) -> None:
         raise UserError(
             f'{cls.__name__} overrides train_step, which imoe would never call: the engine runs backward, '
             "and a hook steps the optimizer. Compute the losses in forward(mode='loss'), and move the rest "
-            'into a hook. docs/tutorials/optimizers.md shows further passes and several optimizers.'
+            'into OptimizerHook.update_weights, where runner.forward_backward() runs further passes. '
+            'docs/tutorials/own-step.md shows how.'
         )
 
 
@@ -70,7 +75,9 @@ class _Steps(_Initializes):
     def run_batch(self: Any, batch: Any, forward: Callable[..., Any]) -> Any:
         """``train_step`` up to the loss, or else ``val_step``."""
         if not (self.training or torch.is_grad_enabled()):
-            return _validation_output(self.val_step(batch))
+            # MMEngine validates in float32, and its metrics and hooks count on that: numpy has no bfloat16.
+            with torch.autocast(current_world().device.type, enabled=False):
+                return _validation_output(self.val_step(batch))
         data = self.data_preprocessor(batch, True)
         if overrides(type(self), BaseModel, '_run_forward') and not is_distributed():
             losses = self._run_forward(data, mode='loss')

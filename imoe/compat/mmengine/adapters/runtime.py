@@ -61,6 +61,7 @@ class MMEngineRuntimeHook(Hook):
         self.hub.update_info_dict(fixed | {'seed': runner.seed}, resumed=False)
         self.count()
         self.view = RunnerView(self)
+        self.hub.visualizer = self.view.visualizer
         runner.resources.enter_context(self.hub.as_current())
         runner.around_val.append(self._validating)
         if runner.evaluator:

@@ -1,11 +1,17 @@
 """What an MMEngine hook gets as its ``runner``: imoe's Runner, under MMEngine's names and meanings."""
 
+import copy
+import functools
 import importlib
 import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from mmengine.config import Config
+
 from imoe.compat.mmengine.adapters.building import redirect_logger
+from imoe.compat.mmengine.table import RUNNER_KEYS
+from imoe.config.settings import KEYS
 from imoe.data import Loader
 from imoe.errors import UserError
 
@@ -69,7 +75,7 @@ class RunnerView(Counters):
             run,
             'runner',
             model=runner.model,
-            cfg=runner.cfg,
+            cfg=ConfigView(run),
             seed=runner.seed,
             rank=runner.rank,
             world_size=runner.world.size,
@@ -105,6 +111,38 @@ class RunnerView(Counters):
 
     def call_hook(self, fn_name: str, **arguments: Any) -> None:
         self._run.call_all(fn_name, **arguments)
+
+
+class ConfigView(Config):
+    """The native config. A key that only MMEngine's has is refused, or ``get`` would give its default."""
+
+    def __init__(self, run: 'MMEngineRuntimeHook') -> None:
+        vars(self).update(vars(run.runner.cfg), _run=run)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(self._checked(name))
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self._checked(name))
+
+    def __deepcopy__(self, memo: dict) -> Config:
+        return copy.deepcopy(self._run.runner.cfg, memo)
+
+    def __copy__(self) -> Config:
+        return copy.copy(self._run.runner.cfg)
+
+    copy = __copy__
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._cfg_dict.get(self._checked(name), default)
+
+    def _checked(self, name: str) -> str:
+        if name in RUNNER_KEYS and name not in KEYS:
+            raise Unavailable(
+                f"{self._run.caller} asks for runner.cfg.{name}, but runner.cfg has imoe's keys. "
+                'Give the value to the hook as an argument.'
+            )
+        return name
 
 
 class TrainLoopView(Counters):
@@ -164,7 +202,18 @@ class OptimWrapperView(View):
 
 
 class VisualizerView(View):
-    """Its ``step`` is always the current iteration."""
+    """Its ``step`` is always the current iteration. MMEngine's plain ``Visualizer`` does the drawing."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(('draw_', 'set_image', 'get_image')) and hasattr(self._canvas, name):
+            return getattr(self._canvas, name)
+        return super().__getattr__(name)
+
+    @functools.cached_property
+    def _canvas(self) -> Any:
+        canvas = importlib.import_module('mmengine.visualization').Visualizer()
+        canvas.add_image = self.add_image  # Its drawing methods return it, for a chain of calls.
+        return canvas
 
     def add_scalar(self, name: str, value: Any, step: int = 0, **options: Any) -> None:
         self._run.hub.log(name, float(value))
