@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import sys
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -287,7 +288,10 @@ def test_a_mistake_is_named_before_anything_is_built(tmp_path, changes, message)
         (dict(before_train=lambda _, r: r.optim_wrapper.param_groups[0].update(lr=1)), 'a learning rate'),
     ],
 )
-def test_what_a_hook_cannot_do_is_refused_by_name(tmp_path, methods, message):
+def test_what_a_hook_cannot_do_is_refused_by_name(tmp_path, monkeypatch, methods, message):
+    monkeypatch.setattr(
+        'mmengine.MessageHub._instance_dict', OrderedDict()
+    )  # As before a process's first run.
     with pytest.raises(UserError, match=message):
         run(with_hook(tmp_path, **methods) | dict(lr_config=dict(policy='CosineAnnealingLR', T_max=2)))
 

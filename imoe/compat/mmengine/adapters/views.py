@@ -117,7 +117,7 @@ class ConfigView(Config):
     """The native config. A key that only MMEngine's has is refused, or ``get`` would give its default."""
 
     def __init__(self, run: 'MMEngineRuntimeHook') -> None:
-        vars(self).update(vars(run.runner.cfg), _run=run)
+        self.__dict__.update(vars(run.runner.cfg), _run=run)
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(self._checked(name))
