@@ -42,7 +42,7 @@ def ffn(
     up_weight, down_weight = expand(up_weight, hidden_size, x.dtype), expand(down_weight, width, x.dtype)
     rows = _Rows(offsets, assignments, slots)
     up, hidden = x.new_empty(rows.count if save_up else 0, branches * width), x.new_empty(rows.count, width)
-    tile = tile_options('gated_up' if branches == 2 else 'up', x, branches * width)
+    tile = tile_options('gated_up' if branches == 2 else 'up', x, branches * width, width)
     operands = x, up_weight, up_bias, weights, up if save_up else None, hidden
     sizes = dict(K=hidden_size, N=width, TOP_K=rows.top_k, BRANCHES=branches)
     gate = dict(ACTIVATION=activation, LIMIT=limit, ALPHA=alpha)

@@ -29,11 +29,18 @@ _HOPPER = {  # Large tiles that do not spill registers. They have not been timed
 # For other cards: within the 99 KiB of shared memory that the smallest of them has, and without spills.
 _PORTABLE = dict.fromkeys(_HOPPER, Tile(128, 128, 32, 8, 4)) | {'down_backward': Tile(128, 64, 32, 8, 4)}
 _FP32 = Tile(64, 128, 16, 8, 3)
+# Rows that do not start on 16 bytes are loaded a number at a time, and those addresses take registers.
+_UNALIGNED = Tile(64, 64, 32, 8, 3)
 
 
-def tile_options(kernel: str, operand: Tensor, columns: int) -> dict:
-    """The constants and launch options of ``kernel``, for a result with this many columns."""
-    if operand.dtype == torch.float32:
+def tile_options(kernel: str, operand: Tensor, columns: int, width: int = 0) -> dict:
+    """The constants and launch options of ``kernel``, for a result with this many columns.
+
+    ``width`` is the length of the rows of any further matrix that it reads or writes.
+    """
+    if any(size * operand.itemsize % 16 for size in (operand.shape[1], columns, width)):
+        tile = _UNALIGNED
+    elif operand.dtype == torch.float32:
         tile = _FP32
     else:
         tile = (_HOPPER if capability(operand.device) == (9, 0) else _PORTABLE)[kernel]
