@@ -16,7 +16,7 @@ from imoe.layers.norm import RMSNorm
 from imoe.layers.rotary import rotary_angles as rotary_angles
 from imoe.layers.rotary import rotate
 from imoe.ops.attention import CausalAttention
-from imoe.ops.backends import kernels_for
+from imoe.ops.backends import fits_cpu_kernels, is_eager
 
 QKNorm = Literal['head', 'projection']
 
@@ -125,18 +125,11 @@ def _allowed_backends(queries: int, keys: int) -> contextlib.AbstractContextMana
     return sdpa_kernel(_WITHOUT_CUDNN) if all_enabled and not is_regular else contextlib.nullcontext()
 
 
-def _is_eager() -> bool:
-    return not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
-
-
 def _fits_native_kernel(*tensors: Tensor) -> bool:
-    """Whether the C++ kernels are in use, and these are fp32 tensors that nothing traces or transforms."""
-    if not _is_eager():
+    if not is_eager() or torch.is_autocast_enabled('cpu'):
         return False
-    if torch.is_autocast_enabled('cpu') or not torch.backends.cuda.flash_sdp_enabled():
-        return False  # That switch holds for the CPU too, and is how users get a second derivative.
-    is_plain = all(type(x) is Tensor and x.dtype == torch.float32 for x in tensors)
-    return is_plain and kernels_for(tensors[0]) is torch.ops.imoe_cpu
+    # That switch holds for the CPU too, and is how users get a second derivative.
+    return torch.backends.cuda.flash_sdp_enabled() and fits_cpu_kernels(*tensors)
 
 
 def _causal_by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -174,7 +167,7 @@ def _masked_by_blocks(
         if mask is not None:
             whole = mask.expand(*mask.shape[:-2], queries, keys)
             visible = visible & whole[..., start : start + rows, first:end]
-            if q.is_cpu and _is_eager():  # Skips the earlier documents. On a GPU it would be a host sync.
+            if q.is_cpu and is_eager():  # Skips the earlier documents. On a GPU it would be a host sync.
                 unseen = int(visible.flatten(0, -2).any(0).byte().argmax())
                 first, visible = first + unseen, visible[..., unseen:]
         seen = k[:, :, first:end], v[:, :, first:end], visible

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from imoe.ops.backends import kernels_for
+from imoe.ops.backends import fits_cpu_kernels, kernels_for
 from imoe.ops.permute import check_shape
 from imoe.ops.routing import matmul_dtype
 
@@ -103,7 +103,9 @@ def _by_chunks(
     if weight.itemsize >= dtype.itemsize:  # A narrower one is widened a piece at a time, to save memory.
         weight = weight.to(dtype)
     # One buffer serves all chunks: on the CPU, each fresh one of this size would be faulted in page by page.
-    buffer = hidden.new_empty(min(chunk_size, len(hidden)), len(weight))
+    shape = min(chunk_size, len(hidden)), len(weight)
+    is_kept = wanted[1] and fits_cpu_kernels(hidden)  # With a frozen head, memory counts for more.
+    buffer = torch.ops.imoe_cpu.scratch(hidden, shape) if is_kept else hidden.new_empty(shape)
     losses = []
     for start in range(0, max(len(hidden), 1), chunk_size):  # Even no tokens must write the gradient.
         rows = slice(start, start + chunk_size)

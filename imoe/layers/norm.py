@@ -1,9 +1,11 @@
-"""RMSNorm (Zhang and Sennrich, 2019), with a quicker backward on the CPU."""
+"""RMSNorm (Zhang and Sennrich, 2019), with quicker kernels on the CPU."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from imoe.ops.backends import fits_cpu_kernels
 
 _SMALLEST_DIVISOR = 1e-12
 
@@ -26,6 +28,8 @@ class RMSNorm(nn.RMSNorm):
 
 def _normalize(x: Tensor, weight: Tensor, eps: Any) -> tuple[Tensor, Tensor]:
     """The result, and the factor of each row."""
+    if fits_cpu_kernels(x, weight):
+        return torch.ops.imoe_cpu.rms_norm(x, weight, eps)
     squares = x.square()
     scale = squares.mean(-1, keepdim=True).add_(eps).rsqrt_()
     return torch.mul(x, scale, out=squares).mul_(weight), scale
@@ -41,13 +45,16 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        """LayerNorm's fused backward around a mean of zero, plus the term that it takes off for the mean."""
         x, weight, scale = ctx.saved_tensors
         if torch.is_grad_enabled():  # For a second derivative, to which the saved scale would be a constant.
             scale = (x.square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
             normed, weighted = x * scale, grad * weight
             x_grad = scale * (weighted - normed * (weighted * normed).mean(-1, keepdim=True))
             return x_grad, (grad * normed).sum_to_size(weight.shape), None
+        if fits_cpu_kernels(grad, x, weight):
+            x_grad, weight_grad = torch.ops.imoe_cpu.rms_norm_backward(grad, x, weight, scale)
+            return x_grad, weight_grad, None
+        # LayerNorm's fused backward around a mean of zero, plus the term that it takes off for the mean.
         wanted = [True, ctx.needs_input_grad[1], False]
         x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from imoe.arguments import PositiveFactor, PositiveInt, check_value, construct, join_keys
 from imoe.errors import ConfigError
+from imoe.ops.backends import fits_cpu_kernels
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,33 @@ def rotary_angles(
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn ``[batch, length, heads, head_size]`` by what ``rotary_angles`` gave."""
     size = cos.shape[-1]
+    if fits_cpu_kernels(x, cos, sin) and _has_usual_shapes(x, cos, sin):
+        cos, sin = (factors if factors.ndim == 4 else factors[None] for factors in (cos, sin))
+        # In decoding, an autograd function costs more than its arithmetic.
+        return (_Rotate.apply if torch.is_grad_enabled() else torch.ops.imoe_cpu.rotate)(x, cos, sin)
     if size < x.shape[-1]:
         return torch.cat([rotate(x[..., :size], cos, sin), x[..., size:]], -1)
     return torch.addcmul(x * cos, x.roll(size // 2, -1), sin).to(x.dtype)
+
+
+def _has_usual_shapes(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    """Whether the factors are constants for each position of ``x``, as ``rotary_angles`` makes them."""
+    if x.ndim != 4 or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad:
+        return False
+    batch, length, _, head_size = x.shape
+    size = min(cos.shape[-1], head_size) // 2 * 2
+    return cos.shape in ((length, 1, size), (1, length, 1, size), (batch, length, 1, size))
+
+
+class _Rotate(torch.autograd.Function):
+    """One pass in C++, where PyTorch makes three forward and four backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return torch.ops.imoe_cpu.rotate(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return rotate(grad, cos, sin.roll(sin.shape[-1] // 2, -1)), None, None

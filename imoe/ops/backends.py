@@ -66,6 +66,19 @@ def kernels_for(tensor: Tensor) -> Any:
     return _loaded.get((device.type, backend(device)), REFERENCE)
 
 
+def is_eager() -> bool:
+    """Whether nothing traces or transforms the present call."""
+    return not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
+
+
+def fits_cpu_kernels(*tensors: Tensor) -> bool:
+    """Whether the C++ kernels are in use, and can be called directly on these: plain fp32 CPU tensors."""
+    is_plain = is_eager() and all(
+        type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype == torch.float32 for x in tensors
+    )
+    return is_plain and kernels_for(tensors[0]) is torch.ops.imoe_cpu
+
+
 def candidates(device: torch.device) -> tuple[str, ...]:
     """The backends that exist for this type of device, the fastest first."""
     return _CANDIDATES.get(device.type, ('torch',))

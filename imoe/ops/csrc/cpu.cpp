@@ -1,5 +1,6 @@
 // The CPU kernels, as torch.ops.imoe_cpu. reference.py and staged.py say what each one computes.
 #include "cpu_attention.h"
+#include "cpu_elementwise.h"
 #include "cpu_ffn.h"
 #include "cpu_route.h"
 
@@ -132,11 +133,29 @@ Tensor frozen_matmul(const Tensor& given_rows, const Tensor& stored, int64_t in_
   const Tensor out = allocate<float>({count, transposed ? out_features : in_features});
   if (out.numel() == 0 || given_rows.numel() == 0) return out.zero_();
   if (transposed) {
-    weights.forward(out.data_ptr<float>(), rows.data, count, 0);
+    weights.forward(out.data_ptr<float>(), matrix(rows.data, count, in_features), 0);
   } else {
-    weights.backward(out.data_ptr<float>(), rows.data, count, 0);
+    weights.backward(out.data_ptr<float>(), matrix(rows.data, count, out_features), 0);
   }
   return out;
+}
+
+void multiply_into(const Tensor& out, const Tensor& left, const Tensor& right, bool accumulate) {
+  TORCH_CHECK_VALUE(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(0) &&
+                        out.sizes().equals({left.size(0), right.size(1)}),
+                    "cannot multiply ", left.sizes(), " by ", right.sizes(), " into ", out.sizes());
+  with_type(out, [&](auto type) {
+    using T = decltype(type);
+    const auto view = [](const Tensor& t) {
+      return Matrix<T>{const_cast<T*>(t.const_data_ptr<T>()), t.size(0), t.size(1), t.stride(0), t.stride(1)};
+    };
+    multiply(view(out), view(left), view(right), accumulate);
+  });
+}
+
+// An uninitialised tensor whose pages are likely to be mapped already.
+Tensor scratch(const Tensor& like, at::IntArrayRef shape) {
+  return with_type(like, [&](auto type) { return allocate<decltype(type)>(shape); });
 }
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& given_targets, const MaybeTensor& given_scale) {
@@ -198,7 +217,11 @@ TORCH_LIBRARY(imoe_cpu, library) {
   library.def("cross_entropy", &cross_entropy);
   // Python calls these directly, not from a custom op, so they say what they write to and where they run.
   library.def("multiply(Tensor(a!) out, Tensor left, Tensor right, bool accumulate) -> ()",
-              torch::dispatch(c10::DispatchKey::CPU, &multiply));
+              torch::dispatch(c10::DispatchKey::CPU, &multiply_into));
+  library.def("scratch", torch::dispatch(c10::DispatchKey::CPU, &scratch));
+  library.def("rms_norm", torch::dispatch(c10::DispatchKey::CPU, &rms_norm));
+  library.def("rms_norm_backward", torch::dispatch(c10::DispatchKey::CPU, &rms_norm_backward));
+  library.def("rotate", torch::dispatch(c10::DispatchKey::CPU, &rotate));
   library.def("expand", torch::dispatch(c10::DispatchKey::CPU, &expand));
   library.def("attention", torch::dispatch(c10::DispatchKey::CPU, &attention));
   library.def("attention_backward", torch::dispatch(c10::DispatchKey::CPU, &attention_backward));

@@ -22,7 +22,7 @@ class CausalAttention {
   // The output, and the log-sum-exp of each query's scores, [B, H, L].
   std::tuple<Tensor, Tensor> forward() const {
     const Tensor out = allocate<float>({B, L, H, D}), log_sums = allocate<float>({B, H, L});
-    for_each_block([&](const Block& block) {
+    for_each_block(false, [&](const Block& block) {
       for (int64_t i = 0; i < block.rows; ++i) {
         float* const row = block.scores + i * block.keys;
         const int64_t seen = block.first + i + 1;
@@ -41,19 +41,23 @@ class CausalAttention {
     const Input<float> grad(given_grad, {B, L, H, D}), log_sums(given_log_sums, {B, H, L});
     const Tensor grad_q = allocate<float>({B, L, H, D});
     const Tensor grad_k = allocate<float>({B, L, H, D}), grad_v = allocate<float>({B, L, H, D});
-    for_each_block([&](const Block& block) {
-      const Tensor grad_out = of_queries(grad.data, block);
-      const Tensor grad_scores = matrix(block.spare, block.rows, block.keys);
-      multiply(grad_scores, grad_out, of_keys(v.data, KV, block).t());
+    for_each_block(true, [&](const Block& block) {
+      const Matrix<float> grad_out = of_queries(grad.data, block);
+      const Matrix<float> grad_scores = matrix(block.spare, block.rows, block.keys);
+      multiply(grad_scores, grad_out, block.values);
       for (int64_t i = 0; i < block.rows; ++i) {
         float *const p = block.scores + i * block.keys, *const g = block.spare + i * block.keys;
         const int64_t seen = block.first + i + 1;
-        exponentiate(p, p, log_sums.data[block.head * L + block.first + i], seen);
-        const Vec mean(dot(p, g, seen));
+        const Vec log_sum(log_sums.data[block.head * L + block.first + i]);
+        const Vec mean(sum_lanes(seen, [=](Lanes lanes) {
+          const Vec probability = exp_of(lanes.load(p) - log_sum);
+          lanes.store(p, probability);
+          return probability * lanes.load(g);
+        }));
         for_lanes(block.keys, [=](Lanes lanes) { lanes.store(g, lanes.load(p) * (lanes.load(g) - mean)); });
       }
       const bool accumulate = block.keys < L;  // The last block comes first, and sees all keys.
-      const Tensor queries = matrix(block.queries, block.rows, D);
+      const Matrix<float> queries = matrix(block.queries, block.rows, D);
       multiply(of_keys(grad_v.data_ptr<float>(), H, block), matrix(block.scores, block.rows, block.keys).t(),
                grad_out, accumulate);
       multiply(of_keys(grad_k.data_ptr<float>(), H, block), grad_scores.t(), queries, accumulate);
@@ -71,23 +75,33 @@ class CausalAttention {
   struct Block {
     int64_t head;  // Counted over the batch.
     int64_t first, rows, keys;
-    float* queries;  // [rows, D], scaled.
-    float* scores;   // [rows, keys], with zeros for the future.
-    float* spare;    // As large as `scores`.
+    float* queries;        // [rows, D], scaled.
+    float* scores;         // [rows, keys], with zeros for the future.
+    float* spare;          // As large as `scores`.
+    Matrix<float> values;  // [D, keys], if they were asked for.
   };
 
   template <class Body>
-  void for_each_block(const Body& body) const {
+  void for_each_block(bool with_values, const Body& body) const {
     parallel(B * H, 1, [&](int64_t begin, int64_t end) {
       const c10::InferenceMode no_autograd;  // Other threads do not inherit the caller's mode.
-      const Tensor scratch = at::empty({kQueries * (D + 2 * L)}, at::kFloat);
-      float *const queries = scratch.data_ptr<float>(), *const scores = queries + kQueries * D;
+      // An odd number of cache lines, so that the rows of a transposed head do not evict each other.
+      const int64_t stride = ceil_div(L, 32) * 32 + 16;
+      const Tensor scratch = at::empty({2 * D * stride + kQueries * (D + 2 * L)}, at::kFloat);
+      float *const head_keys = scratch.data_ptr<float>(), *const head_values = head_keys + D * stride;
+      float *const queries = head_values + D * stride, *const scores = queries + kQueries * D;
       for (int64_t head = begin; head < end; ++head) {
+        if (head == begin || head % (H / KV) == 0) {  // Transposed once, and not by each block's matmul.
+          const Block whole{.head = head, .keys = L};
+          transpose(head_keys, stride, of_keys(k.data, KV, whole));
+          if (with_values) transpose(head_values, stride, of_keys(v.data, KV, whole));
+        }
         for (int64_t first = (ceil_div(L, kQueries) - 1) * kQueries; first >= 0; first -= kQueries) {
           const int64_t rows = std::min(kQueries, L - first), keys = first + rows;
-          const Block block{head, first, rows, keys, queries, scores, scores + kQueries * L};
+          const Matrix<float> values = matrix(head_values, D, keys, stride);
+          const Block block{head, first, rows, keys, queries, scores, scores + kQueries * L, values};
           for (int64_t i = 0; i < rows; ++i) set_scaled(queries + i * D, q.data + offset(block, i), scale, D);
-          multiply(matrix(scores, rows, keys), matrix(queries, rows, D), of_keys(k.data, KV, block).t());
+          multiply(matrix(scores, rows, keys), matrix(queries, rows, D), matrix(head_keys, D, keys, stride));
           for (int64_t i = 0; i < rows; ++i) {
             std::fill(scores + i * keys + first + i + 1, scores + (i + 1) * keys, 0.f);
           }
@@ -101,10 +115,10 @@ class CausalAttention {
   int64_t offset(const Block& block, int64_t i) const {
     return ((block.head / H * L + block.first + i) * H + block.head % H) * D;
   }
-  Tensor of_queries(const float* data, const Block& block) const {
+  Matrix<float> of_queries(const float* data, const Block& block) const {
     return matrix(data + offset(block, 0), block.rows, D, H * D);
   }
-  Tensor of_keys(const float* data, int64_t heads, const Block& block) const {
+  Matrix<float> of_keys(const float* data, int64_t heads, const Block& block) const {
     const int64_t head = block.head % H / (H / heads);
     return matrix(data + (block.head / H * L * heads + head) * D, block.keys, D, heads * D);
   }

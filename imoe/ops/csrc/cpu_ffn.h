@@ -50,15 +50,15 @@ class Ffn {
       T* const up = save_up ? all_up + chunk.begin * G * F : chunk.take(G * F);
       T* const low = chunk.take(rank);
       // The output buffer is free until the last matmul, so it holds the input first.
-      gather(chunk, x.data, chunk.output);
-      up_weight.forward(up, chunk.output, rows, chunk.expert);
-      up_lora.forward(chunk, up, chunk.output, low);
+      const Matrix<T> input = gather(chunk, x.data, chunk.output);
+      up_weight.forward(up, input, chunk.expert);
+      up_lora.forward(chunk, up, input, low);
       for_each_row(rows, G * F, [&](int64_t i) {
         if (up_bias.data) add_scaled(up + i * G * F, up_bias.data + chunk.expert * G * F, 1.f, G * F);
         activate(up + i * G * F, weight(chunk.begin + i), hidden + i * F);
       });
-      down_weight.forward(chunk.output, hidden, rows, chunk.expert);
-      down_lora.forward(chunk, chunk.output, hidden, low);
+      down_weight.forward(chunk.output, matrix(hidden, rows, F), chunk.expert);
+      down_lora.forward(chunk, chunk.output, matrix(hidden, rows, F), low);
       if (!down_bias.data) return;
       for_each_row(rows, D, [&](int64_t i) {
         add_scaled(chunk.output + i * D, down_bias.data + chunk.expert * D, weight(chunk.begin + i), D);
@@ -92,28 +92,29 @@ class Ffn {
       T *const low = chunk.take(rank), *const low_grad = chunk.take(rank);
       float* const grad_weight = grad_weights.data_ptr<float>();
 
-      gather(chunk, grad.data, gathered);
-      down_lora.start_backward(chunk, low_grad, gathered);
-      down_weight.backward(hidden, gathered, rows, expert);
+      const Matrix<T> grad_out = gather(chunk, grad.data, gathered);
+      down_lora.start_backward(chunk, low_grad, grad_out);
+      down_weight.backward(hidden, grad_out, expert);
       down_lora.add_input_gradient(chunk, hidden, low_grad);
       for_each_row(rows, G * F, [&](int64_t i) {
         const int64_t row = chunk.begin + i;
         float sum =
             activate_backward(up.data + row * G * F, weight(row), hidden + i * F, grad_up + i * G * F);
-        if (down_bias.data) sum += dot(gathered + i * D, down_bias.data + expert * D, D);
+        if (down_bias.data) sum += dot(&grad_out.at(i, 0), down_bias.data + expert * D, D);
         grad_weight[schedule.assignment(row)] = sum;
       });
-      if (needs[4]) sum_rows(chunk, grad_up, G * F, false, grad_up_bias);
-      if (needs[5]) sum_rows(chunk, gathered, D, true, grad_down_bias);
-      grad_down_weight.add(chunk, gathered, D, hidden, F);
-      down_lora.add_own_gradients(chunk, grad_down_a, grad_down_b, gathered, hidden, low_grad, low);
+      const Matrix<T> activated = matrix(hidden, rows, F), grad_projected = matrix(grad_up, rows, G * F);
+      if (needs[4]) sum_rows(chunk, grad_projected, false, grad_up_bias);
+      if (needs[5]) sum_rows(chunk, grad_out, true, grad_down_bias);
+      grad_down_weight.add(chunk, grad_out, activated);
+      down_lora.add_own_gradients(chunk, grad_down_a, grad_down_b, grad_out, activated, low_grad, low);
 
-      if (reads_x) gather(chunk, x.data, gathered);
-      grad_up_weight.add(chunk, grad_up, G * F, gathered, D);
-      up_lora.start_backward(chunk, low_grad, grad_up);
-      up_lora.add_own_gradients(chunk, grad_up_a, grad_up_b, grad_up, gathered, low_grad, low);
+      const Matrix<T> input = reads_x ? gather(chunk, x.data, gathered) : Matrix<T>{};
+      grad_up_weight.add(chunk, grad_projected, input);
+      up_lora.start_backward(chunk, low_grad, grad_projected);
+      up_lora.add_own_gradients(chunk, grad_up_a, grad_up_b, grad_projected, input, low_grad, low);
       if (!needs_x) return;
-      up_weight.backward(chunk.output, grad_up, rows, expert);
+      up_weight.backward(chunk.output, grad_projected, expert);
       up_lora.add_input_gradient(chunk, chunk.output, low_grad);
     });
 
@@ -138,9 +139,13 @@ class Ffn {
  private:
   float weight(int64_t row) const { return weights.data[schedule.assignment(row)]; }
 
-  void gather(const Chunk<T>& chunk, const T* from, T* to) const {
-    for_each_row(chunk.rows, D,
-                 [&](int64_t i) { std::copy_n(from + schedule.token(chunk.begin + i) * D, D, to + i * D); });
+  // The chunk's tokens. They are copied to `buffer`, unless all its matmuls can read them where they are.
+  Matrix<T> gather(const Chunk<T>& chunk, const T* from, T* buffer) const {
+    Matrix<T> rows = matrix(from, chunk.rows, D);
+    rows.row_ids = schedule.token_ids() + chunk.begin;
+    if (rank == 0 && multiplies_by_ids(rows, F)) return rows;
+    for_each_row(chunk.rows, D, [&](int64_t i) { std::copy_n(&rows.at(i, 0), D, buffer + i * D); });
+    return matrix(buffer, chunk.rows, D);
   }
 
   void activate(const T* up, float weight, T* hidden) const {
@@ -163,13 +168,11 @@ class Ffn {
   }
 
   // Adds the chunk's rows to its expert's row of `sums`.
-  void sum_rows(const Chunk<T>& chunk, const T* rows, int64_t width, bool weighted,
-                const Tensor& sums) const {
-    float* const sum = sums.data_ptr<float>() + chunk.expert * width;
-    parallel(width, std::max<int64_t>(grain_of(chunk.rows), 64), [&](int64_t begin, int64_t end) {
+  void sum_rows(const Chunk<T>& chunk, Matrix<T> rows, bool weighted, const Tensor& sums) const {
+    float* const sum = sums.data_ptr<float>() + chunk.expert * rows.columns;
+    parallel(rows.columns, std::max<int64_t>(grain_of(chunk.rows), 64), [&](int64_t begin, int64_t end) {
       for (int64_t i = 0; i < chunk.rows; ++i) {
-        add_scaled(sum + begin, rows + i * width + begin, weighted ? weight(chunk.begin + i) : 1.f,
-                   end - begin);
+        add_scaled(sum + begin, &rows.at(i, begin), weighted ? weight(chunk.begin + i) : 1.f, end - begin);
       }
     });
   }

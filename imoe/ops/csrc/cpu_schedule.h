@@ -45,19 +45,20 @@ class Schedule {
         assignments_(assignments, {tokens * top_k}),
         experts_(experts),
         tokens_(tokens),
-        top_k_(top_k),
         threads_(at::get_num_threads()) {
     const int64_t size = tokens * top_k, *ids = assignments_.data;
     TORCH_CHECK_VALUE(start(0) == 0 && std::is_sorted(offsets_.data, offsets_.data + experts + 1) &&
                           used_rows() <= size &&
                           std::all_of(ids, ids + used_rows(), [=](int64_t i) { return within(i, size); }),
                       "the grouping is not one that group_by_expert made");
+    token_ids_.resize(used_rows());
+    std::transform(ids, ids + used_rows(), token_ids_.begin(), [=](int64_t i) { return i / top_k; });
   }
 
   int64_t rows_of(int64_t expert) const { return start(expert + 1) - start(expert); }
   int64_t used_rows() const { return start(experts_); }
   int64_t assignment(int64_t row) const { return assignments_.data[row]; }
-  int64_t token(int64_t row) const { return assignment(row) / top_k_; }
+  const int64_t* token_ids() const { return token_ids_.data(); }  // Of each row.
 
   // Calls `work` on every chunk, which may take `scratch_width` columns of scratch in up to five parts.
   // Returns the [T, width] sums of the chunks' outputs. A width of zero asks for none.
@@ -144,15 +145,16 @@ class Schedule {
   void add_rows(float* sums, const T* rows, int64_t begin, int64_t end, int64_t width) const {
     parallel(tokens_, grain_of(width), [&](int64_t first_token, int64_t end_token) {
       for (int64_t row = begin; row < end; ++row) {
-        if (within(assignment(row) - first_token * top_k_, (end_token - first_token) * top_k_)) {
-          add_scaled(sums + token(row) * width, rows + (row - begin) * width, 1.f, width);
+        if (within(token_ids_[row] - first_token, end_token - first_token)) {
+          add_scaled(sums + token_ids_[row] * width, rows + (row - begin) * width, 1.f, width);
         }
       }
     });
   }
 
   const Input<int64_t> offsets_, assignments_;
-  const int64_t experts_, tokens_, top_k_, threads_;
+  const int64_t experts_, tokens_, threads_;
+  std::vector<int64_t> token_ids_;
 };
 
 }  // namespace imoe

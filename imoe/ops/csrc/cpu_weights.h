@@ -31,19 +31,19 @@ class Weights {
   }
 
   // out [rows, N] = x [rows, K] times the transpose of matrix `index`.
-  void forward(T* out, const T* x, int64_t rows, int64_t index) const {
+  void forward(T* out, Matrix<T> x, int64_t index) const {
     if constexpr (std::is_same_v<T, float>) {
-      if (rows <= kFewRows && !is_plain) return forward_few(out, x, rows, index);
+      if (x.rows <= kFewRows && !is_plain) return forward_few(out, x.data, x.rows, index);
     }
-    for_pieces(index, [&](int64_t first, const Tensor& piece) {
-      multiply(matrix(out + first, rows, piece.size(0), N), matrix(x, rows, K), piece.t());
+    for_pieces(index, [&](int64_t first, Matrix<T> piece) {
+      multiply(matrix(out + first, x.rows, piece.rows, N), x, piece.t());
     });
   }
 
   // out [rows, K] = grad [rows, N] times matrix `index`.
-  void backward(T* out, const T* grad, int64_t rows, int64_t index) const {
-    for_pieces(index, [&](int64_t first, const Tensor& piece) {
-      multiply(matrix(out, rows, K), matrix(grad + first, rows, piece.size(0), N), piece, first > 0);
+  void backward(T* out, Matrix<T> grad, int64_t index) const {
+    for_pieces(index, [&](int64_t first, Matrix<T> piece) {
+      multiply(matrix(out, grad.rows, K), grad.part(0, first, grad.rows, piece.rows), piece, first > 0);
     });
   }
 
@@ -125,10 +125,10 @@ struct WeightGradient {
   }
 
   // Takes in a chunk: the gradient of the matmul's output [rows, N], and its input [rows, K].
-  void add(const Chunk<T>& chunk, const T* grad, int64_t N, const T* x, int64_t K) const {
+  void add(const Chunk<T>& chunk, Matrix<T> grad, Matrix<T> x) const {
     if (!needed) return;
-    multiply(matrix(tensor.data_ptr<T>() + chunk.expert * size, N, K), matrix(grad, chunk.rows, N).t(),
-             matrix(x, chunk.rows, K), !chunk.first);
+    multiply(matrix(tensor.data_ptr<T>() + chunk.expert * size, grad.columns, x.columns), grad.t(), x,
+             !chunk.first);
   }
 
   const bool needed;
@@ -156,14 +156,14 @@ class Adapter {
   }
 
   // out += scale x a^T b^T
-  void forward(const Chunk<T>& chunk, T* out, const T* x, T* low) const {
+  void forward(const Chunk<T>& chunk, T* out, Matrix<T> x, T* low) const {
     if (!rank) return;
-    multiply(matrix(out, chunk.rows, N), reduce(chunk, low, x, K, a_of(chunk).t()), b_of(chunk).t(), true);
+    multiply(matrix(out, chunk.rows, N), reduce(chunk, low, x, a_of(chunk).t()), b_of(chunk).t(), true);
   }
 
   // low_grad = scale grad b, which the next two read.
-  void start_backward(const Chunk<T>& chunk, T* low_grad, const T* grad) const {
-    if (rank) reduce(chunk, low_grad, grad, N, b_of(chunk));
+  void start_backward(const Chunk<T>& chunk, T* low_grad, Matrix<T> grad) const {
+    if (rank) reduce(chunk, low_grad, grad, b_of(chunk));
   }
 
   void add_input_gradient(const Chunk<T>& chunk, T* grad_x, const T* low_grad) const {
@@ -171,12 +171,11 @@ class Adapter {
   }
 
   void add_own_gradients(const Chunk<T>& chunk, const WeightGradient<T>& grad_a,
-                         const WeightGradient<T>& grad_b, const T* grad, const T* x, const T* low_grad,
+                         const WeightGradient<T>& grad_b, Matrix<T> grad, Matrix<T> x, const T* low_grad,
                          T* low) const {
     if (!rank) return;
-    grad_a.add(chunk, low_grad, rank, x, K);
-    if (grad_b.needed) reduce(chunk, low, x, K, a_of(chunk).t());
-    grad_b.add(chunk, grad, N, low, rank);
+    grad_a.add(chunk, matrix(low_grad, chunk.rows, rank), x);
+    if (grad_b.needed) grad_b.add(chunk, grad, reduce(chunk, low, x, a_of(chunk).t()));
   }
 
   const int64_t rank;
@@ -188,13 +187,13 @@ class Adapter {
     return shape;
   }
 
-  Tensor a_of(const Chunk<T>& chunk) const { return matrix(a.data + chunk.expert * rank * K, rank, K); }
-  Tensor b_of(const Chunk<T>& chunk) const { return matrix(b.data + chunk.expert * N * rank, N, rank); }
+  Matrix<T> a_of(const Chunk<T>& chunk) const { return matrix(a.data + chunk.expert * rank * K, rank, K); }
+  Matrix<T> b_of(const Chunk<T>& chunk) const { return matrix(b.data + chunk.expert * N * rank, N, rank); }
 
   // low = scale rows factor
-  Tensor reduce(const Chunk<T>& chunk, T* low, const T* rows, int64_t width, const Tensor& factor) const {
-    const Tensor result = matrix(low, chunk.rows, rank);
-    multiply(result, matrix(rows, chunk.rows, width), factor);
+  Matrix<T> reduce(const Chunk<T>& chunk, T* low, Matrix<T> rows, Matrix<T> factor) const {
+    const Matrix<T> result = matrix(low, chunk.rows, rank);
+    multiply(result, rows, factor);
     set_scaled(low, low, scale, chunk.rows * rank);
     return result;
   }
