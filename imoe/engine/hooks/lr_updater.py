@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Collection
-from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -96,16 +95,14 @@ class LrUpdaterHook(Hook):
     def _changes(self) -> dict[str, dict[str, Any]]:
         """What the optimizer or a hook has written into the groups, by each group's first parameter."""
         changes = {}
-        for group, configured in zip_longest(self._groups, self._configured):
-            if not (group and group.get('param_names')):
-                continue
-            if configured is None:  # A hook has added it.
-                keys = group.keys() - {'params', 'param_names'}
-            else:
-                keys = {
-                    key for key in group if _may_differ(group[key], configured.get(key))
-                } - self._scheduled
-            changes[group['param_names'][0]] = {key: group[key] for key in group if key in keys}
+        for group, configured in zip(self._groups, self._configured, strict=False):
+            keys = [key for key in group if _may_differ(group[key], configured.get(key))]
+            if group.get('param_names'):
+                changes[group['param_names'][0]] = {k: group[k] for k in keys if k not in self._scheduled}
+        for group in self._groups[len(self._configured) :]:
+            settings = {key: value for key, value in group.items() if key not in ('params', 'param_names')}
+            # A hook has added it, and another layout may divide it among pipeline stages.
+            changes |= dict.fromkeys(group.get('param_names', ()), settings)
         return changes
 
 
