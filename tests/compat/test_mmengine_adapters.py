@@ -412,8 +412,11 @@ def test_two_ranks_match_one_process(tmp_path):
         config('ddp', averaged, 2),
         config('fsdp', plain, 2, parallel=dict(fsdp=True)),
         config('expert', [], 2, parallel=dict(expert=2), **moe),
+        config('half', plain, 2, parallel=dict(fsdp=True), bf16=True),
     ]
     on_ranks(2, train_all, configs)
     assert_same_run(tmp_path / 'expert', tmp_path / 'moe')
     assert_same_run(tmp_path / 'ddp', tmp_path / 'one')
     assert_same_run(tmp_path / 'fsdp', tmp_path / 'plain')
+    half, whole = (records(tmp_path / name, 'val')[-1]['blot/score'] for name in ('half', 'plain'))
+    assert half == pytest.approx(whole, abs=0.02)

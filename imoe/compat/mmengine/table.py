@@ -157,7 +157,7 @@ TABLE: Table = {
         for key, rule in under(
             f'{split}_cfg',
             _typed(only(loop, because='imoe has one evaluation loop')),
-            fp16=mapped(bool, False, '', 'a BaseModel is evaluated in float32'),
+            fp16=mapped(bool, False, '', 'evaluation is in float32, unless the weights are sharded'),
         ).items()
     },
     'val_evaluator': mapped(dict | list | None, None, 'val_data.metrics', _NO_VALIDATION),

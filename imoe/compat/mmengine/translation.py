@@ -67,7 +67,7 @@ def translate(keys: Keys, world_size: int) -> dict[str, Any]:
         if 'val_data' not in config:
             config['test_data']['is_run_eval'] = False
     if keys.peek('val_cfg.fp16') or keys.peek('test_cfg.fp16'):
-        keys.differ('Evaluation is in float32, despite fp16 in val_cfg or test_cfg.')
+        keys.differ('Evaluation is in float32 unless the weights are sharded, whatever val_cfg.fp16 says.')
     return config | _start(keys) | _runtime(keys, world_size)
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from mmengine.dist import is_distributed
 from mmengine.model import BaseModel, BaseModule
 from mmengine.structures import BaseDataElement
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from imoe.compat.mmengine.adapters.building import building, factory, overrides
 from imoe.compat.mmengine.adapters.runtime import MMEngineRuntimeHook
 from imoe.engine import Hook
 from imoe.errors import UserError
 from imoe.logs import logger
-from imoe.parallel.world import current_world
 from imoe.protocols import ModelOutput
 
 
@@ -75,8 +76,7 @@ class _Steps(_Initializes):
     def run_batch(self: Any, batch: Any, forward: Callable[..., Any]) -> Any:
         """``train_step`` up to the loss, or else ``val_step``."""
         if not (self.training or torch.is_grad_enabled()):
-            # MMEngine validates in float32, and its metrics and hooks count on that: numpy has no bfloat16.
-            with torch.autocast(current_world().device.type, enabled=False):
+            with _in_float32(self):
                 return _validation_output(self.val_step(batch))
         data = self.data_preprocessor(batch, True)
         if overrides(type(self), BaseModel, '_run_forward') and not is_distributed():
@@ -98,6 +98,16 @@ class _Steps(_Initializes):
     def training_hooks(self) -> list[Hook]:
         """Its parts may ask the current ``MessageHub`` for the iteration, or give it values to log."""
         return [MMEngineRuntimeHook()]
+
+
+def _in_float32(model: nn.Module) -> AbstractContextManager:
+    """MMEngine validates without autocast, and metrics and hooks count on that: numpy has no bfloat16."""
+    weights = list(model.parameters())
+    is_sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+    is_half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
+    if is_sharded or is_half or not weights:  # FSDP gathers its weights in half precision.
+        return nullcontext()
+    return torch.autocast(weights[0].device.type, enabled=False)
 
 
 def _validation_output(outputs: Any) -> ModelOutput:
