@@ -13,10 +13,11 @@ from imoe import scopes
 from imoe.compat.mmengine.adapters.building import building, factory
 from imoe.errors import UserError
 from imoe.protocols import Collates, HasClassNames, IdentifiesSamples, offers
+from imoe.registry import DATASETS
 
 
 def adapt(target: Callable[..., Any]) -> Callable[..., Any]:
-    if not (inspect.isclass(target) and hasattr(target, 'full_init')):
+    if not (inspect.isclass(target) and hasattr(target, 'full_init')) or _is_written_for_imoe(target):
         return target
     build = factory(target)
     vars(build).update(without_data=ImageFiles.without_data, prepare=ImageFiles.prepare)
@@ -25,6 +26,8 @@ def adapt(target: Callable[..., Any]) -> Callable[..., Any]:
 
 def adapt_object(dataset: Any) -> None:
     """Read the annotations now, despite ``lazy_init``, or each worker would read them again."""
+    if _is_written_for_imoe(type(dataset)):
+        return
     if hasattr(dataset, 'full_init'):
         with building(type(dataset).__name__):
             dataset.full_init()
@@ -38,6 +41,12 @@ def adapt_object(dataset: Any) -> None:
     if isinstance(dataset, BaseDataset) and not hasattr(dataset, 'build_pipeline'):
         dataset.build_pipeline = Compose
     dataset._default_scope = _ScopeInWorkers(scopes.current_scope())
+
+
+def _is_written_for_imoe(cls: type) -> bool:
+    """One of imoe's registry with a length of its own may have no annotations to read."""
+    has_own_length = getattr(cls, '__len__', None) is not BaseDataset.__len__
+    return has_own_length and cls in DATASETS.module_dict.values()
 
 
 def _identify(dataset: Any, index: int) -> dict[str, str]:

@@ -71,6 +71,7 @@ class HookAdapter(Hook):
     """Passes each stage on to ``wrapped``. Those that need all hooks to be ready are called by the last."""
 
     wrapped: Any
+    _attribute_changes = 0
 
     @functools.cached_property
     def stages(self) -> set[str]:
@@ -113,7 +114,7 @@ class HookAdapter(Hook):
         if 'before_train_epoch' in self.stages:
             data = Snapshot(runner.loader.datasets, THOROUGH, {id(runner.model): 'the model'})
             self._call('before_train_epoch')
-            self._memory = object()  # It may have set attributes of the model too.
+            self._note_changed_attributes()  # It may have set attributes of the model too.
             self.run.changed_data.discard(self.name)
             if list(data.changes()):
                 self.run.changed_data.add(self.name)
@@ -172,7 +173,11 @@ class HookAdapter(Hook):
         before = dict(vars(self.wrapped))
         self.run.call(self, stage, **arguments)
         if _replaced(vars(self.wrapped), before):
-            self._memory = object()  # imoe repeats a call that changes both the data and a hook's attribute.
+            self._note_changed_attributes()
+
+    def _note_changed_attributes(self) -> None:
+        """A resume repeats a call that changed the data and an attribute of the hook, here of the adapter."""
+        self._attribute_changes += 1
 
     def _batches(self, is_done: bool) -> list[Any]:
         """The update's micro-batches, or None for each if a resume repeats the call."""

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from mmengine.dist import is_distributed
 from mmengine.model import BaseModel, BaseModule
+from mmengine.registry import MODELS
 from mmengine.structures import BaseDataElement
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from imoe import scopes
 from imoe.compat.mmengine.adapters.building import building, factory, overrides
 from imoe.compat.mmengine.adapters.runtime import MMEngineRuntimeHook
 from imoe.engine import Hook
@@ -22,7 +24,7 @@ from imoe.protocols import ModelOutput
 
 
 def adapt(target: Callable[..., Any]) -> Callable[..., Any]:
-    if not (inspect.isclass(target) and issubclass(target, BaseModel)):
+    if not (inspect.isclass(target) and _takes_mode(target)):
         return target  # An ordinary model, which may meet imoe's contracts.
     _check_class(target)
     return factory(target)
@@ -30,14 +32,24 @@ def adapt(target: Callable[..., Any]) -> Callable[..., Any]:
 
 def adapt_object(model: nn.Module) -> None:
     """Give the model the methods below, through a subclass of the same name."""
-    if isinstance(model, BaseModule) and not isinstance(model, _Initializes):
+    if not isinstance(model, BaseModule) or isinstance(model, _Initializes):
+        return
+    has_init_cfg = any(getattr(module, 'init_cfg', None) for module in model.modules())
+    if has_init_cfg or _takes_mode(type(model)) or scopes.holds(MODELS, type(model)):
         model.__class__ = _subclass(model.__class__)
+
+
+def _takes_mode(cls: Any) -> bool:
+    """Whether it is a ``BaseModel`` that is called as in MMEngine. One written for imoe has no ``mode``."""
+    if not issubclass(cls, BaseModel):
+        return False
+    return 'mode' in inspect.signature(cls.forward).parameters or scopes.holds(MODELS, cls)
 
 
 @functools.cache
 def _subclass(cls: type) -> type:
     methods = _Initializes
-    if issubclass(cls, BaseModel):
+    if _takes_mode(cls):
         _check_class(cls)
         methods = _Steps
         if overrides(cls, BaseModel, 'test_step'):
