@@ -30,6 +30,10 @@ def _normalize(x: Tensor, weight: Tensor, eps: Any) -> tuple[Tensor, Tensor]:
     """The result, and the factor of each row."""
     if fits_cpu_kernels(x, weight):
         return torch.ops.imoe_cpu.rms_norm(x, weight, eps)
+    return _normalize_in_torch(x, weight, eps)
+
+
+def _normalize_in_torch(x: Tensor, weight: Tensor, eps: Any) -> tuple[Tensor, Tensor]:
     squares = x.square()
     scale = squares.mean(-1, keepdim=True).add_(eps).rsqrt_()
     return torch.mul(x, scale, out=squares).mul_(weight), scale
@@ -67,7 +71,8 @@ class _NormalizeFrozen(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        output, scale = _normalize(x, weight, eps)
+        # The C++ op would keep the output's memory after backward has freed it, which raises LoRA's peak.
+        output, scale = _normalize_in_torch(x, weight, eps)
         ctx.save_for_backward(output, weight, scale)
         return output, scale  # A second derivative reaches the input through both.
 
