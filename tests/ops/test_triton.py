@@ -53,7 +53,7 @@ def test_every_kernel_compiles_without_spills_and_fits_in_shared_memory(architec
         layer_step(40960, 768, 256, 128, 8, activation='gpt_oss', limit=7.0)()
         if architecture == 90:
             layer_step(40960, 768, 256, 128, 8, lora_rank=8)()
-            layer_step(40960, 768, 1365, 128, 8)()  # Rows that do not start on 16 bytes.
+        layer_step(40960, 768, 1365, 128, 8)()  # Rows that do not start on 16 bytes.
         x, slots = (
             torch.empty(4096, 768, device='meta'),
             torch.empty(4096, 8, dtype=torch.int64, device='meta'),

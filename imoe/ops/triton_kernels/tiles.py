@@ -30,7 +30,7 @@ _HOPPER = {  # Large tiles that do not spill registers. They have not been timed
 _PORTABLE = dict.fromkeys(_HOPPER, Tile(128, 128, 32, 8, 4)) | {'down_backward': Tile(128, 64, 32, 8, 4)}
 _FP32 = Tile(64, 128, 16, 8, 3)
 # Rows that do not start on 16 bytes are loaded a number at a time, and those addresses take registers.
-_UNALIGNED = Tile(64, 64, 32, 8, 3)
+_UNALIGNED = Tile(64, 64, 32, 4, 3)
 
 
 def tile_options(kernel: str, operand: Tensor, columns: int, width: int = 0) -> dict:
@@ -38,7 +38,8 @@ def tile_options(kernel: str, operand: Tensor, columns: int, width: int = 0) -> 
 
     ``width`` is the length of the rows of any further matrix that it reads or writes.
     """
-    if any(size * operand.itemsize % 16 for size in (operand.shape[1], columns, width)):
+    row_lengths = [size for size in (operand.shape[1], columns, width) if size > 1]  # A bias has one column.
+    if any(length * operand.itemsize % 16 for length in row_lengths):
         tile = _UNALIGNED
     elif operand.dtype == torch.float32:
         tile = _FP32
