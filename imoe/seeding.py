@@ -58,7 +58,8 @@ def set_global_random_state(state: tuple) -> None:
     """Take back what ``global_random_state`` gave."""
     (version, words, gauss), keys, rest, torch_state = state
     random.setstate((version, tuple(array.array('I', words)), gauss))
-    np.random.set_state(('MT19937', np.frombuffer(keys, np.uint32), *rest))
+    position, has_gauss, cached_gauss = rest
+    np.random.set_state(('MT19937', np.frombuffer(keys, np.uint32), position, has_gauss, cached_gauss))
     torch.set_rng_state(torch.frombuffer(bytearray(torch_state), dtype=torch.uint8))
 
 
