@@ -119,9 +119,9 @@ class Runner:
             self.logger.info(line)
         order = ', '.join(f'{hook.name} ({priority_number(hook.priority):g})' for hook in self.hooks)
         self.logger.info(f'Hooks, in order: {order}')
-        self.resources.enter_context(
-            self.optimizer.register_step_pre_hook(self.executor.replica.check_gradients)
-        )
+        replica = self.executor.replica
+        self.resources.enter_context(self.optimizer.register_step_pre_hook(replica.check_gradients))
+        self.resources.enter_context(replica.divergence.ignoring_steps(self.optimizer))
         self._effects.set_training_mode(self)
         self._call('before_train')
         self._media.release(self)

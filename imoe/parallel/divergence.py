@@ -1,11 +1,12 @@
 """Notice that a hook's own backward pass has driven the ranks apart."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from imoe.errors import UserError
 from imoe.parallel.world import World
@@ -37,9 +38,19 @@ class DivergenceCheck:
     @contextmanager
     def ignoring(self) -> Iterator[None]:
         """Goes around the executor's own work. Even an evaluation counts nodes, for autograd functions."""
-        nodes = torch.autograd._get_sequence_nr()
+        unchecked = torch.autograd._get_sequence_nr() - self._nodes
         yield
-        self._nodes += torch.autograd._get_sequence_nr() - nodes
+        self._nodes = torch.autograd._get_sequence_nr() - unchecked
+
+    @contextmanager
+    def ignoring_steps(self, optimizer: Optimizer) -> Iterator[None]:
+        """Goes around a run. An optimizer that gathers shards, as Muon does, calls autograd functions too."""
+        step = ExitStack()
+        with (
+            optimizer.register_step_pre_hook(lambda *_: step.enter_context(self.ignoring())),
+            optimizer.register_step_post_hook(lambda *_: step.close()),
+        ):
+            yield
 
     def compare(self) -> None:
         """Raise ``UserError`` on all ranks if a weight that several hold whole differs. A collective."""
