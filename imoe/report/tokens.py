@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-_IGNORED_LABEL = -100
+from imoe.ops.reference import IGNORE_INDEX
+
 _SHOWN_TOKENS = 8192
 
 
@@ -38,7 +39,7 @@ def read_row(row: Mapping[str, Any], tokenizer: Any) -> tuple[Text, set[str]]:
         real = real[: int(row['lengths'])]
         used.add('lengths')
     places = [place for place in real if 'attention_mask' not in alike or alike['attention_mask'][place]]
-    scored = [label != _IGNORED_LABEL for label in alike.get('labels', [0] * len(ids))]
+    scored = [label != IGNORE_INDEX for label in alike.get('labels', [0] * len(ids))]
     scored = [
         bool(own and weight) for own, weight in zip(scored, alike.get('loss_mask', scored), strict=True)
     ]
