@@ -167,6 +167,7 @@ def _schemas_in(annotation):
 
 
 def _types():
+    registry.LR_SCHEDULERS.get('ParamSchedulers')  # It is registered on first use.
     for table in registry.__all__:
         getattr(registry, table).import_from_location()
         for name, target in getattr(registry, table).module_dict.items():
